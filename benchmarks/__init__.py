@@ -1,0 +1,1 @@
+"""Times eagerflow beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,147 @@
+"""Prints eagerflow's times beside those of TensorFlow, PyTorch and JAX, as Markdown tables."""
+
+import argparse
+import contextlib
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+
+import threadpoolctl
+
+from benchmarks import limits, workloads
+from benchmarks.worker import ROUNDS, Worker, race
+from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
+
+FRAMEWORKS = ["eagerflow", "PyTorch", "TF eager", "tf.function", "jax.jit"]
+PACKAGES = {
+    "eagerflow": "eagerflow",
+    "PyTorch": "torch",
+    "TF eager": "tensorflow",
+    "jax.jit": "jax",
+}
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def shown(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
+
+
+def verdict(times: dict[str, float], target: float) -> list[str]:
+    ratio = times["eagerflow"] / times["PyTorch"]
+    return [f"{ratio:.2f}", f"{target}{'' if ratio <= target else ' MISSED'}"]
+
+
+def floor(workload: Workload, flops: float, bandwidth: float) -> float | None:
+    """The time that the products alone, or the memory traffic alone, would take."""
+    if workload.program == "mlp":
+        return workloads.matmul_flops(*workload.args) / flops
+    if workload.program == "adam":
+        return 7 * 4 * workload.args[0] / bandwidth
+    if workload.program == "sparse_adagrad":
+        return 5 * 4 * workload.args[1] * workload.args[2] / bandwidth
+    return None
+
+
+def steps(
+    table: dict[str, Workload], frameworks: list[str], flops: float, bandwidth: float
+) -> None:
+    header("workload", *frameworks, "floor", "÷ PyTorch", "target")
+    for name, workload in table.items():
+        # Keras's sparse result is not comparable: it mishandles repeated rows.
+        sparse = workload.program == "sparse_adagrad"
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(Worker(f)) for f in frameworks[: 2 if sparse else None]]
+            times = race(workers, workload.program, workload.args)
+        cells = [shown(times.get(framework)) for framework in frameworks]
+        row(
+            name, *cells, shown(floor(workload, flops, bandwidth)), *verdict(times, workload.target)
+        )
+
+
+def imports() -> None:
+    script = (
+        "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    )
+    runs: dict[str, list[float]] = {framework: [] for framework in PACKAGES}
+    for _ in range(ROUNDS):
+        for framework, package in PACKAGES.items():
+            command = [sys.executable, "-c", script.format(package)]
+            runs[framework].append(
+                float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+            )
+    times = {framework: statistics.median(each) for framework, each in runs.items()}
+    header("", *PACKAGES, "÷ PyTorch", "target")
+    row("import", *map(shown, times.values()), *verdict(times, 0.25))
+
+
+def kernels(bandwidth: float) -> None:
+    large, rows = 1 << 24, 4096
+    header("raw op", "1,000 weights", "TF", "16M weights", "TF", "share of bandwidth")
+    with Worker("eagerflow") as ours, Worker("TF eager") as theirs:
+        for sparse in (False, True):
+            for kind in SPARSE_RAW_OPS if sparse else RAW_OPS:
+                cells = []
+                for size, count in (
+                    ((1024, 16), (large, rows)) if sparse else ((1000, 0), (large, 0))
+                ):
+                    times = race([ours, theirs], "raw_op", (kind, size, count), 3, 0.15)
+                    slower = " SLOWER" if times["eagerflow"] > times["TF eager"] else ""
+                    cells += [shown(times["eagerflow"]) + slower, shown(times["TF eager"])]
+                arrays = 2 * (1 + len(RAW_OPS[kind][0].split())) + 1  # read, written, gradient
+                moved = 4 * arrays * (rows * ROW_WIDTH if sparse else large)
+                row(
+                    "Sparse" * sparse + kind,
+                    *cells,
+                    f"{moved / times['eagerflow'] / bandwidth:.0%}",
+                )
+
+
+def lazy() -> None:
+    header("lazy Adam on 4,096 rows of 64, in a table of", "eagerflow")
+    for height in (100_000, 1_000_000, 4_000_000):
+        with Worker("eagerflow") as ours:
+            row(
+                f"{height:,} rows",
+                shown(race([ours], "lazy_adam", (height, 64, 4096))["eagerflow"]),
+            )
+
+
+def main() -> None:
+    parts = ["steps", "nearby", "import", "kernels", "lazy"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
+    parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
+    options = parser.parse_args()
+
+    flops, bandwidth = limits.flops_per_second(), limits.bytes_per_second()
+    blas = [each.get("architecture") for each in threadpoolctl.threadpool_info()]
+    versions = [f"{name} {version(name)}" for name in ("numpy", "numba", "torch", "keras", "jax")]
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
+    print(f"BLAS {blas}: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s.")
+    if "steps" in options.only:
+        steps(WORKLOADS, FRAMEWORKS[: 2 if options.torch_only else None], flops, bandwidth)
+    if "nearby" in options.only:
+        steps(NEARBY, FRAMEWORKS[:2], flops, bandwidth)
+    if "import" in options.only:
+        imports()
+    if "kernels" in options.only:
+        kernels(bandwidth)
+    if "lazy" in options.only:
+        lazy()
+
+
+main()

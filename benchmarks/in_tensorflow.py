@@ -1,0 +1,100 @@
+"""The programs for TensorFlow, which are also those for eagerflow: `tf` is either one.
+
+Each returns `step` and `check`. `check(result of the last step)` is a number to compare.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import EPSILON, LEARNING_RATE, RAW_OPS
+
+
+class Programs:
+    def __init__(self, tf: Any, compiled: bool = False) -> None:
+        self.tf = tf
+        self.wrap = tf.function if compiled else lambda function: function
+
+    def chain(self, length: int, x: Any, w: Any, c: Any) -> Any:
+        tf = self.tf
+        x, w, c = tf.constant(x), tf.Variable(w), tf.Variable(c)
+
+        @self.wrap
+        def step(y: Any) -> Any:
+            with tf.GradientTape() as tape:
+                for _ in range(length):
+                    y = tf.tanh(y * w + c)
+                total = tf.reduce_sum(y)
+            return tape.gradient(total, [w, c])
+
+        return lambda: step(x), lambda grads: np.abs(grads).sum()
+
+    def mlp(self, weights: Any, batches: Any) -> Any:
+        tf = self.tf
+        weights = [tf.Variable(each) for each in weights]
+        batches = itertools.cycle([(tf.constant(x), tf.constant(y)) for x, y in batches])
+        optimizer = tf.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON)
+
+        @self.wrap
+        def step(x: Any, labels: Any) -> Any:
+            with tf.GradientTape() as tape:
+                for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+                    x = tf.nn.relu(x @ w + b)
+                logits = x @ weights[-2] + weights[-1]
+                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+                loss = tf.reduce_mean(losses)
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return loss
+
+        return lambda: step(*next(batches)), float
+
+    def _updating(self, optimizer: Any, start: np.ndarray) -> Any:
+        variable = self.tf.Variable(start)
+
+        @self.wrap
+        def step(grad: Any) -> None:
+            optimizer.apply_gradients([(grad, variable)])
+
+        return step, lambda _: np.abs(variable.numpy() - start).sum(dtype=np.float64)
+
+    def adam(self, start: Any, grad: Any) -> Any:
+        step, check = self._updating(self.tf.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON), start)
+        grad = self.tf.constant(grad)
+        return lambda: step(grad), check
+
+    def sparse_adagrad(self, table: Any, rows: Any, values: Any) -> Any:
+        return self._on_rows(self.tf.optimizers.Adagrad(0.1), table, rows, values)
+
+    def lazy_adam(self, table: Any, rows: Any, values: Any) -> Any:
+        return self._on_rows(self.tf.optimizers.Adam(lazy=True), table, rows, values)
+
+    def _on_rows(self, optimizer: Any, table: Any, rows: Any, values: Any) -> Any:
+        tf = self.tf
+        step, check = self._updating(optimizer, table)
+        values, shape = tf.constant(values), tf.constant(table.shape)
+        grads = itertools.cycle([tf.IndexedSlices(values, tf.constant(r), shape) for r in rows])
+        return lambda: step(next(grads)), check
+
+    def raw_op(self, kind: str, start: Any, grad: Any, batches: Any) -> Any:
+        tf, sparse = self.tf, batches[0] is not None
+        op = getattr(tf.raw_ops, f"Resource{'Sparse' * sparse}Apply{kind}")
+        slots, numbers = RAW_OPS[kind]
+        variables = {name: tf.Variable(np.full_like(start, 0.1)) for name in slots.split()}
+        variables["var"] = tf.Variable(start)
+        arguments = {name: variable.handle for name, variable in variables.items()}
+        for name, number in numbers.items():
+            arguments[name] = tf.constant(number, tf.int64 if name == "global_step" else tf.float32)
+        arguments["delta" if "Descent" in kind and not sparse else "grad"] = tf.constant(grad)
+        calls = itertools.cycle(
+            [
+                arguments | {"indices": tf.constant(each)} if sparse else arguments
+                for each in batches
+            ]
+        )
+
+        def check(_: Any) -> float:
+            return np.abs(variables["var"].numpy() - start).sum(dtype=np.float64)
+
+        # `variables` must outlive the steps: a handle alone does not keep TensorFlow's alive.
+        return lambda: (op(**next(calls)), variables), check

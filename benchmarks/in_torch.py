@@ -1,0 +1,68 @@
+"""The programs as a PyTorch user would write them: eager, with the fused Adam."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.workloads import EPSILON, LEARNING_RATE
+
+
+def _parameter(array: np.ndarray) -> torch.Tensor:
+    return torch.tensor(np.ascontiguousarray(array), requires_grad=True)
+
+
+def _distance(parameter: torch.Tensor, start: np.ndarray) -> float:
+    return np.abs(parameter.detach().numpy() - start).sum(dtype=np.float64)
+
+
+class Programs:
+    def chain(self, length: int, x: Any, w: Any, c: Any) -> Any:
+        x, w, c = torch.tensor(x), _parameter(w), _parameter(c)
+
+        def step() -> Any:
+            y = x
+            for _ in range(length):
+                y = torch.tanh(y * w + c)
+            return torch.autograd.grad(y.sum(), [w, c])
+
+        return step, lambda grads: torch.stack(grads).abs().sum()
+
+    def mlp(self, weights: Any, batches: Any) -> Any:
+        weights = [_parameter(each.T) for each in weights]
+        batches = itertools.cycle([(torch.tensor(x), torch.tensor(y)) for x, y in batches])
+        optimizer = torch.optim.Adam(weights, LEARNING_RATE, eps=EPSILON, fused=True)
+
+        def step() -> Any:
+            x, labels = next(batches)
+            optimizer.zero_grad()
+            for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+                x = torch.relu(functional.linear(x, w, b))
+            loss = functional.cross_entropy(functional.linear(x, *weights[-2:]), labels)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return step, lambda loss: loss.item()
+
+    def adam(self, start: Any, grad: Any) -> Any:
+        parameter = _parameter(start)
+        parameter.grad = torch.tensor(grad)
+        optimizer = torch.optim.Adam([parameter], LEARNING_RATE, eps=EPSILON, fused=True)
+        return optimizer.step, lambda _: _distance(parameter, start)
+
+    def sparse_adagrad(self, table: Any, rows: Any, values: Any) -> Any:
+        torch.sparse.check_sparse_tensor_invariants.disable()
+        parameter, values = _parameter(table), torch.tensor(values)
+        optimizer = torch.optim.Adagrad([parameter], 0.1, initial_accumulator_value=0.1)
+        grads = itertools.cycle(
+            [torch.sparse_coo_tensor(torch.tensor(r)[None], values, table.shape) for r in rows]
+        )
+
+        def step() -> None:
+            parameter.grad = next(grads)
+            optimizer.step()
+
+        return step, lambda _: _distance(parameter, table)

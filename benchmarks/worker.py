@@ -1,0 +1,103 @@
+"""One framework in its own process. It times what the driver asks for, and otherwise sleeps."""
+
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from benchmarks import workloads
+
+ROUNDS = 7
+ROUND_SECONDS = 0.4
+
+
+def median_seconds(step: Callable[[], Any], seconds: float = ROUND_SECONDS) -> float:
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _programs(framework: str) -> Any:
+    if framework in ("PyTorch", "jax.jit"):
+        name = "in_torch" if framework == "PyTorch" else "in_jax"
+        return importlib.import_module(f"benchmarks.{name}").Programs()
+    from benchmarks.in_tensorflow import Programs
+
+    tf = importlib.import_module("eagerflow" if framework == "eagerflow" else "tensorflow")
+    return Programs(tf, compiled=framework == "tf.function")
+
+
+def serve(framework: str) -> None:
+    """Answers each line of JSON on standard input with one on standard output."""
+    programs, step = _programs(framework), None
+    for line in sys.stdin:
+        command, *args = json.loads(line)
+        if command == "time":
+            answer = median_seconds(step, *args)
+        elif hasattr(programs, command):
+            step, check = getattr(programs, command)(*getattr(workloads, command)(*args))
+            answer = float(check([step() for _ in range(5)][-1]))
+        else:
+            answer = None
+        print(json.dumps(answer), flush=True)
+
+
+class Worker:
+    """The driver's end."""
+
+    def __init__(self, framework: str) -> None:
+        self.framework = framework
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.worker", framework],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if os.environ.get("BENCH_VERBOSE") else subprocess.DEVNULL,
+            text=True,
+        )
+
+    def ask(self, *command: Any) -> Any:
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise SystemExit(f"{self.framework} failed. Set BENCH_VERBOSE=1 to see why.")
+        return json.loads(answer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.communicate()
+
+
+def race(
+    workers: list[Worker],
+    program: str,
+    args: Any,
+    rounds: int = ROUNDS,
+    seconds: float = ROUND_SECONDS,
+) -> dict[str, float]:
+    """The median time of a step for each worker that has the program, after checking results."""
+    results = {worker: worker.ask(program, *args) for worker in workers}
+    entered = [worker for worker in workers if results[worker] is not None]
+    ours = results[workers[0]]
+    for worker in entered:
+        if not abs(results[worker] - ours) <= 2e-3 * abs(ours):
+            raise SystemExit(f"{program}: {worker.framework} got {results[worker]}, not {ours}.")
+    times: dict[str, list[float]] = {worker.framework: [] for worker in entered}
+    for _ in range(rounds):
+        for worker in entered:
+            time.sleep(0.15)  # the previous worker's threads spin for a while
+            times[worker.framework].append(worker.ask("time", seconds))
+    return {framework: statistics.median(each) for framework, each in times.items()}
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,114 @@
+"""What is timed: the inputs, which every framework shares, and the targets."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LEARNING_RATE = 1e-3
+EPSILON = 1e-7
+
+
+class Workload(NamedTuple):
+    """`program` names a function in each framework's module, which takes `inputs(*args)`."""
+
+    program: str
+    args: tuple[Any, ...]
+    target: float  # our time over PyTorch's
+
+
+WORKLOADS = {
+    "chain": Workload("chain", (100, 16), 0.9),
+    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6),
+    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 1.0),
+    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1),
+    "Adam 16M": Workload("adam", (1 << 24,), 1.0),
+    "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
+}
+# The targets must hold for other shapes too.
+NEARBY = {
+    "chain 60 x 50": Workload("chain", (60, 50), 0.9),
+    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6),
+    "MLP 700-300-100-12, batch 100": Workload("mlp", ((700, 300, 100, 12), 100), 1.0),
+    "MLP 900-1200-1000-20, batch 400": Workload("mlp", ((900, 1200, 1000, 20), 400), 1.1),
+    "Adam 10M": Workload("adam", (10_000_003,), 1.0),
+    "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
+}
+
+
+def normal(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def chain(length: int, width: int) -> tuple[Any, ...]:
+    return length, normal(0, width), 1 + normal(1, width) / 10, normal(2, width) / 100
+
+
+def mlp(sizes: tuple[int, ...], batch: int) -> tuple[Any, ...]:
+    weights = []
+    for layer, (rows, columns) in enumerate(itertools.pairwise(sizes)):
+        weights += [normal(layer, rows, columns) / rows**0.5, np.zeros(columns, np.float32)]
+    labels = np.random.default_rng(0).integers(0, sizes[-1], (16, batch))
+    return weights, list(zip(normal(9, 16, batch, sizes[0]), labels, strict=True))
+
+
+def adam(size: int) -> tuple[Any, ...]:
+    return normal(0, size), normal(1, size)
+
+
+def sparse_adagrad(height: int, width: int, count: int) -> tuple[Any, ...]:
+    # Each step takes other rows, so that none of them is in a cache.
+    rows = np.random.default_rng(0).integers(0, height, (256, count))
+    return normal(0, height, width), list(rows), normal(1, count, width)
+
+
+def matmul_flops(sizes: tuple[int, ...], batch: int) -> int:
+    """Three products for each layer, less the gradient for the first one's input."""
+    layers = [2 * batch * rows * columns for rows, columns in itertools.pairwise(sizes)]
+    return 3 * sum(layers) - layers[0]
+
+
+# For each raw op: its slots, and its hyperparameters.
+_ADAM = {"beta1_power": 0.9, "lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-7}
+_RMS = {"lr": 1e-3, "rho": 0.9, "momentum": 0.5, "epsilon": 1e-3}
+_L1_L2 = {"l1": 1e-3, "l2": 1e-3}
+_SIGN = {"lr": 1e-3, "sign_decay": 0.9, "beta": 0.9}
+RAW_OPS: dict[str, tuple[str, dict[str, float]]] = {
+    "GradientDescent": ("", {"alpha": 1e-3}),
+    "ProximalGradientDescent": ("", {"alpha": 1e-3, **_L1_L2}),
+    "Momentum": ("accum", {"lr": 1e-3, "momentum": 0.9}),
+    "KerasMomentum": ("accum", {"lr": 1e-3, "momentum": 0.9}),
+    "Adagrad": ("accum", {"lr": 1e-3}),
+    "AdagradV2": ("accum", {"lr": 1e-3, "epsilon": 1e-7}),
+    "ProximalAdagrad": ("accum", {"lr": 1e-3, **_L1_L2}),
+    "AdagradDA": (
+        "gradient_accumulator gradient_squared_accumulator",
+        {"lr": 1e-3, **_L1_L2, "global_step": 5},
+    ),
+    "Adadelta": ("accum accum_update", {"lr": 1e-3, "rho": 0.95, "epsilon": 1e-7}),
+    "RMSProp": ("ms mom", _RMS),
+    "CenteredRMSProp": ("mg ms mom", _RMS),
+    "Ftrl": ("accum linear", {"lr": 1e-3, **_L1_L2, "lr_power": -0.5}),
+    "FtrlV2": ("accum linear", {"lr": 1e-3, **_L1_L2, "l2_shrinkage": 1e-3, "lr_power": -0.5}),
+    "Adam": ("m v", {**_ADAM, "beta2_power": 0.999}),
+    "AdamWithAmsgrad": ("m v vhat", {**_ADAM, "beta2_power": 0.999}),
+    "AdaMax": ("m v", _ADAM),
+    "AddSign": ("m", {**_SIGN, "alpha": 1.0}),
+    "PowerSign": ("m", {**_SIGN, "logbase": 1.0}),
+}
+SPARSE_RAW_OPS = list(RAW_OPS)[1:13]
+ROW_WIDTH = 64
+
+
+def raw_op(kind: str, size: int, rows: int) -> tuple[Any, ...]:
+    """`size` weights; or, with `rows`, that many distinct rows of a table of `size` weights."""
+    if not rows:
+        return kind, normal(0, size), normal(1, size), [None]
+    height = size // ROW_WIDTH
+    order = np.random.default_rng(0).permutation(height)
+    batches = list(order[: height - height % rows].reshape(-1, rows))
+    return kind, normal(0, height, ROW_WIDTH), normal(1, rows, ROW_WIDTH), batches
+
+
+def lazy_adam(height: int, width: int, count: int) -> tuple[Any, ...]:
+    return sparse_adagrad(height, width, count)

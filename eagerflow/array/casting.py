@@ -1,0 +1,117 @@
+"""Ops that change a tensor's dtype or identity, and leave its layout alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op, passthrough
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.dtypes import ANY, COMPLEX, DType
+from eagerflow.kernels import Array
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    if x.dtype.kind == "c" and not (dtype.is_complex or dtype.is_bool):
+        x = x.real
+    return x.astype(dtypes.numpy_dtype(dtype))
+
+
+def _complex(real: Array, imag: Array) -> Array:
+    # `real + 1j * imag` would turn an infinite part into NaN.
+    shape = np.broadcast_shapes(real.shape, imag.shape)
+    result = np.empty(shape, np.result_type(real.dtype, np.complex64), like=real)
+    result.real, result.imag = real, imag
+    return result
+
+
+CAST = Op(
+    "Cast",
+    _cast,
+    [ANY],
+    [lambda g, source, dtype: cast(g, source)],
+    lambda inputs, output: (inputs[0].dtype,),
+    linear=True,
+)
+IDENTITY = Op("Identity", lambda x: x, [ANY], [passthrough], linear=True)
+STOP_GRADIENT = Op("StopGradient", lambda x: x, [ANY])
+CONJ = Op("Conj", np.conjugate, [COMPLEX], [lambda g: conj(g)], linear=True)
+REAL = Op("Real", lambda x: x.real, [COMPLEX], [lambda g: complex(g, 0.0)], linear=True)
+IMAG = Op("Imag", lambda x: x.imag, [COMPLEX], [lambda g: complex(0.0, g)], linear=True)
+MAKE_COMPLEX = Op(
+    "Complex",
+    _complex,
+    [dtypes.FLOAT - dtypes.HALF],
+    [lambda g: real(g), lambda g: imag(g)],
+    linear=True,
+    broadcasts=True,
+)
+
+
+def cast(x: Value, dtype: Any, name: str | None = None) -> Any:
+    """`x` with another dtype. Floats are truncated to integers; complex to real drops a part."""
+    dtype = dtypes.as_dtype(dtype)
+    if type(x) is not Tensor:
+        if isinstance(x, IndexedSlices):
+            return x._with_values(cast(x.values, dtype))
+        if dtype.real_dtype is dtypes.float64 and not isinstance(x, Convertible):
+            try:
+                x = as_tensor(x, dtype)  # so that 0.1 does not pass through float32
+            except TypeError:
+                x = as_tensor(x)
+        x = as_tensor(x)
+    return x if x._kind.dtype is dtype else CAST.run((x,), (dtype,))
+
+
+def _each_tensor(op: Op, value: Value) -> Any:
+    if isinstance(value, IndexedSlices):
+        return value._with_values(op.run((value.values,)))
+    if nest.is_nested(value) and any(isinstance(x, IndexedSlices) for x in nest.flatten(value)):
+        return nest.map_structure(lambda leaf: _each_tensor(op, leaf), value)
+    return op.run((convert_to_tensor(value),))
+
+
+def identity(input: Value, name: str | None = None) -> Any:
+    """A new tensor with the same value: for a variable, a snapshot."""
+    return _each_tensor(IDENTITY, input)
+
+
+def stop_gradient(input: Value, name: str | None = None) -> Any:
+    """The same value, which gradients treat as a constant."""
+    return _each_tensor(STOP_GRADIENT, input)
+
+
+def complex(real: Value, imag: Value, name: str | None = None) -> Tensor:
+    """Complex numbers from their float32 or float64 parts."""
+    parts = operands("Complex", (real, imag))
+    if parts[0].dtype is not parts[1].dtype or not parts[0].dtype.is_floating:
+        raise TypeError(
+            f"Complex({parts[0]._describe()}, {parts[1]._describe()}): the parts must both be "
+            "float32 or both float64."
+        )
+    return MAKE_COMPLEX.run(parts)
+
+
+def real(input: Value, name: str | None = None) -> Tensor:
+    """The real part."""
+    x = as_tensor(input)
+    return REAL.run((x,)) if x.dtype.is_complex else x
+
+
+def imag(input: Value, name: str | None = None) -> Tensor:
+    """The imaginary part, which is zero for real numbers."""
+    x = as_tensor(input)
+    if x.dtype.is_complex:
+        return IMAG.run((x,))
+    return Tensor(np.zeros_like(x._array), x._kind)
+
+
+def conj(x: Value, name: str | None = None) -> Tensor:
+    """The complex conjugate."""
+    x = as_tensor(x)
+    return CONJ.run((x,)) if x.dtype.is_complex else x

@@ -1,0 +1,174 @@
+"""New tensors: constants, ranges, and facts about shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.array.casting import cast
+from eagerflow.array.shaping import broadcast_to, reshape
+from eagerflow.core.conversion import as_int, as_ints, as_tensor
+from eagerflow.core.devices import Device, current_device
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op, passthrough
+from eagerflow.core.recording import threads
+from eagerflow.core.tensor import Operand, Tensor, Value, from_host
+from eagerflow.dtypes import DType, numpy_dtype
+from eagerflow.kernels import Array
+
+
+def _fill(value: Array, shape: tuple[int, ...]) -> Array:
+    if value.ndim:
+        raise ValueError("the value must be a scalar")
+    return np.full(shape, value, value.dtype, like=value)
+
+
+FILL = Op("Fill", _fill, [dtypes.ANY], [passthrough], linear=True, broadcasts=True)
+_RANGE_DTYPES = (dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64)
+
+
+def filled(shape: tuple[int, ...], number: int, dtype: DType, device: Device) -> Tensor:
+    """A constant tensor of zeros or ones."""
+    try:
+        array = device.backend.zeros(shape, numpy_dtype(dtype))
+        if number:
+            array.fill(number)
+    except errors.KERNEL_ERRORS as error:
+        raise errors.from_kernel_error(error, f"Fill({dtype.name}{list(shape)})") from None
+    return Tensor(array, device.kinds[array.dtype])
+
+
+def _filled_like(input: Value, number: int, dtype: Any) -> Tensor:
+    x = as_tensor(input)
+    dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
+    return filled(x._array.shape, number, dtype, x._kind.device)
+
+
+def _refuse_layout(layout: Any) -> None:
+    if layout is not None:
+        raise errors.UnimplementedError("The argument `layout` needs DTensor, which is left out.")
+
+
+def constant(value: Value, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
+    """`value` as a tensor. With `shape`, it is reshaped, or repeated if it is one number."""
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    tensor = as_tensor(value, dtype)
+    if dtype is not None and tensor.dtype is not dtype:
+        raise TypeError(f"Expected a tensor of dtype {dtype.name}, got {tensor._describe()}.")
+    if shape is None:
+        return tensor
+    dims = as_ints(shape)
+    if math.prod(dims) == tensor._array.size:
+        return reshape(tensor, dims)
+    if tensor._array.size == 1:
+        return fill(dims, reshape(tensor, ()))
+    raise TypeError(f"A constant of shape {list(dims)} cannot hold {tensor._describe()}.")
+
+
+def zeros(
+    shape: Value, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+) -> Tensor:
+    """A tensor of zeros."""
+    _refuse_layout(layout)
+    return filled(as_ints(shape), 0, dtypes.as_dtype(dtype), current_device())
+
+
+def ones(
+    shape: Value, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+) -> Tensor:
+    """A tensor of ones."""
+    _refuse_layout(layout)
+    return filled(as_ints(shape), 1, dtypes.as_dtype(dtype), current_device())
+
+
+def zeros_like(
+    input: Value, dtype: Any = None, name: str | None = None, layout: None = None
+) -> Tensor:
+    """Zeros in the shape of `input`."""
+    _refuse_layout(layout)
+    return _filled_like(input, 0, dtype)
+
+
+def ones_like(
+    input: Value, dtype: Any = None, name: str | None = None, layout: None = None
+) -> Tensor:
+    """Ones in the shape of `input`."""
+    _refuse_layout(layout)
+    return _filled_like(input, 1, dtype)
+
+
+def fill(dims: Value, value: Value, name: str | None = None, layout: None = None) -> Tensor:
+    """A tensor with the scalar `value` everywhere."""
+    _refuse_layout(layout)
+    return FILL.run((as_tensor(value),), (as_ints(dims),))
+
+
+def _arange(start: Any, limit: Any, delta: Any) -> np.ndarray:
+    if start.ndim or limit.ndim or delta.ndim:
+        raise ValueError("start, limit and delta must be scalars")
+    if not (start <= limit if delta > 0 else delta < 0 and start >= limit):
+        raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
+    if start.dtype.kind in "iu":
+        return np.arange(int(start), int(limit), int(delta), dtype=start.dtype)
+    count = math.ceil(abs((limit - start) / delta))
+    return (float(start) + np.arange(count) * float(delta)).astype(start.dtype)
+
+
+def range(
+    start: Value, limit: Value = None, delta: Value = 1, dtype: Any = None, name: str = "range"
+) -> Tensor:
+    """The numbers from `start` up to, but without, `limit`. One argument is the limit."""
+    if limit is None:
+        start, limit = 0, start
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    bounds = [as_tensor(bound, dtype) for bound in (start, limit, delta)]
+    if dtype is None:
+        if any(bound.dtype not in _RANGE_DTYPES for bound in bounds):
+            raise errors.InvalidArgumentError("Range: the bounds must be 32- or 64-bit numbers.")
+        dtype = max((bound.dtype for bound in bounds), key=_RANGE_DTYPES.index)
+    try:
+        numbers = [cast(bound, dtype)._escape() for bound in bounds]
+        return from_host(threads.state.quietly(_arange, *numbers))
+    except errors.KERNEL_ERRORS as error:
+        raise errors.from_kernel_error(error, "Range") from None
+
+
+def eye(
+    num_rows: Value,
+    num_columns: Value = None,
+    batch_shape: Value = None,
+    dtype: Any = dtypes.float32,
+    name: str | None = None,
+) -> Tensor:
+    """An identity matrix, or a batch of them."""
+    rows = as_int(num_rows)
+    columns = rows if num_columns is None else as_int(num_columns)
+    matrix = zeros((rows, columns), dtype)
+    np.fill_diagonal(matrix._array, 1)  # nobody has seen the tensor yet
+    if batch_shape is None:
+        return matrix
+    return broadcast_to(matrix, (*as_ints(batch_shape), rows, columns))
+
+
+def _dims(value: Value) -> tuple[int, ...]:
+    if isinstance(value, Operand | IndexedSlices) and value.shape.is_fully_defined():
+        return tuple(value.shape)  # without reading a variable or building a dense tensor
+    return as_tensor(value)._array.shape
+
+
+def shape(input: Value, out_type: Any = None, name: str | None = None) -> Tensor:
+    """The shape of `input`, as a vector of int32 by default."""
+    return constant(_dims(input), out_type or dtypes.int32)
+
+
+def size(input: Value, out_type: Any = None, name: str | None = None) -> Tensor:
+    """The number of elements of `input`."""
+    return constant(math.prod(_dims(input)), out_type or dtypes.int32)
+
+
+def rank(input: Value, name: str | None = None) -> Tensor:
+    """The number of dimensions of `input`."""
+    return constant(len(_dims(input)))

@@ -1,0 +1,106 @@
+"""Ops that join tensors and take them apart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from eagerflow import errors
+from eagerflow.array.creation import filled
+from eagerflow.array.slicing import slice_along
+from eagerflow.core.conversion import as_axis, as_int, as_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Joint, Op, keep_shape
+from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.dtypes import ANY
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _concat_gradients(
+    g: Tensor, wanted: Sequence[bool], shapes: list[tuple[int, ...]], axis: int
+) -> list[Tensor | None]:
+    edges = itertools.pairwise(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
+    return [
+        slice_along(g, axis, slice(*edge)) if needed else None
+        for edge, needed in zip(edges, wanted, strict=True)
+    ]
+
+
+def _unstack_gradient(gradients: Gradients, shape: tuple[int, ...], axis: int) -> Tensor:
+    some = next(g for g in gradients if g is not None)
+    zero = filled(some._array.shape, 0, some.dtype, some._kind.device)
+    return stack([zero if g is None else g for g in gradients], axis)
+
+
+CONCAT = Op(
+    "ConcatV2",
+    lambda *args: np.concatenate(args[:-1], args[-1]),
+    [ANY],
+    Joint(_concat_gradients),
+    lambda inputs, output: ([x._array.shape for x in inputs],),
+    linear=True,
+)
+STACK = Op(
+    "Pack",
+    lambda *args: np.stack(args[:-1], args[-1]),
+    [ANY],
+    Joint(lambda g, wanted, axis: unstack(g, axis=axis)),
+    linear=True,
+)
+UNSTACK = Op(
+    "Unpack",
+    lambda x, axis: tuple(np.moveaxis(x, axis, 0)),
+    [ANY],
+    [_unstack_gradient],
+    keep_shape,
+    linear=True,
+)
+
+
+def _axis_or_value_error(axis: Value, rank: int) -> int:
+    if not -rank <= as_int(axis) < rank:
+        raise ValueError(f"Argument `axis` = {axis} is not in [{-rank}, {rank}).")
+    return as_int(axis) % rank
+
+
+def concat(values: Sequence[Value], axis: Value, name: str = "concat") -> Tensor:
+    """The tensors joined along an axis that they have."""
+    parts = [values] if isinstance(values, Operand | np.ndarray) else list(values)
+    if not parts:
+        raise errors.InvalidArgumentError("ConcatV2: there is nothing to concatenate.")
+    tensors = operands("ConcatV2", parts)
+    if len(tensors) == 1:
+        return tensors[0]
+    if not tensors[0]._array.ndim:
+        raise errors.InvalidArgumentError("ConcatV2: cannot concatenate scalars. Use stack().")
+    return CONCAT.run(tensors, (as_axis(axis, tensors[0]._array.ndim, "ConcatV2"),))
+
+
+def stack(values: Sequence[Value], axis: Value = 0, name: str = "stack") -> Tensor:
+    """The tensors joined along a new axis."""
+    if as_int(axis) == 0 and not (isinstance(values, list | tuple) and _has_tensor(values)):
+        return as_tensor(values)
+    if len(values) == 0:
+        raise ValueError("Pack: there is nothing to stack.")
+    tensors = operands("Pack", list(values))
+    return STACK.run(tensors, (_axis_or_value_error(axis, tensors[0]._array.ndim + 1),))
+
+
+def _has_tensor(values: Sequence[Value]) -> bool:
+    return any(isinstance(value, Operand) for value in values)
+
+
+def unstack(
+    value: Value, num: int | None = None, axis: Value = 0, name: str = "unstack"
+) -> list[Tensor]:
+    """The slices of `value` along an axis, which must number `num` if that is given."""
+    x = as_tensor(value)
+    axis = _axis_or_value_error(axis, x._array.ndim)
+    if num is not None and as_int(num) != x._array.shape[axis]:
+        raise errors.InvalidArgumentError(
+            f"Unpack({x._describe()}): axis {axis} is not {num} long."
+        )
+    return list(UNSTACK.run((x,), (axis,)))

@@ -1,0 +1,80 @@
+"""Ops that choose between values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Op
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.kernels import Array
+
+
+def _one_hot(indices: Array, depth: int, axis: int, dtype: dtypes.DType) -> Array:
+    if depth < 0:
+        raise ValueError(f"depth must not be negative, got {depth}")
+    classes = np.arange(depth, like=indices).reshape(depth, *[1] * (indices.ndim - axis))
+    return (np.expand_dims(indices, axis) == classes).astype(dtypes.numpy_dtype(dtype))
+
+
+SELECT: Op = Op(
+    "SelectV2",
+    np.where,
+    [dtypes.BOOL, dtypes.ANY],
+    [None, lambda g, chosen: keep_where(chosen, g), lambda g, chosen: drop_where(chosen, g)],
+    lambda inputs, output: inputs[:1],
+    linear=True,
+    broadcasts=True,
+)
+WHERE = Op("Where", np.argwhere, [dtypes.ANY])
+ONE_HOT = Op("OneHot", _one_hot, [dtypes.INTEGER])
+
+
+def keep_where(condition: Tensor, x: Tensor) -> Tensor:
+    """`x` where the condition holds, and zero elsewhere, even in place of NaN."""
+    return SELECT.run((condition, x, as_tensor(0, x.dtype)))
+
+
+def drop_where(condition: Tensor, x: Tensor) -> Tensor:
+    """Zero where the condition holds, even in place of NaN, and `x` elsewhere."""
+    return SELECT.run((condition, as_tensor(0, x.dtype), x))
+
+
+def where(condition: Value, x: Value = None, y: Value = None, name: str | None = None) -> Tensor:
+    """`x` where the condition holds and `y` elsewhere; without them, where it is not zero."""
+    if x is None and y is None:
+        condition = as_tensor(condition)
+        if not condition._array.ndim:
+            raise errors.InvalidArgumentError("Where: a scalar has no coordinates.")
+        return WHERE.run((condition,))
+    if x is None or y is None:
+        raise ValueError("Where needs both x and y, or neither.")
+    return SELECT.run((as_tensor(condition, dtypes.bool), *operands("SelectV2", (x, y))))
+
+
+def one_hot(
+    indices: Value,
+    depth: Value,
+    on_value: Value = None,
+    off_value: Value = None,
+    axis: Value = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """A new axis of size `depth`, on at each index. An index out of range is off throughout."""
+    indices = as_indices(indices)
+    position = as_axis(-1 if axis is None else axis, indices._array.ndim + 1, "OneHot")
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    given = [as_tensor(value, dtype) for value in (on_value, off_value) if value is not None]
+    if not given:
+        return ONE_HOT.run((indices,), (as_int(depth), position, dtype or dtypes.float32))
+    dtype = dtype or given[0].dtype
+    if any(value.dtype is not dtype or value._array.ndim for value in given):
+        raise TypeError(f"OneHot: on_value and off_value must be scalars of dtype {dtype.name}.")
+    on = as_tensor(True, dtype) if on_value is None else given[0]
+    off = as_tensor(False, dtype) if off_value is None else given[-1]
+    return where(ONE_HOT.run((indices,), (as_int(depth), position, dtypes.bool)), on, off)

@@ -1,0 +1,106 @@
+"""Ops that rearrange the axes of one tensor. They share its memory where they can."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from eagerflow import errors
+from eagerflow.array.casting import conj
+from eagerflow.core.conversion import as_axis, as_ints, as_tensor
+from eagerflow.core.op import Op, keep_shape, passthrough
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import ANY
+from eagerflow.kernels import Array
+
+Shape = tuple[int, ...]
+_SMALL = 4096  # elements that are quicker to copy than to view with zero strides
+
+
+def _reshape(x: Array, shape: Shape) -> Array:
+    if shape and min(shape) < -1:
+        raise ValueError(f"the shape {list(shape)} has a negative size")
+    if not x.size and 0 in shape and shape.count(-1) == 1:
+        known = math.prod([size for size in shape if size > 0])
+        missing = math.prod([size for size in x.shape if size]) // known
+        shape = tuple([missing if size == -1 else size for size in shape])
+    return x.reshape(shape)
+
+
+def _broadcast_to(x: Array, shape: Shape) -> Array:
+    if x.ndim > len(shape):
+        raise ValueError(f"cannot broadcast to the lower rank of {list(shape)}")
+    if math.prod(shape) > _SMALL:
+        return np.broadcast_to(x, shape)
+    result = np.empty_like(x, shape=shape, order="C")
+    result[...] = x
+    return result
+
+
+def _reshaping(op_name: str) -> Op:
+    derivatives = [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))]
+    return Op(op_name, _reshape, [ANY], derivatives, keep_shape, linear=True)
+
+
+RESHAPE: Op = _reshaping("Reshape")
+EXPAND_DIMS = _reshaping("ExpandDims")
+SQUEEZE = _reshaping("Squeeze")
+BROADCAST_TO = Op("BroadcastTo", _broadcast_to, [ANY], [passthrough], linear=True, broadcasts=True)
+TRANSPOSE = Op(
+    "Transpose",
+    lambda x, perm: x.transpose(perm),
+    [ANY],
+    [lambda g, perm: transpose(g, [perm.index(axis) for axis in range(len(perm))])],
+    linear=True,
+)
+
+
+def reshape(tensor: Value, shape: Value, name: str | None = None) -> Tensor:
+    """The same elements, in the same order, in another shape. One size may be -1."""
+    return RESHAPE.run((as_tensor(tensor),), (as_ints(shape),))
+
+
+def expand_dims(input: Value, axis: Value, name: str | None = None) -> Tensor:
+    """`input` with a new axis of size 1."""
+    x = as_tensor(input)
+    shape = x._array.shape
+    position = as_axis(axis, len(shape) + 1, "ExpandDims")
+    return EXPAND_DIMS.run((x,), ((*shape[:position], 1, *shape[position:]),))
+
+
+def squeeze(input: Value, axis: Value = None, name: str | None = None) -> Tensor:
+    """`input` without the given axes of size 1, or without all of them."""
+    x = as_tensor(input)
+    shape = x._array.shape
+    axes = [] if axis is None else [as_axis(each, len(shape), "Squeeze") for each in as_ints(axis)]
+    if any(shape[each] != 1 for each in axes):
+        raise errors.InvalidArgumentError(f"Squeeze({x._describe()}): axes {axes} are not all 1.")
+    kept = [size for each, size in enumerate(shape) if (each not in axes if axes else size != 1)]
+    return SQUEEZE.run((x,), (tuple(kept),))
+
+
+def transpose(
+    a: Value, perm: Value = None, conjugate: bool = False, name: str = "transpose"
+) -> Tensor:
+    """`a` with its axes in the order `perm`, or reversed."""
+    x = conj(a) if conjugate else as_tensor(a)
+    rank = x._array.ndim
+    order = range(rank)[::-1] if perm is None else as_ints(perm)
+    return TRANSPOSE.run((x,), (tuple([as_axis(axis, rank, "Transpose") for axis in order]),))
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    """`x` with one axis moved. Both may count from the end."""
+    rank = x._array.ndim
+    source, destination = source % rank, destination % rank
+    if source == destination:
+        return x
+    order = [axis for axis in range(rank) if axis != source]
+    order.insert(destination, source)
+    return TRANSPOSE.run((x,), (tuple(order),))
+
+
+def broadcast_to(input: Value, shape: Value, name: str | None = None) -> Tensor:
+    """`input` repeated along its axes of size 1, and along new leading ones, to fill `shape`."""
+    return BROADCAST_TO.run((as_tensor(input),), (as_ints(shape),))

@@ -1,0 +1,82 @@
+"""Python's slice notation."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from eagerflow.array.gathering import boolean_mask
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import Op, keep_shape
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import ANY
+from eagerflow.kernels import Array
+
+Key = tuple[Any, ...]
+
+
+def _place_in_zeros(values: Array, key: Key, shape: tuple[int, ...]) -> Array:
+    result = np.zeros(shape, values.dtype, like=values)
+    result[key] = values
+    return result
+
+
+STRIDED_SLICE: Op = Op(
+    "StridedSlice",
+    operator.getitem,
+    [ANY],
+    [lambda g, shape, key: STRIDED_SLICE_GRAD.run((g,), (key, shape))],
+    keep_shape,
+    linear=True,
+)
+STRIDED_SLICE_GRAD: Op = Op(
+    "StridedSliceGrad",
+    _place_in_zeros,
+    [ANY],
+    [lambda g, key, shape: STRIDED_SLICE.run((g,), (key,))],
+    linear=True,
+)
+
+
+def _bound(index: Any) -> int | None:
+    if index is None or type(index) is int:
+        return index
+    try:
+        if not isinstance(index, bool):
+            return operator.index(index)
+    except TypeError:
+        pass
+    raise TypeError(
+        "Only integers, slices, `...`, None, scalar integer tensors and a boolean mask are valid "
+        f"indices, not {index!r:.80}. Use gather() to pick several."
+    )
+
+
+def as_key(key: Any) -> Key:
+    """An index as a tuple of integers, slices of integers, None and `...`."""
+    parts: list[Any] = []
+    for part in key if isinstance(key, tuple | list) else (key,):
+        if isinstance(part, slice):
+            parts.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
+        else:
+            parts.append(part if part is Ellipsis else _bound(part))
+    return tuple(parts)
+
+
+def is_mask(key: Any) -> bool:
+    """Whether an index is a boolean tensor or array."""
+    return hasattr(key, "dtype") and key.dtype == np.bool_
+
+
+def getitem(tensor: Value, key: Any) -> Tensor:
+    """`tensor[key]`."""
+    if is_mask(key):
+        return boolean_mask(tensor, key)
+    return STRIDED_SLICE.run((as_tensor(tensor),), (as_key(key),))
+
+
+def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:
+    """`x[:, ..., :, part]`, with `part` at `axis`."""
+    return STRIDED_SLICE.run((x,), ((*[slice(None)] * (axis % x._array.ndim), part),))

@@ -1,0 +1,5 @@
+"""Automatic differentiation."""
+
+from eagerflow.autodiff.tape import GradientTape
+
+__all__ = ["GradientTape"]

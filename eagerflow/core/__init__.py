@@ -1,0 +1,1 @@
+"""Tensors, ops, resources and the recorder stack: what every other layer stands on."""

@@ -1,0 +1,191 @@
+"""TensorFlow's rules for turning Python and NumPy values into tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.core.recording import threads
+from eagerflow.core.shapes import TensorShape
+from eagerflow.core.tensor import Convertible, Tensor, Value, from_host
+from eagerflow.dtypes import DType, numpy_dtype
+
+# A list that holds tensors is stacked by an op, so that gradients flow through it.
+# `eagerflow.operators` binds that op here.
+stack: Callable[[Sequence[Tensor]], Tensor] = NotImplemented
+
+_SEQUENCES = (list, tuple, range, TensorShape)
+_MAX_RANK = 64
+
+
+def _leaves(value: Any) -> tuple[Sequence[Any], set[type]]:
+    """What nested sequences hold at the bottom, and the types of it."""
+    level: Sequence[Any] = [value]
+    for _ in range(_MAX_RANK + 1):
+        types = set(map(type, level))
+        nested = [issubclass(cls, _SEQUENCES) for cls in types]
+        if not any(nested):
+            return level, types
+        if not all(nested):
+            level = [item if isinstance(item, _SEQUENCES) else (item,) for item in level]
+        level = list(itertools.chain.from_iterable(level))
+    raise ValueError(f"Cannot convert a sequence nested more than {_MAX_RANK} deep to a tensor.")
+
+
+def _natural_dtype(leaves: Sequence[Any], types: set[type]) -> DType:
+    """The dtype of a Python value when none is asked for."""
+    if not leaves:
+        return dtypes.float32
+    first = leaves[0]
+    if hasattr(first, "__array__") and not isinstance(first, np.integer):
+        return dtypes.as_dtype(np.asarray(first).dtype)
+    if any(issubclass(cls, complex) for cls in types):
+        return dtypes.complex128
+    if types <= {bool, np.bool_}:
+        return dtypes.bool
+    if all(issubclass(cls, int | np.integer) for cls in types):
+        return dtypes.int32 if min(leaves) >= -(2**31) and max(leaves) < 2**31 else dtypes.int64
+    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray))
+    if float not in types and np.ndarray in types:
+        return dtypes.as_dtype(next(arrays).dtype)
+    return dtypes.float32
+
+
+def _loses_meaning(cls: type, dtype: DType) -> bool:
+    """Whether a Python number of this type is of a wider sort than `dtype` holds."""
+    if issubclass(cls, complex | np.complexfloating):
+        return not dtype.is_complex
+    if issubclass(cls, float | np.floating):
+        return dtype.is_integer or dtype.is_bool
+    return dtype.is_bool and cls is int
+
+
+def _host_array(value: Any, dtype: DType) -> np.ndarray:
+    try:
+        return threads.state.quietly(np.array, value, numpy_dtype(dtype), order="C")
+    except MemoryError as error:
+        raise errors.from_kernel_error(error, "Conversion to a tensor") from None
+    except OverflowError as error:
+        raise ValueError(f"Cannot convert {value!r:.100} to {dtype.name}: {error}.") from None
+    except ValueError:
+        raise ValueError(f"Cannot convert the non-rectangular {value!r:.100}.") from None
+
+
+def _from_array(value: Any, dtype: DType | None) -> Tensor:
+    array = np.asarray(value)
+    if array.dtype == object and array.ndim:
+        return _from_python(array.tolist(), dtype)
+    own_dtype = dtypes.as_dtype(array.dtype)
+    if own_dtype.is_complex and dtype is not None and not dtype.is_complex:
+        raise TypeError(f"Cannot convert complex values to {dtype.name}.")
+    return from_host(_host_array(array, dtype or own_dtype))
+
+
+def _from_python(value: Any, dtype: DType | None) -> Tensor:
+    leaves, types = _leaves(value)
+    if any(issubclass(cls, Convertible) for cls in types):
+        first = next(leaf for leaf in leaves if isinstance(leaf, Convertible))
+        return _stack_nested(value, dtype or dtype_of(first))
+    for cls in types:
+        if issubclass(cls, str | bytes):
+            raise TypeError(f"Cannot convert {value!r:.100}: eagerflow has no string tensors.")
+        if not issubclass(cls, int | float | complex) and not hasattr(cls, "__array__"):
+            raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.")
+    if dtype is None:
+        dtype = _natural_dtype(leaves, types)
+    if any(_loses_meaning(cls, dtype) for cls in types):
+        raise TypeError(f"Cannot convert {value!r:.100} to a tensor of dtype {dtype.name}.")
+    return from_host(_host_array(value, dtype))
+
+
+def _stack_nested(value: Any, dtype: DType) -> Tensor:
+    if isinstance(value, list | tuple) and value:
+        return stack([_stack_nested(item, dtype) for item in value])
+    return as_tensor(value, dtype)
+
+
+def dtype_of(value: Any) -> DType:
+    """The dtype that a tensor, variable or `IndexedSlices` has as an operand."""
+    return getattr(value, "read_dtype", None) or value.dtype
+
+
+def as_tensor(value: Value, dtype: DType | None = None) -> Tensor:
+    """`value` as a tensor. `dtype` applies to values that are not tensors or variables yet."""
+    cls = type(value)
+    if cls is Tensor:
+        return value
+    if isinstance(value, Convertible):
+        return value._as_tensor()
+    if dtype is not None and dtype.is_floating and (cls is float or cls is int):
+        return from_host(_host_array(value, dtype))
+    if hasattr(value, "__array__"):
+        return _from_array(value, dtype)
+    return _from_python(value, dtype)
+
+
+def as_tensors(values: Sequence[Value]) -> tuple[Tensor, ...]:
+    """Operands that must share a dtype: that of the first tensor, or else of the first value."""
+    for value in values:
+        if isinstance(value, Convertible):
+            dtype = dtype_of(value)
+            return tuple([as_tensor(each, dtype) for each in values])
+    first = as_tensor(values[0])
+    return first, *[as_tensor(each, first.dtype) for each in values[1:]]
+
+
+def convert_to_tensor(
+    value: Value, dtype: Any = None, dtype_hint: Any = None, name: str | None = None
+) -> Tensor:
+    """`value` as a tensor of `dtype`, or of `dtype_hint` if it fits. Arrays are copied."""
+    if dtype is None:
+        try:
+            return as_tensor(value, None if dtype_hint is None else dtypes.as_dtype(dtype_hint))
+        except TypeError:
+            return as_tensor(value)
+    dtype = dtypes.as_dtype(dtype)
+    tensor = as_tensor(value, dtype)
+    if tensor._kind.dtype is not dtype:
+        raise ValueError(
+            f"Conversion to {dtype.name} was requested for a tensor of {tensor._describe()}. "
+            "Use cast() to change a dtype."
+        )
+    return tensor
+
+
+def as_indices(value: Value) -> Tensor:
+    """`value` as a tensor of indices: an empty list is of integers."""
+    return as_tensor(value, dtypes.int32 if isinstance(value, list) and not value else None)
+
+
+def as_ints(value: Value) -> tuple[int, ...]:
+    """A shape or a list of axes as Python integers. A scalar counts as a list of one."""
+    if type(value) is int:
+        return (value,)
+    if isinstance(value, _SEQUENCES):
+        return tuple([item if type(item) is int else as_int(item) for item in value])
+    array = as_tensor(value)._escape()
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        raise errors.InvalidArgumentError(f"Expected a vector of integers, got {value!r:.100}.")
+    return tuple(array.ravel().tolist())
+
+
+def as_int(value: Value) -> int:
+    """An axis or a size as a Python integer."""
+    if type(value) is int:
+        return value
+    array = as_tensor(value)._escape()
+    if array.size != 1 or array.dtype.kind not in "iu":
+        raise TypeError(f"Expected an integer, got {value!r:.100}.")
+    return int(array.item())
+
+
+def as_axis(axis: Value, rank: int, op_name: str) -> int:
+    """`axis` counted from the front."""
+    index = as_int(axis)
+    if not -rank <= index < rank:
+        raise errors.InvalidArgumentError(f"{op_name}: axis {index} is not in [{-rank}, {rank}).")
+    return index % rank

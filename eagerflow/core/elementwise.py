@@ -1,0 +1,114 @@
+"""Ops that apply one scalar formula to each element, and their public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from eagerflow import dtypes
+from eagerflow.core.conversion import as_tensor, as_tensors
+from eagerflow.core.op import Derivative, Keeps, Op, keep_nothing
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.kernels import Backend, Kernel
+
+
+class Elementwise(Op):
+    """An op whose kernel is a formula over scalars: see `eagerflow.kernels.scalar`.
+
+    Each derivative multiplies its first argument by a partial derivative, so it serves reverse
+    and forward mode alike.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[..., Any],
+        accepts: Sequence[dtypes.Family],
+        derivatives: Sequence[Derivative | None] = (),
+        keeps: Keeps = keep_nothing,
+    ) -> None:
+        super().__init__(
+            name, formula, accepts, derivatives, keeps, holomorphic=True, broadcasts=True
+        )
+
+    def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
+        return backend.elementwise(self.kernel, tuple([x._array.dtype for x in inputs]))
+
+    def __call__(self, *values: Value) -> Tensor:
+        """Runs the op on values that convert to one dtype."""
+        return self.run(operands(self.name, values))
+
+
+class Unary(Protocol):
+    def __call__(self, x: Value, name: str | None = None) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x: Value, y: Value, name: str | None = None) -> Tensor: ...
+
+
+def operands(
+    op_name: str, values: Sequence[Value], mismatch: type[Exception] = TypeError
+) -> tuple[Tensor, ...]:
+    """`as_tensors`, with an error that names the op and every operand."""
+    try:
+        return as_tensors(values)
+    except TypeError as error:
+        described = [
+            value._as_tensor()._describe() if isinstance(value, Convertible) else f"{value!r:.40}"
+            for value in values[:8]
+        ]
+        raise mismatch(f"{op_name}({', '.join(described)}): {error}") from None
+
+
+def unary(
+    op_name: str,
+    formula: Callable[..., Any],
+    accepts: dtypes.Family,
+    derivative: Derivative | None = None,
+    keeps: Keeps = keep_nothing,
+    *,
+    doc: str,
+) -> Unary:
+    """Declares an elementwise op of one input, and returns its public function."""
+    run = Elementwise(op_name, formula, [accepts], [derivative] if derivative else (), keeps).run
+
+    def function(x: Value, name: str | None = None) -> Tensor:
+        return run((x if type(x) is Tensor else as_tensor(x),))
+
+    function.__doc__ = doc
+    function.__name__ = function.__qualname__ = op_name
+    return function
+
+
+def binary(
+    op_name: str,
+    formula: Callable[..., Any],
+    accepts: dtypes.Family,
+    derivatives: Sequence[Derivative | None] = (),
+    keeps: Keeps = keep_nothing,
+    *,
+    doc: str,
+    mismatch: type[Exception] = TypeError,
+) -> Binary:
+    """Declares an elementwise op of two inputs, and returns its public function.
+
+    `mismatch` is raised for a Python number that does not fit the other operand's dtype.
+    """
+    run = Elementwise(op_name, formula, [accepts], derivatives, keeps).run
+
+    def function(x: Value, y: Value, name: str | None = None) -> Tensor:
+        if type(x) is Tensor:
+            if type(y) is Tensor:
+                return run((x, y))
+            if isinstance(y, Convertible):
+                return run((x, y._as_tensor()))
+            if type(y) is float and x._kind.dtype.is_floating:
+                return run((x, as_tensor(y, x._kind.dtype)))
+        return run(operands(op_name, (x, y), mismatch))
+
+    function.__doc__ = doc
+    function.__name__ = function.__qualname__ = op_name
+    return function

@@ -1,0 +1,213 @@
+"""`Op`: one declaration for each operation, and the one place where all of them run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.core.devices import Kind
+from eagerflow.core.recording import threads
+from eagerflow.core.tensor import Tensor
+from eagerflow.kernels import Backend, Kernel
+from eagerflow.kernels.precision import in_float32
+
+# `derivative(gradient of the output, *kept values, *attrs)` is the gradient of one input.
+Derivative = Callable[..., Any]
+# `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
+Keeps = Callable[[tuple[Tensor, ...], Any], tuple[Any, ...]]
+
+OPS: dict[str, Op] = {}
+_MOST_CACHED_OPERANDS = 256
+
+
+def keep_nothing(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return ()
+
+
+def keep_inputs(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return inputs
+
+
+def keep_output(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return (output,)
+
+
+def keep_all(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return *inputs, output
+
+
+def keep_shape(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return (inputs[0]._array.shape,)
+
+
+def keep_indices(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    """The shape of the first input, and the second."""
+    return inputs[0]._array.shape, inputs[1]
+
+
+def passthrough(gradient: Any, *attrs: Any) -> Any:
+    """The derivative of an input that reaches the output unchanged."""
+    return gradient
+
+
+def not_implemented(what: str) -> Derivative:
+    """A derivative that exists in mathematics, but not here."""
+
+    def refuse(*args: Any) -> Any:
+        raise LookupError(f"The gradient of {what} is not implemented.")
+
+    return refuse
+
+
+class Joint:
+    """One function for the gradients of all inputs, where their number varies or they share work.
+
+    `function(gradient, wanted, *kept values, *attrs)` returns a gradient or None for each input.
+    `wanted` has a bool for each.
+    """
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
+        self.function = function
+
+
+class Op:
+    """An operation on tensors.
+
+    Args:
+        name: TensorFlow's name for it, where there is one.
+        kernel: `kernel(*arrays, *attrs)` returns an array, a tuple of arrays, or None. Written
+            with NumPy's functions, it serves every device; a back end may substitute its own.
+        accepts: The dtypes that each input may have; the last entry stands for any further
+            inputs. Inputs with the same entry must have the same dtype.
+        derivatives: One for each input, None where it is not differentiable. They are written in
+            ops, so they can be differentiated in turn. An op with several outputs gets a tuple of
+            gradients, with None for the outputs that have none.
+        keeps: What the derivatives need.
+        linear: The op is linear in its differentiable inputs, with real coefficients.
+        holomorphic: The derivatives are written as for real numbers, and the tape conjugates
+            around them for complex ones.
+        broadcasts: The inputs broadcast, and the tape sums each gradient to its input's shape.
+        widens: 16-bit floats are computed in float32.
+    """
+
+    __slots__ = (
+        "_plans",
+        "accepts",
+        "broadcasts",
+        "derivatives",
+        "holomorphic",
+        "keeps",
+        "kernel",
+        "linear",
+        "name",
+        "widens",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Kernel,
+        accepts: Sequence[dtypes.Family],
+        derivatives: Sequence[Derivative | None] | Joint = (),
+        keeps: Keeps = keep_nothing,
+        *,
+        linear: bool = False,
+        holomorphic: bool = False,
+        broadcasts: bool = False,
+        widens: bool = False,
+    ) -> None:
+        if OPS.setdefault(name, self) is not self:
+            raise ValueError(f"There is an op named {name} already.")
+        self.name = name
+        self.kernel = kernel
+        self.accepts = accepts
+        self.derivatives: Any = derivatives
+        self.keeps = keeps
+        self.linear = linear
+        self.holomorphic = holomorphic
+        self.broadcasts = broadcasts
+        self.widens = widens
+        self._plans: dict[Any, tuple[Kernel, dict[np.dtype, Kind]]] = {}
+
+    def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:
+        """Runs the kernel, wraps its result, and tells the thread's recorders."""
+        thread = threads.state
+        if thread.mode is not None:
+            mode, thread.mode = thread.mode, None
+            try:
+                return mode(self, inputs, attrs)
+            finally:
+                thread.mode = mode
+        try:
+            # One and two inputs are spelt out: building lists would double the cost of a small op.
+            if len(inputs) == 2:
+                x, y = inputs
+                key: Any = x._kind, y._kind
+                kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
+                result = thread.quietly(kernel, x._array, y._array, *attrs)
+            elif len(inputs) == 1:
+                x = inputs[0]
+                kernel, kinds = self._plans.get(x._kind) or self._plan(x._kind, inputs)
+                result = thread.quietly(kernel, x._array, *attrs)
+            else:
+                key = tuple([x._kind for x in inputs])
+                kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
+                result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
+        except errors.KERNEL_ERRORS as error:
+            raise errors.from_kernel_error(error, self._describe(inputs)) from None
+        if type(result) is np.ndarray:
+            output = Tensor(result, kinds[result.dtype])
+        else:
+            output = _wrap(result, kinds)
+        for recorder in thread.recorders:
+            recorder.record(self, inputs, output, attrs)
+        return output
+
+    def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> tuple[Kernel, dict[np.dtype, Kind]]:
+        """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
+        device = inputs[0]._kind.device
+        if any(x._kind.device is not device for x in inputs):
+            places = " and ".join(dict.fromkeys(x._kind.device.short_name for x in inputs))
+            raise ValueError(f"the operands must be on one device, but are on {places}")
+        chosen: dict[int, dtypes.DType] = {}
+        for position, x in enumerate(inputs if self.accepts else ()):
+            family = self.accepts[min(position, len(self.accepts) - 1)]
+            if chosen.setdefault(id(family), x.dtype) is not x.dtype:
+                raise ValueError("the operands must have the same dtype; use cast()")
+            if x.dtype not in family:
+                names = ", ".join(sorted(dtype.name for dtype in family))
+                raise ValueError(f"input {position} is {x.dtype.name}, not one of {names}")
+        plan = self._kernel_for(device.backend, inputs), device.kinds
+        if len(inputs) <= _MOST_CACHED_OPERANDS:
+            self._plans[key] = plan
+        return plan
+
+    def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
+        kernel = backend.kernel(self.name, self.kernel)
+        halves = [x.dtype for x in inputs if x._kind.is_half]
+        if self.widens and halves:
+            return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(inputs))
+        return kernel
+
+    def _describe(self, inputs: tuple[Tensor, ...]) -> str:
+        operands = [x._describe() for x in inputs]
+        if len(operands) > 8:
+            operands = [*list(dict.fromkeys(operands))[:8], "..."]
+        return f"{self.name}({', '.join(operands)})"
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name}>"
+
+
+def _wrap(result: Any, kinds: dict[np.dtype, Kind]) -> Any:
+    if result is None:
+        return None
+    if isinstance(result, tuple):
+        return tuple([_wrap(part, kinds) for part in result])
+    array = np.asarray(result) if isinstance(result, np.generic) else result
+    return Tensor(array, kinds[array.dtype])

@@ -1,0 +1,134 @@
+"""`TensorShape`: a shape of which parts may be unknown."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+
+def _dimension(size: Any) -> int | None:
+    if size is None:
+        return None
+    if operator.index(size) < 0:
+        raise ValueError(f"Dimension {size} must be >= 0.")
+    return operator.index(size)
+
+
+class TensorShape:
+    """A sequence of sizes. A size of None is unknown; `TensorShape(None)` has unknown rank."""
+
+    __slots__ = ("_dims",)
+    _dims: tuple[Any, ...] | None
+
+    def __init__(self, dims: Any) -> None:
+        if dims is None:
+            self._dims = None
+        elif isinstance(dims, TensorShape):
+            self._dims = dims._dims
+        else:
+            is_single = not hasattr(dims, "__iter__") or getattr(dims, "ndim", 1) == 0
+            self._dims = tuple(map(_dimension, [dims] if is_single else dims))
+
+    @property
+    def rank(self) -> int | None:
+        """The number of dimensions, or None if unknown."""
+        return None if self._dims is None else len(self._dims)
+
+    ndims = rank
+
+    @property
+    def dims(self) -> list[int | None] | None:
+        """The sizes, or None if the rank is unknown."""
+        return None if self._dims is None else list(self._dims)
+
+    def as_list(self) -> list[Any]:
+        """The sizes as a list."""
+        return list(self._known())
+
+    def is_fully_defined(self) -> bool:
+        """Whether the rank and every size are known."""
+        return self._dims is not None and None not in self._dims
+
+    def num_elements(self) -> int | None:
+        """The product of the sizes, or None if one is unknown."""
+        return math.prod(self._known()) if self.is_fully_defined() else None
+
+    def concatenate(self, other: Any) -> TensorShape:
+        """These sizes followed by those of `other`."""
+        tail = TensorShape(other)._dims
+        return TensorShape(None if self._dims is None or tail is None else self._dims + tail)
+
+    def is_compatible_with(self, other: Any) -> bool:
+        """Whether some shape fits both."""
+        dims = TensorShape(other)._dims
+        if self._dims is None or dims is None:
+            return True
+        return len(dims) == len(self._dims) and all(
+            a is None or b is None or a == b for a, b in zip(self._dims, dims, strict=True)
+        )
+
+    def assert_is_compatible_with(self, other: Any) -> None:
+        """Raises `ValueError` unless some shape fits both."""
+        if not self.is_compatible_with(other):
+            raise ValueError(f"Shapes {self} and {TensorShape(other)} are incompatible.")
+
+    def assert_has_rank(self, rank: int) -> None:
+        """Raises `ValueError` if the rank is known and differs."""
+        if self.rank not in (None, rank):
+            raise ValueError(f"Shape {self} must have rank {rank}.")
+
+    def merge_with(self, other: Any) -> TensorShape:
+        """The shape that holds what is known of both."""
+        self.assert_is_compatible_with(other)
+        dims = TensorShape(other)._dims
+        if self._dims is None or dims is None:
+            return TensorShape(self._dims if dims is None else dims)
+        return TensorShape([b if a is None else a for a, b in zip(self._dims, dims, strict=True)])
+
+    def _known(self) -> tuple[Any, ...]:
+        if self._dims is None:
+            raise ValueError("The shape has unknown rank.")
+        return self._dims
+
+    def __len__(self) -> int:
+        return len(self._known())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._known())
+
+    def __getitem__(self, key: int | slice) -> Any:
+        found = None if self._dims is None else self._dims[key]
+        return TensorShape(found) if isinstance(key, slice) else found
+
+    def __bool__(self) -> bool:
+        return self._dims is not None
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return self._dims == TensorShape(other)._dims
+        except (TypeError, ValueError):
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self._dims)
+
+    def __add__(self, other: Any) -> TensorShape:
+        return self.concatenate(other)
+
+    def __radd__(self, other: Any) -> TensorShape:
+        return TensorShape(other).concatenate(self)
+
+    def __repr__(self) -> str:
+        return f"TensorShape({self.dims})"
+
+    def __str__(self) -> str:
+        return "<unknown>" if self._dims is None else str(self._dims)
+
+
+def known_shape(dims: tuple[int, ...]) -> TensorShape:
+    """The `TensorShape` of an array's shape, which needs no checks."""
+    shape = TensorShape.__new__(TensorShape)
+    shape._dims = dims
+    return shape

@@ -1,0 +1,47 @@
+"""Arrays in, arrays out. Nothing here knows of tensors, and nothing else imports Numba."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from eagerflow.kernels.rule import Loop, Rule
+
+# An array of some device: NumPy's, or one that NumPy's functions dispatch to.
+Array: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., Any]
+
+
+class Backend(Protocol):
+    """What a device provides."""
+
+    def from_host(self, array: np.ndarray) -> Array:
+        """The array on this device. May return `array` itself."""
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The array in host memory. May return `array` itself."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """A new C-contiguous array of zeros."""
+
+    def kernel(self, op_name: str, portable: Kernel) -> Kernel:
+        """This device's own kernel for an op, or else the op's portable one."""
+
+    def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
+        """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
+
+    def prepare_update(
+        self,
+        rule: Rule,
+        loop: Loop,
+        states: list[Array],
+        grad: Array,
+        indices: Array | None,
+        scalars: Array,
+    ) -> Callable[[], None]:
+        """Compiles and allocates for an update. The returned call writes, and cannot fail.
+
+        The caller has checked shapes and indices. `scalars` is a float64 vector.
+        """

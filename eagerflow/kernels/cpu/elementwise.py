@@ -1,0 +1,74 @@
+"""Runs scalar formulas on arrays: through NumPy, or as one generated loop where that is faster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.kernels.cpu import pool
+from eagerflow.kernels.cpu.source import NO_SCALARS, VECTORISED, as_numba_arrays, elementwise_source
+from eagerflow.kernels.precision import in_float32
+from eagerflow.kernels.scalar import PREDICATES, trace
+
+# Below this size NumPy's passes stay in the cache, and a script need not load Numba.
+FUSE_FROM = 1 << 14
+
+
+def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Callable[..., Any]:
+    """See `Backend.elementwise`."""
+    dtype = operands[-1]
+    plain = formula
+    if dtypes.as_dtype(dtype) in dtypes.HALF:
+        plain = in_float32(formula, dtype, len(operands))
+    elif isinstance(formula, np.ufunc):
+        return formula
+    if not _fuses(formula, operands):
+        return plain
+
+    def kernel(*arrays: np.ndarray) -> Any:
+        first = arrays[0]
+        if first.size < FUSE_FROM:
+            return plain(*arrays)
+        for array in arrays:
+            if array.shape != first.shape or not array.flags.c_contiguous:
+                return plain(*arrays)
+        return run_fused(formula, arrays, dtype)
+
+    return kernel
+
+
+def _fuses(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> bool:
+    """Whether the formula maps floats to floats in steps that all vectorise."""
+    if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
+        return False
+    try:
+        steps = trace(formula, len(operands)).steps
+    except TypeError:  # it uses something that only arrays have
+        return False
+    return (
+        bool(steps)
+        and steps[-1].function not in PREDICATES
+        and all(step.function in VECTORISED for step in steps)
+    )
+
+
+@cache
+def _loop(formula: Callable[..., Any], *array_dtypes: np.dtype) -> Callable[..., None]:
+    from eagerflow.kernels.cpu.cache import compile_kernel
+
+    return compile_kernel(elementwise_source(trace(formula, len(array_dtypes) - 1), array_dtypes))
+
+
+def run_fused(
+    formula: Callable[..., Any], arrays: tuple[np.ndarray, ...], dtype: np.dtype
+) -> np.ndarray:
+    """The formula over float arrays of one shape, as `dtype`, in one pass."""
+    result = np.empty(arrays[0].shape, dtype)
+    flat = [array.ravel() for array in (*arrays, result)]
+    loop = _loop(formula, *[array.dtype for array in flat])
+    pool.split(loop, NO_SCALARS, as_numba_arrays(flat))()
+    return result

@@ -1,0 +1,99 @@
+"""Runs update rules as generated Numba loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from eagerflow.kernels.cpu import pool
+from eagerflow.kernels.cpu.source import NO_SCALARS, array_type, as_numba_arrays, update_source
+from eagerflow.kernels.rule import Loop, Rule
+
+# Numbers the distinct rows in order of first appearance, with a hash table: sorting is slower.
+_NUMBER_ROWS = f"""\
+SIGNATURE = types.int64({array_type("int64", 1)}, *[types.int64[::1]] * 3)
+def kernel(rows, table, distinct, numbers):
+    count, mask = 0, len(table) - 1
+    for k in range(len(rows)):
+        slot = (rows[k] * 0x2545F4914F6CDD1D >> 24) & mask
+        while table[slot] >= 0 and distinct[table[slot]] != rows[k]:
+            slot = (slot + 1) & mask
+        if table[slot] < 0:
+            table[slot] = count
+            distinct[count] = rows[k]
+            count += 1
+        numbers[k] = table[slot]
+    return count
+"""
+
+
+@lru_cache(maxsize=1024)
+def _kernel(rule: Rule, loop: Loop, *dtypes: np.dtype) -> Callable[..., None]:
+    from eagerflow.kernels.cpu.cache import compile_kernel
+
+    return compile_kernel(update_source(rule.program, dtypes, loop))
+
+
+@cache
+def _add_rule() -> Rule:
+    return Rule(np.add, 1, 0)
+
+
+def _merge(rows: np.ndarray, grad: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and the sum of the gradients of each, which is of `dtype` if new."""
+    from eagerflow.kernels.cpu.cache import compile_kernel
+
+    table = np.full(2 << len(rows).bit_length(), -1)
+    distinct, numbers = np.empty_like(rows), np.empty_like(rows)
+    count = compile_kernel(_NUMBER_ROWS)(rows, table, distinct, numbers)
+    if count == len(rows):
+        return rows, grad
+    sums = np.zeros((count, grad.shape[1]))  # float64: one row may be hit millions of times
+    _kernel(_add_rule(), Loop.ROWS, sums.dtype, grad.dtype)(
+        NO_SCALARS, numbers, sums, *as_numba_arrays([grad])
+    )
+    return distinct[:count], sums.astype(dtype, copy=False)
+
+
+def prepare(
+    rule: Rule,
+    loop: Loop,
+    states: list[np.ndarray],
+    grad: np.ndarray,
+    indices: Any,
+    scalars: np.ndarray,
+) -> Callable[[], None]:
+    """See `Backend.prepare_update`."""
+    if loop is Loop.DENSE:
+        arrays = [array.ravel() for array in (*states, grad)]
+        kernel = _kernel(rule, loop, *[array.dtype for array in arrays])
+        return pool.split(kernel, scalars, as_numba_arrays(arrays))
+
+    height, width = len(states[0]), math.prod(states[0].shape[1:])
+    tables = [state.reshape(height, width) for state in states]
+    rows = np.ascontiguousarray(indices, np.int64).ravel()
+    grad = np.ascontiguousarray(grad).reshape(len(rows), width)
+    if loop is not Loop.ROWS:
+        rows, grad = _merge(rows, grad, np.float64 if grad.itemsize == 8 else np.float32)
+    kernel = _kernel(rule, loop, *[array.dtype for array in (*tables, grad)])
+    *tables, grad = as_numba_arrays([*tables, grad])
+    if loop is Loop.ROWS:  # a row may repeat, so order matters
+        return partial(kernel, scalars, rows, *tables, grad)
+
+    step = max(pool.PIECE // max(width, 1), 1)
+    pieces: list[Callable[[], None]] = []
+    if loop is Loop.MERGED_ROWS:
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            pieces.append(partial(kernel, scalars, rows[part], *tables, grad[part]))
+    else:
+        order = np.argsort(rows)
+        rows, grad = rows[order], grad[order]
+        for start in range(0, height, step):
+            parts = [table[start : start + step] for table in tables]
+            pieces.append(partial(kernel, scalars, start, rows, *parts, grad))
+    return partial(pool.run_pieces, pieces)

@@ -1,0 +1,123 @@
+"""Portable gather and scatter kernels. Each checks its indices before it reads or writes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow.kernels import Array
+
+Shape = tuple[int, ...]
+
+
+def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
+    """Raises unless every index is in `[0, limit)`. NumPy would wrap a negative one."""
+    if indices.size and (indices.min() < 0 or int(indices.max()) >= limit):
+        position = np.argwhere((indices < 0) | (indices >= limit))[0].tolist()
+        value = indices[tuple(position)]
+        raise IndexError(f"{what}{position or ''} = {value} is not in [0, {limit})")
+
+
+def _flat_rows(shape: Shape, indices: Array, axis: int, batch_dims: int) -> Array:
+    """The rows that a gather reads, once the axes up to and including `axis` are flattened."""
+    if axis == 0:
+        return indices.ravel()
+    batches, between = math.prod(shape[:batch_dims]), math.prod(shape[batch_dims:axis])
+    starts = np.arange(batches * between, like=indices).reshape(batches, between, 1) * shape[axis]
+    per_batch = math.prod(indices.shape[batch_dims:])
+    return (starts + indices.reshape(batches, 1, per_batch).astype(np.int64)).ravel()
+
+
+def _as_rows(x: Array, leading_axes: int) -> Array:
+    return x.reshape(math.prod(x.shape[:leading_axes]), *x.shape[leading_axes:])
+
+
+def gather(params: Array, indices: Array, axis: int, batch_dims: int) -> Array:
+    """A copy of the slices of `params` at `indices` along `axis`."""
+    shape = params.shape
+    check_indices(indices, shape[axis])
+    if batch_dims == 0:
+        return params.take(indices, axis)
+    if shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise ValueError(f"the first {batch_dims} dimensions of params and indices must be equal")
+    rows = _as_rows(params, axis + 1).take(_flat_rows(shape, indices, axis, batch_dims), 0)
+    return rows.reshape(shape[:axis] + indices.shape[batch_dims:] + shape[axis + 1 :])
+
+
+def gather_transposed(
+    values: Array, indices: Array, shape: Shape, axis: int, batch_dims: int
+) -> Array:
+    """Zeros of `shape`, plus each of `values` where `gather` would have read it."""
+    check_indices(indices, shape[axis])
+    expected = shape[:axis] + indices.shape[batch_dims:] + shape[axis + 1 :]
+    if values.shape != expected:
+        raise ValueError(f"the values must have shape {list(expected)}")
+    return sum_rows(values, _flat_rows(shape, indices, axis, batch_dims), shape, axis + 1)
+
+
+def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Array:
+    """Zeros of `shape`, plus `values` at `rows`, which count through the leading axes."""
+    result = np.zeros(shape, values.dtype, like=values)
+    table = _as_rows(result, leading_axes)
+    values = values.reshape(rows.size, *table.shape[1:])
+    touched, positions = np.unique(rows, return_inverse=True)
+    if touched.size == rows.size:
+        table[rows] = values
+        return result
+    # A row may be hit millions of times, so floats add up in double precision.
+    wide = values.dtype if values.dtype.kind in "iub" else np.result_type(values.dtype, np.float64)
+    sums = np.zeros((touched.size, *table.shape[1:]), wide, like=values)
+    combine_rows(np.add, sums, positions, values.astype(wide))
+    table[touched] = sums
+    return result
+
+
+def combine_rows(ufunc: Any, table: Array, rows: Array, values: Array) -> None:
+    """`table[row] = ufunc(table[row], value)` for each row in order; None replaces the row."""
+    if ufunc is None:
+        table[rows] = values
+        return
+    width = math.prod(table.shape[1:])
+    # `at` is some ten times faster on one-dimensional operands.
+    elements = rows.astype(np.int64).reshape(-1, 1) * width + np.arange(width, like=rows)
+    ufunc.at(table.reshape(-1), elements.ravel(), values.reshape(-1) if values.ndim else values)
+
+
+def nd_rows(shape: Shape, indices: Array) -> Array:
+    """The flat rows that index vectors, along the last axis of `indices`, point to."""
+    if indices.ndim == 0 or indices.shape[-1] > len(shape):
+        raise ValueError(f"the last axis of indices must hold at most {len(shape)} coordinates")
+    rows = np.zeros(indices.shape[:-1], np.int64, like=indices)
+    for axis in range(indices.shape[-1]):
+        check_indices(indices[..., axis], shape[axis], f"coordinate {axis} of indices")
+        rows = rows * shape[axis] + indices[..., axis].astype(np.int64)
+    return rows.ravel()
+
+
+def _check_updates(shape: Shape, indices: Array, updates: Array) -> None:
+    expected = indices.shape[:-1] + shape[indices.shape[-1] :]
+    if updates.shape != expected:
+        raise ValueError(f"the updates must have shape {list(expected)}")
+
+
+def gather_nd(params: Array, indices: Array) -> Array:
+    """A copy of the slices of `params` that the index vectors point to."""
+    rows, depth = nd_rows(params.shape, indices), indices.shape[-1]
+    return _as_rows(params, depth).take(rows, 0).reshape(indices.shape[:-1] + params.shape[depth:])
+
+
+def scatter_nd(updates: Array, indices: Array, shape: Shape) -> Array:
+    """Zeros of `shape`, plus each of `updates` where its index vector points."""
+    rows = nd_rows(shape, indices)
+    _check_updates(shape, indices, updates)
+    return sum_rows(updates, rows, shape, indices.shape[-1])
+
+
+def combine_nd(ufunc: Any, target: Array, indices: Array, updates: Array) -> None:
+    """`combine_rows` at index vectors, in a C-contiguous `target`."""
+    rows = nd_rows(target.shape, indices)
+    _check_updates(target.shape, indices, updates)
+    table = _as_rows(target, indices.shape[-1])
+    combine_rows(ufunc, table, rows, updates.reshape(rows.size, *table.shape[1:]))

@@ -1,0 +1,63 @@
+"""Keeping 16-bit arithmetic and long sums accurate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# Adding this many float32 terms one by one loses a few units in the sixth digit.
+BLOCK = 512
+
+
+def in_float32(kernel: Callable[..., Any], half: np.dtype, num_arrays: int) -> Callable[..., Any]:
+    """`kernel` for arrays of a 16-bit float type: it computes in float32 and rounds once."""
+
+    def narrow(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return tuple(map(narrow, result))
+        return result.astype(half) if result.dtype == np.float32 else result
+
+    def widened(*args: Any) -> Any:
+        arrays = [x.astype(np.float32) if x.dtype == half else x for x in args[:num_arrays]]
+        return narrow(kernel(*arrays, *args[num_arrays:]))
+
+    return widened
+
+
+def accurate_sum(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    """The sum over sorted `axes`.
+
+    NumPy sums pairwise only along memory, and term by term across it: a float32 column of two
+    million rows comes out 1.5% off. So long axes are summed in blocks.
+    """
+    if x.size <= BLOCK or x.dtype.kind in "iu":
+        return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+    shape = x.shape
+    along_memory = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
+    if along_memory or math.prod([shape[axis] for axis in axes]) <= BLOCK:
+        return np.add.reduce(x, axes, keepdims=keepdims)
+    for axis in axes:
+        x = _sum_in_blocks(x, axis)
+    return x if keepdims else x.squeeze(axes)
+
+
+def _sum_in_blocks(x: Any, axis: int) -> Any:
+    while x.shape[axis] > BLOCK:
+        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        width, left_over = divmod(length, BLOCK)
+        leading = (slice(None),) * axis
+        blocks = x[*leading, left_over:].reshape(*before, BLOCK, width, *after).sum(axis)
+        blocks[*leading, :1] += x[*leading, :left_over].sum(axis, keepdims=True)
+        x = blocks
+    return x.sum(axis, keepdims=True)
+
+
+def half_sum_of_squares(x: Any) -> Any:
+    """`sum(x ** 2) / 2` by BLAS, in blocks, without a temporary of the size of `x`."""
+    flat, width = x.ravel("K"), 16 * BLOCK  # BLAS keeps at least 16 partial sums
+    whole = len(flat) - len(flat) % width
+    blocks, rest = flat[:whole].reshape(-1, width), flat[whole:]
+    return (np.vecdot(blocks, blocks).sum() + np.dot(rest, rest)) / 2

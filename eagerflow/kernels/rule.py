@@ -1,0 +1,76 @@
+"""An update rule, and the loops that can run it."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from eagerflow.kernels.scalar import Program, trace
+
+
+class Loop(enum.IntEnum):
+    """How a rule meets its gradient."""
+
+    DENSE = 0  # every element, with a dense gradient
+    ROWS = 1  # the given rows, one after another
+    MERGED_ROWS = 2  # the given rows, once each, with the sum of their gradients
+    ALL_ROWS = 3  # every row, with that sum, or zero: the dense result without the dense gradient
+
+
+class Parameters(NamedTuple):
+    """The names in `formula(*states, grad, *scalars, **flags)`, and their defaults."""
+
+    states: tuple[str, ...]
+    scalars: tuple[str, ...]
+    flags: tuple[str, ...]
+    defaults: dict[str, Any]
+
+
+@cache
+def parameters_of(formula: Callable[..., Any]) -> Parameters:
+    """Reads an update formula's signature."""
+    parameters = inspect.signature(formula).parameters.values()
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    flags = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    if "grad" not in positional[1:] or len(positional) + len(flags) < len(parameters):
+        raise TypeError(
+            "An update rule takes the variable, its slots, `grad`, and then its hyperparameters, "
+            f"each by name, but {formula.__name__} takes {inspect.signature(formula)}."
+        )
+    split = positional.index("grad")
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    return Parameters(
+        tuple(positional[:split]), tuple(positional[split + 1 :]), tuple(flags), defaults
+    )
+
+
+class Rule:
+    """`formula(*states, grad, *scalars)` returns the new states, the variable first."""
+
+    __slots__ = ("program",)
+
+    def __init__(self, formula: Callable[..., Any], num_states: int, num_scalars: int) -> None:
+        self.program: Program = trace(formula, num_states + 1, num_scalars)
+        if len(self.program.results) != num_states:
+            raise ValueError(
+                f"An update rule must return the variable and each of its slots: {num_states} "
+                f"values, not {len(self.program.results)}."
+            )
+
+    def rests_without_gradient(self) -> bool:
+        """Whether a gradient of zero provably changes nothing: absent rows can be skipped."""
+        num_states = len(self.program.results)
+        known: dict[str | float, str | float] = {f"x{num_states}": 0.0}
+        for name, function, raw_args, _ in self.program.steps:
+            args = [known.get(arg, arg) for arg in raw_args]
+            if (function == "multiply" and 0.0 in args) or (
+                function in ("divide", "negative", "absolute", "square", "sign") and args[0] == 0.0
+            ):
+                known[name] = 0.0
+            elif function in ("add", "subtract") and args[1] == 0.0:
+                known[name] = args[0]
+        results = [known.get(result, result) for result in self.program.results]
+        return results == [f"x{state}" for state in range(num_states)]

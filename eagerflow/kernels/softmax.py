@@ -1,0 +1,49 @@
+"""Portable softmax and cross-entropy kernels, along the last axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from eagerflow.kernels import Array
+from eagerflow.kernels.indexing import check_indices
+
+
+def _shifted_exp(logits: Array) -> tuple[Array, Array, Array]:
+    """The logits less their maximum, so that nothing overflows; their exponentials; the sums."""
+    if logits.ndim == 0:
+        raise ValueError("the logits must have at least one dimension")
+    logits = np.ascontiguousarray(logits)  # sums are accurate only along memory
+    shifted = logits - np.maximum.reduce(logits, -1, keepdims=True, initial=-np.inf)
+    exponentials = np.exp(shifted)
+    return shifted, exponentials, np.add.reduce(exponentials, -1, keepdims=True)
+
+
+def softmax(logits: Array) -> Array:
+    _, exponentials, total = _shifted_exp(logits)
+    exponentials /= total
+    return exponentials
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted, _, total = _shifted_exp(logits)
+    shifted -= np.log(total)
+    return shifted
+
+
+def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The loss for distributions `labels`, and its gradient for the logits."""
+    shifted, slopes, total = _shifted_exp(logits)
+    slopes *= labels.sum(-1, keepdims=True) / total
+    slopes -= labels
+    return (labels * (np.log(total) - shifted)).sum(-1), slopes
+
+
+def sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The loss for class numbers `labels`, and its gradient for the logits."""
+    shifted, slopes, total = _shifted_exp(logits)
+    classes = logits.shape[-1]
+    check_indices(labels, classes, "labels")
+    chosen = np.arange(0, logits.size, classes or 1, like=labels) + labels.ravel()
+    slopes /= total
+    slopes.ravel()[chosen] -= 1
+    return (np.log(total.ravel()) - shifted.take(chosen)).reshape(labels.shape), slopes

@@ -1,0 +1,178 @@
+"""Arithmetic, element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.array.casting import cast
+from eagerflow.array.creation import zeros_like
+from eagerflow.array.selecting import drop_where, keep_where
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.elementwise import Binary, Elementwise, binary, operands, unary
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output, passthrough
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
+from eagerflow.kernels import Array
+from eagerflow.kernels.scalar import holds_integers
+
+
+def _nonzero(divisor: Any) -> Any:
+    if holds_integers(divisor) and not divisor.all():
+        raise ValueError("integer division by zero")
+    return divisor
+
+
+add = binary(
+    "AddV2",
+    np.add,
+    NUMERIC,
+    [passthrough, passthrough],
+    doc="`x + y`.",
+    mismatch=errors.InvalidArgumentError,
+)
+subtract = binary("Sub", np.subtract, NUMERIC, [passthrough, lambda g: -g], doc="`x - y`.")
+multiply: Binary = binary(
+    "Mul",
+    np.multiply,
+    NUMERIC,
+    [lambda g, x, y: multiply(g, y), lambda g, x, y: multiply(g, x)],
+    keep_inputs,
+    doc="`x * y`.",
+)
+REAL_DIV = Elementwise(
+    "RealDiv",
+    np.divide,
+    [INEXACT],
+    [lambda g, y, quotient: g / y, lambda g, y, quotient: -g * (quotient / y)],
+    lambda inputs, output: (inputs[1], output),
+)
+divide_no_nan: Binary = binary(
+    "DivNoNan",
+    lambda x, y: np.where(y == 0, 0, x / y),
+    INEXACT,
+    [
+        lambda g, x, y, quotient: divide_no_nan(g, y),
+        lambda g, x, y, quotient: -g * divide_no_nan(quotient, y),
+    ],
+    keep_all,
+    doc="`x / y`, or zero where `y` is zero.",
+)
+floordiv = binary(
+    "FloorDiv", lambda x, y: np.floor_divide(x, _nonzero(y)), REAL, doc="`x / y`, rounded down."
+)
+floormod = binary(
+    "FloorMod",
+    lambda x, y: np.remainder(x, _nonzero(y)),
+    REAL,
+    [lambda g, x, y: g, lambda g, x, y: -g * floordiv(x, y)],
+    keep_inputs,
+    doc="The remainder of `floordiv`, which has the sign of `y`.",
+)
+negative = unary("Neg", np.negative, SIGNED, lambda g: -g, doc="`-x`.")
+square = unary("Square", np.square, NUMERIC, lambda g, x: g * (x + x), keep_inputs, doc="`x * x`.")
+reciprocal = unary(
+    "Reciprocal", np.reciprocal, INEXACT, lambda g, y: -g * y * y, keep_output, doc="`1 / x`."
+)
+squared_difference = binary(
+    "SquaredDifference",
+    lambda x, y: np.square(x - y),
+    REAL,
+    [lambda g, x, y: 2.0 * g * (x - y), lambda g, x, y: 2.0 * g * (y - x)],
+    keep_inputs,
+    doc="`(x - y) ** 2`.",
+)
+maximum = binary(
+    "Maximum",
+    np.maximum,
+    REAL,
+    [lambda g, x, y: keep_where(x >= y, g), lambda g, x, y: drop_where(x >= y, g)],
+    keep_inputs,
+    doc="The greater of `x` and `y`. In a tie, the gradient goes to `x`.",
+)
+minimum = binary(
+    "Minimum",
+    np.minimum,
+    REAL,
+    [lambda g, x, y: keep_where(x <= y, g), lambda g, x, y: drop_where(x <= y, g)],
+    keep_inputs,
+    doc="The lesser of `x` and `y`. In a tie, the gradient goes to `x`.",
+)
+floor = unary("Floor", np.floor, FLOAT, doc="`x` rounded down. It has no gradient.")
+ceil = unary("Ceil", np.ceil, FLOAT, doc="`x` rounded up. It has no gradient.")
+round = unary(
+    "Round",
+    lambda x: x if holds_integers(x) else np.rint(x),
+    REAL,
+    doc="`x` rounded to the nearest integer, and in a tie to the even one. It has no gradient.",
+)
+ABS = Elementwise("Abs", np.absolute, [REAL], [lambda g, x: g * sign(x)], keep_inputs)
+SIGN = Elementwise("Sign", np.sign, [REAL], [lambda g: zeros_like(g)])
+COMPLEX_ABS = Op(
+    "ComplexAbs",
+    np.absolute,
+    [COMPLEX],
+    [lambda g, x, length: cast(divide_no_nan(g, length), x.dtype) * x],
+    keep_all,
+)
+
+
+def _add_n(first: Array, *others: Array) -> Array:
+    if any(other.shape != first.shape for other in others):
+        raise ValueError("the operands must have the same shape")
+    if len(others) < 8:
+        return sum(others, first)
+    middle = len(others) // 2  # pairwise, so that rounding errors do not pile up
+    return _add_n(first, *others[:middle]) + _add_n(*others[middle:])
+
+
+ADD_N = Op(
+    "AddN", _add_n, [NUMERIC], Joint(lambda g, wanted: [g] * len(wanted)), linear=True, widens=True
+)
+
+
+def add_n(inputs: Sequence[Value], name: str | None = None) -> Tensor:
+    """The sum of tensors of one shape."""
+    if isinstance(inputs, Convertible) or not (terms := list(inputs)):
+        raise ValueError("AddN needs a list of at least one tensor.")
+    return ADD_N.run(operands("AddN", terms))
+
+
+def truediv(x: Value, y: Value, name: str | None = None) -> Tensor:
+    """`x / y`. Integers become floats first."""
+    if type(x) is not Tensor or type(y) is not Tensor:
+        x, y = operands("RealDiv", (x, y))
+    dtype = x._kind.dtype
+    if dtype is not y._kind.dtype:
+        raise TypeError(
+            f"RealDiv({x._describe()}, {y._describe()}): the operands must have the same dtype."
+        )
+    if dtype.is_integer:
+        wide = dtypes.float32 if dtype.size <= 2 else dtypes.float64
+        x, y = cast(x, wide), cast(y, wide)
+    return REAL_DIV.run((x, y))
+
+
+def scalar_mul(scalar: Value, x: Value, name: str | None = None) -> Any:
+    """`scalar * x`. An `IndexedSlices` stays sparse."""
+    sparse = isinstance(x, IndexedSlices)
+    values, scalar = operands("Mul", (x.values if sparse else x, scalar))
+    if scalar._array.ndim:
+        raise ValueError(f"scalar_mul needs a scalar, got {scalar._describe()}.")
+    return x._with_values(scalar * values) if sparse else scalar * values
+
+
+def abs(x: Value, name: str | None = None) -> Tensor:
+    """The absolute value, which is real for complex numbers too. Its gradient at 0 is 0."""
+    x = as_tensor(x)
+    return (COMPLEX_ABS if x.dtype.is_complex else ABS).run((x,))
+
+
+def sign(x: Value, name: str | None = None) -> Tensor:
+    """`x / abs(x)`, and 0 at 0."""
+    x = as_tensor(x)
+    return divide_no_nan(x, cast(abs(x), x.dtype)) if x.dtype.is_complex else SIGN.run((x,))

@@ -1,0 +1,114 @@
+"""Limits on the values and the norms of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagerflow import dtypes
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import merge_rows
+from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.kernels.precision import half_sum_of_squares
+from eagerflow.math.arithmetic import add_n, maximum, minimum, scalar_mul, square
+from eagerflow.math.exponentials import sqrt
+from eagerflow.math.reductions import reduce_sum
+
+L2_LOSS = Op(
+    "L2Loss", half_sum_of_squares, [dtypes.FLOAT], [lambda g, x: g * x], keep_inputs, widens=True
+)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit tensor as float32, where its squares neither overflow nor vanish."""
+    return cast(x, dtypes.float32) if x._kind.is_half else x
+
+
+def root_with_zero_slope(x: Tensor) -> Tensor:
+    """`sqrt(x)`, with a gradient of 0 at 0, where a norm has a kink and not a pole."""
+    is_zero = x == 0.0
+    return drop_where(is_zero, sqrt(where(is_zero, 1.0, x)))
+
+
+def squared_norm(t: Value) -> Tensor:
+    """The sum of the squares of the dense form of `t`, in at least float32."""
+    x = merge_rows(t._with_values(widened(t.values))).values if isinstance(t, IndexedSlices) else t
+    return L2_LOSS.run((widened(as_tensor(x)),)) * 2.0
+
+
+def clip_by_value(
+    t: Value, clip_value_min: Value, clip_value_max: Value, name: str | None = None
+) -> Any:
+    """`t` held between two bounds, which broadcast to its shape."""
+    if isinstance(t, IndexedSlices):
+        return t._with_values(clip_by_value(t.values, clip_value_min, clip_value_max))
+    t = as_tensor(t)
+    clipped = maximum(minimum(t, clip_value_max), clip_value_min)
+    t.shape.assert_is_compatible_with(clipped.shape)
+    return clipped
+
+
+def _shrinkage(norm: Tensor, clip_norm: Value) -> Tensor:
+    limit = cast(clip_norm, norm.dtype)
+    # Where the limit is zero or infinite, `limit / maximum(norm, limit)` could be 0/0 or inf/inf.
+    within = norm <= limit
+    return where(within, 1.0, limit) / where(within, 1.0, norm)
+
+
+def clip_by_norm(t: Value, clip_norm: Value, axes: Value = None, name: str | None = None) -> Any:
+    """`t` scaled down so that its L2 norm over `axes` is at most `clip_norm`.
+
+    An `IndexedSlices` stays sparse, and its norm is that of its dense form.
+    """
+    if isinstance(t, IndexedSlices):
+        if axes is None:
+            factor = _shrinkage(root_with_zero_slope(squared_norm(t)), clip_norm)
+            return cast(scalar_mul(factor, cast(t, factor.dtype)), t.dtype)
+        merged = merge_rows(t)
+        return merged._with_values(clip_by_norm(merged.values, clip_norm, axes))
+    t = as_tensor(t)
+    x = widened(t)
+    squares = squared_norm(x) if axes is None else reduce_sum(square(x), axes, keepdims=True)
+    clipped = x * _shrinkage(root_with_zero_slope(squares), clip_norm)
+    t.shape.assert_is_compatible_with(clipped.shape)
+    return cast(clipped, t.dtype)
+
+
+def _as_list(t_list: Sequence[Value]) -> list[Any]:
+    if not isinstance(t_list, Sequence) or isinstance(t_list, str):
+        raise TypeError(f"t_list must be a sequence of tensors, not {t_list!r:.80}.")
+    return [t if t is None or isinstance(t, Convertible) else as_tensor(t) for t in t_list]
+
+
+def _wide_global_norm(tensors: list[Any]) -> Tensor:
+    squares = [squared_norm(t) for t in tensors if t is not None]
+    return root_with_zero_slope(add_n(squares or [0.0]))
+
+
+def _narrowed(norm: Tensor, tensors: list[Any]) -> Tensor:
+    found = {t.dtype for t in tensors if t is not None}
+    return cast(norm, found.pop()) if len(found) == 1 else norm
+
+
+def global_norm(t_list: Sequence[Value], name: str | None = None) -> Tensor:
+    """The L2 norm of all the tensors together. None is skipped; repeated sparse rows add up."""
+    tensors = _as_list(t_list)
+    return _narrowed(_wide_global_norm(tensors), tensors)
+
+
+def clip_by_global_norm(
+    t_list: Sequence[Value], clip_norm: Value, use_norm: Value = None, name: str | None = None
+) -> tuple[list[Any], Tensor]:
+    """The tensors, scaled alike so that their global norm is at most `clip_norm`, and that norm.
+
+    If the norm is not finite, every element becomes NaN.
+    """
+    tensors = _as_list(t_list)
+    norm = _wide_global_norm(tensors) if use_norm is None else as_tensor(use_norm, dtypes.float32)
+    factor = _shrinkage(norm, clip_norm) + (norm - norm)
+    clipped = [None if t is None else scalar_mul(cast(factor, t.dtype), t) for t in tensors]
+    return clipped, _narrowed(norm, tensors)

@@ -1,0 +1,96 @@
+"""Powers, logarithms, and the S-shaped functions made of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.elementwise import Elementwise, operands, unary
+from eagerflow.core.op import keep_all, keep_inputs, keep_output
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import INEXACT, NUMERIC
+from eagerflow.math.arithmetic import square
+
+exp = unary("Exp", np.exp, INEXACT, lambda g, y: g * y, keep_output, doc="`e ** x`.")
+expm1 = unary(
+    "Expm1",
+    np.expm1,
+    INEXACT,
+    lambda g, x: g * exp(x),
+    keep_inputs,
+    doc="`exp(x) - 1`, accurate near 0.",
+)
+log = unary("Log", np.log, INEXACT, lambda g, x: g / x, keep_inputs, doc="The natural logarithm.")
+log1p = unary(
+    "Log1p",
+    np.log1p,
+    INEXACT,
+    lambda g, x: g / (x + 1.0),
+    keep_inputs,
+    doc="`log(1 + x)`, accurate near 0.",
+)
+sqrt = unary(
+    "Sqrt", np.sqrt, INEXACT, lambda g, y: g / (y + y), keep_output, doc="The square root."
+)
+rsqrt = unary(
+    "Rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    INEXACT,
+    lambda g, y: g * -0.5 * y * y * y,
+    keep_output,
+    doc="`1 / sqrt(x)`.",
+)
+
+TANH_GRAD: Elementwise = Elementwise(
+    "TanhGrad",
+    lambda y, dy: dy * (1 - y * y),
+    [INEXACT],
+    [lambda g, y, dy: g * -2.0 * dy * y, lambda g, y, dy: TANH_GRAD.run((y, g))],
+    keep_inputs,
+)
+tanh = unary(
+    "Tanh",
+    np.tanh,
+    INEXACT,
+    lambda g, y: TANH_GRAD.run((y, g)),
+    keep_output,
+    doc="The hyperbolic tangent.",
+)
+SIGMOID_GRAD: Elementwise = Elementwise(
+    "SigmoidGrad",
+    lambda y, dy: dy * y * (1 - y),
+    [INEXACT],
+    [lambda g, y, dy: g * dy * (1.0 - (y + y)), lambda g, y, dy: SIGMOID_GRAD.run((y, g))],
+    keep_inputs,
+)
+sigmoid = unary(
+    "Sigmoid",
+    lambda x: 1 / (1 + np.exp(-x)),
+    INEXACT,
+    lambda g, y: SIGMOID_GRAD.run((y, g)),
+    keep_output,
+    doc="`1 / (1 + exp(-x))`.",
+)
+
+
+def _slope_in_base(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
+    # x ** 0 is flat at 0 too, where the plain formula gives 0 * inf.
+    base = where((x == 0.0) & (y == 0.0), 1.0, x)
+    return g * y * POW.run((base, y - 1.0))
+
+
+def _slope_in_exponent(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
+    has_no_log = x == 0.0 if x.dtype.is_complex else x <= 0.0
+    return g * drop_where(has_no_log, power) * log(where(has_no_log, 1.0, x))
+
+
+POW: Elementwise = Elementwise(
+    "Pow", np.power, [NUMERIC], [_slope_in_base, _slope_in_exponent], keep_all
+)
+
+
+def pow(x: Value, y: Value, name: str | None = None) -> Tensor:
+    """`x ** y`. Where `x` is not positive, the gradient for `y` is 0."""
+    if type(y) is int and y == 2:
+        return square(x)
+    return POW.run(operands("Pow", (x, y)))

@@ -1,0 +1,93 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow.array.casting import cast, conj
+from eagerflow.array.shaping import reshape
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import NUMERIC
+from eagerflow.kernels import Array
+
+
+def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    try:
+        return np.matmul(a, b)
+    except ValueError:
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} differ") from None
+        raise
+
+
+def _product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
+    op = MATMUL if a._array.ndim == b._array.ndim == 2 else BATCH_MATMUL
+    return op.run((a, b), (transpose_a, transpose_b))
+
+
+def _left_gradient(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    return _product(b, g, flip_b, True) if flip_a else _product(g, b, False, not flip_b)
+
+
+def _right_gradient(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    return _product(g, a, True, flip_a) if flip_b else _product(a, g, not flip_a, False)
+
+
+MATMUL, BATCH_MATMUL = (
+    Op(
+        op_name,
+        _matmul,
+        [NUMERIC],
+        [_left_gradient, _right_gradient],
+        keep_inputs,
+        holomorphic=True,
+        broadcasts=op_name != "MatMul",
+        widens=True,
+    )
+    for op_name in ("MatMul", "BatchMatMulV2")
+)
+
+
+def matmul(
+    a: Value,
+    b: Value,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+    output_type: Any = None,
+    grad_a: bool = False,
+    grad_b: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """The matrix product over the last two axes. The axes before them broadcast.
+
+    `a_is_sparse`, `b_is_sparse`, `grad_a` and `grad_b` are hints that do not affect the result.
+    """
+    a, b = operands("MatMul", (a, b))
+    if adjoint_a or adjoint_b:
+        if (adjoint_a and transpose_a) or (adjoint_b and transpose_b):
+            raise ValueError("MatMul: an operand cannot be both transposed and adjoint.")
+        a, b = conj(a) if adjoint_a else a, conj(b) if adjoint_b else b
+        transpose_a, transpose_b = transpose_a or adjoint_a, transpose_b or adjoint_b
+    if output_type is not None:
+        a, b = cast(a, output_type), cast(b, output_type)
+    rank_a, rank_b = a._array.ndim, b._array.ndim
+    if rank_a == rank_b == 2:
+        return MATMUL.run((a, b), (transpose_a, transpose_b))
+    if rank_a < 2 or rank_b < 2:
+        raise ValueError(f"MatMul({a._describe()}, {b._describe()}): both need rank 2 or more.")
+    *batch, inner = a._array.shape
+    if rank_b == 2 and not transpose_a and inner == b._array.shape[bool(transpose_b)]:
+        # One large product is faster than many, and needs no sum over the batch in its gradient.
+        flat = MATMUL.run((reshape(a, (math.prod(batch), inner)), b), (False, transpose_b))
+        return reshape(flat, (*batch, flat._array.shape[1]))
+    return BATCH_MATMUL.run((a, b), (transpose_a, transpose_b))

@@ -1,0 +1,182 @@
+"""Ops that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.array.casting import cast
+from eagerflow.array.shaping import BROADCAST_TO, RESHAPE, reshape, transpose
+from eagerflow.core.conversion import as_axis, as_ints, as_tensor
+from eagerflow.core.op import Op, keep_all, keep_inputs, keep_shape
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import BOOL, NUMERIC, REAL
+from eagerflow.kernels import Array
+from eagerflow.kernels.precision import accurate_sum
+from eagerflow.math.scans import cumprod
+
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
+
+
+class Reduction(Protocol):
+    def __call__(
+        self,
+        input_tensor: Value,
+        axis: Value = None,
+        keepdims: bool = False,
+        name: str | None = None,
+    ) -> Tensor: ...
+
+
+def as_axes(axis: Value, rank: int, op_name: str) -> Axes:
+    """The axes to reduce, counted from the front and sorted. None means all."""
+    if axis is None:
+        return tuple(range(rank))
+    axes = sorted([as_axis(each, rank, op_name) for each in as_ints(axis)])
+    if len(set(axes)) != len(axes):
+        raise errors.InvalidArgumentError(f"{op_name}: the axes {axes} hold a duplicate.")
+    return tuple(axes)
+
+
+def with_kept_dims(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
+    """The result of a reduction, made to broadcast against the input, which had `shape`."""
+    if reduced._array.ndim in (0, len(shape)):
+        return reduced
+    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return RESHAPE.run((reduced,), (kept,))
+
+
+def _count(shape: Shape, axes: Axes) -> int:
+    return math.prod([shape[axis] for axis in axes])
+
+
+def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
+    count = _count(x.shape, axes)
+    if x.dtype.kind not in "iu":
+        return accurate_sum(x, axes, keepdims) / count
+    total = x.sum(axes, keepdims=keepdims)
+    return (np.sign(total) * (abs(total) // max(count, 1))).astype(x.dtype)
+
+
+def _extreme(ufunc: np.ufunc, sign: int) -> Callable[..., Array]:
+    def kernel(x: Array, axes: Axes, keepdims: bool) -> Array:
+        start: Any = -sign * np.inf
+        if x.dtype.kind in "iu":
+            start = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
+        return ufunc.reduce(x, axes, keepdims=keepdims, initial=start)
+
+    return kernel
+
+
+def _sum_gradient(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
+    return BROADCAST_TO.run((with_kept_dims(g, shape, axes),), (shape,))
+
+
+def _mean_gradient(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
+    share = cast(g, dtypes.float32) if g._kind.is_half else g  # the count may exceed 65504
+    return _sum_gradient(cast(share / _count(shape, axes), g.dtype), shape, axes, keepdims)
+
+
+def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    shape = x._array.shape
+    winners = cast(
+        x == with_kept_dims(y, shape, axes), dtypes.float32 if g._kind.is_half else g.dtype
+    )
+    shares = winners / SUM.run((winners,), (axes, True))
+    return cast(shares, g.dtype) * with_kept_dims(g, shape, axes)
+
+
+def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    shape = x._array.shape
+    order = [*axes, *[axis for axis in range(len(shape)) if axis not in axes]]
+    moved = transpose(x, order)
+    flat = reshape(moved, (_count(shape, axes), *moved._array.shape[len(axes) :]))
+    others = cumprod(flat, exclusive=True) * cumprod(flat, exclusive=True, reverse=True)
+    others = transpose(reshape(others, moved._array.shape), np.argsort(order).tolist())
+    return others * with_kept_dims(g, shape, axes)
+
+
+SUM: Op = Op("Sum", accurate_sum, [NUMERIC], [_sum_gradient], keep_shape, linear=True, widens=True)
+MEAN = Op("Mean", _mean, [NUMERIC], [_mean_gradient], keep_shape, linear=True, widens=True)
+MAX = Op("Max", _extreme(np.maximum, 1), [REAL], [_extreme_gradient], keep_all, widens=True)
+MIN = Op("Min", _extreme(np.minimum, -1), [REAL], [_extreme_gradient], keep_all, widens=True)
+PROD = Op(
+    "Prod",
+    lambda x, axes, keepdims: x.prod(axes, x.dtype, keepdims=keepdims),
+    [NUMERIC],
+    [_product_gradient],
+    keep_inputs,
+    holomorphic=True,
+    widens=True,
+)
+ALL = Op("All", lambda x, axes, keepdims: x.all(axes, keepdims=keepdims), [BOOL])
+ANY = Op("Any", lambda x, axes, keepdims: x.any(axes, keepdims=keepdims), [BOOL])
+
+
+def _reduction(op: Op, doc: str) -> Reduction:
+    def reduce(
+        input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+    ) -> Tensor:
+        x = as_tensor(input_tensor)
+        return op.run((x,), (as_axes(axis, x._array.ndim, op.name), bool(keepdims)))
+
+    reduce.__doc__ = doc
+    reduce.__name__ = reduce.__qualname__ = f"reduce_{op.name.lower()}"
+    return reduce
+
+
+reduce_sum = _reduction(SUM, "The sum over `axis`, or over all axes.")
+reduce_mean = _reduction(MEAN, "The mean over `axis`, or over all axes. Integers are truncated.")
+reduce_max = _reduction(MAX, "The maximum over `axis`, or over all axes. Ties share the gradient.")
+reduce_min = _reduction(MIN, "The minimum over `axis`, or over all axes. Ties share the gradient.")
+reduce_prod = _reduction(PROD, "The product over `axis`, or over all axes.")
+reduce_all = _reduction(ALL, "Whether all are true, over `axis` or over all axes.")
+reduce_any = _reduction(ANY, "Whether any is true, over `axis` or over all axes.")
+
+
+def unbroadcast(g: Tensor, shape: Shape) -> Tensor:
+    """`g` summed over the axes along which a tensor of `shape` was broadcast to it."""
+    full = g._array.shape
+    extra = len(full) - len(shape)
+    if full[extra:] == shape:
+        return SUM.run((g,), (tuple(range(extra)), False))
+    stretched = [extra + axis for axis, size in enumerate(shape) if size != full[extra + axis]]
+    return RESHAPE.run((SUM.run((g,), ((*range(extra), *stretched), False)),), (shape,))
+
+
+def _position(find: Callable[..., Array], skip_nan: np.ufunc, worst: float) -> Callable[..., Array]:
+    def kernel(x: Array, axis: int, dtype: dtypes.DType) -> Array:
+        x = skip_nan(x, worst) if x.dtype.kind == "f" else x
+        return find(x, axis).astype(dtypes.numpy_dtype(dtype))
+
+    return kernel
+
+
+ARG_MAX = Op("ArgMax", _position(np.argmax, np.fmax, -np.inf), [REAL | BOOL], widens=True)
+ARG_MIN = Op("ArgMin", _position(np.argmin, np.fmin, np.inf), [REAL | BOOL], widens=True)
+
+
+def _find(op: Op, input: Value, axis: Value, output_type: Any) -> Tensor:
+    x, dtype = as_tensor(input), dtypes.as_dtype(output_type)
+    if not dtype.is_integer:
+        raise errors.InvalidArgumentError(f"{op.name}: output_type must be an integer type.")
+    return op.run((x,), (as_axis(0 if axis is None else axis, x._array.ndim, op.name), dtype))
+
+
+def argmax(
+    input: Value, axis: Value = None, output_type: Any = dtypes.int64, name: str | None = None
+) -> Tensor:
+    """The first position of the maximum along `axis`, which is 0 by default. NaN never wins."""
+    return _find(ARG_MAX, input, axis, output_type)
+
+
+def argmin(
+    input: Value, axis: Value = None, output_type: Any = dtypes.int64, name: str | None = None
+) -> Tensor:
+    """The first position of the minimum along `axis`, which is 0 by default. NaN never wins."""
+    return _find(ARG_MIN, input, axis, output_type)

@@ -1,0 +1,124 @@
+"""Cross-entropies that take logits, which keeps them accurate.
+
+The softmax forms have a second output: the gradient of the loss for the logits, which the kernel
+gets almost for free. A first derivative just scales it. A second one differentiates it in turn.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from eagerflow import errors
+from eagerflow.array.casting import cast
+from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis
+from eagerflow.core.conversion import as_axis, as_indices, as_tensor
+from eagerflow.core.elementwise import Elementwise, operands
+from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.dtypes import FLOAT, INDEX
+from eagerflow.kernels import softmax as kernels
+from eagerflow.math.exponentials import sigmoid
+from eagerflow.math.reductions import reduce_sum
+from eagerflow.nn.activations import log_softmax, softmax, softmax_gradient
+
+# The gradients for the loss and for the slopes. One of them may be None.
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+def _per_class(g: Tensor) -> Tensor:
+    return RESHAPE.run((g,), ((*g._array.shape, 1),))
+
+
+def _plus(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first + second
+
+
+def _logits_gradient(g: Gradients, logits: Tensor, labels: Tensor, slopes: Tensor) -> Tensor | None:
+    result = None if g[0] is None else _per_class(g[0]) * slopes
+    if g[1] is None:
+        return result
+    weighted = g[1] * reduce_sum(labels, -1, keepdims=True) if labels.dtype.is_floating else g[1]
+    return _plus(result, softmax_gradient(weighted, softmax(logits)))
+
+
+def _labels_gradient(g: Gradients, logits: Tensor, labels: Tensor, slopes: Tensor) -> Tensor | None:
+    result = None if g[0] is None else _per_class(-g[0]) * log_softmax(logits)
+    if g[1] is None:
+        return result
+    return _plus(result, reduce_sum(g[1] * softmax(logits), -1, keepdims=True) - g[1])
+
+
+def _keep_slopes(inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    return *inputs, output[1]
+
+
+SOFTMAX_CROSS_ENTROPY = Op(
+    "SoftmaxCrossEntropyWithLogits",
+    kernels.cross_entropy,
+    [FLOAT],
+    [_logits_gradient, _labels_gradient],
+    _keep_slopes,
+    widens=True,
+)
+SPARSE_SOFTMAX_CROSS_ENTROPY = Op(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    kernels.sparse_cross_entropy,
+    [FLOAT, INDEX],
+    [_logits_gradient, None],
+    _keep_slopes,
+    widens=True,
+)
+SIGMOID_CROSS_ENTROPY = Elementwise(
+    "SigmoidCrossEntropyWithLogits",
+    lambda x, z: np.maximum(x, 0) - x * z + np.log1p(np.exp(-abs(x))),
+    [FLOAT],
+    [lambda g, x, z: g * (sigmoid(x) - z), lambda g, x, z: -g * x],
+    keep_inputs,
+)
+
+
+def softmax_cross_entropy_with_logits(
+    labels: Value, logits: Value, axis: Value = -1, name: str | None = None
+) -> Tensor:
+    """`-sum(labels * log_softmax(logits))` along `axis`. Gradients reach the labels too."""
+    x = as_tensor(logits)
+    z = cast(labels if isinstance(labels, Convertible) else as_tensor(labels, x.dtype), x.dtype)
+    if z._array.shape != x._array.shape:
+        try:
+            shape = np.broadcast_shapes(x._array.shape, z._array.shape)
+        except ValueError:
+            raise errors.InvalidArgumentError(
+                f"SoftmaxCrossEntropyWithLogits({x._describe()}, {z._describe()}): logits and "
+                "labels do not broadcast. For class numbers, use the sparse form."
+            ) from None
+        x, z = broadcast_to(x, shape), broadcast_to(z, shape)
+    axis = as_axis(axis, x._array.ndim, SOFTMAX_CROSS_ENTROPY.name)
+    return SOFTMAX_CROSS_ENTROPY.run((move_axis(x, axis, -1), move_axis(z, axis, -1)))[0]
+
+
+def sparse_softmax_cross_entropy_with_logits(
+    labels: Value, logits: Value, name: str | None = None
+) -> Tensor:
+    """The negative log-probability that `softmax(logits)` gives to each class number."""
+    x, classes = as_tensor(logits), as_indices(labels)
+    if not x._array.ndim or classes._array.shape != x._array.shape[:-1]:
+        raise ValueError(
+            f"SparseSoftmaxCrossEntropyWithLogits({x._describe()}, {classes._describe()}): the "
+            "labels must have the shape of the logits without its last axis."
+        )
+    return SPARSE_SOFTMAX_CROSS_ENTROPY.run((x, classes))[0]
+
+
+def sigmoid_cross_entropy_with_logits(
+    labels: Value = None, logits: Value = None, name: str | None = None
+) -> Tensor:
+    """The cross-entropy of each `sigmoid(logit)` against its label between 0 and 1."""
+    if labels is None or logits is None:
+        raise ValueError("sigmoid_cross_entropy_with_logits needs both labels and logits.")
+    x, z = operands(SIGMOID_CROSS_ENTROPY.name, (logits, labels))
+    if x._array.shape != z._array.shape:
+        raise ValueError(
+            f"SigmoidCrossEntropyWithLogits({x._describe()}, {z._describe()}): logits and labels "
+            "must have the same shape."
+        )
+    return SIGMOID_CROSS_ENTROPY.run((x, z))

@@ -1,0 +1,110 @@
+"""Wraps an optimizer's formula in its options, so that a whole step is still one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagerflow.kernels.formulas import New, X
+from eagerflow.kernels.rule import Rule, parameters_of
+
+ACCUMULATOR, AVERAGE = "accumulated_gradient", "moving_average"
+
+
+class Options(NamedTuple):
+    """Which options are on. Their values are scalars of the kernel, and may change freely."""
+
+    unscale: bool = False  # divide the gradient by `loss_scale`
+    accumulate: bool = False
+    clip_norm: bool = False  # shrink the gradient if `norm` exceeds `norm_limit`
+    clip_value: bool = False
+    decay: bool = False
+    average: bool = False
+    overwrite: bool = False  # now and then, replace the variable with its average
+    guarded: bool = False  # change nothing unless `proceed`
+
+
+_SCALARS = {
+    "unscale": ("loss_scale",),
+    "clip_norm": ("norm", "norm_limit"),
+    "clip_value": ("clipvalue",),
+    "decay": ("weight_decay", "learning_rate"),
+    "average": ("ema_momentum",),
+    "overwrite": ("ema_overwrite_frequency",),
+    "guarded": ("proceed",),
+}
+
+
+class Fused(NamedTuple):
+    """A rule with its options, and the names of the slots and scalars that it takes."""
+
+    rule: Rule
+    slots: tuple[str, ...]
+    scalars: tuple[str, ...]
+    skips_absent_rows: bool
+
+
+def _either(condition: X, new: New, old: New) -> New:
+    return tuple([np.where(condition, a, b) for a, b in zip(new, old, strict=True)])
+
+
+def _with_options(
+    formula: Callable[..., Any], on: Options, states: New, grad: X, given: dict[str, X]
+) -> New:
+    """One step, in Keras's order. There were `calls` before it, and each `period`-th updates."""
+    own_count = len(states) - on.accumulate - on.average
+    var, *slots = own = states[:own_count]
+    period = given["period"]
+    updates = np.floor(given["calls"] / period)
+    if on.unscale:
+        grad = grad * (1 / given["loss_scale"])
+    if on.accumulate:
+        total = states[own_count] + grad
+        grad = total * (1 / period)
+    if on.clip_norm:
+        norm, limit = given["norm"], given["norm_limit"]
+        grad = grad * (limit / np.maximum(norm, limit))
+    if on.clip_value:
+        grad = np.clip(grad, -given["clipvalue"], given["clipvalue"])
+    if on.decay:
+        var = var - var * (given["weight_decay"] * given["learning_rate"])
+
+    scalars = {**given, "step": updates + 1}
+    new = formula(var, *slots, grad, *[scalars[name] for name in parameters_of(formula).scalars])
+    new = tuple(new) if isinstance(new, tuple | list) else (new,)
+
+    if on.accumulate:
+        is_due = (given["calls"] + 1) % period == 0
+        new = _either(is_due, (*new, 0), (*own, total))
+    if on.average:
+        momentum = np.where(updates == 0, 0, given["ema_momentum"])
+        average = momentum * states[-1] + (1 - momentum) * new[0]
+        if on.overwrite:
+            is_time = (updates + 1) % given["ema_overwrite_frequency"] == 0
+            new = (np.where(is_time, average, new[0]), *new[1:])
+        new = (*new, average)
+    return _either(given["proceed"], new, states) if on.guarded else new
+
+
+@lru_cache(maxsize=1024)
+def fuse(formula: Callable[..., Any], flags: tuple[Any, ...], on: Options) -> Fused:
+    """The rule for a formula with these values of its flags, and these options."""
+    names = parameters_of(formula)
+    chosen = partial(formula, **dict(zip(names.flags, flags, strict=True)))
+    bare = Rule(chosen, len(names.states), len(names.scalars))
+    slots = (*names.states[1:], *[ACCUMULATOR] * on.accumulate, *[AVERAGE] * on.average)
+    optional = [name for option in _SCALARS if getattr(on, option) for name in _SCALARS[option]]
+    own = [name for name in names.scalars if name != "step"]
+    scalars = tuple(dict.fromkeys(["calls", "period", *own, *optional]))
+    count = 1 + len(slots)
+
+    def step(*args: X) -> New:
+        given = dict(zip(scalars, args[count + 1 :], strict=True))
+        return _with_options(chosen, on, args[:count], args[count], given)
+
+    moves_every_row = on.decay or on.accumulate or on.average
+    skips = bare.rests_without_gradient() and not moves_every_row
+    return Fused(Rule(step, count, len(scalars)), slots, scalars, skips)

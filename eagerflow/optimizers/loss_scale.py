@@ -1,0 +1,199 @@
+"""`LossScaleOptimizer`: keeps float16 gradients from vanishing, and survives their overflow."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from eagerflow.array.casting import cast
+from eagerflow.array.selecting import where
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.kernels import Array
+from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
+from eagerflow.math.clipping import widened
+from eagerflow.optimizers import builtin, proximal
+from eagerflow.optimizers.optimizer import Optimizer, Stepper
+from eagerflow.variables.variable import Variable
+
+# At zero or infinity, halving and doubling could never bring the scale back.
+_LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-60, 2.0**120
+# Reading the count of skips waits for the device, so it is done once in this many steps. It is also
+# the run that earns a warning: the default scale falls below 1 in 16.
+_POLL_EVERY = 32
+
+
+def _all_finite(*arrays: Array) -> Array:
+    # NaN and infinity show in the extremes, and finding those allocates nothing.
+    finite = [np.isfinite(x.min(initial=0)) & np.isfinite(x.max(initial=0)) for x in arrays]
+    return np.stack(finite).all()
+
+
+ALL_FINITE = Op("AllFinite", _all_finite, ())
+
+
+def _values(grad: Any) -> Tensor:
+    return grad.values if isinstance(grad, IndexedSlices) else as_tensor(grad)
+
+
+class LossScaleOptimizer(Stepper):
+    """Wraps an optimizer, for gradients of a loss that was multiplied by `loss_scale`.
+
+    A step with a gradient that is not finite changes nothing, and halves the scale. After
+    `dynamic_growth_steps` finite steps in a row, the scale doubles.
+
+    Use `scale_loss`, then `apply_gradients`, which unscales. Or use `get_scaled_loss`, then
+    `get_unscaled_gradients`, and this thread's next step takes its gradients as unscaled.
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(inner_optimizer, Optimizer):
+            raise TypeError(f"inner_optimizer must be an Optimizer, not {inner_optimizer!r:.80}.")
+        if inner_optimizer.loss_scale_factor is not None:
+            raise ValueError(
+                "The inner optimizer has a fixed loss_scale_factor. Use one or the other."
+            )
+        if not 0 < initial_scale < math.inf or dynamic_growth_steps < 1:
+            raise ValueError("initial_scale and dynamic_growth_steps must be positive and finite.")
+        self.inner_optimizer = inner_optimizer
+        self.initial_scale, self.dynamic_growth_steps = initial_scale, dynamic_growth_steps
+        self.name = name or "loss_scale_optimizer"
+        self.step_counter = Variable(0, False, name=f"{self.name}/step_counter")
+        self.dynamic_scale = Variable(
+            float(initial_scale), False, name=f"{self.name}/dynamic_scale"
+        )
+        self._skips = Variable(0, False, name=f"{self.name}/skips_in_a_row")
+        self._steps_asked = 0
+        self._has_warned = False
+        self._unscaled: dict[int, set[int]] = {}  # by thread: the ids of the scaled originals
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """The current scale."""
+        return self.dynamic_scale.read_value()
+
+    @property
+    def built(self) -> bool:
+        """Whether the inner optimizer is built."""
+        return self.inner_optimizer.built
+
+    @property
+    def iterations(self) -> Any:
+        """The number of updates so far. Skipped steps do not count."""
+        return self.inner_optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        """That of the inner optimizer. It can be set."""
+        return self.inner_optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        self.inner_optimizer.learning_rate = rate
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The state of the scale, then that of the inner optimizer."""
+        return [self.step_counter, self.dynamic_scale, *self.inner_optimizer.variables]
+
+    def build(self, var_list: Iterable[Variable]) -> None:
+        """Builds the inner optimizer."""
+        self.inner_optimizer.build(var_list)
+
+    def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
+        """See `Optimizer.finalize_variable_values`."""
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def scale_loss(self, loss: Value) -> Tensor:
+        """`loss * loss_scale`, in at least float32. Call it under the tape."""
+        self._unscaled.pop(threading.get_ident(), None)
+        wide = widened(as_tensor(loss))
+        return wide * cast(self.dynamic_scale, wide.dtype)
+
+    get_scaled_loss = scale_loss
+
+    def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
+        """The gradients divided by `loss_scale`, for use before the step. None stays None."""
+        grads = list(grads)
+        self._unscaled[threading.get_ident()] = {_values(g)._id for g in grads if g is not None}
+        inverse = 1.0 / self.dynamic_scale
+
+        def unscale(grad: Any) -> Any:
+            dtype = widened(_values(grad)).dtype
+            return scalar_mul(cast(inverse, dtype), cast(grad, dtype))
+
+        return [None if grad is None else unscale(grad) for grad in grads]
+
+    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
+        """Takes one step if every gradient is finite, and adjusts the scale."""
+        inner = self.inner_optimizer
+        pairs = inner._pairs(grads, trainable_variables)
+        values = tuple([_values(grad) for grad, _ in pairs])
+        originals = self._unscaled.get(threading.get_ident())
+        is_scaled = originals is None or originals.issuperset([each._id for each in values])
+        with inner._calls._handle._array.lock if inner.use_locking else contextlib.nullcontext():
+            finite = ALL_FINITE.run(values)
+            inner._step(pairs, self.loss_scale if is_scaled else None, finite)
+            self._unscaled.pop(threading.get_ident(), None)
+            self._adjust(finite)
+        self._steps_asked += 1
+        if self._steps_asked % _POLL_EVERY == 0:
+            self._warn_of_skips()
+
+    def _adjust(self, finite: Tensor) -> None:
+        scale, run = self.loss_scale, self.step_counter + 1
+        grows = run >= self.dynamic_growth_steps
+        higher = where(grows, minimum(scale * 2.0, _HIGHEST_SCALE), scale)
+        self.dynamic_scale.assign(where(finite, higher, maximum(scale * 0.5, _LOWEST_SCALE)))
+        self.step_counter.assign(where(finite & ~grows, run, 0))
+        self._skips.assign(where(finite, 0, self._skips + 1))
+
+    def _warn_of_skips(self) -> None:
+        skips = int(self._skips)
+        if skips >= _POLL_EVERY and not self._has_warned:
+            warnings.warn(
+                f"The last {skips} steps were skipped for gradients that are not finite, and the "
+                f"loss scale is down to {float(self.dynamic_scale):g}. Scaling is not the cause: "
+                "look for NaN or infinity in the inputs or the forward pass.",
+                stacklevel=4,
+            )
+        self._has_warned = skips >= _POLL_EVERY
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, as plain values."""
+        inner = self.inner_optimizer
+        return {
+            "inner_optimizer": {"class_name": type(inner).__name__, "config": inner.get_config()},
+            "initial_scale": self.initial_scale,
+            "dynamic_growth_steps": self.dynamic_growth_steps,
+            "name": self.name,
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """A new optimizer from `get_config`. `custom_objects` maps names to your own classes."""
+        inner = config["inner_optimizer"]
+        found = {**vars(builtin), **vars(proximal), **(custom_objects or {})}.get(
+            inner["class_name"]
+        )
+        if not (isinstance(found, type) and issubclass(found, Optimizer)):
+            raise ValueError(
+                f"Unknown optimizer {inner['class_name']!r}: add it to custom_objects."
+            )
+        return cls(
+            **{**config, "inner_optimizer": found.from_config(inner["config"], custom_objects)}
+        )

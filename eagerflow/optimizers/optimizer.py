@@ -1,0 +1,330 @@
+"""`Optimizer`: the options, state and methods that every optimizer has."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from eagerflow import dtypes, nest
+from eagerflow.array.casting import cast
+from eagerflow.autodiff.tape import GradientTape
+from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.kernels.rule import parameters_of
+from eagerflow.optimizers import schedules
+from eagerflow.optimizers.fusion import AVERAGE, Options
+from eagerflow.optimizers.gradients import Pairs, as_variables, paired
+from eagerflow.optimizers.slots import Slots
+from eagerflow.optimizers.step import Step, is_on
+from eagerflow.variables.variable import Variable
+
+
+class Stepper:
+    """What an optimizer shares with the wrapper that scales its loss."""
+
+    iterations: Any
+    variables: Any
+
+    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
+        raise NotImplementedError
+
+    def scale_loss(self, loss: Value) -> Value:
+        raise NotImplementedError
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
+        """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
+        pairs = list(grads_and_vars)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        return self.iterations
+
+    def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:
+        """Takes one step down `loss`: a function without arguments, or a tensor with its `tape`."""
+        if not callable(loss) and tape is None:
+            raise ValueError("minimize needs the loss as a function, or the tape that recorded it.")
+        tape = tape or GradientTape()
+        with tape._recording():
+            if not callable(var_list):
+                tape.watch(var_list)
+            scaled = self.scale_loss(loss() if callable(loss) else loss)
+        variables = nest.flatten(var_list() if callable(var_list) else var_list)
+        self.apply(tape.gradient(scaled, variables), variables)
+
+    def set_weights(self, weights: Sequence[Value]) -> None:
+        """Gives each of `variables` a value. If one does not fit, none is set."""
+        variables = self.variables
+        if len(weights) != len(variables):
+            raise ValueError(
+                f"The optimizer has {len(variables)} variables, but got {len(weights)} weights. "
+                "It has all of them once it is built."
+            )
+        values = [convert_to_tensor(w, v.dtype) for w, v in zip(weights, variables, strict=True)]
+        for variable, value in zip(variables, values, strict=True):
+            if variable.shape != value.shape:
+                raise ValueError(
+                    f"{variable.name!r} has shape {variable.shape}, not {value.shape}."
+                )
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+
+class Optimizer(Stepper):
+    """The base of all optimizers. A subclass needs only a static method `update_rule`.
+
+    `update_rule(var, *slots, grad, *hyperparameters)` is a formula over scalars that returns the
+    new variable and slots. A hyperparameter is `learning_rate`, `step` (from 1), or the attribute
+    of that name, which this constructor sets from its keywords or from the rule's defaults.
+    Keyword-only parameters are flags that the rule may branch on.
+
+    Args:
+        learning_rate: A number, a variable, a schedule, or a function without arguments.
+        weight_decay: Each step first takes `weight_decay * learning_rate` of a variable off it.
+        clipnorm, global_clipnorm, clipvalue: A limit on the norm of each gradient, on that of all
+            together, or on each element. At most one may be set.
+        use_ema: Keep a moving average of each variable, with `ema_momentum`. It replaces the
+            variable every `ema_overwrite_frequency` steps, and in `finalize_variable_values`.
+        loss_scale_factor: A fixed factor that `scale_loss` applies and each step undoes.
+        gradient_accumulation_steps: Update on the mean of this many gradients.
+        use_locking: Steps from several threads do not interleave.
+        lazy: A sparse gradient changes only its own rows, and their slots.
+    """
+
+    update_rule: Callable[..., Any]
+    initial_slot_values: Mapping[str, float] = {}  # by the slot's name; 0 by default
+
+    def __init__(
+        self,
+        learning_rate: Any = None,
+        weight_decay: Value = None,
+        clipnorm: Value = None,
+        clipvalue: Value = None,
+        global_clipnorm: Value = None,
+        use_ema: bool = False,
+        ema_momentum: Value = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: Value = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
+        use_locking: bool = False,
+        lazy: bool = False,
+        **hyperparameters: Any,
+    ) -> None:
+        if not hasattr(self, "update_rule") or hasattr(self, "update_step"):
+            raise TypeError(
+                f"{type(self).__name__} must define a static method update_rule, a formula over "
+                "scalars. Keras's update_step is not supported."
+            )
+        self.name = name or type(self).__name__.lower()
+        self.weight_decay = weight_decay
+        self.clipnorm, self.clipvalue, self.global_clipnorm = clipnorm, clipvalue, global_clipnorm
+        self.use_ema, self.ema_momentum = use_ema, ema_momentum
+        self.ema_overwrite_frequency = ema_overwrite_frequency
+        self.loss_scale_factor = loss_scale_factor
+        self.gradient_accumulation_steps = gradient_accumulation_steps
+        self.use_locking, self.lazy = use_locking, lazy
+        self._check_options()
+
+        self._calls = Variable(0, False, name=f"{self.name}/iteration", dtype=dtypes.int64)
+        self._one = as_tensor(1, dtypes.int64)
+        if learning_rate is None:
+            learning_rate = parameters_of(self.update_rule).defaults.get("learning_rate", 0.001)
+        self._learning_rate: Any = None
+        self.learning_rate = learning_rate
+        self._slots: Slots | None = None
+        self._undecayed: list[Variable] = []
+        self._undecayed_patterns: list[str] = []
+        self._warned: set[int] = set()
+        self._take_hyperparameters(hyperparameters)
+        self._extra_state = self._own_variables()
+
+    def _own_variables(self) -> list[Variable]:
+        """Makes any state beyond the slots, which `_after_update` advances."""
+        return []
+
+    def _hyperparameter_names(self) -> list[str]:
+        rule = parameters_of(self.update_rule)
+        return [name for name in rule.scalars + rule.flags if name not in ("learning_rate", "step")]
+
+    def _take_hyperparameters(self, given: dict[str, Any]) -> None:
+        names, defaults = self._hyperparameter_names(), parameters_of(self.update_rule).defaults
+        if unknown := [name for name in given if name not in names]:
+            hint = " The rate is called learning_rate." if "lr" in unknown else ""
+            raise ValueError(f"{type(self).__name__} does not know the arguments {unknown}.{hint}")
+        for name in names:
+            if name in given or (name in defaults and not hasattr(self, name)):
+                setattr(self, name, given[name] if name in given else defaults[name])
+
+    def _check_options(self) -> None:
+        if (
+            sum(each is not None for each in (self.clipnorm, self.clipvalue, self.global_clipnorm))
+            > 1
+        ):
+            raise ValueError("Only one of clipnorm, clipvalue and global_clipnorm can be set.")
+        if self.lazy and (self.use_ema or self.gradient_accumulation_steps):
+            raise ValueError(
+                "lazy=True leaves absent rows alone, which use_ema and gradient_accumulation_steps "
+                "cannot do."
+            )
+        require_within("ema_momentum", self.ema_momentum, 0, 1)
+        for name, least in (("gradient_accumulation_steps", 2), ("ema_overwrite_frequency", 1)):
+            value = getattr(self, name)
+            if value is not None and not (hasattr(value, "__index__") and value >= least):
+                raise ValueError(f"{name} must be None or an integer from {least}, not {value!r}.")
+
+    def _options(self, unscale: bool, guarded: bool) -> Options:
+        return Options(
+            unscale,
+            self.gradient_accumulation_steps is not None,
+            is_on(self.clipnorm) or is_on(self.global_clipnorm),
+            is_on(self.clipvalue),
+            self.weight_decay is not None and not _is_zero(self.weight_decay),
+            self.use_ema,
+            self.use_ema and self.ema_overwrite_frequency is not None,
+            guarded,
+        )
+
+    @property
+    def built(self) -> bool:
+        """Whether the optimizer knows its variables, and has made their slots."""
+        return self._slots is not None
+
+    @property
+    def iterations(self) -> Any:
+        """The number of updates so far: an int64 variable, or a tensor if gradients accumulate."""
+        period = self.gradient_accumulation_steps
+        return self._calls if period is None else self._calls // period
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate as a variable, or the current value of a schedule. It can be set."""
+        rate = self._learning_rate
+        if isinstance(rate, schedules.LearningRateSchedule):
+            return rate(self.iterations)
+        return rate() if callable(rate) else rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        if callable(rate) or isinstance(rate, Variable):
+            self._learning_rate = rate
+        elif isinstance(self._learning_rate, schedules.LearningRateSchedule):
+            raise TypeError(
+                "The learning rate follows a schedule, so it cannot be set to a number."
+            )
+        elif isinstance(self._learning_rate, Variable):
+            self._learning_rate.assign(cast(rate, self._learning_rate.dtype))
+        else:
+            name = f"{self.name}/learning_rate"
+            self._learning_rate = Variable(cast(rate, dtypes.float32), False, name=name, shape=())
+
+    @property
+    def variables(self) -> list[Variable]:
+        """All of the optimizer's state: the count of steps, the learning rate, and the slots."""
+        rate = [self._learning_rate] if isinstance(self._learning_rate, Variable) else []
+        return [self._calls, *rate, *self._extra_state, *(self._slots.all if self._slots else ())]
+
+    def build(self, var_list: Iterable[Variable]) -> None:
+        """Fixes the variables to train and makes their slots. The first step does so unasked."""
+        with self._calls._handle._array.lock:
+            variables = as_variables(var_list)
+            slots = self._slots or Slots(self.name, variables)
+            names = Step(self, None, None).fused.slots
+            for variable in variables:
+                slots.handles(variable, names, self.initial_slot_values)
+            self._slots = slots
+
+    def _built_slots(self) -> Slots:
+        if self._slots is None:
+            raise ValueError("The optimizer is not built: pass it the variables, or call build().")
+        return self._slots
+
+    def get_slot(self, var: Variable, slot_name: str) -> Variable:
+        """One slot of a variable, by its name in `update_rule`."""
+        slots = self._built_slots().of(var)
+        if slot_name not in slots:
+            raise KeyError(f"There is no slot {slot_name!r}, only {list(slots)}.")
+        return slots[slot_name]
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Variable] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Spares these variables, and those whose names match one of these regular expressions."""
+        if self.built:
+            raise ValueError("exclude_from_weight_decay must be called before the first step.")
+        names = [var_names] if isinstance(var_names, str) else list(var_names or ())
+        self._undecayed_patterns = [re.compile(name).pattern for name in names]
+        self._undecayed = [] if var_list is None else as_variables(var_list)
+
+    def _decays(self, variable: Variable) -> bool:
+        return not any(each._handle is variable._handle for each in self._undecayed) and not any(
+            re.search(pattern, variable.name) for pattern in self._undecayed_patterns
+        )
+
+    def scale_loss(self, loss: Value) -> Value:
+        """`loss * loss_scale_factor`, if that is set."""
+        return loss if self.loss_scale_factor is None else loss * self.loss_scale_factor
+
+    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
+        """Takes one step. If a gradient does not fit its variable, nothing changes.
+
+        Without `trainable_variables`, the gradients are for those given to `build`.
+        """
+        self._step(self._pairs(grads, trainable_variables), self.loss_scale_factor, None)
+
+    def _pairs(self, grads: Iterable[Any], variables: Any) -> Pairs:
+        variables = self._built_slots().trained if variables is None else as_variables(variables)
+        pairs = paired(grads, variables, self._warned)
+        if self._slots is None:
+            self.build(variables)
+        return pairs
+
+    def _step(self, pairs: Pairs, loss_scale: Value, proceed: Tensor | None) -> None:
+        if not self.use_locking:
+            return Step(self, loss_scale, proceed).run(pairs)
+        with self._calls._handle._array.lock:  # so that no two steps get the same number
+            return Step(self, loss_scale, proceed).run(pairs)
+
+    def _op_name(self) -> str:
+        return f"ResourceApply{type(self).__name__}"
+
+    def _after_update(self, proceed: Tensor | None) -> None:
+        """Runs before the step is counted."""
+
+    def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
+        """With `use_ema`, replaces each variable with its moving average."""
+        if self.use_ema and self._calls > 0:
+            averages = [(each, self.get_slot(each, AVERAGE)) for each in as_variables(var_list)]
+            for variable, average in averages:
+                variable.assign(cast(average, variable.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments as they stand now, as plain values."""
+        constructors = (Optimizer.__init__, type(self).__init__)
+        names = [name for each in constructors for name in inspect.signature(each).parameters]
+        config = {
+            name: getattr(self, name)
+            for name in [*names, *self._hyperparameter_names()]
+            if not name.startswith("_") and hasattr(self, name)
+        }
+        if isinstance(self._learning_rate, schedules.LearningRateSchedule):
+            config["learning_rate"] = schedules.serialize(self._learning_rate)
+        return {k: v.numpy().item() if isinstance(v, Operand) else v for k, v in config.items()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """A new optimizer from `get_config`. `custom_objects` maps names to schedule classes."""
+        arguments = dict(config)
+        if isinstance(rate := arguments.get("learning_rate"), Mapping):
+            arguments["learning_rate"] = schedules.deserialize(rate, custom_objects)
+        return cls(**arguments)
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def require_within(name: str, value: Value, low: float, high: float) -> None:
+    """Checks a hyperparameter that is a Python number. A tensor's value is not looked at."""
+    if isinstance(value, int | float) and not low <= value <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}.")

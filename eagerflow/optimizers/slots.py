@@ -1,0 +1,75 @@
+"""The variables that an optimizer trains, and what it remembers about each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from eagerflow import dtypes
+from eagerflow.array.creation import fill
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.devices import device
+from eagerflow.core.resource import Handle
+from eagerflow.variables.variable import Variable, zero_initializer
+
+
+class Slots:
+    """For each trained variable, slots by name: variables of its shape, on its device."""
+
+    def __init__(self, owner: str, variables: list[Variable]) -> None:
+        self._owner = owner
+        self._index([(variable, {}) for variable in variables])
+
+    def _index(self, entries: list[tuple[Variable, dict[str, Variable]]]) -> None:
+        self._entries = {variable._handle._id: (variable, slots) for variable, slots in entries}
+        self._handles: dict[tuple[int, tuple[str, ...]], tuple[Handle, ...]] = {}
+
+    @property
+    def trained(self) -> list[Variable]:
+        """The variables, each once."""
+        return [variable for variable, _ in self._entries.values()]
+
+    @property
+    def all(self) -> list[Variable]:
+        """The slots of the first variable, then those of the second, and so on."""
+        return [slot for _, slots in self._entries.values() for slot in slots.values()]
+
+    def of(self, variable: Variable) -> dict[str, Variable]:
+        """The slots of one variable."""
+        if variable._handle._id not in self._entries:
+            raise ValueError(
+                f"Unknown variable {variable.name!r} of shape {variable.shape}. An optimizer "
+                "trains the variables of its first step. Call build() with all of them before "
+                "that, or use an optimizer for each group."
+            )
+        return self._entries[variable._handle._id][1]
+
+    def handles(
+        self, variable: Variable, names: tuple[str, ...], initial: Mapping[str, float]
+    ) -> tuple[Handle, ...]:
+        """The handles of the variable and of these slots, which are made on first need."""
+        key = variable._handle._id, names
+        found = self._handles.get(key)
+        if found is None:
+            slots = self.of(variable)
+            for name in names:
+                if name not in slots:  # of racing threads, the first to finish wins
+                    slots.setdefault(name, self._new(variable, name, initial.get(name, 0)))
+            found = self._handles[key] = variable._handle, *[slots[name]._handle for name in names]
+        return found
+
+    def _new(self, variable: Variable, slot_name: str, value: float) -> Variable:
+        dtype = dtypes.float32 if variable.dtype in dtypes.HALF else variable.dtype
+        name = f"{self._owner}/{variable.name.removesuffix(':0')}_{slot_name}"
+        with device(variable.device):
+            slot = Variable.uninitialized(variable._dims(), dtype, trainable=False, name=name)
+            if value == 0:
+                return zero_initializer(slot)
+            return slot.assign(fill(variable._dims(), as_tensor(value, dtype)))
+
+    def __getstate__(self) -> Any:
+        return self._owner, list(self._entries.values())
+
+    def __setstate__(self, state: Any) -> None:
+        self._owner = state[0]
+        self._index(state[1])  # the copied variables have new handles

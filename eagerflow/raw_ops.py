@@ -1,0 +1,116 @@
+"""The ops on variable handles, with TensorFlow's keywords: reads, assigns, and every apply op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from eagerflow import dtypes, errors
+from eagerflow.core.conversion import as_ints, as_tensor
+from eagerflow.core.devices import current_device
+from eagerflow.core.op import Op
+from eagerflow.core.resource import Handle, Resource
+from eagerflow.core.shapes import TensorShape
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.variables import resource_ops
+from eagerflow.variables.apply_ops import ApplyOp, all_apply_ops, as_handle
+
+_APPLY_OPS = {op.__name__: op for op in all_apply_ops()}
+globals().update(_APPLY_OPS)
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ApplyOp: ...
+
+
+__all__ = [
+    "AssignAddVariableOp",
+    "AssignSubVariableOp",
+    "AssignVariableOp",
+    "DestroyResourceOp",
+    "ReadVariableOp",
+    "VarHandleOp",
+    "VarIsInitializedOp",
+    "ZeroVarInitializer",
+]
+__all__ += sorted(_APPLY_OPS)
+
+_SHARED: dict[tuple[str, str], Handle] = {}
+
+
+def VarHandleOp(
+    *,
+    dtype: Any,
+    shape: Any,
+    container: str = "",
+    shared_name: str = "",
+    debug_name: str = "",
+    allowed_devices: Sequence[str] = (),
+    name: str | None = None,
+) -> Tensor:
+    """A handle to a resource without a value. Equal shared names mean the same resource.
+
+    As in TensorFlow, `shape` only describes: the first assign sets the shape.
+    """
+    if allowed_devices:
+        raise errors.UnimplementedError("VarHandleOp: allowed_devices is not supported.")
+    TensorShape(shape)
+    label = debug_name or shared_name or name or "unnamed"
+    handle = Handle(Resource(dtypes.as_dtype(dtype), current_device(), label))
+    if shared_name:
+        handle = _SHARED.setdefault((container, shared_name), handle)
+    return _of_dtype("VarHandleOp", handle, dtype)
+
+
+def _of_dtype(op_name: str, resource: Any, dtype: Any) -> Handle:
+    handle, dtype = as_handle(resource, f"{op_name}: the resource"), dtypes.as_dtype(dtype)
+    if handle._array.dtype is not dtype:
+        raise errors.InvalidArgumentError(
+            f"{op_name}({handle._describe()}): it is not {dtype.name}."
+        )
+    return handle
+
+
+def _run(op: Op, resource: Any, values: Sequence[Value] = (), attrs: tuple[Any, ...] = ()) -> Any:
+    handle = as_handle(resource, f"{op.name}: the resource")
+    return op.run((handle, *[as_tensor(value, handle._array.dtype) for value in values]), attrs)
+
+
+def ReadVariableOp(*, resource: Tensor, dtype: Any, name: str | None = None) -> Tensor:
+    """A snapshot of the value. Its gradient passes straight through to the handle."""
+    return _run(resource_ops.READ, _of_dtype("ReadVariableOp", resource, dtype))
+
+
+def AssignVariableOp(
+    *, resource: Tensor, value: Value, validate_shape: bool = False, name: str | None = None
+) -> None:
+    """Replaces the value, or gives the first one."""
+    _run(resource_ops.ASSIGN, resource, [value], (validate_shape,))
+
+
+def AssignAddVariableOp(*, resource: Tensor, value: Value, name: str | None = None) -> None:
+    """Adds a value of the same shape."""
+    _run(resource_ops.ASSIGN_ADD, resource, [value])
+
+
+def AssignSubVariableOp(*, resource: Tensor, value: Value, name: str | None = None) -> None:
+    """Subtracts a value of the same shape."""
+    _run(resource_ops.ASSIGN_SUB, resource, [value])
+
+
+def VarIsInitializedOp(*, resource: Tensor, name: str | None = None) -> Tensor:
+    """Whether the resource has a value."""
+    return _run(resource_ops.IS_INITIALIZED, resource)
+
+
+def DestroyResourceOp(
+    *, resource: Tensor, ignore_lookup_error: bool = True, name: str | None = None
+) -> None:
+    """Drops the value. Earlier reads keep theirs."""
+    _run(resource_ops.DESTROY, resource, (), (ignore_lookup_error,))
+
+
+def ZeroVarInitializer(var: Tensor, dtype: Any, shape: Any, name: str | None = None) -> Tensor:
+    """Gives a resource without a value one of zeros, and returns its handle."""
+    handle = _of_dtype("ZeroVarInitializer", var, dtype)
+    _run(resource_ops.ZERO_INITIALIZE, handle, (), (as_ints(shape),))
+    return handle

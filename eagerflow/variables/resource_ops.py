@@ -1,0 +1,131 @@
+"""The ops that read and write a resource through its handle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerflow import errors
+from eagerflow.array.gathering import gather_gradient
+from eagerflow.array.slicing import STRIDED_SLICE, Key
+from eagerflow.core.op import Op, keep_indices, keep_shape, passthrough
+from eagerflow.core.resource import Resource, write
+from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
+from eagerflow.kernels import Array, indexing
+from eagerflow.kernels.scalar import holds_integers
+
+READ = Op("ReadVariableOp", Resource.read, [RESOURCE], [passthrough], linear=True)
+GATHER = Op(
+    "ResourceGather",
+    lambda resource, *args: resource.gather(indexing.gather, *args),
+    [RESOURCE, INTEGER],
+    [gather_gradient, None],
+    keep_indices,
+    linear=True,
+)
+# A copy, not a view: a slice that is kept must not make the next write copy the whole variable.
+SLICE = Op(
+    "ResourceStridedSlice",
+    lambda resource, key: resource.gather(lambda buffer: buffer[key].copy()),
+    [RESOURCE],
+    STRIDED_SLICE.derivatives,
+    keep_shape,
+    linear=True,
+)
+IS_INITIALIZED = Op(
+    "VarIsInitializedOp", lambda resource: np.array(resource.buffer is not None), [RESOURCE]
+)
+ZERO_INITIALIZE = Op("ZeroVarInitializer", Resource.zero_initialize, [RESOURCE])
+
+
+def _check_dtype(resource: Resource, value: Array) -> None:
+    if value.dtype != numpy_dtype(resource.dtype):
+        raise ValueError("the value must have the variable's dtype")
+
+
+def _assign(resource: Resource, value: Array, validate_shape: bool) -> None:
+    _check_dtype(resource, value)
+    if validate_shape and resource.shape not in (None, value.shape):
+        raise ValueError("the value must have the variable's shape")
+    resource.assign(value)
+
+
+def _destroy(resource: Resource, ignore_lookup_error: bool) -> None:
+    if not resource.destroy() and not ignore_lookup_error:
+        raise errors.NotFoundError(f"DestroyResourceOp: variable {resource.name!r} has no value.")
+
+
+ASSIGN = Op("AssignVariableOp", _assign, [RESOURCE, ANY])
+DESTROY = Op("DestroyResourceOp", _destroy, [RESOURCE])
+
+
+def _writing(op_name: str, accepts: list[Family], change: Callable[..., None], *first: Any) -> Op:
+    """An op that calls `change(*first, buffer, value, ...)` under the variable's lock."""
+
+    def kernel(resource: Resource, value: Array, *args: Any) -> None:
+        _check_dtype(resource, value)
+        write((resource,), True, lambda buffers: change(*first, buffers[0], value, *args))
+
+    return Op(op_name, kernel, [RESOURCE, *accepts])
+
+
+def _combine(ufunc: np.ufunc, buffer: Array, value: Array) -> None:
+    if value.shape != buffer.shape:
+        raise ValueError("the value must have the variable's shape")
+    ufunc(buffer, value, buffer)
+
+
+def _assign_slice(buffer: Array, value: Array, key: Key) -> None:
+    buffer[key] = value
+
+
+def _scatter(ufunc: Any, buffer: Array, updates: Array, indices: Array) -> None:
+    if buffer.ndim == 0:
+        raise ValueError("a scalar variable has no rows")
+    expected = indices.shape + buffer.shape[1:]
+    if updates.ndim and updates.shape != expected:
+        raise ValueError(f"the updates must be a scalar or have shape {list(expected)}")
+    indexing.check_indices(indices, len(buffer))
+    rows = indices.ravel()
+    updates = updates.reshape(len(rows), *buffer.shape[1:]) if updates.ndim else updates
+    if ufunc is np.divide and holds_integers(buffer):
+        _divide_integer_rows(buffer, rows, np.broadcast_to(updates, (len(rows), *buffer.shape[1:])))
+    else:
+        indexing.combine_rows(ufunc, buffer, rows, updates)
+
+
+def _divide_integer_rows(buffer: Array, rows: Array, divisors: Array) -> None:
+    if not divisors.all():
+        raise ValueError("integer division by zero")
+    for row, divisor in zip(rows, divisors, strict=True):  # towards zero, for which no ufunc exists
+        buffer[row] = (buffer[row] - np.fmod(buffer[row], divisor)) // divisor
+
+
+def _scatter_nd(ufunc: Any, buffer: Array, updates: Array, indices: Array) -> None:
+    indexing.combine_nd(ufunc, buffer, indices, updates)
+
+
+ASSIGN_ADD = _writing("AssignAddVariableOp", [NUMERIC], _combine, np.add)
+ASSIGN_SUB = _writing("AssignSubVariableOp", [NUMERIC], _combine, np.subtract)
+ASSIGN_SLICE = _writing("ResourceStridedSliceAssign", [ANY], _assign_slice)
+
+_COMBINERS = {
+    "Update": (None, ANY),
+    "Add": (np.add, NUMERIC),
+    "Sub": (np.subtract, NUMERIC),
+    "Min": (np.minimum, REAL),
+    "Max": (np.maximum, REAL),
+    "Mul": (np.multiply, NUMERIC),
+    "Div": (np.divide, NUMERIC),
+}
+SCATTER = {
+    how: _writing(f"ResourceScatter{how}", [family, INTEGER], _scatter, ufunc)
+    for how, (ufunc, family) in _COMBINERS.items()
+}
+SCATTER_ND = {
+    how: _writing(f"ResourceScatterNd{how}", [family, INTEGER], _scatter_nd, ufunc)
+    for how, (ufunc, family) in _COMBINERS.items()
+    if how not in ("Mul", "Div")
+}

@@ -1,0 +1,342 @@
+"""`Variable`: a handle to a resource, with a name, a shape and methods to change it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from eagerflow import dtypes, errors
+from eagerflow.array import gathering, slicing
+from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
+from eagerflow.core.devices import current_device
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.recording import threads
+from eagerflow.core.resource import Handle, Resource
+from eagerflow.core.shapes import TensorShape
+from eagerflow.core.tensor import Operand, Tensor, Value, shown
+from eagerflow.variables import resource_ops as ops
+
+
+class VariableSynchronization(enum.Enum):
+    """When replicas agree on a variable. In one process, `ON_READ` only makes it untrainable."""
+
+    AUTO = 0
+    NONE = 1
+    ON_WRITE = 2
+    ON_READ = 3
+
+
+class VariableAggregation(enum.Enum):
+    """How replicas combine their writes. In one process there is nothing to combine."""
+
+    NONE = 0
+    SUM = 1
+    MEAN = 2
+    ONLY_FIRST_REPLICA = 3
+
+
+def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
+    def scatter(
+        self: Variable, sparse_delta: IndexedSlices, use_locking: bool = False, name: Any = None
+    ) -> Variable:
+        if not isinstance(sparse_delta, IndexedSlices):
+            raise TypeError(f"sparse_delta must be an IndexedSlices, not {sparse_delta!r:.80}.")
+        updates = convert_to_tensor(sparse_delta._values, self.dtype)
+        ops.SCATTER[how].run((self._handle, updates, sparse_delta.indices))
+        return self
+
+    scatter.__doc__ = f"{doc} the rows that an `IndexedSlices` names, in order."
+    scatter.__name__ = scatter.__qualname__ = f"scatter_{how.lower()}"
+    return scatter
+
+
+def _scatter_nd_method(how: str, doc: str) -> Callable[..., Any]:
+    def scatter_nd(self: Variable, indices: Value, updates: Value, name: Any = None) -> Variable:
+        updates = convert_to_tensor(updates, self.dtype)
+        ops.SCATTER_ND[how].run((self._handle, updates, as_indices(indices)))
+        return self
+
+    scatter_nd.__doc__ = f"{doc} the slices that index vectors point to, in order."
+    scatter_nd.__name__ = scatter_nd.__qualname__ = f"scatter_nd_{how.lower()}"
+    return scatter_nd
+
+
+class Variable(Operand):
+    """A tensor that can be changed. Each use reads it, and no later write changes that read.
+
+    Args:
+        initial_value: The value, or a function without arguments that returns it.
+        trainable: Whether tapes watch it unasked. True by default.
+        shape: Give one with unknown parts to let `assign` change the shape.
+        constraint: A function that optimizers apply to the value after each update.
+
+    The methods that write hold the variable's lock, whatever `use_locking` says. Each checks
+    everything first, so one that fails changes nothing.
+    """
+
+    def __init__(
+        self,
+        initial_value: Value = None,
+        trainable: bool | None = None,
+        validate_shape: bool = True,
+        caching_device: None = None,
+        name: str | None = None,
+        variable_def: None = None,
+        dtype: Any = None,
+        import_scope: None = None,
+        constraint: Callable[[Any], Value] | None = None,
+        synchronization: VariableSynchronization = VariableSynchronization.AUTO,
+        aggregation: VariableAggregation = VariableAggregation.NONE,
+        shape: Any = None,
+        experimental_enable_variable_lifting: bool = True,
+        *,
+        use_resource: bool | None = True,
+    ) -> None:
+        if (caching_device, variable_def, import_scope) != (None,) * 3 or use_resource is False:
+            raise errors.UnimplementedError(
+                "caching_device, variable_def, import_scope and use_resource=False belong to "
+                "TensorFlow 1's graphs, which eagerflow leaves out."
+            )
+        if initial_value is None:
+            raise ValueError("A Variable needs an initial_value. See also Variable.uninitialized.")
+        value = convert_to_tensor(
+            initial_value() if callable(initial_value) else initial_value, dtype
+        )
+        shape = value.shape if shape is None else TensorShape(shape)
+        if trainable is None:
+            trainable = synchronization is not VariableSynchronization.ON_READ
+        self._declare(shape, value.dtype, trainable, name, constraint)
+        self.synchronization = VariableSynchronization(synchronization)
+        self.aggregation = VariableAggregation(aggregation)
+        self.assign(value)
+
+    def _declare(
+        self, shape: TensorShape, dtype: dtypes.DType, trainable: bool, name: Any, constraint: Any
+    ) -> None:
+        if constraint is not None and not callable(constraint):
+            raise ValueError(f"A constraint must be callable, not {constraint!r:.80}.")
+        self._handle = Handle(Resource(dtype, current_device(), f"{name or 'Variable'}:0"))
+        self._shape = shape
+        self._trainable = bool(trainable)
+        self._constraint = constraint
+        self._initializer: Callable[..., Value] | None = None
+        self.synchronization = VariableSynchronization.AUTO
+        self.aggregation = VariableAggregation.NONE
+
+    @classmethod
+    def uninitialized(
+        cls,
+        shape: Any,
+        dtype: Any,
+        initializer: Callable[..., Value] | None = None,
+        trainable: bool = True,
+        name: str | None = None,
+        constraint: Callable[[Any], Value] | None = None,
+    ) -> Self:
+        """A variable without memory, until `initialize`, `assign` or `zero_initializer`."""
+        if initializer is not None and not callable(initializer):
+            raise ValueError(f"An initializer must be callable, not {initializer!r:.80}.")
+        variable = cls.__new__(cls)
+        variable._declare(TensorShape(shape), dtypes.as_dtype(dtype), trainable, name, constraint)
+        variable._initializer = initializer
+        return variable
+
+    @property
+    def handle(self) -> Handle:
+        """The tensor that stands for this variable in raw ops."""
+        return self._handle
+
+    @property
+    def name(self) -> str:
+        """The name, followed by `:0`."""
+        return self._handle._array.name
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The type of the elements."""
+        return self._handle._array.dtype
+
+    @property
+    def shape(self) -> TensorShape:
+        """The shape that every value must fit."""
+        return self._shape
+
+    @property
+    def device(self) -> str:
+        """The name of the device that holds the value."""
+        return self._handle.device
+
+    @property
+    def trainable(self) -> bool:
+        """Whether tapes watch it unasked."""
+        return self._trainable
+
+    @property
+    def constraint(self) -> Callable[[Any], Value] | None:
+        """What optimizers apply to the value after each update."""
+        return self._constraint
+
+    def is_initialized(self, name: str | None = None) -> Tensor:
+        """Whether the variable has a value, as a bool scalar."""
+        return ops.IS_INITIALIZED.run((self._handle,))
+
+    def initialize(self) -> Self:
+        """Assigns `initializer(shape, dtype)`, for a variable made by `uninitialized`."""
+        if self._initializer is None:
+            raise errors.FailedPreconditionError(f"Variable {self.name!r} has no initializer.")
+        self.assign(self._initializer(self._shape, self.dtype))
+        return self
+
+    def _as_tensor(self) -> Tensor:
+        if self._trainable:
+            for recorder in threads.state.recorders:
+                recorder.variable_accessed(self)
+        return ops.READ.run((self._handle,))
+
+    def _read_part(self, op: Any, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Tensor:
+        if self._trainable:
+            for recorder in threads.state.recorders:
+                recorder.variable_accessed(self)
+        return op.run((self._handle, *inputs), attrs)
+
+    def _gather(self, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
+        return self._read_part(ops.GATHER, (indices,), (axis, batch_dims))
+
+    def _dims(self) -> tuple[int, ...]:
+        """The shape of the value, or else the declared one."""
+        dims = self._handle._array.shape
+        if dims is None and not self._shape.is_fully_defined():
+            self._handle._array.read()  # raises, and names the variable
+        return as_ints(self._shape) if dims is None else dims
+
+    def read_value(self) -> Tensor:
+        """A snapshot of the value."""
+        return self._as_tensor()
+
+    value = read_value
+
+    def sparse_read(self, indices: Value, name: str | None = None) -> Tensor:
+        """A copy of some rows. Its gradient is an `IndexedSlices`."""
+        return gathering.gather(self, indices)
+
+    def gather_nd(self, indices: Value, name: str | None = None) -> Tensor:
+        """A copy of the slices that index vectors point to."""
+        return gathering.gather_nd(self, indices)
+
+    def assign(
+        self, value: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+    ) -> Any:
+        """Replaces the value. Returns the variable, or None without `read_value`."""
+        tensor = convert_to_tensor(value, self.dtype)
+        if tensor._array.shape != self._shape._dims and (
+            not self._shape.is_compatible_with(tensor.shape)
+        ):
+            raise ValueError(
+                f"AssignVariableOp: variable {self.name!r} of shape {self._shape} cannot take a "
+                f"value of shape {tensor.shape}."
+            )
+        ops.ASSIGN.run((self._handle, tensor), (False,))
+        return self if read_value else None
+
+    def assign_add(
+        self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+    ) -> Any:
+        """Adds a value of the same shape. Returns as `assign` does."""
+        ops.ASSIGN_ADD.run((self._handle, convert_to_tensor(delta, self.dtype)))
+        return self if read_value else None
+
+    def assign_sub(
+        self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+    ) -> Any:
+        """Subtracts a value of the same shape. Returns as `assign` does."""
+        ops.ASSIGN_SUB.run((self._handle, convert_to_tensor(delta, self.dtype)))
+        return self if read_value else None
+
+    scatter_update = _scatter_method("Update", "Replaces")
+    scatter_add = _scatter_method("Add", "Adds to")
+    scatter_sub = _scatter_method("Sub", "Subtracts from")
+    scatter_mul = _scatter_method("Mul", "Multiplies")
+    scatter_div = _scatter_method("Div", "Divides")
+    scatter_min = _scatter_method("Min", "Takes the minimum with")
+    scatter_max = _scatter_method("Max", "Takes the maximum with")
+    scatter_nd_update = _scatter_nd_method("Update", "Replaces")
+    scatter_nd_add = _scatter_nd_method("Add", "Adds to")
+    scatter_nd_sub = _scatter_nd_method("Sub", "Subtracts from")
+    scatter_nd_min = _scatter_nd_method("Min", "Takes the minimum with")
+    scatter_nd_max = _scatter_nd_method("Max", "Takes the maximum with")
+
+    def __getitem__(self, key: Any) -> Tensor:  # type: ignore[override]
+        if slicing.is_mask(key):
+            return gathering.boolean_mask(self, key)
+        key = slicing.as_key(key)
+        return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
+
+    def __setitem__(self, key: Any, value: Value) -> NoReturn:
+        raise TypeError("A variable does not support item assignment. Use v[key].assign(value).")
+
+    def _refuse_in_place(self, other: Value) -> NoReturn:
+        raise RuntimeError(
+            "An operator such as += would replace the variable with a tensor. Use assign(), "
+            "assign_add() or assign_sub() to change it, or write `x = v + value` for a tensor."
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refuse_in_place
+
+    def __getstate__(self) -> dict[str, Any]:
+        resource = self._handle._array
+        value = None if resource.buffer is None else ops.READ.run((self._handle,))
+        return {**vars(self), "_handle": (resource.dtype, resource.name, value)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dtype, name, value = state["_handle"]
+        vars(self).update(state, _handle=Handle(Resource(dtype, current_device(), name)))
+        if value is not None:
+            self.assign(value)
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        value = "<uninitialized>" if self._handle._array.buffer is None else shown(self)
+        return (
+            f"<tf.{type(self).__name__} {self.name!r} shape={self._shape} "
+            f"dtype={self.dtype.name}, numpy={value}>"
+        )
+
+
+class VariableSlice(Tensor):
+    """What `variable[key]` gives: a tensor that can also write to its place in the variable."""
+
+    __slots__ = ("_key", "_variable")
+
+    def __init__(self, tensor: Tensor, variable: Variable, key: slicing.Key) -> None:
+        self._array, self._kind, self._id = tensor._array, tensor._kind, tensor._id
+        self._variable, self._key = variable, key
+
+    def assign(self, val: Value, name: str | None = None) -> Variable:
+        """Replaces this part of the variable with `val`, which broadcasts. Returns the variable."""
+        value = convert_to_tensor(val, self._variable.dtype)
+        ops.ASSIGN_SLICE.run((self._variable._handle, value), (self._key,))
+        return self._variable
+
+
+def is_resource_variable(x: Any) -> bool:
+    """Whether `x` is a variable. All of eagerflow's are resource variables."""
+    return isinstance(x, Variable)
+
+
+def zero_initializer(ref: Variable, use_locking: bool = True, name: str | None = None) -> Variable:
+    """Gives an uninitialised variable one zeroed buffer, without running its initializer.
+
+    It always holds the variable's lock, so of racing callers exactly one wins. The others, like any
+    caller on an initialised variable, get `InvalidArgumentError`.
+    """
+    if not isinstance(ref, Variable):
+        raise ValueError(f"zero_initializer needs a Variable, not {ref!r:.80}.")
+    if ref.dtype.is_complex:
+        raise ValueError(f"zero_initializer needs a real dtype, but {ref.name!r} is complex.")
+    if not ref.shape.is_fully_defined():
+        raise ValueError(f"zero_initializer needs a known shape, but {ref.name!r} has {ref.shape}.")
+    ops.ZERO_INITIALIZE.run((ref._handle,), (as_ints(ref.shape),))
+    return ref
