@@ -62,17 +62,9 @@ def is_nested(seq: Any) -> bool:
 
 def flatten(structure: Any, expand_composites: bool = False) -> list[Any]:
     """The leaves of `structure`, in order."""
-    leaves: list[Any] = []
-    _collect((structure,), expand_composites, leaves)
-    return leaves
-
-
-def _collect(items: Sequence[Any], expand_composites: bool, leaves: list[Any]) -> None:
-    for item in items:
-        if _nests(item.__class__, expand_composites):
-            _collect(_children(item), expand_composites, leaves)
-        else:
-            leaves.append(item)
+    if not _nests(structure.__class__, expand_composites):
+        return [structure]
+    return [leaf for child in _children(structure) for leaf in flatten(child, expand_composites)]
 
 
 def pack_sequence_as(

@@ -19,7 +19,7 @@ from eagerflow.array.gathering import gather
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.op import Op
-from eagerflow.core.resource import Handle, Resource, write
+from eagerflow.core.resource import new_handle, write
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import DType, numpy_dtype
 
@@ -41,19 +41,19 @@ def _take_seed(buffers: list[np.ndarray]) -> np.ndarray:
 NEXT_SEED = Op("RngReadAndSkip", lambda state: write((state,), True, _take_seed), [dtypes.RESOURCE])
 
 
-def _new_stream(*seeds: int | None) -> Handle:
+def _new_stream(*seeds: int | None) -> Tensor:
     entropy = os.urandom(16) if set(seeds) == {None} else repr(seeds).encode()
-    state = Resource(dtypes.int64, CPU, "random state")
-    state.assign(np.array([_digest(entropy, 8) >> 1, 0]))
-    return Handle(state)
+    state = new_handle(dtypes.int64, CPU, "random state")
+    state._array.assign(np.array([_digest(entropy, 8) >> 1, 0]))
+    return state
 
 
-class _Streams(dict[int | None, Handle]):
+class _Streams(dict[int | None, Tensor]):
     """One stream for each op seed. All start afresh when the global seed is set."""
 
     global_seed: int | None = None
 
-    def __missing__(self, op_seed: int | None) -> Handle:
+    def __missing__(self, op_seed: int | None) -> Tensor:
         return self.setdefault(op_seed, _new_stream(self.global_seed, op_seed))
 
     def part_ways(self) -> None:

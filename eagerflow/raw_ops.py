@@ -9,7 +9,7 @@ from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.devices import current_device
 from eagerflow.core.op import Op
-from eagerflow.core.resource import Handle, Resource
+from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.variables import resource_ops
@@ -34,7 +34,7 @@ __all__ = [
 ]
 __all__ += sorted(_APPLY_OPS)
 
-_SHARED: dict[tuple[str, str], Handle] = {}
+_SHARED: dict[tuple[str, str], Tensor] = {}
 
 
 def VarHandleOp(
@@ -55,13 +55,13 @@ def VarHandleOp(
         raise errors.UnimplementedError("VarHandleOp: allowed_devices is not supported.")
     TensorShape(shape)
     label = debug_name or shared_name or name or "unnamed"
-    handle = Handle(Resource(dtypes.as_dtype(dtype), current_device(), label))
+    handle = new_handle(dtypes.as_dtype(dtype), current_device(), label)
     if shared_name:
         handle = _SHARED.setdefault((container, shared_name), handle)
     return _of_dtype("VarHandleOp", handle, dtype)
 
 
-def _of_dtype(op_name: str, resource: Any, dtype: Any) -> Handle:
+def _of_dtype(op_name: str, resource: Any, dtype: Any) -> Tensor:
     handle, dtype = as_handle(resource, f"{op_name}: the resource"), dtypes.as_dtype(dtype)
     if handle._array.dtype is not dtype:
         raise errors.InvalidArgumentError(

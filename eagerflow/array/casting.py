@@ -11,7 +11,7 @@ from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, Value, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType
 from eagerflow.kernels import Array
 
@@ -108,7 +108,7 @@ def imag(input: Value, name: str | None = None) -> Tensor:
     x = as_tensor(input)
     if x.dtype.is_complex:
         return IMAG.run((x,))
-    return Tensor(np.zeros_like(x._array), x._kind)
+    return wrap(np.zeros_like(x._array), x._kind)
 
 
 def conj(x: Value, name: str | None = None) -> Tensor:

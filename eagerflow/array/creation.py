@@ -15,7 +15,7 @@ from eagerflow.core.devices import Device, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
 from eagerflow.core.recording import threads
-from eagerflow.core.tensor import Operand, Tensor, Value, from_host
+from eagerflow.core.tensor import Operand, Tensor, Value, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
 
@@ -38,7 +38,7 @@ def filled(shape: tuple[int, ...], number: int, dtype: DType, device: Device) ->
             array.fill(number)
     except errors.KERNEL_ERRORS as error:
         raise errors.from_kernel_error(error, f"Fill({dtype.name}{list(shape)})") from None
-    return Tensor(array, device.kinds[array.dtype])
+    return wrap(array, device.kinds[array.dtype])
 
 
 def _filled_like(input: Value, number: int, dtype: Any) -> Tensor:

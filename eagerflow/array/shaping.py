@@ -15,38 +15,43 @@ from eagerflow.dtypes import ANY
 from eagerflow.kernels import Array
 
 Shape = tuple[int, ...]
+_ON_HOST = (np.ndarray, np.generic)
 _SMALL = 4096  # elements that are quicker to copy than to view with zero strides
 
 
-def _reshape(x: Array, shape: Shape) -> Array:
-    if shape and min(shape) < -1:
-        raise ValueError(f"the shape {list(shape)} has a negative size")
-    if not x.size and 0 in shape and shape.count(-1) == 1:
-        known = math.prod([size for size in shape if size > 0])
-        missing = math.prod([size for size in x.shape if size]) // known
-        shape = tuple([missing if size == -1 else size for size in shape])
-    return x.reshape(shape)
+def _with_all_sizes(x: Tensor, shape: Shape) -> Shape:
+    """Settles the cases of a negative size in which NumPy and TensorFlow differ."""
+    if min(shape) < -1:
+        raise errors.InvalidArgumentError(f"Reshape({x._describe()}): {list(shape)} is no shape.")
+    if x._array.size or 0 not in shape or shape.count(-1) > 1:
+        return shape
+    known = math.prod([size for size in shape if size > 0])
+    missing = math.prod([size for size in x._array.shape if size]) // known
+    return tuple([missing if size == -1 else size for size in shape])
 
 
-def _broadcast_to(x: Array, shape: Shape) -> Array:
+def repeat_to(x: Array, shape: Shape) -> Array:
+    """`x` broadcast to `shape`: a copy if that is small, and otherwise a view."""
     if x.ndim > len(shape):
         raise ValueError(f"cannot broadcast to the lower rank of {list(shape)}")
-    if math.prod(shape) > _SMALL:
+    if math.prod(shape) > _SMALL or not isinstance(x, _ON_HOST):
         return np.broadcast_to(x, shape)
-    result = np.empty_like(x, shape=shape, order="C")
+    result = np.empty(shape, x.dtype)
     result[...] = x
     return result
 
 
 def _reshaping(op_name: str) -> Op:
     derivatives = [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))]
-    return Op(op_name, _reshape, [ANY], derivatives, keep_shape, linear=True)
+    return Op(
+        op_name, lambda x, shape: x.reshape(shape), [ANY], derivatives, keep_shape, linear=True
+    )
 
 
 RESHAPE: Op = _reshaping("Reshape")
 EXPAND_DIMS = _reshaping("ExpandDims")
 SQUEEZE = _reshaping("Squeeze")
-BROADCAST_TO = Op("BroadcastTo", _broadcast_to, [ANY], [passthrough], linear=True, broadcasts=True)
+BROADCAST_TO = Op("BroadcastTo", repeat_to, [ANY], [passthrough], linear=True, broadcasts=True)
 TRANSPOSE = Op(
     "Transpose",
     lambda x, perm: x.transpose(perm),
@@ -58,7 +63,8 @@ TRANSPOSE = Op(
 
 def reshape(tensor: Value, shape: Value, name: str | None = None) -> Tensor:
     """The same elements, in the same order, in another shape. One size may be -1."""
-    return RESHAPE.run((as_tensor(tensor),), (as_ints(shape),))
+    x, dims = as_tensor(tensor), as_ints(shape)
+    return RESHAPE.run((x,), (_with_all_sizes(x, dims) if dims and min(dims) < 0 else dims,))
 
 
 def expand_dims(input: Value, axis: Value, name: str | None = None) -> Tensor:

@@ -2,116 +2,125 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from eagerflow.array.casting import conj
 from eagerflow.autodiff.sums import GradientSum
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Joint, Op, passthrough
+from eagerflow.core.op import Derivative, Joint, Op, passthrough
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.reductions import unbroadcast
 
 Shape = tuple[int, ...]
 # The op, its inputs' ids, and its output's id and shape (tuples, unless it has just one).
 Record = tuple[Op, tuple[int, ...], Any, Any]
+Gradient = Tensor | IndexedSlices
 
 
-def depending_on(
-    sources: Iterable[int], records: list[Record], tracked: dict[int, Any]
-) -> set[int]:
+def backward(
+    records: list[Record],
+    kept: list[tuple[Any, ...]],
+    tracked: dict[int, Shape],
+    watched: set[int],
+    seeds: list[tuple[int, Gradient]],
+    sources: set[int],
+) -> dict[int, Gradient]:
+    """The gradient for each source that has one.
+
+    Args:
+        records: In the order in which the ops ran, so each comes after those that it depends on.
+        kept: For each record, what its derivatives need, then its attrs. This list is emptied
+            along the way, so that each value is freed as soon as it has been used.
+        tracked: The shape of each tensor that the tape follows.
+        watched: The ids from which all of those stem.
+        seeds: The id and the gradient of each target.
+        sources: The ids whose gradients to return.
+    """
+    # No other gradient is computed.
+    needed = set(tracked) if watched <= sources else _depending_on(sources, records, tracked)
+    pending: dict[int, Any] = {}
+    results: dict[int, Gradient] = {}
+    for target_id, seed in seeds:
+        pending[target_id] = _plus(pending[target_id], seed) if target_id in pending else seed
+
+    for op, input_ids, output_id, _ in reversed(records):
+        args = kept.pop()
+        g = pending.pop(output_id, None)
+        if g is None:
+            if type(output_id) is not tuple or pending.keys().isdisjoint(output_id):
+                continue
+            g = tuple(
+                [_settle(pending.pop(each, None), each, sources, results) for each in output_id]
+            )
+            if needed.isdisjoint(input_ids):
+                continue
+            g = tuple([each if each is None else each._as_tensor() for each in g])
+        elif type(g) is not Tensor or output_id in sources:
+            g = _settle(g, output_id, sources, results)
+            if needed.isdisjoint(input_ids):
+                continue
+            if op.broadcasts or op.derivatives != [passthrough]:
+                g = g._as_tensor()
+
+        derivatives = op.derivatives
+        if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
+            derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
+        position = -1  # `enumerate` or `zip` here would slow a chain of small ops by 4%
+        for derivative in derivatives:
+            position += 1
+            input_id = input_ids[position]
+            if input_id in needed and derivative is not None:
+                gradient = g if derivative is passthrough else derivative(g, *args)
+                if op.broadcasts and gradient._array.shape != tracked[input_id]:
+                    gradient = unbroadcast(gradient, tracked[input_id])
+                if input_id not in pending:
+                    pending[input_id] = gradient
+                elif type(earlier := pending[input_id]) is GradientSum:
+                    earlier.add(gradient)
+                else:
+                    pending[input_id] = _plus(earlier, gradient)
+
+    for source in sources.intersection(pending):
+        gradient = pending[source]
+        results[source] = gradient.total() if type(gradient) is GradientSum else gradient
+    return results
+
+
+def _depending_on(sources: set[int], records: list[Record], tracked: dict[int, Shape]) -> set[int]:
     """The ids of the tensors whose gradients could reach one of the sources."""
-    needed = {source for source in sources if source in tracked}
+    needed = tracked.keys() & sources
     for op, input_ids, output_id, _ in records:
         if not needed.isdisjoint(input_ids) and op.derivatives:
             if output_id in tracked:
                 needed.add(output_id)
             elif type(output_id) is tuple:
-                needed.update([each for each in output_id if each in tracked])
+                needed.update(tracked.keys() & output_id)
     return needed
 
 
-def backward(
-    records: list[Record],
-    kept: Iterator[tuple[Any, ...]],
-    tracked: dict[int, Any],
-    needed: set[int],
-    seeds: list[tuple[int, Tensor | IndexedSlices]],
-    sources: set[int],
-) -> dict[int, Tensor | IndexedSlices]:
-    """The gradient for each source that has one.
-
-    Args:
-        records: In the order in which the ops ran, so each comes after those that it depends on.
-        kept: What each record kept for its derivatives, followed by its attrs, from last to first.
-        tracked: The shape of each tensor that the tape follows.
-        needed: From `depending_on`. No other gradient is computed.
-        seeds: The id and the gradient of each target.
-        sources: The ids whose gradients to return.
-    """
-    pending: dict[int, Any] = {}
-    results: dict[int, Tensor | IndexedSlices] = {}
-
-    def collect(tensor_id: int, gradient: Any) -> None:
-        earlier = pending[tensor_id]
-        if type(earlier) is not GradientSum:
-            earlier = pending[tensor_id] = GradientSum(earlier)
-        earlier.add(gradient)
-
-    def finish(tensor_id: int, sparse_is_fine: bool) -> Any:
-        gradient = pending.pop(tensor_id, None)
-        if gradient is None:
-            return None
-        if type(gradient) is GradientSum:
-            gradient = gradient.total()
-        if tensor_id in sources:
-            results[tensor_id] = gradient
-        return gradient if sparse_is_fine else gradient._as_tensor()
-
-    for target_id, seed in seeds:
-        if target_id in pending:
-            collect(target_id, seed)
-        else:
-            pending[target_id] = seed
-
-    for (op, input_ids, output_id, _), args in zip(reversed(records), kept, strict=True):
-        g: Any = pending.get(output_id)
-        if type(g) is Tensor and output_id not in sources:
-            del pending[output_id]
-        elif g is not None and not needed.isdisjoint(input_ids):
-            g = finish(output_id, op.derivatives == [passthrough] and not op.broadcasts)
-        elif type(output_id) is tuple and not pending.keys().isdisjoint(output_id):
-            g = tuple([finish(each, False) for each in output_id])
-        else:
-            continue
-
-        derivatives = op.derivatives
-        if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
-            gradients = all_gradients(op, g, [each in needed for each in input_ids], args)
-            derivatives = [None if each is None else _constant(each) for each in gradients]
-        for derivative, input_id in zip(derivatives, input_ids):  # noqa: B905 - there may be none
-            if input_id in needed and derivative is not None:
-                gradient = g if derivative is passthrough else derivative(g, *args)
-                if op.broadcasts and gradient._array.shape != tracked[input_id]:
-                    gradient = unbroadcast(gradient, tracked[input_id])
-                if input_id in pending:
-                    collect(input_id, gradient)
-                else:
-                    pending[input_id] = gradient
-
-    for source in sources:
-        finish(source, True)
-    return results
+def _plus(earlier: Any, gradient: Gradient) -> GradientSum:
+    total = earlier if type(earlier) is GradientSum else GradientSum(earlier)
+    total.add(gradient)
+    return total
 
 
-def _constant(gradient: Any) -> Any:
-    return lambda *args: gradient
+def _settle(gradient: Any, tensor_id: int, sources: set[int], results: dict[int, Gradient]) -> Any:
+    """The complete gradient of a tensor, which is also a result if that is a source."""
+    if type(gradient) is GradientSum:
+        gradient = gradient.total()
+    if tensor_id in sources and gradient is not None:
+        results[tensor_id] = gradient
+    return gradient
 
 
-def all_gradients(op: Op, g: Any, wanted: list[bool], args: tuple[Any, ...]) -> list[Any]:
+def _precomputed(op: Op, g: Any, wanted: list[bool], args: Any) -> list[Derivative | None]:
+    gradients = input_gradients(op, g, wanted, args) if any(wanted) else ()
+    return [None if each is None else lambda *_, each=each: each for each in gradients]
+
+
+def input_gradients(op: Op, g: Any, wanted: list[bool], args: tuple[Any, ...]) -> Sequence[Any]:
     """The gradient for each wanted input of an op, before broadcasting is undone."""
-    if not any(wanted):
-        return []
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
     conjugate = op.holomorphic and g._kind.dtype.is_complex
     g = conj(g) if conjugate else g

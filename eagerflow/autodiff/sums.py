@@ -2,51 +2,57 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.joining import concat
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
-from eagerflow.kernels.precision import BLOCK
-from eagerflow.math.arithmetic import add
+from eagerflow.math.arithmetic import ADD_N, add
+from eagerflow.math.clipping import widened
+
+_BLOCK = 128  # terms
+_SMALL = 1024  # elements
 
 
 class GradientSum:
     """A sum that stays accurate: 16-bit terms add up in float32, and long sums in blocks.
 
-    It stays sparse if all its terms are.
+    Small terms wait, to be added in one op. Large ones are added at once, which frees them. The sum
+    stays sparse if all its terms are.
     """
 
     __slots__ = ("_blocks", "_count", "_dense", "_dtype", "_sparse")
 
     def __init__(self, first: Tensor | IndexedSlices) -> None:
         self._dtype = first.dtype
-        self._dense: Tensor | None = None
+        self._dense: list[Tensor] = []
         self._count = 0
         self._blocks: GradientSum | None = None
         self._sparse: list[IndexedSlices] = []
         self.add(first)
 
-    def add(self, term: Tensor | IndexedSlices) -> None:
-        """Takes one more term."""
-        if isinstance(term, IndexedSlices):
+    def add(self, term: Any) -> None:
+        """Takes one more tensor or `IndexedSlices`."""
+        if type(term) is IndexedSlices:
             self._sparse.append(term)
             return
-        wide = cast(term, dtypes.float32) if term._kind.is_half else term
-        self._dense = dense = wide if self._dense is None else add(self._dense, wide)
+        if term._kind.is_half:
+            term = widened(term)
+        dense = self._dense
+        dense.append(add(dense.pop(), term) if dense and term._array.size > _SMALL else term)
         self._count += 1
-        if self._count == BLOCK:
-            self._dense, self._count = None, 0
+        if self._count == _BLOCK:
+            block, self._dense, self._count = _sum(dense), [], 0
             if self._blocks is None:
-                self._blocks = GradientSum(dense)
+                self._blocks = GradientSum(block)
             else:
-                self._blocks.add(dense)
+                self._blocks.add(block)
 
     def total(self) -> Tensor | IndexedSlices:
         """The sum of the terms."""
-        parts = [] if self._dense is None else [self._dense]
+        parts = self._dense[:]
         if self._blocks is not None:
             parts.append(self._blocks.total()._as_tensor())
         if self._sparse:
@@ -54,7 +60,13 @@ class GradientSum:
             if not parts:
                 return slices
             parts.append(cast(slices, parts[0].dtype)._as_tensor())
-        return cast(functools.reduce(add, parts), self._dtype)
+        return cast(_sum(parts), self._dtype)
+
+
+def _sum(terms: list[Tensor]) -> Tensor:
+    if len(terms) > 2:
+        return ADD_N.run(tuple(terms))
+    return add(terms[0], terms[1]) if len(terms) == 2 else terms[0]
 
 
 def _joined(terms: list[IndexedSlices]) -> IndexedSlices:

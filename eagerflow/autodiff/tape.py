@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, Self
 
 from eagerflow import nest
 from eagerflow.array.creation import filled
-from eagerflow.autodiff.backward import Record, Shape, backward, depending_on
+from eagerflow.autodiff.backward import Record, Shape, backward
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
+from eagerflow.core.op import Op, keep_inputs, keep_nothing
 from eagerflow.core.recording import Recorder, ThreadState, threads
-from eagerflow.core.resource import Handle
+from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.variables.variable import Variable
+
+_LEAVES = frozenset({Tensor, Variable})
 
 
 class UnconnectedGradients(enum.Enum):
@@ -55,6 +57,7 @@ class GradientTape(Recorder):
         self._records: list[Record] = []
         self._kept: list[tuple[Any, ...]] = []
         self._tracked: dict[int, Any] = {}
+        self._watched: set[int] = set()
         self._variables: dict[int, Variable] = {}
         self._spent = False
 
@@ -101,27 +104,30 @@ class GradientTape(Recorder):
             if op.derivatives:
                 tracked.update({y._id: y._array.shape for y in outputs if y._kind.differentiable})
         self._records.append((op, input_ids, output_id, shape))
-        self._kept.append(op.keeps(inputs, output) + attrs)
+        keeps = op.keeps
+        if keeps is keep_nothing:
+            self._kept.append(attrs)
+        else:
+            self._kept.append((inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs)
 
     def variable_accessed(self, variable: Variable) -> None:
         """Called before each read of a trainable variable."""
-        if self._watches_variables and variable._handle._id not in self._variables:
-            self._watch_variable(variable)
-
-    def _watch_variable(self, variable: Variable) -> None:
-        self._variables.setdefault(variable._handle._id, variable)
-        self._tracked[variable._handle._id] = None  # no op broadcasts a handle
+        key = variable._handle._id
+        if key not in self._variables and self._watches_variables:
+            self._variables[key], self._tracked[key] = variable, ()
+            self._watched.add(key)
 
     def watch(self, tensor: Any) -> None:
         """Follows a tensor or variable, or a nested structure of them, from now on."""
         for each in nest.flatten(tensor):
             each = each.values if isinstance(each, IndexedSlices) else each
             if isinstance(each, Variable):
-                self._watch_variable(each)
-            elif not isinstance(each, Tensor):
+                self._variables[each._handle._id], each = each, each._handle
+            if not isinstance(each, Tensor):
                 raise ValueError(f"A tape watches tensors and variables, not {each!r:.80}.")
-            elif each._kind.differentiable:
+            if each._kind.differentiable:
                 self._tracked[each._id] = each._array.shape
+                self._watched.add(each._id)
             else:
                 message = f"A tensor of {each._describe()} has no gradient: watch floats."
                 warnings.warn(message, stacklevel=2)
@@ -183,34 +189,30 @@ class GradientTape(Recorder):
                 "A non-persistent GradientTape gives one set of gradients. Ask for all sources in "
                 "one call, or use GradientTape(persistent=True)."
             )
-        wants_zeros = UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO
-        flat_sources = [_link(source, "source") for source in nest.flatten(sources)]
+        unconnected = unconnected_gradients
+        if type(unconnected) is not UnconnectedGradients:
+            unconnected = UnconnectedGradients(unconnected)
+        is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
+        flat_sources = sources if is_flat else nest.flatten(sources)
+        source_ids = [_link(source, "source")._id for source in flat_sources]
         seeds = _seeds(target, output_gradients)
-        source_ids = {source._id for source in flat_sources}
 
         if self._persistent:
             # It may still be recording, and then it records its own backward pass.
-            records, kept = self._records[:], reversed(self._kept[:])
+            records, kept = self._records[:], self._kept[:]
         else:
             self.__exit__()
             self._spent = True
-            records, kept, self._kept = self._records, _drained(self._kept), []
-        needed = depending_on(source_ids, records, self._tracked)
-        found = backward(records, kept, self._tracked, needed, seeds, source_ids)
+            records, kept, self._kept = self._records, self._kept, []
+        found = backward(records, kept, self._tracked, self._watched, seeds, set(source_ids))
 
-        gradients = [found.get(source._id) for source in flat_sources]
-        if wants_zeros:
+        gradients = list(map(found.get, source_ids))
+        if unconnected is UnconnectedGradients.ZERO:
             gradients = [
                 _filled_like(source, 0) if gradient is None else gradient
-                for source, gradient in zip(nest.flatten(sources), gradients, strict=True)
+                for source, gradient in zip(flat_sources, gradients, strict=True)
             ]
-        return nest.pack_sequence_as(sources, gradients)
-
-
-def _drained(stack: list[Any]) -> Iterator[Any]:
-    """Pops every item, so that each is freed as soon as the backward pass is done with it."""
-    while stack:
-        yield stack.pop()
+        return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
 
 
 def _link(value: Any, role: str) -> Tensor:
@@ -226,7 +228,7 @@ def _link(value: Any, role: str) -> Tensor:
 
 def _filled_like(value: Any, number: int) -> Tensor:
     tensor = _link(value, "source")
-    if isinstance(tensor, Handle):
+    if is_handle(tensor):
         dims = value._dims() if isinstance(value, Variable) else tensor._array.read().shape
         return filled(dims, number, tensor._array.dtype, tensor._kind.device)
     return filled(tensor._array.shape, number, tensor.dtype, tensor._kind.device)
@@ -234,6 +236,10 @@ def _filled_like(value: Any, number: int) -> Tensor:
 
 def _seeds(target: Any, output_gradients: Any) -> list[tuple[int, Any]]:
     """The id of each differentiable target, with the gradient that starts from it."""
+    if type(target) is Tensor and output_gradients is None and target._kind.dtype.is_floating:
+        return [
+            (target._id, filled(target._array.shape, 1, target._kind.dtype, target._kind.device))
+        ]
     targets = nest.flatten(target)
     given = [None] * len(targets) if output_gradients is None else nest.flatten(output_gradients)
     if len(given) != len(targets):

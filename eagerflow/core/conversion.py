@@ -158,6 +158,8 @@ def convert_to_tensor(
 
 def as_indices(value: Value) -> Tensor:
     """`value` as a tensor of indices: an empty list is of integers."""
+    if type(value) is Tensor:
+        return value
     return as_tensor(value, dtypes.int32 if isinstance(value, list) and not value else None)
 
 

@@ -9,36 +9,22 @@ from eagerflow import dtypes
 from eagerflow.core.conversion import as_tensor, as_tensors
 from eagerflow.core.op import Derivative, Keeps, Op, keep_nothing
 from eagerflow.core.tensor import Convertible, Tensor, Value
-from eagerflow.kernels import Backend, Kernel
 
 
-class Elementwise(Op):
-    """An op whose kernel is a formula over scalars: see `eagerflow.kernels.scalar`.
+def elementwise(
+    name: str,
+    formula: Callable[..., Any],
+    accepts: dtypes.Family,
+    derivatives: Sequence[Derivative | None] = (),
+    keeps: Keeps = keep_nothing,
+) -> Op:
+    """Declares an op whose kernel is a formula over scalars: see `eagerflow.kernels.scalar`.
 
     Each derivative multiplies its first argument by a partial derivative, so it serves reverse
     and forward mode alike.
     """
-
-    __slots__ = ()
-
-    def __init__(
-        self,
-        name: str,
-        formula: Callable[..., Any],
-        accepts: Sequence[dtypes.Family],
-        derivatives: Sequence[Derivative | None] = (),
-        keeps: Keeps = keep_nothing,
-    ) -> None:
-        super().__init__(
-            name, formula, accepts, derivatives, keeps, holomorphic=True, broadcasts=True
-        )
-
-    def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
-        return backend.elementwise(self.kernel, tuple([x._array.dtype for x in inputs]))
-
-    def __call__(self, *values: Value) -> Tensor:
-        """Runs the op on values that convert to one dtype."""
-        return self.run(operands(self.name, values))
+    traits = {"holomorphic": True, "broadcasts": True, "elementwise": True}
+    return Op(name, formula, [accepts], derivatives, keeps, **traits)
 
 
 class Unary(Protocol):
@@ -73,7 +59,7 @@ def unary(
     doc: str,
 ) -> Unary:
     """Declares an elementwise op of one input, and returns its public function."""
-    run = Elementwise(op_name, formula, [accepts], [derivative] if derivative else (), keeps).run
+    run = elementwise(op_name, formula, accepts, [derivative] if derivative else (), keeps).run
 
     def function(x: Value, name: str | None = None) -> Tensor:
         return run((x if type(x) is Tensor else as_tensor(x),))
@@ -97,7 +83,7 @@ def binary(
 
     `mismatch` is raised for a Python number that does not fit the other operand's dtype.
     """
-    run = Elementwise(op_name, formula, [accepts], derivatives, keeps).run
+    run = elementwise(op_name, formula, accepts, derivatives, keeps).run
 
     def function(x: Value, y: Value, name: str | None = None) -> Tensor:
         if type(x) is Tensor:

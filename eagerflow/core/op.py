@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Kind
 from eagerflow.core.recording import threads
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import Backend, Kernel
 from eagerflow.kernels.precision import in_float32
 
@@ -93,6 +94,9 @@ class Op:
             around them for complex ones.
         broadcasts: The inputs broadcast, and the tape sums each gradient to its input's shape.
         widens: 16-bit floats are computed in float32.
+        elementwise: The kernel is a formula over scalars. See `core.elementwise`.
+
+    There are no subclasses: Python's attribute caches in `run` would miss on every other op.
     """
 
     __slots__ = (
@@ -100,6 +104,7 @@ class Op:
         "accepts",
         "broadcasts",
         "derivatives",
+        "elementwise",
         "holomorphic",
         "keeps",
         "kernel",
@@ -120,6 +125,7 @@ class Op:
         holomorphic: bool = False,
         broadcasts: bool = False,
         widens: bool = False,
+        elementwise: bool = False,
     ) -> None:
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"There is an op named {name} already.")
@@ -132,6 +138,7 @@ class Op:
         self.holomorphic = holomorphic
         self.broadcasts = broadcasts
         self.widens = widens
+        self.elementwise = elementwise
         self._plans: dict[Any, tuple[Kernel, dict[np.dtype, Kind]]] = {}
 
     def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:
@@ -144,24 +151,31 @@ class Op:
             finally:
                 thread.mode = mode
         try:
-            # One and two inputs are spelt out: building lists would double the cost of a small op.
+            # The common cases are spelt out: building lists would double the cost of a small op.
             if len(inputs) == 2:
                 x, y = inputs
-                key: Any = x._kind, y._kind
+                key: Any = x._kind if x._kind is y._kind else (x._kind, y._kind)
                 kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
-                result = thread.quietly(kernel, x._array, y._array, *attrs)
+                if attrs:
+                    result = thread.quietly(kernel, x._array, y._array, *attrs)
+                else:
+                    result = thread.quietly(kernel, x._array, y._array)
             elif len(inputs) == 1:
                 x = inputs[0]
                 kernel, kinds = self._plans.get(x._kind) or self._plan(x._kind, inputs)
-                result = thread.quietly(kernel, x._array, *attrs)
+                if attrs:
+                    result = thread.quietly(kernel, x._array, *attrs)
+                else:
+                    result = thread.quietly(kernel, x._array)
             else:
                 key = tuple([x._kind for x in inputs])
                 kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
                 result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
         except errors.KERNEL_ERRORS as error:
             raise errors.from_kernel_error(error, self._describe(inputs)) from None
-        if type(result) is np.ndarray:
-            output = Tensor(result, kinds[result.dtype])
+        if type(result) is ndarray:
+            output = Tensor()  # `wrap`, less the cost of a call
+            output._array, output._kind, output._id = result, kinds[result.dtype], next(ids)
         else:
             output = _wrap(result, kinds)
         for recorder in thread.recorders:
@@ -188,6 +202,8 @@ class Op:
         return plan
 
     def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
+        if self.elementwise:
+            return backend.elementwise(self.kernel, tuple([x._array.dtype for x in inputs]))
         kernel = backend.kernel(self.name, self.kernel)
         halves = [x.dtype for x in inputs if x._kind.is_half]
         if self.widens and halves:
@@ -208,6 +224,9 @@ def _wrap(result: Any, kinds: dict[np.dtype, Kind]) -> Any:
     if result is None:
         return None
     if isinstance(result, tuple):
-        return tuple([_wrap(part, kinds) for part in result])
-    array = np.asarray(result) if isinstance(result, np.generic) else result
-    return Tensor(array, kinds[array.dtype])
+        return tuple([wrap(_as_array(part), kinds[part.dtype]) for part in result])
+    return wrap(_as_array(result), kinds[result.dtype])
+
+
+def _as_array(result: Any) -> Any:
+    return np.asarray(result) if isinstance(result, np.generic) else result

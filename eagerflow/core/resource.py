@@ -8,20 +8,18 @@ someone could, the writer moves the resource to a copy first.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from sys import getrefcount
 from typing import Any
-
-import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Device
-from eagerflow.core.shapes import TensorShape, known_shape
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, wrap
 
 _LIVE: weakref.WeakSet[Resource] = weakref.WeakSet()
+_UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 
 
 class Resource:
@@ -31,6 +29,7 @@ class Resource:
     """
 
     __slots__ = ("__weakref__", "buffer", "device", "dtype", "lock", "name", "writers")
+    shape = ()  # that of its handle
 
     def __init__(self, dtype: dtypes.DType, device: Device, name: str) -> None:
         self.dtype = dtype
@@ -42,7 +41,7 @@ class Resource:
         _LIVE.add(self)
 
     @property
-    def shape(self) -> tuple[int, ...] | None:
+    def dims(self) -> tuple[int, ...] | None:
         """The shape of the value, or None while there is none."""
         return getattr(self.buffer, "shape", None)
 
@@ -69,7 +68,8 @@ class Resource:
         with self.lock:
             self.writers += 1
             try:
-                if self.shape == value.shape and (self.writers > 1 or not self._is_shared()):
+                is_private = self.writers > 1 or getrefcount(self.buffer) == _UNSHARED
+                if is_private and self.dims == value.shape:
                     self.buffer[...] = value
                 else:
                     self.buffer = value.copy(order="C")
@@ -91,21 +91,20 @@ class Resource:
             existed, self.buffer = self.buffer is not None, None
             return existed
 
-    def _begin_write(self) -> Any:
-        with self.lock:
-            self.writers += 1
-            try:
-                if self.buffer is None:
-                    self._check_initialized()
-                if self.writers == 1 and self._is_shared():
-                    self.buffer = self.buffer.copy()
-            except BaseException:
-                self.writers -= 1
-                raise
-            return self.buffer
+    def describe(self) -> str:
+        """For error messages."""
+        shape = "" if self.dims is None else list(self.dims)
+        return f"variable {self.name!r} {self.dtype.name}{shape}"
 
-    def _is_shared(self) -> bool:
-        return sys.getrefcount(self.buffer) > 2  # ours, and the argument's
+    def _unshare(self) -> None:
+        """For a writer that has registered. Any other writers' references are not sharers."""
+        try:
+            self._check_initialized()
+            if self.writers == 1:
+                self.buffer = self.buffer.copy()
+        except BaseException:
+            self.writers -= 1  # still under the lock, or the next writer would skip this step
+            raise
 
     def _check_initialized(self) -> None:
         if self.buffer is None:
@@ -130,44 +129,29 @@ def write(
                 resource.lock.acquire()
                 locked.append(resource)
         for resource in resources:
-            buffers.append(resource._begin_write())
+            with resource.lock:
+                resource.writers += 1
+                if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
+                    resource._unshare()
+                buffers.append(resource.buffer)
         return change(buffers, *args)
     finally:
-        begun = resources[: len(buffers)]
+        registered = resources[: len(buffers)]
         buffers.clear()  # or the next writer would take us for a reader
-        for resource in begun:
-            with resource.lock:
-                resource.writers -= 1
+        for resource in registered:
+            resource.writers -= 1  # no call is involved, so the GIL makes this atomic
         for resource in locked:
             resource.lock.release()
 
 
-class Handle(Tensor):
-    """The scalar tensor that stands for a resource. Its array is the `Resource` itself."""
+def new_handle(dtype: dtypes.DType, device: Device, name: str) -> Tensor:
+    """The scalar tensor that stands for a new resource. Its array is the `Resource` itself."""
+    return wrap(Resource(dtype, device, name), device.handle_kind)
 
-    __slots__ = ()
-    _array: Resource
 
-    def __init__(self, resource: Resource) -> None:
-        super().__init__(resource, resource.device.handle_kind)
-
-    @property
-    def shape(self) -> TensorShape:
-        """Always that of a scalar."""
-        return known_shape(())
-
-    def _escape(self) -> np.ndarray:
-        raise TypeError("A resource handle has no value. Read it with raw_ops.ReadVariableOp.")
-
-    def _describe(self) -> str:
-        resource = self._array
-        shape = "" if resource.shape is None else list(resource.shape)
-        return f"variable {resource.name!r} {resource.dtype.name}{shape}"
-
-    def __repr__(self) -> str:
-        return f"<tf.Tensor: shape=(), dtype=resource, {self._describe()}>"
-
-    __str__ = __repr__
+def is_handle(value: Any) -> bool:
+    """Whether `value` came from `new_handle`."""
+    return type(value) is Tensor and value._kind.dtype is dtypes.resource
 
 
 def _forget_other_threads() -> None:

@@ -19,7 +19,7 @@ Value: TypeAlias = Any
 _Binary: TypeAlias = Callable[[Any, Value], "Tensor"]
 _Unary: TypeAlias = Callable[[Any], "Tensor"]
 
-_next_id = itertools.count().__next__
+ids = itertools.count()
 
 
 class Convertible:
@@ -95,6 +95,8 @@ class Operand(Convertible):
     def _escape(self) -> np.ndarray:
         """The host array itself. Callers must not hand it out."""
         tensor = self._as_tensor()
+        if tensor._kind.dtype is dtypes.resource:
+            raise TypeError("A resource handle has no value. Read it with raw_ops.ReadVariableOp.")
         for recorder in threads.state.recorders:
             recorder.escaped(tensor)
         return tensor._kind.device.backend.to_host(tensor._array)
@@ -149,10 +151,9 @@ class Tensor(Operand):
 
     __slots__ = ("__weakref__", "_array", "_id", "_kind")
 
-    def __init__(self, array: Any, kind: Kind) -> None:
-        self._array = array
-        self._kind = kind
-        self._id = _next_id()  # lets a tape name the tensor without keeping it alive
+    _array: Any
+    _kind: Kind
+    _id: int  # lets a tape name the tensor without keeping it alive
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -173,6 +174,8 @@ class Tensor(Operand):
         return self
 
     def _describe(self) -> str:
+        if self.dtype is dtypes.resource:
+            return self._array.describe()
         return f"{self.dtype.name}{list(self._array.shape)}"
 
     def __len__(self) -> int:
@@ -190,10 +193,12 @@ class Tensor(Operand):
         return from_host, (self.__array__(copy=True),)
 
     def __repr__(self) -> str:
-        return f"<tf.Tensor: shape={self.shape}, dtype={self.dtype.name}, numpy={shown(self)}>"
+        value = self._describe() if self.dtype is dtypes.resource else f"numpy={shown(self)}"
+        return f"<tf.Tensor: shape={self.shape}, dtype={self.dtype.name}, {value}>"
 
     def __str__(self) -> str:
-        return f"tf.Tensor({self._escape()}, shape={self.shape}, dtype={self.dtype.name})"
+        value = self._describe() if self.dtype is dtypes.resource else self._escape()
+        return f"tf.Tensor({value}, shape={self.shape}, dtype={self.dtype.name})"
 
 
 class Reference:
@@ -224,10 +229,17 @@ def shown(value: Operand) -> str:
     return repr(array if array.ndim else array.item())
 
 
+def wrap(array: Any, kind: Kind) -> Tensor:
+    """A tensor for an array that nobody will change. `__init__` would be slower by half."""
+    tensor = Tensor()
+    tensor._array, tensor._kind, tensor._id = array, kind, next(ids)
+    return tensor
+
+
 def from_host(array: np.ndarray) -> Tensor:
     """A tensor on the current device. Nobody else may hold `array`."""
     device = current_device()
-    return Tensor(device.backend.from_host(array), device.kinds[array.dtype])
+    return wrap(device.backend.from_host(array), device.kinds[array.dtype])
 
 
 def is_tensor(x: Any) -> bool:

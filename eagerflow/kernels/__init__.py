@@ -12,6 +12,9 @@ from eagerflow.kernels.rule import Loop, Rule
 # An array of some device: NumPy's, or one that NumPy's functions dispatch to.
 Array: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., Any]
+# `prepare(scalars, states, grad, indices or None)` allocates what an update needs, and returns the
+# call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.
+Prepare: TypeAlias = Callable[[Array, list[Array], Array, Array], Callable[[], None]]
 
 
 class Backend(Protocol):
@@ -32,16 +35,5 @@ class Backend(Protocol):
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
 
-    def prepare_update(
-        self,
-        rule: Rule,
-        loop: Loop,
-        states: list[Array],
-        grad: Array,
-        indices: Array | None,
-        scalars: Array,
-    ) -> Callable[[], None]:
-        """Compiles and allocates for an update. The returned call writes, and cannot fail.
-
-        The caller has checked shapes and indices. `scalars` is a float64 vector.
-        """
+    def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
+        """Compiles a rule for states, and then a gradient, of these dtypes."""

@@ -10,6 +10,7 @@ import numpy as np
 
 # Adding this many float32 terms one by one loses a few units in the sixth digit.
 BLOCK = 512
+_sum: Any = np.add.reduce
 
 
 def in_float32(kernel: Callable[..., Any], half: np.dtype, num_arrays: int) -> Callable[..., Any]:
@@ -33,12 +34,12 @@ def accurate_sum(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     NumPy sums pairwise only along memory, and term by term across it: a float32 column of two
     million rows comes out 1.5% off. So long axes are summed in blocks.
     """
-    if x.size <= BLOCK or x.dtype.kind in "iu":
-        return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+    if x.size <= BLOCK or (axes == (0,) and len(x) <= BLOCK) or x.dtype.kind in "iu":
+        return _sum(x, axes, x.dtype, None, keepdims)
     shape = x.shape
     along_memory = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
     if along_memory or math.prod([shape[axis] for axis in axes]) <= BLOCK:
-        return np.add.reduce(x, axes, keepdims=keepdims)
+        return _sum(x, axes, None, None, keepdims)
     for axis in axes:
         x = _sum_in_blocks(x, axis)
     return x if keepdims else x.squeeze(axes)

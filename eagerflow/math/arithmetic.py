@@ -12,12 +12,13 @@ from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import drop_where, keep_where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.elementwise import Binary, Elementwise, binary, operands, unary
+from eagerflow.core.elementwise import Binary, binary, elementwise, operands, unary
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output, passthrough
+from eagerflow.core.op import OPS, Joint, Op, keep_all, keep_inputs, keep_output, passthrough
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
 from eagerflow.kernels import Array
+from eagerflow.kernels.precision import accurate_sum
 from eagerflow.kernels.scalar import holds_integers
 
 
@@ -36,18 +37,19 @@ add = binary(
     mismatch=errors.InvalidArgumentError,
 )
 subtract = binary("Sub", np.subtract, NUMERIC, [passthrough, lambda g: -g], doc="`x - y`.")
-multiply: Binary = binary(
+multiply = binary(
     "Mul",
     np.multiply,
     NUMERIC,
-    [lambda g, x, y: multiply(g, y), lambda g, x, y: multiply(g, x)],
+    [lambda g, x, y: MUL.run((g, y)), lambda g, x, y: MUL.run((g, x))],
     keep_inputs,
     doc="`x * y`.",
 )
-REAL_DIV = Elementwise(
+MUL: Op = OPS["Mul"]
+REAL_DIV = elementwise(
     "RealDiv",
     np.divide,
-    [INEXACT],
+    INEXACT,
     [lambda g, y, quotient: g / y, lambda g, y, quotient: -g * (quotient / y)],
     lambda inputs, output: (inputs[1], output),
 )
@@ -110,8 +112,8 @@ round = unary(
     REAL,
     doc="`x` rounded to the nearest integer, and in a tie to the even one. It has no gradient.",
 )
-ABS = Elementwise("Abs", np.absolute, [REAL], [lambda g, x: g * sign(x)], keep_inputs)
-SIGN = Elementwise("Sign", np.sign, [REAL], [lambda g: zeros_like(g)])
+ABS = elementwise("Abs", np.absolute, REAL, [lambda g, x: g * sign(x)], keep_inputs)
+SIGN = elementwise("Sign", np.sign, REAL, [lambda g: zeros_like(g)])
 COMPLEX_ABS = Op(
     "ComplexAbs",
     np.absolute,
@@ -122,10 +124,13 @@ COMPLEX_ABS = Op(
 
 
 def _add_n(first: Array, *others: Array) -> Array:
-    if any(other.shape != first.shape for other in others):
+    shape = first.shape
+    if any(other.shape != shape for other in others):
         raise ValueError("the operands must have the same shape")
-    if len(others) < 8:
+    if len(others) < 4:
         return sum(others, first)
+    if first.size <= 1024:  # two calls of NumPy, however many there are
+        return accurate_sum(np.array((first, *others), like=first), (0,), False)
     middle = len(others) // 2  # pairwise, so that rounding errors do not pile up
     return _add_n(first, *others[:middle]) + _add_n(*others[middle:])
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
-from eagerflow.core.elementwise import Elementwise, operands, unary
-from eagerflow.core.op import keep_all, keep_inputs, keep_output
+from eagerflow.core.elementwise import elementwise, operands, unary
+from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import INEXACT, NUMERIC
 from eagerflow.math.arithmetic import square
@@ -41,10 +41,10 @@ rsqrt = unary(
     doc="`1 / sqrt(x)`.",
 )
 
-TANH_GRAD: Elementwise = Elementwise(
+TANH_GRAD: Op = elementwise(
     "TanhGrad",
     lambda y, dy: dy * (1 - y * y),
-    [INEXACT],
+    INEXACT,
     [lambda g, y, dy: g * -2.0 * dy * y, lambda g, y, dy: TANH_GRAD.run((y, g))],
     keep_inputs,
 )
@@ -56,10 +56,10 @@ tanh = unary(
     keep_output,
     doc="The hyperbolic tangent.",
 )
-SIGMOID_GRAD: Elementwise = Elementwise(
+SIGMOID_GRAD: Op = elementwise(
     "SigmoidGrad",
     lambda y, dy: dy * y * (1 - y),
-    [INEXACT],
+    INEXACT,
     [lambda g, y, dy: g * dy * (1.0 - (y + y)), lambda g, y, dy: SIGMOID_GRAD.run((y, g))],
     keep_inputs,
 )
@@ -84,9 +84,7 @@ def _slope_in_exponent(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor
     return g * drop_where(has_no_log, power) * log(where(has_no_log, 1.0, x))
 
 
-POW: Elementwise = Elementwise(
-    "Pow", np.power, [NUMERIC], [_slope_in_base, _slope_in_exponent], keep_all
-)
+POW: Op = elementwise("Pow", np.power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all)
 
 
 def pow(x: Value, y: Value, name: str | None = None) -> Tensor:

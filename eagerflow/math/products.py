@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from eagerflow.array.casting import cast, conj
 from eagerflow.array.shaping import reshape
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.dtypes import NUMERIC
 from eagerflow.kernels import Array
 
@@ -19,39 +17,27 @@ from eagerflow.kernels import Array
 def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     try:
-        return np.matmul(a, b)
+        return a @ b
     except ValueError:
         if a.shape[-1] != b.shape[-2]:
             raise ValueError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} differ") from None
         raise
 
 
-def _product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-    op = MATMUL if a._array.ndim == b._array.ndim == 2 else BATCH_MATMUL
-    return op.run((a, b), (transpose_a, transpose_b))
+def _product(op_name: str, broadcasts: bool) -> Op:
+    def for_a(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+        return op.run((b, g), (flip_b, True)) if flip_a else op.run((g, b), (False, not flip_b))
+
+    def for_b(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+        return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
+
+    traits = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
+    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
+    return op
 
 
-def _left_gradient(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
-    return _product(b, g, flip_b, True) if flip_a else _product(g, b, False, not flip_b)
-
-
-def _right_gradient(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
-    return _product(g, a, True, flip_a) if flip_b else _product(a, g, not flip_a, False)
-
-
-MATMUL, BATCH_MATMUL = (
-    Op(
-        op_name,
-        _matmul,
-        [NUMERIC],
-        [_left_gradient, _right_gradient],
-        keep_inputs,
-        holomorphic=True,
-        broadcasts=op_name != "MatMul",
-        widens=True,
-    )
-    for op_name in ("MatMul", "BatchMatMulV2")
-)
+MATMUL = _product("MatMul", broadcasts=False)
+BATCH_MATMUL = _product("BatchMatMulV2", broadcasts=True)
 
 
 def matmul(
@@ -72,7 +58,10 @@ def matmul(
 
     `a_is_sparse`, `b_is_sparse`, `grad_a` and `grad_b` are hints that do not affect the result.
     """
-    a, b = operands("MatMul", (a, b))
+    if type(a) is Tensor and isinstance(b, Convertible):
+        b = b._as_tensor()
+    else:
+        a, b = operands("MatMul", (a, b))
     if adjoint_a or adjoint_b:
         if (adjoint_a and transpose_a) or (adjoint_b and transpose_b):
             raise ValueError("MatMul: an operand cannot be both transposed and adjoint.")

@@ -10,9 +10,9 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
-from eagerflow.array.shaping import BROADCAST_TO, RESHAPE, reshape, transpose
+from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.op import Op, keep_all, keep_inputs, keep_shape
+from eagerflow.core.op import Derivative, Op, keep_all, keep_inputs, keep_shape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import BOOL, NUMERIC, REAL
 from eagerflow.kernels import Array
@@ -47,16 +47,19 @@ def with_kept_dims(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
     """The result of a reduction, made to broadcast against the input, which had `shape`."""
     if reduced._array.ndim in (0, len(shape)):
         return reduced
-    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
-    return RESHAPE.run((reduced,), (kept,))
+    return RESHAPE.run((reduced,), (_kept_shape(shape, axes),))
+
+
+def _kept_shape(shape: Shape, axes: Axes) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
 def _count(shape: Shape, axes: Axes) -> int:
-    return math.prod([shape[axis] for axis in axes])
+    return math.prod(map(shape.__getitem__, axes))
 
 
 def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
-    count = _count(x.shape, axes)
+    count = x.size if len(axes) == x.ndim else _count(x.shape, axes)
     if x.dtype.kind not in "iu":
         return accurate_sum(x, axes, keepdims) / count
     total = x.sum(axes, keepdims=keepdims)
@@ -73,13 +76,16 @@ def _extreme(ufunc: np.ufunc, sign: int) -> Callable[..., Array]:
     return kernel
 
 
-def _sum_gradient(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
-    return BROADCAST_TO.run((with_kept_dims(g, shape, axes),), (shape,))
+def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -> Array:
+    if g.ndim and not keepdims:
+        g = g.reshape(_kept_shape(shape, axes))
+    if as_mean:
+        g = g[()] / _count(shape, axes)  # a NumPy scalar divides faster than an array of rank 0
+    return repeat_to(g, shape)
 
 
-def _mean_gradient(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
-    share = cast(g, dtypes.float32) if g._kind.is_half else g  # the count may exceed 65504
-    return _sum_gradient(cast(share / _count(shape, axes), g.dtype), shape, axes, keepdims)
+def _spreading(as_mean: bool) -> Derivative:
+    return lambda g, shape, axes, keepdims: SPREAD.run((g,), (shape, axes, keepdims, as_mean))
 
 
 def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -101,8 +107,22 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
     return others * with_kept_dims(g, shape, axes)
 
 
-SUM: Op = Op("Sum", accurate_sum, [NUMERIC], [_sum_gradient], keep_shape, linear=True, widens=True)
-MEAN = Op("Mean", _mean, [NUMERIC], [_mean_gradient], keep_shape, linear=True, widens=True)
+SUM: Op = Op(
+    "Sum", accurate_sum, [NUMERIC], [_spreading(False)], keep_shape, linear=True, widens=True
+)
+MEAN: Op = Op("Mean", _mean, [NUMERIC], [_spreading(True)], keep_shape, linear=True, widens=True)
+SPREAD: Op = Op(
+    "ReductionGrad",
+    _spread,
+    [NUMERIC],
+    [
+        lambda g, shape, axes, keepdims, as_mean: (MEAN if as_mean else SUM).run(
+            (g,), (axes, keepdims)
+        )
+    ],
+    linear=True,
+    widens=True,
+)
 MAX = Op("Max", _extreme(np.maximum, 1), [REAL], [_extreme_gradient], keep_all, widens=True)
 MIN = Op("Min", _extreme(np.minimum, -1), [REAL], [_extreme_gradient], keep_all, widens=True)
 PROD = Op(
@@ -122,7 +142,7 @@ def _reduction(op: Op, doc: str) -> Reduction:
     def reduce(
         input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
     ) -> Tensor:
-        x = as_tensor(input_tensor)
+        x = input_tensor if type(input_tensor) is Tensor else as_tensor(input_tensor)
         return op.run((x,), (as_axes(axis, x._array.ndim, op.name), bool(keepdims)))
 
     reduce.__doc__ = doc
@@ -144,7 +164,7 @@ def unbroadcast(g: Tensor, shape: Shape) -> Tensor:
     full = g._array.shape
     extra = len(full) - len(shape)
     if full[extra:] == shape:
-        return SUM.run((g,), (tuple(range(extra)), False))
+        return SUM.run((g,), ((0,) if extra == 1 else tuple(range(extra)), False))
     stretched = [extra + axis for axis, size in enumerate(shape) if size != full[extra + axis]]
     return RESHAPE.run((SUM.run((g,), ((*range(extra), *stretched), False)),), (shape,))
 

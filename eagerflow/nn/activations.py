@@ -7,7 +7,7 @@ import numpy as np
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_axis, as_tensor
-from eagerflow.core.elementwise import Elementwise
+from eagerflow.core.elementwise import elementwise
 from eagerflow.core.op import Op, keep_output
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import FLOAT, REAL
@@ -15,21 +15,21 @@ from eagerflow.kernels import softmax as kernels
 from eagerflow.math.exponentials import exp
 from eagerflow.math.reductions import reduce_sum
 
-RELU_GRAD: Elementwise = Elementwise(
+RELU_GRAD: Op = elementwise(
     "ReluGrad",
     lambda dy, y: dy * (y > 0),
-    [FLOAT],
+    FLOAT,
     [lambda g, y: RELU_GRAD.run((g, y)), lambda g, y: zeros_like(g)],
     lambda inputs, output: inputs[1:],
 )
-RELU = Elementwise(
-    "Relu", lambda x: np.maximum(x, 0), [REAL], [lambda g, y: RELU_GRAD.run((g, y))], keep_output
+RELU = elementwise(
+    "Relu", lambda x: np.maximum(x, 0), REAL, [lambda g, y: RELU_GRAD.run((g, y))], keep_output
 )
 
 
 def relu(features: Value, name: str | None = None) -> Tensor:
     """`max(features, 0)`. Its gradient at 0 is 0."""
-    return RELU.run((as_tensor(features),))
+    return RELU.run((features if type(features) is Tensor else as_tensor(features),))
 
 
 def softmax_gradient(g: Tensor, probabilities: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from eagerflow import errors
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
-from eagerflow.core.elementwise import Elementwise, operands
+from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Op, keep_inputs
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.dtypes import FLOAT, INDEX
@@ -68,10 +68,10 @@ SPARSE_SOFTMAX_CROSS_ENTROPY = Op(
     _keep_slopes,
     widens=True,
 )
-SIGMOID_CROSS_ENTROPY = Elementwise(
+SIGMOID_CROSS_ENTROPY = elementwise(
     "SigmoidCrossEntropyWithLogits",
     lambda x, z: np.maximum(x, 0) - x * z + np.log1p(np.exp(-abs(x))),
-    [FLOAT],
+    FLOAT,
     [lambda g, x, z: g * (sigmoid(x) - z), lambda g, x, z: -g * x],
     keep_inputs,
 )

@@ -189,10 +189,10 @@ class Nadam(_TwoMoments):
         return [self._product]
 
     def _after_update(self, proceed: Tensor | None) -> None:
-        step = cast(self.iterations + 1, dtypes.float64)
+        step = cast(self.iterations, dtypes.float64)
         factor = formulas.nadam_momentum(cast(self.beta_1, dtypes.float64), step)
         if period := self.gradient_accumulation_steps:
-            factor = where((self._calls + 1) % period == 0, factor, 1.0)
+            factor = where(self._calls % period == 0, factor, 1.0)
         self._product.assign(
             self._product * (factor if proceed is None else where(proceed, factor, 1.0))
         )

@@ -14,22 +14,27 @@ from eagerflow.kernels.rule import Rule, parameters_of
 ACCUMULATOR, AVERAGE = "accumulated_gradient", "moving_average"
 
 
-class Options(NamedTuple):
-    """Which options are on. Their values are scalars of the kernel, and may change freely."""
+class Settings(NamedTuple):
+    """All that decides an optimizer's kernel. The options' values are its scalars, and do not."""
 
+    formula: Callable[..., Any]
+    flags: tuple[Any, ...]
     unscale: bool = False  # divide the gradient by `loss_scale`
     accumulate: bool = False
-    clip_norm: bool = False  # shrink the gradient if `norm` exceeds `norm_limit`
+    clip_norm: bool = False
+    clip_global_norm: bool = False
     clip_value: bool = False
     decay: bool = False
     average: bool = False
     overwrite: bool = False  # now and then, replace the variable with its average
     guarded: bool = False  # change nothing unless `proceed`
+    lazy: bool = False
 
 
 _SCALARS = {
     "unscale": ("loss_scale",),
-    "clip_norm": ("norm", "norm_limit"),
+    "clip_norm": ("norm", "clipnorm"),
+    "clip_global_norm": ("norm", "global_clipnorm"),
     "clip_value": ("clipvalue",),
     "decay": ("weight_decay", "learning_rate"),
     "average": ("ema_momentum",),
@@ -52,7 +57,7 @@ def _either(condition: X, new: New, old: New) -> New:
 
 
 def _with_options(
-    formula: Callable[..., Any], on: Options, states: New, grad: X, given: dict[str, X]
+    formula: Callable[..., Any], on: Settings, states: New, grad: X, given: dict[str, X]
 ) -> New:
     """One step, in Keras's order. There were `calls` before it, and each `period`-th updates."""
     own_count = len(states) - on.accumulate - on.average
@@ -64,16 +69,16 @@ def _with_options(
     if on.accumulate:
         total = states[own_count] + grad
         grad = total * (1 / period)
-    if on.clip_norm:
-        norm, limit = given["norm"], given["norm_limit"]
-        grad = grad * (limit / np.maximum(norm, limit))
+    if on.clip_norm or on.clip_global_norm:
+        norm, limit = given["norm"], given["clipnorm" if on.clip_norm else "global_clipnorm"]
+        grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # NaN if infinite
     if on.clip_value:
         grad = np.clip(grad, -given["clipvalue"], given["clipvalue"])
     if on.decay:
         var = var - var * (given["weight_decay"] * given["learning_rate"])
 
     scalars = {**given, "step": updates + 1}
-    new = formula(var, *slots, grad, *[scalars[name] for name in parameters_of(formula).scalars])
+    new = formula(var, *slots, grad, *[scalars[name] for name in parameters_of(on.formula).scalars])
     new = tuple(new) if isinstance(new, tuple | list) else (new,)
 
     if on.accumulate:
@@ -90,10 +95,10 @@ def _with_options(
 
 
 @lru_cache(maxsize=1024)
-def fuse(formula: Callable[..., Any], flags: tuple[Any, ...], on: Options) -> Fused:
-    """The rule for a formula with these values of its flags, and these options."""
-    names = parameters_of(formula)
-    chosen = partial(formula, **dict(zip(names.flags, flags, strict=True)))
+def fuse(on: Settings) -> Fused:
+    """The rule for these settings."""
+    names = parameters_of(on.formula)
+    chosen = partial(on.formula, **dict(zip(names.flags, on.flags, strict=True)))
     bare = Rule(chosen, len(names.states), len(names.scalars))
     slots = (*names.states[1:], *[ACCUMULATOR] * on.accumulate, *[AVERAGE] * on.average)
     optional = [name for option in _SCALARS if getattr(on, option) for name in _SCALARS[option]]

@@ -1,4 +1,4 @@
-"""Checks the gradients that a step is given, and pairs them with their variables."""
+"""Checks the gradients that a step is given, and their variables."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.variables.variable import Variable
 
 Gradient = Tensor | IndexedSlices
-Pairs = list[tuple[Gradient, Variable]]
 
 
 def as_variables(variables: Iterable[Any]) -> list[Variable]:
@@ -32,28 +31,25 @@ def as_variables(variables: Iterable[Any]) -> list[Variable]:
     return listed
 
 
-def paired(grads: Iterable[Any], variables: list[Variable], warned: set[int]) -> Pairs:
-    """The pairs that have a gradient. The others get one warning, and are noted in `warned`."""
-    grads = list(grads)
-    if len(grads) != len(variables):
-        raise ValueError(f"There are {len(grads)} gradients for {len(variables)} variables.")
-    pairs: Pairs = [
-        (grad if type(grad) is Tensor else _converted(grad, variable), variable)
-        for grad, variable in zip(grads, variables, strict=True)
-        if grad is not None
-    ]
-    if not pairs:
-        names = [variable.name for variable in variables]
+def present(
+    grads: Iterable[Any], variables: list[Variable], warned: set[int]
+) -> tuple[list[Gradient], list[Variable]]:
+    """The gradients that are not None, and their variables. The others are warned of once."""
+    listed = list(grads)
+    if len(listed) != len(variables):
+        raise ValueError(f"There are {len(listed)} gradients for {len(variables)} variables.")
+    if set(map(type, listed)) == {Tensor}:
+        return listed, variables
+    pairs = list(zip(listed, variables, strict=True))
+    missing = [variable for grad, variable in pairs if grad is None]
+    names, ids = [each.name for each in missing], [each._handle._id for each in missing]
+    if len(missing) == len(pairs):
         raise ValueError(f"No gradients provided for any variable: {names}.")
-    if len(pairs) < len(variables):
-        missing = [
-            variable for grad, variable in zip(grads, variables, strict=True) if grad is None
-        ]
-        if not warned.issuperset(ids := [variable._handle._id for variable in missing]):
-            warned.update(ids)
-            names = [variable.name for variable in missing]
-            warnings.warn(f"The gradients of {names} are None, so they are skipped.", stacklevel=5)
-    return pairs
+    if not warned.issuperset(ids):
+        warned.update(ids)
+        warnings.warn(f"The gradients of {names} are None, so they are skipped.", stacklevel=5)
+    pairs = [(grad, variable) for grad, variable in pairs if grad is not None]
+    return [_converted(*pair) for pair in pairs], [variable for _, variable in pairs]
 
 
 def _converted(grad: Any, variable: Variable) -> Gradient:

@@ -141,13 +141,13 @@ class LossScaleOptimizer(Stepper):
     def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
         """Takes one step if every gradient is finite, and adjusts the scale."""
         inner = self.inner_optimizer
-        pairs = inner._pairs(grads, trainable_variables)
-        values = tuple([_values(grad) for grad, _ in pairs])
+        grads, variables = inner._checked(grads, trainable_variables)
+        values = tuple([_values(grad) for grad in grads])
         originals = self._unscaled.get(threading.get_ident())
         is_scaled = originals is None or originals.issuperset([each._id for each in values])
         with inner._calls._handle._array.lock if inner.use_locking else contextlib.nullcontext():
             finite = ALL_FINITE.run(values)
-            inner._step(pairs, self.loss_scale if is_scaled else None, finite)
+            inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
             self._unscaled.pop(threading.get_ident(), None)
             self._adjust(finite)
         self._steps_asked += 1

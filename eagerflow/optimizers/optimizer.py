@@ -10,15 +10,17 @@ from typing import Any, Self
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.tensor import Operand, Tensor, Value
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.optimizers import schedules
-from eagerflow.optimizers.fusion import AVERAGE, Options
-from eagerflow.optimizers.gradients import Pairs, as_variables, paired
+from eagerflow.optimizers.fusion import AVERAGE, Settings, fuse
+from eagerflow.optimizers.gradients import Gradient, as_variables, present
 from eagerflow.optimizers.slots import Slots
-from eagerflow.optimizers.step import Step, is_on
+from eagerflow.optimizers.step import Step
 from eagerflow.variables.variable import Variable
+
+_MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
 
 
 class Stepper:
@@ -35,8 +37,11 @@ class Stepper:
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
-        pairs = list(grads_and_vars)
-        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        grads, variables = [], []
+        for grad, variable in grads_and_vars:
+            grads.append(grad)
+            variables.append(variable)
+        self.apply(grads, variables)
         return self.iterations
 
     def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:
@@ -127,7 +132,6 @@ class Optimizer(Stepper):
         self._check_options()
 
         self._calls = Variable(0, False, name=f"{self.name}/iteration", dtype=dtypes.int64)
-        self._one = as_tensor(1, dtypes.int64)
         if learning_rate is None:
             learning_rate = parameters_of(self.update_rule).defaults.get("learning_rate", 0.001)
         self._learning_rate: Any = None
@@ -135,6 +139,7 @@ class Optimizer(Stepper):
         self._slots: Slots | None = None
         self._undecayed: list[Variable] = []
         self._undecayed_patterns: list[str] = []
+        self._steps: dict[Any, Step] = {}
         self._warned: set[int] = set()
         self._take_hyperparameters(hyperparameters)
         self._extra_state = self._own_variables()
@@ -173,16 +178,22 @@ class Optimizer(Stepper):
             if value is not None and not (hasattr(value, "__index__") and value >= least):
                 raise ValueError(f"{name} must be None or an integer from {least}, not {value!r}.")
 
-    def _options(self, unscale: bool, guarded: bool) -> Options:
-        return Options(
+    def _settings(self, unscale: bool, guarded: bool) -> tuple[Any, ...]:
+        """The fields of `Settings`. Any attribute may change between steps, so each step asks."""
+        formula = self.update_rule
+        return (
+            formula,
+            tuple(map(self.__getattribute__, parameters_of(formula).flags)),
             unscale,
             self.gradient_accumulation_steps is not None,
-            is_on(self.clipnorm) or is_on(self.global_clipnorm),
-            is_on(self.clipvalue),
+            self.clipnorm is not None and _is_on(self.clipnorm),
+            self.global_clipnorm is not None and _is_on(self.global_clipnorm),
+            self.clipvalue is not None and _is_on(self.clipvalue),
             self.weight_decay is not None and not _is_zero(self.weight_decay),
             self.use_ema,
             self.use_ema and self.ema_overwrite_frequency is not None,
             guarded,
+            self.lazy,
         )
 
     @property
@@ -229,9 +240,9 @@ class Optimizer(Stepper):
         with self._calls._handle._array.lock:
             variables = as_variables(var_list)
             slots = self._slots or Slots(self.name, variables)
-            names = Step(self, None, None).fused.slots
+            names = fuse(Settings(*self._settings(False, False))).slots
             for variable in variables:
-                slots.handles(variable, names, self.initial_slot_values)
+                slots.resources(variable, names, self.initial_slot_values)
             self._slots = slots
 
     def _built_slots(self) -> Slots:
@@ -270,26 +281,41 @@ class Optimizer(Stepper):
 
         Without `trainable_variables`, the gradients are for those given to `build`.
         """
-        self._step(self._pairs(grads, trainable_variables), self.loss_scale_factor, None)
+        self._step(*self._checked(grads, trainable_variables), self.loss_scale_factor, None)
 
-    def _pairs(self, grads: Iterable[Any], variables: Any) -> Pairs:
-        variables = self._built_slots().trained if variables is None else as_variables(variables)
-        pairs = paired(grads, variables, self._warned)
+    def _checked(
+        self, grads: Iterable[Any], var_list: Any
+    ) -> tuple[list[Gradient], list[Variable]]:
+        variables = self._built_slots().trained if var_list is None else as_variables(var_list)
+        checked = present(grads, variables, self._warned)
         if self._slots is None:
             self.build(variables)
-        return pairs
+        return checked
 
-    def _step(self, pairs: Pairs, loss_scale: Value, proceed: Tensor | None) -> None:
+    def _step(
+        self, grads: list[Gradient], variables: list[Variable], scale: Value, proceed: Tensor | None
+    ) -> None:
+        settings = self._settings(scale is not None, proceed is not None)
+        kinds = [grad._kind if isinstance(grad, Tensor) else grad.dtype for grad in grads]
+        key = settings, *[variable._handle._id for variable in variables], *kinds
+        step = self._steps.get(key)
+        if step is None:
+            if len(self._steps) >= _MOST_STEPS_KEPT:
+                self._steps.clear()
+            step = self._steps[key] = Step(self, Settings(*settings), grads, variables)
         if not self.use_locking:
-            return Step(self, loss_scale, proceed).run(pairs)
+            return step.run(self, grads, scale, proceed)
         with self._calls._handle._array.lock:  # so that no two steps get the same number
-            return Step(self, loss_scale, proceed).run(pairs)
+            return step.run(self, grads, scale, proceed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_steps": {}}
 
     def _op_name(self) -> str:
         return f"ResourceApply{type(self).__name__}"
 
     def _after_update(self, proceed: Tensor | None) -> None:
-        """Runs before the step is counted."""
+        """Runs after each step, whether or not that changed anything."""
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """With `use_ema`, replaces each variable with its moving average."""
@@ -318,6 +344,11 @@ class Optimizer(Stepper):
         if isinstance(rate := arguments.get("learning_rate"), Mapping):
             arguments["learning_rate"] = schedules.deserialize(rate, custom_objects)
         return cls(**arguments)
+
+
+def _is_on(limit: Value) -> bool:
+    """Numbers up to zero turn clipping off. A tensor's value is not looked at."""
+    return not (isinstance(limit, int | float) and limit <= 0)
 
 
 def _is_zero(value: Value) -> bool:

@@ -9,7 +9,7 @@ from eagerflow import dtypes
 from eagerflow.array.creation import fill
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import device
-from eagerflow.core.resource import Handle
+from eagerflow.core.resource import Resource
 from eagerflow.variables.variable import Variable, zero_initializer
 
 
@@ -22,7 +22,6 @@ class Slots:
 
     def _index(self, entries: list[tuple[Variable, dict[str, Variable]]]) -> None:
         self._entries = {variable._handle._id: (variable, slots) for variable, slots in entries}
-        self._handles: dict[tuple[int, tuple[str, ...]], tuple[Handle, ...]] = {}
 
     @property
     def trained(self) -> list[Variable]:
@@ -44,19 +43,15 @@ class Slots:
             )
         return self._entries[variable._handle._id][1]
 
-    def handles(
+    def resources(
         self, variable: Variable, names: tuple[str, ...], initial: Mapping[str, float]
-    ) -> tuple[Handle, ...]:
-        """The handles of the variable and of these slots, which are made on first need."""
-        key = variable._handle._id, names
-        found = self._handles.get(key)
-        if found is None:
-            slots = self.of(variable)
-            for name in names:
-                if name not in slots:  # of racing threads, the first to finish wins
-                    slots.setdefault(name, self._new(variable, name, initial.get(name, 0)))
-            found = self._handles[key] = variable._handle, *[slots[name]._handle for name in names]
-        return found
+    ) -> list[Resource]:
+        """Those of the variable and of these slots, which are made on first need."""
+        slots = self.of(variable)
+        for name in names:
+            if name not in slots:  # of racing threads, the first to finish wins
+                slots.setdefault(name, self._new(variable, name, initial.get(name, 0)))
+        return [each._handle._array for each in (variable, *[slots[name] for name in names])]
 
     def _new(self, variable: Variable, slot_name: str, value: float) -> Variable:
         dtype = dtypes.float32 if variable.dtype in dtypes.HALF else variable.dtype

@@ -13,12 +13,12 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_tensor
 from eagerflow.core.recording import threads
-from eagerflow.core.resource import Handle
+from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.variables.updates import Update, apply_updates, pack_scalars, update_op
+from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars
 from eagerflow.variables.variable import Variable
 
 _WITH_SPARSE: dict[str, Callable[..., Any]] = {
@@ -56,10 +56,10 @@ _SIGNS = {
 }
 
 
-def as_handle(value: Any, what: str) -> Handle:
+def as_handle(value: Any, what: str) -> Tensor:
     """The handle that a raw op was given, as itself or as its variable."""
     handle = value._handle if isinstance(value, Variable) else value
-    if not isinstance(handle, Handle):
+    if not is_handle(handle):
         raise InvalidArgumentError(f"{what} must be a variable's handle, not {value!r:.80}.")
     return handle
 
@@ -76,7 +76,6 @@ class ApplyOp:
 
     def __init__(self, kind: str, sparse: bool, on_handles: bool) -> None:
         self.__name__ = f"{'Resource' * on_handles}{'Sparse' * sparse}Apply{kind}"
-        self._op = update_op(self.__name__)
         self._formula = FORMULAS[kind]
         self._names = names = parameters_of(self._formula)
         self._sparse, self._on_handles = sparse, on_handles
@@ -99,30 +98,29 @@ class ApplyOp:
                 self.__signature__.bind(**given)
             except TypeError as error:
                 raise TypeError(f"{self.__name__}: {error}") from None
-        states = tuple([self._state(name, arguments[name]) for name in self._names.states])
-        dtype = states[0]._array.dtype
-        if not dtype.is_floating or any(state._array.dtype is not dtype for state in states):
-            described = ", ".join(state._describe() for state in states)
-            raise InvalidArgumentError(
-                f"{self.__name__}({described}): all need one real float dtype."
-            )
-        update = Update(
-            _rule(self._formula, *[bool(arguments[flag]) for flag in self._names.flags]),
-            Loop.ROWS if self._sparse else Loop.DENSE,
-            states,
-            self._operand(self._grad, arguments[self._grad], dtype),
-            as_indices(arguments["indices"]) if self._sparse else None,
+        states = [self._state(name, arguments[name]) for name in self._names.states]
+        dtype = states[0].dtype
+        for state in states:
+            if state.dtype is not dtype or not dtype.is_floating:
+                described = ", ".join(state.describe() for state in states)
+                raise InvalidArgumentError(
+                    f"{self.__name__}({described}): all need one real float dtype."
+                )
+        operands = [
             self._scalars(arguments, dtype),
-        )
-        apply_updates(self._op, [update], bool(arguments["use_locking"]))
+            self._operand(self._grad, arguments[self._grad], dtype),
+        ]
+        if self._sparse:
+            operands.append(as_indices(arguments["indices"]))
+        rule = _rule(self._formula, *[bool(arguments[flag]) for flag in self._names.flags])
+        update = Update(rule, Loop.ROWS if self._sparse else Loop.DENSE, states, dtype)
+        UpdatePlan(self.__name__, [update]).run(operands, bool(arguments["use_locking"]))
         return None if self._on_handles else arguments["var"]
 
-    def _state(self, name: str, value: Any) -> Handle:
-        if self._on_handles:
-            return value if type(value) is Handle else as_handle(value, f"{self.__name__}: {name}")
-        if not isinstance(value, Variable):
+    def _state(self, name: str, value: Any) -> Resource:
+        if not self._on_handles and not isinstance(value, Variable):
             raise TypeError(f"{self.__name__}: {name} must be a Variable, not {value!r:.80}.")
-        return value._handle
+        return (value if is_handle(value) else as_handle(value, f"{self.__name__}: {name}"))._array
 
     def _operand(self, name: str, value: Value, dtype: dtypes.DType) -> Tensor:
         tensor = as_tensor(value, dtype)

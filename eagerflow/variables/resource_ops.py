@@ -10,11 +10,17 @@ import numpy as np
 from eagerflow import errors
 from eagerflow.array.gathering import gather_gradient
 from eagerflow.array.slicing import STRIDED_SLICE, Key
-from eagerflow.core.op import Op, keep_indices, keep_shape, passthrough
+from eagerflow.core.op import Op, passthrough
 from eagerflow.core.resource import Resource, write
+from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
 from eagerflow.kernels import Array, indexing
 from eagerflow.kernels.scalar import holds_integers
+
+
+def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Any, ...]:
+    return inputs[0]._array.dims, *inputs[1:]
+
 
 READ = Op("ReadVariableOp", Resource.read, [RESOURCE], [passthrough], linear=True)
 GATHER = Op(
@@ -22,7 +28,7 @@ GATHER = Op(
     lambda resource, *args: resource.gather(indexing.gather, *args),
     [RESOURCE, INTEGER],
     [gather_gradient, None],
-    keep_indices,
+    _keep_dims,
     linear=True,
 )
 # A copy, not a view: a slice that is kept must not make the next write copy the whole variable.
@@ -31,7 +37,7 @@ SLICE = Op(
     lambda resource, key: resource.gather(lambda buffer: buffer[key].copy()),
     [RESOURCE],
     STRIDED_SLICE.derivatives,
-    keep_shape,
+    _keep_dims,
     linear=True,
 )
 IS_INITIALIZED = Op(
@@ -47,7 +53,7 @@ def _check_dtype(resource: Resource, value: Array) -> None:
 
 def _assign(resource: Resource, value: Array, validate_shape: bool) -> None:
     _check_dtype(resource, value)
-    if validate_shape and resource.shape not in (None, value.shape):
+    if validate_shape and resource.dims not in (None, value.shape):
         raise ValueError("the value must have the variable's shape")
     resource.assign(value)
 

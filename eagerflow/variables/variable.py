@@ -12,7 +12,7 @@ from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.recording import threads
-from eagerflow.core.resource import Handle, Resource
+from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand, Tensor, Value, shown
 from eagerflow.variables import resource_ops as ops
@@ -116,7 +116,7 @@ class Variable(Operand):
     ) -> None:
         if constraint is not None and not callable(constraint):
             raise ValueError(f"A constraint must be callable, not {constraint!r:.80}.")
-        self._handle = Handle(Resource(dtype, current_device(), f"{name or 'Variable'}:0"))
+        self._handle = new_handle(dtype, current_device(), f"{name or 'Variable'}:0")
         self._shape = shape
         self._trainable = bool(trainable)
         self._constraint = constraint
@@ -143,7 +143,7 @@ class Variable(Operand):
         return variable
 
     @property
-    def handle(self) -> Handle:
+    def handle(self) -> Tensor:
         """The tensor that stands for this variable in raw ops."""
         return self._handle
 
@@ -205,7 +205,7 @@ class Variable(Operand):
 
     def _dims(self) -> tuple[int, ...]:
         """The shape of the value, or else the declared one."""
-        dims = self._handle._array.shape
+        dims = self._handle._array.dims
         if dims is None and not self._shape.is_fully_defined():
             self._handle._array.read()  # raises, and names the variable
         return as_ints(self._shape) if dims is None else dims
@@ -290,7 +290,7 @@ class Variable(Operand):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         dtype, name, value = state["_handle"]
-        vars(self).update(state, _handle=Handle(Resource(dtype, current_device(), name)))
+        vars(self).update(state, _handle=new_handle(dtype, current_device(), name))
         if value is not None:
             self.assign(value)
 

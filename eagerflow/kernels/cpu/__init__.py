@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from eagerflow.kernels import Kernel
-from eagerflow.kernels.cpu import elementwise, updates
+from eagerflow.kernels.cpu import cross_entropy, elementwise, updates
+
+_OWN_KERNELS = {"SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy}
 
 
 class CpuBackend:
     """See `eagerflow.kernels.Backend`."""
 
     elementwise = staticmethod(elementwise.kernel_for)
-    prepare_update = staticmethod(updates.prepare)
+    updater = staticmethod(updates.updater)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -24,4 +26,4 @@ class CpuBackend:
         return np.zeros(shape, dtype)
 
     def kernel(self, op_name: str, portable: Kernel) -> Kernel:
-        return portable
+        return _OWN_KERNELS.get(op_name, portable)

@@ -12,7 +12,7 @@ from eagerflow import dtypes
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import NO_SCALARS, VECTORISED, as_numba_arrays, elementwise_source
 from eagerflow.kernels.precision import in_float32
-from eagerflow.kernels.scalar import PREDICATES, trace
+from eagerflow.kernels.scalar import PREDICATES, Program, trace
 
 # Below this size NumPy's passes stay in the cache, and a script need not load Numba.
 FUSE_FROM = 1 << 14
@@ -29,6 +29,9 @@ def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> C
     if not _fuses(formula, operands):
         return plain
 
+    if plain is formula:
+        plain = _with_typed_constants(trace(formula, len(operands)), dtype)
+
     def kernel(*arrays: np.ndarray) -> Any:
         first = arrays[0]
         if first.size < FUSE_FROM:
@@ -39,6 +42,24 @@ def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> C
         return run_fused(formula, arrays, dtype)
 
     return kernel
+
+
+def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., Any]:
+    """The program as NumPy calls. On small arrays, a Python number would double their time."""
+    names: dict[str, Any] = {}
+
+    def name(arg: str | float) -> str:
+        if isinstance(arg, float):
+            names[constant := f"c{len(names)}"] = np.array(arg, dtype)
+            return constant
+        return arg
+
+    lines = [f"def formula({', '.join(f'x{i}' for i in range(program.num_elements))}):"]
+    for step in program.steps:
+        names[step.function] = getattr(np, step.function)
+        lines.append(f" {step.name} = {step.function}({', '.join(map(name, step.args))})")
+    exec("\n".join([*lines, f" return {program.results[0]}"]), names)
+    return names["formula"]
 
 
 def _fuses(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> bool:

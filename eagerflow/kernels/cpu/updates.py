@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from eagerflow.kernels import Prepare
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import NO_SCALARS, array_type, as_numba_arrays, update_source
 from eagerflow.kernels.rule import Loop, Rule
@@ -59,20 +60,25 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: Any) -> tuple[np.ndarray, 
     return distinct[:count], sums.astype(dtype, copy=False)
 
 
-def prepare(
-    rule: Rule,
-    loop: Loop,
-    states: list[np.ndarray],
-    grad: np.ndarray,
-    indices: Any,
-    scalars: np.ndarray,
-) -> Callable[[], None]:
-    """See `Backend.prepare_update`."""
-    if loop is Loop.DENSE:
-        arrays = [array.ravel() for array in (*states, grad)]
-        kernel = _kernel(rule, loop, *[array.dtype for array in arrays])
-        return pool.split(kernel, scalars, as_numba_arrays(arrays))
+@lru_cache(maxsize=1024)
+def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
+    """See `Backend.updater`."""
+    if loop is not Loop.DENSE:
+        return partial(_prepare_rows, rule, loop)
+    kernel, has_halves = _kernel(rule, loop, *dtypes), any(each.itemsize == 2 for each in dtypes)
 
+    def prepare(scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: None) -> Any:
+        arrays = [*states, grad]
+        if grad.ndim != 1 or not grad.flags.c_contiguous:
+            arrays = [array.ravel() for array in arrays]
+        return pool.split(kernel, scalars, as_numba_arrays(arrays) if has_halves else arrays)
+
+    return prepare
+
+
+def _prepare_rows(
+    rule: Rule, loop: Loop, scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: Any
+) -> Callable[[], None]:
     height, width = len(states[0]), math.prod(states[0].shape[1:])
     tables = [state.reshape(height, width) for state in states]
     rows = np.ascontiguousarray(indices, np.int64).ravel()
