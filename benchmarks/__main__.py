@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import operator
 import os
 import platform
 import statistics
@@ -12,7 +13,7 @@ from importlib.metadata import version
 import threadpoolctl
 
 from benchmarks import limits, workloads
-from benchmarks.worker import ROUNDS, Worker, race
+from benchmarks.worker import Times, Worker, race
 from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
 
 FRAMEWORKS = ["eagerflow", "PyTorch", "TF eager", "tf.function", "jax.jit"]
@@ -40,8 +41,17 @@ def shown(seconds: float | None) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
 
 
-def verdict(times: dict[str, float], target: float) -> list[str]:
-    ratio = times["eagerflow"] / times["PyTorch"]
+def typical(times: Times, framework: str) -> str:
+    return shown(statistics.median(times[framework])) if framework in times else ""
+
+
+def ratio_to(peer: str, times: Times) -> float:
+    """Round by round, because a shared machine's speed drifts over seconds."""
+    return statistics.median(map(operator.truediv, times["eagerflow"], times[peer]))
+
+
+def verdict(times: Times, target: float) -> list[str]:
+    ratio = ratio_to("PyTorch", times)
     return [f"{ratio:.2f}", f"{target}{'' if ratio <= target else ' MISSED'}"]
 
 
@@ -66,7 +76,7 @@ def steps(
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(Worker(f)) for f in frameworks[: 2 if sparse else None]]
             times = race(workers, workload.program, workload.args)
-        cells = [shown(times.get(framework)) for framework in frameworks]
+        cells = [typical(times, framework) for framework in frameworks]
         row(
             name, *cells, shown(floor(workload, flops, bandwidth)), *verdict(times, workload.target)
         )
@@ -76,16 +86,15 @@ def imports() -> None:
     script = (
         "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
     )
-    runs: dict[str, list[float]] = {framework: [] for framework in PACKAGES}
-    for _ in range(ROUNDS):
+    times: Times = {framework: [] for framework in PACKAGES}
+    for _ in range(7):
         for framework, package in PACKAGES.items():
             command = [sys.executable, "-c", script.format(package)]
-            runs[framework].append(
+            times[framework].append(
                 float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
             )
-    times = {framework: statistics.median(each) for framework, each in runs.items()}
     header("", *PACKAGES, "÷ PyTorch", "target")
-    row("import", *map(shown, times.values()), *verdict(times, 0.25))
+    row("import", *[typical(times, each) for each in times], *verdict(times, 0.25))
 
 
 def kernels(bandwidth: float) -> None:
@@ -98,15 +107,16 @@ def kernels(bandwidth: float) -> None:
                 for size, count in (
                     ((1024, 16), (large, rows)) if sparse else ((1000, 0), (large, 0))
                 ):
-                    times = race([ours, theirs], "raw_op", (kind, size, count), 3, 0.15)
-                    slower = " SLOWER" if times["eagerflow"] > times["TF eager"] else ""
-                    cells += [shown(times["eagerflow"]) + slower, shown(times["TF eager"])]
+                    times = race([ours, theirs], "raw_op", (kind, size, count), 5, 0.1)
+                    slower = " SLOWER" if ratio_to("TF eager", times) > 1 else ""
+                    cells += [typical(times, "eagerflow") + slower, typical(times, "TF eager")]
                 arrays = 2 * (1 + len(RAW_OPS[kind][0].split())) + 1  # read, written, gradient
                 moved = 4 * arrays * (rows * ROW_WIDTH if sparse else large)
+                share = moved / statistics.median(times["eagerflow"]) / bandwidth
                 row(
                     "Sparse" * sparse + kind,
                     *cells,
-                    f"{moved / times['eagerflow'] / bandwidth:.0%}",
+                    f"{share:.0%}",
                 )
 
 
@@ -116,7 +126,7 @@ def lazy() -> None:
         with Worker("eagerflow") as ours:
             row(
                 f"{height:,} rows",
-                shown(race([ours], "lazy_adam", (height, 64, 4096))["eagerflow"]),
+                typical(race([ours], "lazy_adam", (height, 64, 4096)), "eagerflow"),
             )
 
 

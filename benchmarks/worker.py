@@ -12,8 +12,11 @@ from typing import Any, Self
 
 from benchmarks import workloads
 
-ROUNDS = 7
-ROUND_SECONDS = 0.4
+ROUNDS = 15
+ROUND_SECONDS = 0.3
+
+
+Times = dict[str, list[float]]
 
 
 def median_seconds(step: Callable[[], Any], seconds: float = ROUND_SECONDS) -> float:
@@ -83,20 +86,20 @@ def race(
     args: Any,
     rounds: int = ROUNDS,
     seconds: float = ROUND_SECONDS,
-) -> dict[str, float]:
-    """The median time of a step for each worker that has the program, after checking results."""
+) -> Times:
+    """The time of a step in each round, for each worker that has the program. Checks results."""
     results = {worker: worker.ask(program, *args) for worker in workers}
     entered = [worker for worker in workers if results[worker] is not None]
     ours = results[workers[0]]
     for worker in entered:
         if not abs(results[worker] - ours) <= 2e-3 * abs(ours):
             raise SystemExit(f"{program}: {worker.framework} got {results[worker]}, not {ours}.")
-    times: dict[str, list[float]] = {worker.framework: [] for worker in entered}
+    times: Times = {worker.framework: [] for worker in entered}
     for _ in range(rounds):
         for worker in entered:
             time.sleep(0.15)  # the previous worker's threads spin for a while
             times[worker.framework].append(worker.ask("time", seconds))
-    return {framework: statistics.median(each) for framework, each in times.items()}
+    return times
 
 
 if __name__ == "__main__":

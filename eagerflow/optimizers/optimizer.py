@@ -239,6 +239,8 @@ class Optimizer(Stepper):
         """Fixes the variables to train and makes their slots. The first step does so unasked."""
         with self._calls._handle._array.lock:
             variables = as_variables(var_list)
+            if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
+                raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
             slots = self._slots or Slots(self.name, variables)
             names = fuse(Settings(*self._settings(False, False))).slots
             for variable in variables:

@@ -63,14 +63,16 @@ class Step:
                 variable, fused, loop if isinstance(grad, IndexedSlices) else Loop.DENSE, grad.dtype
             )
 
-        # A moving average goes on moving while its variable gets no gradient.
+        # As in Keras, a variable without a gradient still has its average and accumulator kept up.
         updated = {variable._handle._id for variable in variables}
-        self._idle = [v for v in slots.trained if settings.average and v._handle._id not in updated]
+        others = slots.trained if settings.average or settings.accumulate else []
+        self._idle = [variable for variable in others if variable._handle._id not in updated]
+        kept = {
+            name: getattr(settings, name)
+            for name in ("accumulate", "average", "overwrite", "guarded")
+        }
         for variable in self._idle:
-            only_average = Settings(
-                _unchanged, (), average=True, overwrite=settings.overwrite, guarded=settings.guarded
-            )
-            add(variable, fuse(only_average), Loop.DENSE, variable.dtype)
+            add(variable, fuse(Settings(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
         self._plan = UpdatePlan(optimizer._op_name(), updates, optimizer._calls._handle._array)
 
     def run(

@@ -46,7 +46,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 _ONLY_ON_HANDLES = ("KerasMomentum", "AdamWithAmsgrad")
 
-_WITH_SIGN_CHECKS = ("ProximalAdagrad", "Ftrl", "FtrlV2")
 _SIGNS = {
     "lr": (operator.gt, "positive"),
     "l1": (operator.ge, "non-negative"),
@@ -79,7 +78,7 @@ class ApplyOp:
         self._formula = FORMULAS[kind]
         self._names = names = parameters_of(self._formula)
         self._sparse, self._on_handles = sparse, on_handles
-        self._checks_signs = kind in _WITH_SIGN_CHECKS
+        self._checks_signs = kind == "ProximalAdagrad" or (sparse and kind.startswith("Ftrl"))
         self._grad = "delta" if kind.endswith("GradientDescent") and not sparse else "grad"
         self._required = (*names.states, *names.scalars, self._grad, *["indices"] * sparse)
         self._defaults = {"use_locking": False, **names.defaults, "name": None}

@@ -51,7 +51,6 @@ _FUNCTIONS = {
     # A uniform exponent moves the test out of the loop, and leaves a loop that vectorises.
     "power": "np.sqrt({0}) if {1} == 0.5 else np.power({0}, {1})",
     "remainder": "np.remainder({0}, {1})",
-    "floor_divide": "np.floor_divide({0}, {1})",
     "hypot": "np.hypot({0}, {1})",
     "arctan2": "np.arctan2({0}, {1})",
     "copysign": "np.copysign({0}, {1})",

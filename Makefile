@@ -1,0 +1,31 @@
+# Each target installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint parity bench
+.PRECIOUS: .venv/has-%
+
+demo: .venv/has-tutorials
+	$(BIN)/python tutorials/digits.py
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+parity: .venv/has-test .venv/has-parity
+	$(BIN)/python -m pytest -q -n 2 tests/parity
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

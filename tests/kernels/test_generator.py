@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+
+from eagerflow.kernels import formulas
+from eagerflow.kernels.cpu import cache, elementwise, source, updates
+from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import trace
+from tests.helpers import FLOATS, numpy_dtype, run_python
+
+SPECIAL = np.array([0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("name", sorted(set(source._FUNCTIONS) - {"where"}))
+def test_each_function_agrees_with_numpy(name):
+    function = getattr(np, name)
+    operands = [grid.ravel() for grid in np.meshgrid(*[SPECIAL] * function.nin)]
+    with np.errstate(all="ignore"):
+        expected = function(*operands).astype(float)
+    actual = elementwise.run_fused(function, tuple(operands), np.dtype(float))
+    ordinary = ~((operands[0] == -np.inf) & (name == "power"))  # a power of 0.5 is a square root
+    np.testing.assert_allclose(actual[ordinary], expected[ordinary], rtol=1e-15)
+
+
+def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():
+    steps = trace(lambda x, rate: x * (1 - rate) + x * (1 - rate), 1, 1).steps
+    assert [(step.function, step.uniform) for step in steps] == [
+        ("subtract", True),
+        ("multiply", False),
+        ("add", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        (lambda x: x if x > 0 else 0, "np.where"),
+        (lambda x: max(x, 0), "np.maximum"),
+        (math.sqrt, "np.sqrt"),
+        (np.sum, "np.sum"),
+        (lambda x: x * np.ones(3), "on numbers"),
+    ],
+)
+def test_what_a_formula_cannot_do_is_explained(formula, message):
+    with pytest.raises(TypeError, match=message):
+        trace(formula, 1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("loop", [Loop.DENSE, Loop.ROWS, Loop.ALL_ROWS])
+def test_loops_vectorise_in_their_own_precision(loop, dtype):
+    program = Rule(formulas.adam_with_amsgrad, 4, 6).program
+    text = source.update_source(program, [np.dtype(numpy_dtype(dtype))] * 5, loop)
+    kernel = cache._compile("kernel", cache._HEADER + text, None)
+    lines = kernel.inspect_llvm(kernel.signatures[0]).splitlines()
+    wanted, unwanted = ("double", "float") if dtype == "float64" else ("float", "double")
+    assert any("fdiv <" in line and f"x {wanted}>" in line for line in lines)
+    assert not any("fdiv <" in line and f"x {unwanted}>" in line for line in lines)
+
+
+CONVERSIONS = """
+    import numpy as np, ml_dtypes
+    from eagerflow.kernels.cpu.elementwise import run_fused
+    np.seterr(all="ignore")
+    for half in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
+        every = np.arange(2**16, dtype=np.uint16).view(half)
+        exact = every.astype(np.float32)
+        np.testing.assert_array_equal(run_fused(np.positive, (every,), exact.dtype), exact)
+        middles = exact[:-1] / 2 + exact[1:] / 2
+        around = [np.nextafter(middles, np.float32(end)) for end in (-np.inf, np.inf)]
+        values = np.concatenate([exact, middles, *around, [65519, 65520, 3.4e38, 1e-9]], dtype="f")
+        rounded = run_fused(np.positive, (values,), half)
+        np.testing.assert_array_equal(rounded.astype("f"), values.astype(half).astype("f"))
+    print("exact")
+"""
+
+
+@pytest.mark.parametrize(
+    "environment", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["native", "no F16C"]
+)
+def test_every_16_bit_value_converts_as_in_numpy(environment):
+    assert run_python(CONVERSIONS, **environment) == "exact"
+
+
+def test_merging_rows_sums_them_accurately():
+    rows = np.r_[np.zeros(2_000_000, int), np.arange(1000) << 20]
+    distinct, sums = updates._merge(rows, np.full((len(rows), 1), 0.1, "float32"), np.float32)
+    assert distinct.tolist() == (np.arange(1000) << 20).tolist()
+    np.testing.assert_allclose(sums[:, 0], [200_000.1] + [0.1] * 999, rtol=1e-6)

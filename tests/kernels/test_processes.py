@@ -1,0 +1,119 @@
+"""The kernels under forks, racing processes and a hostile disk."""
+
+import os
+
+import pytest
+
+from tests.helpers import output_of, run_python, start_python
+
+STEP = """
+    import eagerflow as tf
+    from eagerflow.kernels.cpu import cache
+
+    def step(size=10, optimizer=None):
+        w = tf.Variable(tf.ones([size]))
+        (optimizer or tf.optimizers.SGD(0.25)).apply([tf.ones([size])], [w])
+        return set(w.numpy().tolist())
+"""
+REPORT = f"""{STEP}
+    compile_kernel, kernels = cache.compile_kernel, []
+    cache.compile_kernel = lambda source: kernels.append(compile_kernel(source)) or kernels[-1]
+    result, [kernel] = step(), kernels
+    print(result, "loaded" if kernel.stats.cache_hits else "compiled")
+"""
+
+
+def test_the_second_process_loads_from_the_cache(tmp_path):
+    outputs = [run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert outputs == ["{0.75} compiled", "{0.75} loaded"]
+
+
+def test_processes_race_to_fill_a_cold_cache(tmp_path):
+    racers = [start_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(4)]
+    assert [output_of(racer).split()[0] for racer in racers] == ["{0.75}"] * 4
+    assert len(list(tmp_path.iterdir())) == 1
+    assert run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) == "{0.75} loaded"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*.nbc", lambda data: data[:2000] + bytes(500) + data[2500:]),
+        ("*.nbi", lambda data: data[:20]),
+        ("kernel.py", lambda data: b"raise SystemExit(1)"),
+        ("checksum", lambda data: b""),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(tmp_path, pattern, damage):
+    run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path)
+    [file] = tmp_path.rglob(pattern)
+    file.write_bytes(damage(file.read_bytes()))
+    outputs = [run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert outputs == ["{0.75} compiled", "{0.75} loaded"]
+
+
+def test_a_cache_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path / "file" / "cache") == "{0.75} compiled"
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_read_only_cache(tmp_path, is_filled):
+    if is_filled:
+        run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path)
+    # Permissions do not bind root, so an audit hook refuses each write.
+    refusing = """
+    import os, sys
+    def refuse(event, args):
+        writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.mkdir", "os.remove", "os.rmdir", "os.rename"):
+            raise PermissionError(13, "Read-only file system")
+    sys.addaudithook(refuse)
+    """
+    before = sorted(tmp_path.rglob("*"))
+    assert run_python(refusing + REPORT, EAGERFLOW_CACHE_DIR=tmp_path).startswith("{0.75}")
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_children_train_while_the_parent_does():
+    script = f"""{STEP}
+    import os, signal, threading
+    size = 1 << 21  # enough for the thread pool
+    shared, ones = tf.Variable(tf.zeros([size])), tf.ones([size])
+    optimizer, done = tf.optimizers.SGD(0.25, use_locking=True), threading.Event()
+    step(size)
+
+    def keep_training():
+        while not done.is_set():
+            optimizer.apply([ones], [shared])
+
+    thread = threading.Thread(target=keep_training)
+    thread.start()
+    codes = []
+    for _ in range(5):
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            shared.assign(ones)
+            optimizer.apply([ones], [shared])
+            results = [set(shared.numpy().tolist()), step(size, tf.optimizers.SGD(0.25, 0.5))]
+            os._exit(results != [{{0.75}}] * 2)
+        codes.append(os.waitpid(child, 0)[1])
+    done.set()
+    print(codes)
+    """
+    assert run_python(script) == "[0, 0, 0, 0, 0]"
+
+
+def test_threads_compile_and_run_at_once(tmp_path):
+    script = f"""{STEP}
+    from concurrent.futures import ThreadPoolExecutor
+    import atexit
+    atexit.register(lambda: print(step(1 << 21)))  # when no thread can be started any more
+    print(set.union(*ThreadPoolExecutor(4).map(step, [1 << 21] * 12)))
+    """
+    assert run_python(script, EAGERFLOW_CACHE_DIR=tmp_path).split() == ["{0.75}"] * 2
+
+
+def test_kernels_release_the_gil():
+    assert run_python(REPORT + "    print(kernel.targetoptions['nogil'])").endswith("True")

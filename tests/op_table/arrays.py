@@ -1,0 +1,127 @@
+import numpy as np
+
+from tests.op_table.rows import WITH_COMPLEX, ints, real, row
+
+
+def moving(name, function, reference, *inputs, **options):
+    row(name, function, reference, *inputs, **{"dtypes": WITH_COMPLEX, **options})
+
+
+moving("reshape", lambda tf, x: tf.reshape(x, [3, -1]), lambda x: x.reshape(3, 4), real(2, 3, 2))
+moving("reshape by tensor", None, np.reshape, real(2, 3), ints(6))
+moving("expand_dims", lambda tf, x: tf.expand_dims(x, -2), lambda x: x[:, None], real(2, 3))
+moving("squeeze", None, np.squeeze, real(1, 3, 1))
+moving("squeeze one", lambda tf, x: tf.squeeze(x, -1), lambda x: x[..., 0], real(1, 3, 1))
+moving("transpose", None, np.transpose, real(2, 3, 4))
+moving("transpose by perm", None, np.transpose, real(2, 3, 4), ints(1, 2, 0))
+moving("adjoint", lambda tf, x: tf.transpose(x, conjugate=True), lambda x: x.conj().T, real(2, 3))
+moving("broadcast_to", None, np.broadcast_to, real(3, 1), ints(2, 3, 4))
+moving("broadcast_to large", None, np.broadcast_to, real(3, 1), ints(2, 3, 1000))
+moving("fill", None, np.full, ints(2, 3), real())
+for axis in (0, -1):
+    moving(
+        f"concat {axis}",
+        lambda tf, x, y, axis=axis: tf.concat([x, y, x[:0] if axis == 0 else x], axis),
+        lambda x, y, axis=axis: np.concatenate([x, y, x[:0] if axis == 0 else x], axis),
+        real(2, 3),
+        real(2, 3),
+    )
+    moving(
+        f"stack {axis}",
+        lambda tf, x, y, axis=axis: tf.stack([x, y, x], axis),
+        lambda x, y, axis=axis: np.stack([x, y, x], axis),
+        real(2, 3),
+        real(2, 3),
+    )
+moving("unstack", lambda tf, x: tf.unstack(x, axis=1)[::2], lambda x: list(x.T[::2]), real(2, 3))
+moving("iteration", lambda tf, x: list(x), list, real(3))
+moving(
+    "list of tensors",
+    lambda tf, x, y: tf.convert_to_tensor([[x, 1.0], [y, x]]),
+    lambda x, y: np.array([[x, 1], [y, x]]),
+    real(),
+    real(),
+)
+for key in [1, -1, np.s_[1:], np.s_[::-2, 1], np.s_[..., None, 1:3], np.s_[2, 1, 0], np.s_[5:]]:
+    moving(f"slice {key}", lambda tf, x, key=key: x[key], lambda x, key=key: x[key], real(3, 2, 4))
+moving(
+    "slice by tensors", lambda tf, x, i: x[i, i:], lambda x, i: x[i, i:], real(3, 3), np.int32(1)
+)
+moving(
+    "mask", lambda tf, x, m: x[m], lambda x, m: x[m], real(2, 2, 3), [[True, False], [True, True]]
+)
+moving(
+    "boolean_mask on axis 1",
+    lambda tf, x, m: tf.boolean_mask(x, m, axis=1),
+    lambda x, m: x[:, m],
+    real(2, 3),
+    [True, False, True],
+)
+
+moving("gather", None, lambda x, i: x[i], real(4, 3), ints(2, 0, 2))
+moving("gather matrix", None, lambda x, i: x[i], real(4, 3), ints([2, 0], [1, 1]))
+moving("gather scalar", None, lambda x, i: x[i], real(4, 3), np.int64(3))
+moving("gather none", None, lambda x, i: x[i], real(4, 3), ints())
+moving(
+    "gather on axis 1",
+    lambda tf, x, i: tf.gather(x, i, axis=1),
+    lambda x, i: x[:, i],
+    real(2, 4, 3),
+    ints([3, 3], [0, 1]),
+)
+moving(
+    "gather in batches",
+    lambda tf, x, i: tf.gather(x, i, axis=2, batch_dims=1),
+    lambda x, i: np.stack([xb[:, ib] for xb, ib in zip(x, i, strict=True)]),
+    real(2, 3, 4, 2),
+    ints([3, 3, 1], [0, 2, 1]),
+)
+moving("gather_nd", None, lambda x, i: x[*i.T], real(3, 4, 2), ints([2, 0], [1, 3], [2, 0]))
+moving(
+    "gather_nd in batches",
+    lambda tf, x, i: tf.gather_nd(x, i, batch_dims=1),
+    lambda x, i: np.stack([xb[*ib.T] for xb, ib in zip(x, i, strict=True)]),
+    real(2, 3, 4),
+    ints([[2], [0], [2]], [[1], [1], [0]]),
+)
+moving(
+    "scatter_nd",
+    None,
+    lambda i, u, shape: np.eye(4)[i[:, 0]].T @ u,
+    ints([3], [0], [3]),
+    real(3, 2),
+    ints(4, 2),
+)
+moving("where", None, np.where, [[True], [False]], real(2, 3), real(3))
+row("where true", None, np.argwhere, [[True, False], [True, True]], dtypes=["bool"])
+row("one_hot", lambda tf, i: tf.one_hot(i, 3), lambda i: i[:, None] == range(3), ints(2, -1, 0, 7))
+row(
+    "one_hot with values",
+    lambda tf, i, on, off: tf.one_hot(i, 3, on, off, axis=0),
+    lambda i, on, off: np.where(i == np.arange(3)[:, None], on, off),
+    ints(2, -1),
+    real(),
+    real(),
+    unlike_tensorflow="it has no gradient for the values",
+)
+row("unique", None, lambda x: [ints(5, 2, 7), ints(0, 1, 0, 2, 1)], ints(5, 2, 5, 7, 2))
+
+for name, function, expected in [
+    ("zeros", lambda tf: tf.zeros([2, 3]), np.zeros((2, 3))),
+    ("ones", lambda tf: tf.ones([2], tf.int64), np.ones(2)),
+    ("constant filled", lambda tf: tf.constant(2.5, shape=[2]), [2.5, 2.5]),
+    ("constant reshaped", lambda tf: tf.constant([1, 2], shape=[2, 1]), [[1], [2]]),
+    ("range", lambda tf: tf.range(3), [0, 1, 2]),
+    ("range of floats", lambda tf: tf.range(2, 0.9, -0.5), [2, 1.5, 1]),
+    ("eye", lambda tf: tf.eye(2, 3, [2]), [np.eye(2, 3)] * 2),
+]:
+    row(name, function, lambda expected=expected: np.array(expected), dtypes=["float32"])
+for name in ("zeros_like", "ones_like", "shape", "size"):
+    row(
+        name,
+        None,
+        lambda x, name=name: np.array(getattr(np, name)(x)),
+        real(2, 3),
+        has_gradient=False,
+    )
+row("rank", None, np.ndim, real(2, 3), has_gradient=False)

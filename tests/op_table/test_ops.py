@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+import eagerflow as tf
+from eagerflow.core.op import OPS
+from tests.helpers import TOLERANCE, assert_close, listening, wide
+from tests.op_table import CASES, ROWS, derivatives
+from tests.op_table.rows import arrays_of
+
+DOUBLE = [(name, dtype) for name, dtype in CASES if dtype in ("float64", "complex128")]
+
+
+def is_inexact(array):
+    return array.dtype.kind in "fcV"  # V is bfloat16
+
+
+def strided(array):
+    """The same values as a view that is contiguous in no axis."""
+    if not array.ndim:
+        return tf.constant(array)
+    padded = np.stack([array.T, array.T], -1)
+    return tf.transpose(tf.constant(padded)[..., 1])
+
+
+def of_floats(row, arrays):
+    """The row's function of its float inputs alone, and those."""
+
+    def function(*floats):
+        remaining = iter(floats)
+        tensors = [next(remaining) if is_inexact(x) else tf.constant(x) for x in arrays]
+        outputs = tf.nest.flatten(row.function(tf, *tensors))
+        return [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex]
+
+    return function, [x for x in arrays if is_inexact(x)]
+
+
+def gradients_of(row, arrays):
+    function, floats = of_floats(row, arrays)
+    tensors = [tf.constant(x) for x in floats]
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        outputs = function(*tensors)
+    weights = [tf.cast(np.cos(np.arange(tf.size(y))).reshape(y.shape), y.dtype) for y in outputs]
+    return tensors, tape.gradient(outputs, tensors, weights)
+
+
+@pytest.mark.parametrize("as_tensor", [tf.constant, strided])
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_value(name, dtype, as_tensor):
+    row = ROWS[name]
+    arrays = arrays_of(row, dtype)
+    actual = tf.nest.flatten(row.function(tf, *map(as_tensor, arrays)))
+    with np.errstate(all="ignore"):
+        expected = row.reference(*[wide(x) if is_inexact(x) else x for x in arrays])
+    for result, reference in zip(actual, tf.nest.flatten(expected), strict=True):
+        assert_close(result, reference, TOLERANCE.get(dtype, 1e-10))
+        if result.dtype.is_floating and any(map(is_inexact, arrays)) and "cast" not in name:
+            assert result.dtype == tf.as_dtype(dtype).real_dtype
+
+
+@pytest.mark.parametrize(("name", "dtype"), [c for c in DOUBLE if ROWS[c[0]].has_gradient])
+def test_first_and_second_derivatives(name, dtype):
+    function, floats = of_floats(ROWS[name], arrays_of(ROWS[name], dtype))
+    if floats:
+        derivatives.check(function, floats, 2, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [c for c in CASES if c not in DOUBLE and ROWS[c[0]].has_gradient]
+)
+def test_gradients_in_lower_precision(name, dtype):
+    arrays = arrays_of(ROWS[name], dtype)
+    tensors, gradients = gradients_of(ROWS[name], arrays)
+    _, exact = gradients_of(ROWS[name], [wide(x) if is_inexact(x) else x for x in arrays])
+    for tensor, gradient, expected in zip(tensors, gradients, exact, strict=True):
+        assert gradient.dtype == tensor.dtype
+        scale = np.abs(wide(expected)).max(initial=1)
+        assert_close(wide(gradient) / scale, wide(expected) / scale, 3 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [c for c in DOUBLE if ROWS[c[0]].has_gradient is False])
+def test_no_gradient(name, dtype):
+    tensors, gradients = gradients_of(ROWS[name], arrays_of(ROWS[name], dtype))
+    assert gradients == [None] * len(tensors)
+
+
+def test_every_op_has_a_row():
+    with listening() as heard:
+        for row in ROWS.values():
+            gradients_of(row, arrays_of(row, row.dtypes[-1]))
+    # The apply ops have a table of their own, in tests/variables/apply_table.py.
+    assert {name for name in OPS if "Apply" not in name} - set(heard.names) == set()

@@ -1,0 +1,11 @@
+import os
+import warnings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    import tensorflow
+
+    tensorflow.keras.optimizers.SGD()
