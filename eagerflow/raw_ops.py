@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from eagerflow import dtypes, errors
@@ -13,13 +13,13 @@ from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.variables import resource_ops
-from eagerflow.variables.apply_ops import ApplyOp, all_apply_ops, as_handle
+from eagerflow.variables.apply_ops import all_apply_ops, as_handle
 
 _APPLY_OPS = {op.__name__: op for op in all_apply_ops()}
 globals().update(_APPLY_OPS)
 if TYPE_CHECKING:
 
-    def __getattr__(name: str) -> ApplyOp: ...
+    def __getattr__(name: str) -> Callable[..., Any]: ...
 
 
 __all__ = [

@@ -10,11 +10,17 @@ import numpy as np
 from eagerflow.kernels import Array
 
 Shape = tuple[int, ...]
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
     """Raises unless every index is in `[0, limit)`. NumPy would wrap a negative one."""
-    if indices.size and (indices.min() < 0 or int(indices.max()) >= limit):
+    if not indices.size:
+        return
+    # Seen as unsigned, a negative index is huge, so one pass finds both faults.
+    unsigned = indices.view(_UNSIGNED[indices.itemsize])
+    sign_bit = 1 << (8 * indices.itemsize - (indices.dtype.kind == "i"))
+    if unsigned.item(unsigned.argmax()) >= min(limit, sign_bit):
         position = np.argwhere((indices < 0) | (indices >= limit))[0].tolist()
         value = indices[tuple(position)]
         raise IndexError(f"{what}{position or ''} = {value} is not in [0, {limit})")

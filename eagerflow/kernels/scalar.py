@@ -99,6 +99,18 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[str | float, ...]
 
+    def with_powers_as_roots(self) -> tuple[list[str | float], Program]:
+        """The uniform exponents of elements, and the program for when all of them are 1/2."""
+        varying = {f"x{i}" for i in range(self.num_elements)}
+        varying.update(step.name for step in self.steps if not step.uniform)
+        exponents, steps = [], []
+        for step in self.steps:
+            if step.function == "power" and not step.uniform and step.args[1] not in varying:
+                exponents.append(step.args[1])
+                step = step._replace(function="sqrt", args=step.args[:1])
+            steps.append(step)
+        return exponents, self._replace(steps=tuple(steps))
+
 
 def trace(formula: Callable[..., Any], num_elements: int, num_uniforms: int = 0) -> Program:
     """Runs `formula(*elements, *uniforms)` on symbols. Equal subexpressions become one step."""

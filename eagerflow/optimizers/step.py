@@ -9,6 +9,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros
 from eagerflow.array.selecting import where
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.resource import Resource
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.rule import Loop
@@ -17,7 +18,7 @@ from eagerflow.math.clipping import squared_norm
 from eagerflow.math.exponentials import sqrt
 from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, Settings, fuse
 from eagerflow.optimizers.gradients import Gradient
-from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars
+from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars, require_floats
 from eagerflow.variables.variable import Variable
 
 if TYPE_CHECKING:
@@ -49,11 +50,15 @@ class Step:
             )
         self._slots = slots = optimizer._built_slots()
         self._rules: list[Fused] = []
-        updates = []
+        self._resources: list[Resource] = []
+        op_name, device, updates = optimizer._op_name(), variables[0]._handle._kind.device, []
 
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
             states = slots.resources(variable, fused.slots, optimizer.initial_slot_values)
-            updates.append(Update(fused.rule, loop, states, grad_dtype))
+            updates.append(
+                Update(fused.rule, loop, require_floats(op_name, device, states, grad_dtype))
+            )
+            self._resources += states
             self._rules.append(fused)
 
         for grad, variable in zip(grads, variables, strict=True):
@@ -73,7 +78,8 @@ class Step:
         }
         for variable in self._idle:
             add(variable, fuse(Settings(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
-        self._plan = UpdatePlan(optimizer._op_name(), updates, optimizer._calls._handle._array)
+        self._resources.append(optimizer._calls._handle._array)
+        self._plan = UpdatePlan(op_name, device, updates)
 
     def run(
         self, optimizer: Optimizer, grads: list[Gradient], loss_scale: Value, proceed: Tensor | None
@@ -111,7 +117,7 @@ class Step:
                 operands += scalars, grad.values, grad.indices
         if proceed is not None:
             operands.append(proceed)
-        self._plan.run(operands, optimizer.use_locking)
+        self._plan.run(self._resources, tuple(operands), optimizer.use_locking)
 
         optimizer._after_update(proceed)
         for variable in self._constrained:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,17 @@ from eagerflow.core.conversion import as_indices, as_tensor
 from eagerflow.core.recording import threads
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import numpy_dtype
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars
+from eagerflow.variables.updates import (
+    PACK_SCALARS,
+    Update,
+    UpdatePlan,
+    pack_scalars,
+    require_floats,
+)
 from eagerflow.variables.variable import Variable
 
 _WITH_SPARSE: dict[str, Callable[..., Any]] = {
@@ -63,101 +69,125 @@ def as_handle(value: Any, what: str) -> Tensor:
     return handle
 
 
-@cache
-def _rule(formula: Callable[..., Any], *flags: bool) -> Rule:
-    names = parameters_of(formula)
-    chosen = partial(formula, **dict(zip(names.flags, flags, strict=True)))
-    return Rule(chosen, len(names.states), len(names.scalars))
+# Each op gets a real signature: Python binds keywords much faster than our own code could.
+_FUNCTION = """\
+def {name}(*, {states}, {scalars}, {sparse}, use_locking=False, {defaults} name=None):
+    "Updates `var` and its slots in place, in one pass: see `kernels.formulas.{formula}`."
+    run(({states},), [{scalars}], ({flags}), use_locking, {sparse})
+    return {result}
+"""
 
 
-class ApplyOp:
-    """Updates a variable and its slots in place, in one pass. Takes keyword arguments only."""
+class _ApplyOp:
+    """Checks the arguments of one raw op, and runs it."""
 
     def __init__(self, kind: str, sparse: bool, on_handles: bool) -> None:
-        self.__name__ = f"{'Resource' * on_handles}{'Sparse' * sparse}Apply{kind}"
+        self.name = f"{'Resource' * on_handles}{'Sparse' * sparse}Apply{kind}"
         self._formula = FORMULAS[kind]
-        self._names = names = parameters_of(self._formula)
+        self._names = parameters_of(self._formula)
         self._sparse, self._on_handles = sparse, on_handles
         self._checks_signs = kind == "ProximalAdagrad" or (sparse and kind.startswith("Ftrl"))
         self._grad = "delta" if kind.endswith("GradientDescent") and not sparse else "grad"
-        self._required = (*names.states, *names.scalars, self._grad, *["indices"] * sparse)
-        self._defaults = {"use_locking": False, **names.defaults, "name": None}
-        self._keywords = {*self._required, *self._defaults}
+        self._positions = tuple(range(len(self._names.scalars)))
+        self._plans: dict[Any, UpdatePlan] = {}
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-        optional = [keyword(name, default=value) for name, value in self._defaults.items()]
-        return inspect.Signature([*map(keyword, self._required), *optional])
+    def function(self) -> Callable[..., Any]:
+        names = self._names
+        source = _FUNCTION.format(
+            name=self.name,
+            states=", ".join(names.states),
+            scalars=", ".join(names.scalars),
+            sparse="grad, indices" if self._sparse else self._grad,
+            defaults="".join(f"{flag}={names.defaults[flag]}, " for flag in names.flags),
+            flags="".join(f"bool({flag}), " for flag in names.flags),
+            formula=self._formula.__name__,
+            result=None if self._on_handles else "var",
+        )
+        namespace: dict[str, Any] = {"run": self.run, "__name__": "eagerflow.raw_ops"}
+        exec(source, namespace)
+        return namespace[self.name]
 
-    def __call__(self, **given: Any) -> Any:
-        arguments = self._defaults | given
-        if arguments.keys() != self._keywords:
-            try:
-                self.__signature__.bind(**given)
-            except TypeError as error:
-                raise TypeError(f"{self.__name__}: {error}") from None
-        states = [self._state(name, arguments[name]) for name in self._names.states]
-        dtype = states[0].dtype
+    def run(
+        self,
+        states: tuple[Any, ...],
+        scalars: list[Value],
+        flags: tuple[bool, ...],
+        use_locking: bool,
+        grad: Value,
+        indices: Value = None,
+    ) -> None:
+        resources = []
         for state in states:
-            if state.dtype is not dtype or not dtype.is_floating:
-                described = ", ".join(state.describe() for state in states)
-                raise InvalidArgumentError(
-                    f"{self.__name__}({described}): all need one real float dtype."
-                )
-        operands = [
-            self._scalars(arguments, dtype),
-            self._operand(self._grad, arguments[self._grad], dtype),
-        ]
-        if self._sparse:
-            operands.append(as_indices(arguments["indices"]))
-        rule = _rule(self._formula, *[bool(arguments[flag]) for flag in self._names.flags])
-        update = Update(rule, Loop.ROWS if self._sparse else Loop.DENSE, states, dtype)
-        UpdatePlan(self.__name__, [update]).run(operands, bool(arguments["use_locking"]))
-        return None if self._on_handles else arguments["var"]
+            is_ready = self._on_handles and type(state) is Tensor and type(state._array) is Resource
+            resources.append(state._array if is_ready else self._resource(state))
+        dtype, device = resources[0].dtype, resources[0].device
+        for resource in resources:
+            if resource.dtype is not dtype or resource.device is not device:
+                described = ", ".join(each.describe() for each in resources)
+                raise InvalidArgumentError(f"{self.name}({described}): dtypes or devices differ.")
+        key = dtype.name, device, flags
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(resources, flags))
 
-    def _state(self, name: str, value: Any) -> Resource:
-        if not self._on_handles and not isinstance(value, Variable):
-            raise TypeError(f"{self.__name__}: {name} must be a Variable, not {value!r:.80}.")
-        return (value if is_handle(value) else as_handle(value, f"{self.__name__}: {name}"))._array
+        if type(grad) is not Tensor or grad._kind.dtype is not dtype:
+            grad = self._operand(self._grad, grad, dtype)
+        packed = self._pack(scalars, dtype)
+        if self._checks_signs:
+            self._check_signs(packed._escape().tolist(), zero_rate_is_fine=any(flags))
+        operands = (packed, grad, as_indices(indices)) if self._sparse else (packed, grad)
+        plan.run(resources, operands, use_locking)
+
+    def _resource(self, state: Any) -> Resource:
+        if not self._on_handles and not isinstance(state, Variable):
+            raise TypeError(f"{self.name} takes variables, not {state!r:.80}.")
+        return as_handle(state, f"{self.name}: each of {self._names.states}")._array
+
+    def _plan(self, resources: list[Resource], flags: tuple[bool, ...]) -> UpdatePlan:
+        names, device = self._names, resources[0].device
+        types = require_floats(self.name, device, resources, resources[0].dtype)
+        formula = partial(self._formula, **dict(zip(names.flags, flags, strict=True)))
+        rule = Rule(formula, len(names.states), len(names.scalars))
+        loop = Loop.ROWS if self._sparse else Loop.DENSE
+        return UpdatePlan(self.name, device, [Update(rule, loop, types)])
 
     def _operand(self, name: str, value: Value, dtype: dtypes.DType) -> Tensor:
         tensor = as_tensor(value, dtype)
         if tensor._kind.dtype is not dtype:
             raise InvalidArgumentError(
-                f"{self.__name__}: {name} must be {dtype.name}, not {tensor._describe()}."
+                f"{self.name}: {name} must be {dtype.name}, not {tensor._describe()}."
             )
         return tensor
 
-    def _scalars(self, arguments: dict[str, Any], dtype: dtypes.DType) -> Tensor:
-        names = self._names.scalars
-        # As in TensorFlow, a Python number is first rounded to the variable's dtype.
-        numbers = [arguments[name] if type(arguments[name]) is float else 0.0 for name in names]
-        values = threads.state.quietly(np.array, numbers, dtypes.numpy_dtype(dtype)).tolist()
-        for position, name in enumerate(names):
-            wanted = dtypes.int64 if name == "global_step" else dtype
-            if type(arguments[name]) is not float or wanted is not dtype:
-                values[position] = tensor = self._operand(name, arguments[name], wanted)
-                if tensor._array.ndim:
+    def _pack(self, values: list[Value], dtype: dtypes.DType) -> Tensor:
+        numbers = []
+        for position, name in enumerate(self._names.scalars):
+            value, wanted = values[position], dtypes.int64 if name == "global_step" else dtype
+            if type(value) is float and wanted is dtype:
+                numbers.append(position)
+            elif type(value) is not Tensor or value._kind.dtype is not wanted or value._array.ndim:
+                values[position] = value = self._operand(name, value, wanted)
+                if value._array.ndim:
                     raise InvalidArgumentError(
-                        f"{self.__name__}: {name} must be a scalar, not {tensor._describe()}."
+                        f"{self.name}: {name} must be a scalar, not {value._describe()}."
                     )
-        if self._checks_signs:
-            for name, value in zip(names, values, strict=True):
-                zero_rate_is_fine = name == "lr" and arguments.get("multiply_linear_by_lr")
-                holds, word = _SIGNS["l1" if zero_rate_is_fine else name]
-                if not holds(float(value), 0):
-                    raise InvalidArgumentError(f"{self.__name__}: {name} = {value} is not {word}.")
+        if not numbers:
+            return PACK_SCALARS.run(tuple(values), (self._positions, self._positions))
+        # As in TensorFlow, a Python number is first rounded to the variable's dtype.
+        rounded = threads.state.quietly(np.array, [values[i] for i in numbers], numpy_dtype(dtype))
+        for position, number in zip(numbers, rounded.tolist(), strict=True):
+            values[position] = number
         return pack_scalars(values)
 
-    def __repr__(self) -> str:
-        return f"<raw op {self.__name__}{self.__signature__}>"
+    def _check_signs(self, values: list[float], zero_rate_is_fine: bool) -> None:
+        for name, value in zip(self._names.scalars, values, strict=True):
+            holds, word = _SIGNS["l1" if name == "lr" and zero_rate_is_fine else name]
+            if not holds(value, 0):
+                raise InvalidArgumentError(f"{self.name}: {name} = {value} is not {word}.")
 
 
-def all_apply_ops() -> Iterator[ApplyOp]:
+def all_apply_ops() -> Iterator[Callable[..., Any]]:
     """Every form that TensorFlow lists."""
     for kind in FORMULAS:
         for sparse in (False, True) if kind in _WITH_SPARSE else (False,):
-            yield ApplyOp(kind, sparse, on_handles=True)
+            yield _ApplyOp(kind, sparse, on_handles=True).function()
             if kind not in _ONLY_ON_HANDLES:
-                yield ApplyOp(kind, sparse, on_handles=False)
+                yield _ApplyOp(kind, sparse, on_handles=False).function()

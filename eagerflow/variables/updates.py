@@ -9,6 +9,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.devices import Device
 from eagerflow.core.op import OPS, Op
 from eagerflow.core.resource import Resource, write
 from eagerflow.core.tensor import Tensor, Value, from_host
@@ -19,13 +20,13 @@ from eagerflow.variables.variable import Variable
 
 
 def _pack(*args: Any) -> Array:
-    packed = np.array(args[-2], np.float64)
+    numbers = [*args[-2]]
     for position, value in zip(args[-1], args):  # noqa: B905 - the attrs follow the operands
         array = value.read() if type(value) is Resource else value
-        if array.ndim or array.dtype.kind == "c":
+        if array.ndim or type(number := array.item()) is complex:
             raise ValueError("a hyperparameter must be a real scalar")
-        packed[position] = array
-    return packed
+        numbers[position] = number
+    return np.array(numbers, np.float64)
 
 
 PACK_SCALARS = Op("PackScalars", _pack, ())
@@ -49,88 +50,87 @@ class Update(NamedTuple):
 
     rule: Rule
     loop: Loop
-    states: Sequence[Resource]  # the variable, then its slots
-    grad_dtype: dtypes.DType
+    dtypes: tuple[dtypes.DType, ...]  # of the variable, its slots, and the gradient
+
+
+def require_floats(
+    op_name: str, device: Device, states: Sequence[Resource], grad_dtype: dtypes.DType
+) -> tuple[dtypes.DType, ...]:
+    """`Update.dtypes` for a variable and its slots, if a kernel can take them."""
+    types = (*[state.dtype for state in states], grad_dtype)
+    if not dtypes.FLOAT.issuperset(types) or any(state.device is not device for state in states):
+        raise errors.InvalidArgumentError(
+            f"{op_name}({', '.join(state.describe() for state in states)}, gradient "
+            f"{grad_dtype.name}): all must be real floats on {device.short_name}."
+        )
+    return types
 
 
 class UpdatePlan:
-    """Updates that happen together or not at all. What is the same in each step is settled here.
+    """Updates that happen together or not at all, compiled for one device."""
 
-    `counter` is an integer resource that goes up with each run.
-    """
-
-    def __init__(
-        self, op_name: str, updates: Sequence[Update], counter: Resource | None = None
-    ) -> None:
+    def __init__(self, op_name: str, device: Device, updates: Sequence[Update]) -> None:
         self.op = OPS.get(op_name) or Op(op_name, _kernel, ())
-        self.updates = updates
-        self.counter = counter
-        self.device = updates[0].states[0].device
-        self.resources: list[Resource] = []
+        self.device = device
         self._parts = []
-        for rule, loop, states, grad_dtype in updates:
-            types = [*[state.dtype for state in states], grad_dtype]
-            devices = {self.device, *[state.device for state in states]}
-            if not dtypes.FLOAT.issuperset(types) or len(devices) > 1:
-                raise errors.InvalidArgumentError(
-                    f"{op_name}({', '.join(state.describe() for state in states)}, gradient "
-                    f"{grad_dtype.name}): all must be real floats on {self.device.short_name}."
-                )
-            prepare = self.device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
-            span = slice(len(self.resources), len(self.resources) + len(states))
+        self._num_states = 0
+        for rule, loop, types in updates:
+            prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
+            span = slice(self._num_states, self._num_states + len(types) - 1)
             self._parts.append((prepare, span, loop is not Loop.DENSE))
-            self.resources += states
-        self.resources += [counter] if counter else []
+            self._num_states = span.stop
 
-    def run(self, operands: Sequence[Tensor], use_locking: bool) -> None:
-        """Takes for each update its scalars, its gradient and, if that is sparse, its indices.
+    def run(self, resources: list[Resource], operands: tuple[Tensor, ...], locks: bool) -> None:
+        """Runs the updates in order, as one op.
 
-        A last operand, if there is one more, is added to the counter in place of 1.
+        Args:
+            resources: Each update's variable and slots. One more at the end counts the runs.
+            operands: Each update's scalars, its gradient and, if that is sparse, its indices.
+                One more at the end is added to the count in place of 1.
+            locks: TensorFlow's `use_locking`.
         """
         if operands[1]._kind.device is not self.device:
             raise errors.InvalidArgumentError(
                 f"{self.op.name}: the gradient {operands[1]._describe()} is on "
-                f"{operands[1]._kind.device.short_name}, but {self.resources[0].describe()} is on "
+                f"{operands[1]._kind.device.short_name}, but {resources[0].describe()} is on "
                 f"{self.device.short_name}."
             )
-        self.op.run(tuple(operands), (self, use_locking))
+        self.op.run(operands, (self, resources, locks))
 
-    def _change(self, buffers: list[Array], operands: tuple[Array, ...]) -> None:
+    def _change(self, buffers: list[Array], resources: list[Resource], operands: Any) -> None:
         position, writes = 0, []
         for prepare, span, is_sparse in self._parts:
-            states, grad, indices = buffers[span], operands[position + 1], None
-            shape = grad.shape
-            if is_sparse:
-                indices, shape = operands[position + 2], states[0].shape
-                self._check_rows(span, shape, grad, indices)
+            states, grad = buffers[span], operands[position + 1]
+            indices = operands[position + 2] if is_sparse else None
+            shape = states[0].shape if is_sparse else grad.shape
+            fault = _fault_in_rows(shape, grad, indices) if is_sparse else ""
             for state in states:
-                if state.shape != shape:
-                    raise self._misfit(span, grad, "the shapes differ")
+                if fault or state.shape != shape:
+                    raise errors.InvalidArgumentError(
+                        f"{self.op.name}({', '.join(each.describe() for each in resources[span])}, "
+                        f"gradient {grad.dtype}{list(grad.shape)}): {fault or 'shapes differ'}."
+                    )
             writes.append(prepare(operands[position], states, grad, indices))
             position += 2 + is_sparse
         for run in writes:
             run()
-        if self.counter is not None:
+        if len(buffers) > self._num_states:
             count = buffers[-1]
             count[()] = count[()] + (operands[position] if position < len(operands) else 1)
 
-    def _check_rows(self, span: slice, shape: tuple[int, ...], grad: Array, indices: Array) -> None:
-        if not shape or indices.ndim != 1 or indices.dtype.kind not in "iu":
-            raise self._misfit(span, grad, "a sparse update needs rows, and a vector of integers")
-        if grad.shape != (len(indices), *shape[1:]):
-            raise self._misfit(span, grad, f"the gradient is not {len(indices)} of these rows")
-        try:
-            check_indices(indices, shape[0])
-        except IndexError as error:
-            raise self._misfit(span, grad, str(error)) from None
 
-    def _misfit(self, span: slice, grad: Array, reason: str) -> errors.OpError:
-        states = ", ".join(state.describe() for state in self.resources[span])
-        return errors.InvalidArgumentError(
-            f"{self.op.name}({states}, gradient {grad.dtype}{list(grad.shape)}): {reason}."
-        )
+def _fault_in_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> str:
+    if not shape or indices.ndim != 1 or indices.dtype.kind not in "iu":
+        return "a sparse update needs a variable with rows, and a vector of integer indices"
+    if grad.shape != (len(indices), *shape[1:]):
+        return f"the gradient is not {len(indices)} rows of the variable"
+    try:
+        check_indices(indices, shape[0])
+    except IndexError as error:
+        return str(error)
+    return ""
 
 
 def _kernel(*args: Any) -> None:
-    plan = args[-2]
-    write(plan.resources, args[-1], plan._change, args[:-2])
+    plan, resources, locks = args[-3:]
+    write(resources, locks, plan._change, resources, args[:-3])

@@ -19,8 +19,7 @@ def test_each_function_agrees_with_numpy(name):
     with np.errstate(all="ignore"):
         expected = function(*operands).astype(float)
     actual = elementwise.run_fused(function, tuple(operands), np.dtype(float))
-    ordinary = ~((operands[0] == -np.inf) & (name == "power"))  # a power of 0.5 is a square root
-    np.testing.assert_allclose(actual[ordinary], expected[ordinary], rtol=1e-15)
+    np.testing.assert_allclose(actual, expected, rtol=1e-15)
 
 
 def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():
@@ -49,9 +48,10 @@ def test_what_a_formula_cannot_do_is_explained(formula, message):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("loop", [Loop.DENSE, Loop.ROWS, Loop.ALL_ROWS])
-def test_loops_vectorise_in_their_own_precision(loop, dtype):
-    program = Rule(formulas.adam_with_amsgrad, 4, 6).program
-    text = source.update_source(program, [np.dtype(numpy_dtype(dtype))] * 5, loop)
+@pytest.mark.parametrize("rule", [(formulas.adam_with_amsgrad, 4, 6), (formulas.ftrl, 3, 4)])
+def test_loops_vectorise_in_their_own_precision(rule, loop, dtype):
+    program = Rule(*rule).program
+    text = source.update_source(program, [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1), loop)
     kernel = cache._compile("kernel", cache._HEADER + text, None)
     lines = kernel.inspect_llvm(kernel.signatures[0]).splitlines()
     wanted, unwanted = ("double", "float") if dtype == "float64" else ("float", "double")

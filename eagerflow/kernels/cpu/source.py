@@ -48,8 +48,7 @@ VECTORISED = {
 }
 _FUNCTIONS = {
     **VECTORISED,
-    # A uniform exponent moves the test out of the loop, and leaves a loop that vectorises.
-    "power": "np.sqrt({0}) if {1} == 0.5 else np.power({0}, {1})",
+    "power": "np.power({0}, {1})",
     "remainder": "np.remainder({0}, {1})",
     "hypot": "np.hypot({0}, {1})",
     "arctan2": "np.arctan2({0}, {1})",
@@ -63,35 +62,29 @@ _HALVES = ("float16", "bfloat16")  # Numba has neither: they travel as uint16
 NO_SCALARS = np.empty(0)
 
 _DENSE = """\
-def kernel(scalars, {arrays}):
-    {prologue}
-    for i in range(len(a0)):
-        {body}
+for i in range(len(a0)):
+    {body}
 """
 _ROWS = """\
-def kernel(scalars, rows, {arrays}):
-    {prologue}
-    for k in range(len(rows)):
-        # Fresh rows are scattered over memory, where the hardware cannot foresee them.
-        ahead = np.uint64(rows[min(k + 8, len(rows) - 1)])
-        for j in range(0, min(a0.shape[1], 128), 16):
-            {prefetch}
-        row = np.uint64(rows[k])
-        for j in range(a0.shape[1]):
-            {body}
+for k in range(len(rows)):
+    # Fresh rows are scattered over memory, where the hardware cannot foresee them.
+    ahead = np.uint64(rows[min(k + 8, len(rows) - 1)])
+    for j in range(0, min(a0.shape[1], 128), 16):
+        {prefetch}
+    row = np.uint64(rows[k])
+    for j in range(a0.shape[1]):
+        {body}
 """
 _ALL_ROWS = """\
-def kernel(scalars, first_row, rows, {arrays}):
-    {prologue}
-    k = np.searchsorted(rows, first_row)
-    for row in range(len(a0)):
-        if k < len(rows) and rows[k] == first_row + row:
-            for j in range(a0.shape[1]):
-                {body}
-            k += 1
-        else:
-            for j in range(a0.shape[1]):
-                {body_without_gradient}
+k = np.searchsorted(rows, first_row)
+for row in range(len(a0)):
+    if k < len(rows) and rows[k] == first_row + row:
+        for j in range(a0.shape[1]):
+            {body}
+        k += 1
+    else:
+        for j in range(a0.shape[1]):
+            {body_without_gradient}
 """
 
 
@@ -148,23 +141,26 @@ class _Writer:
                 lines.append(self.store(array, index, result))
         return lines
 
-    def module(
-        self, template: str, leading: list[str], rank: int, outputs: range, **blocks: list[str]
-    ) -> str:
-        types = [array_type("float64", 1), *leading] + [
-            array_type(dtype, rank, writeable=array in outputs)
-            for array, dtype in enumerate(self.dtypes)
-        ]
-        blocks["prologue"] = self.prologue()
-        lines = [f"SIGNATURE = types.void({', '.join(types)})"]
-        for line in template.splitlines():
-            if (name := line.strip(" {}")) in blocks:
-                lines += [line[: line.index("{")] + statement for statement in blocks[name]]
-            else:
-                lines.append(
-                    line.format(arrays=", ".join(f"a{i}" for i in range(len(self.dtypes))))
-                )
+    def module(self, leading: dict[str, str], rank: int, outputs: range, loop: list[str]) -> str:
+        """The whole source. `leading` has the types of the arguments before the arrays."""
+        arguments = {"scalars": array_type("float64", 1), **leading}
+        for array, dtype in enumerate(self.dtypes):
+            arguments[f"a{array}"] = array_type(dtype, rank, writeable=array in outputs)
+        lines = [f"SIGNATURE = types.void({', '.join(arguments.values())})"]
+        lines += [f"def kernel({', '.join(arguments)}):", *_indented([*self.prologue(), *loop])]
         return "\n".join(lines) + "\n"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def _filled(template: str, **blocks: list[str]) -> list[str]:
+    lines = []
+    for line in template.splitlines():
+        indent, _, name = line.removesuffix("}").partition("{")
+        lines += [indent + statement for statement in blocks[name]] if name else [line]
+    return lines
 
 
 def array_type(dtype: str, rank: int, writeable: bool = False) -> str:
@@ -181,20 +177,31 @@ def as_numba_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
 def elementwise_source(program: Program, dtypes: Sequence[np.dtype]) -> str:
     """A loop over flat arrays: the program's elements, then one for each result."""
     writer, inputs = _Writer(program, dtypes), program.num_elements
-    body = writer.body(["i"] * inputs, inputs, "i")
-    return writer.module(_DENSE, [], 1, range(inputs, len(dtypes)), body=body)
+    loop = _filled(_DENSE, body=writer.body(["i"] * inputs, inputs, "i"))
+    return writer.module({}, 1, range(inputs, len(dtypes)), loop)
+
+
+def _update_loop(writer: _Writer, loop: Loop) -> list[str]:
+    states = range(len(writer.dtypes) - 1)
+    if loop is Loop.DENSE:
+        return _filled(_DENSE, body=writer.body(["i"] * len(writer.dtypes), 0, "i"))
+    at_row = ["row, j" for _ in states]
+    body = writer.body([*at_row, "k, j"], 0, "row, j")
+    if loop is Loop.ALL_ROWS:
+        idle = writer.body([*at_row, None], 0, "row, j")
+        return _filled(_ALL_ROWS, body=body, body_without_gradient=idle)
+    return _filled(_ROWS, body=body, prefetch=[f"prefetch(a{array}, ahead, j)" for array in states])
 
 
 def update_source(program: Program, dtypes: Sequence[np.dtype], loop: Loop) -> str:
     """A loop that changes the states in place. The arrays are the states, then the gradient."""
-    writer, states = _Writer(program, dtypes), range(len(dtypes) - 1)
-    if loop is Loop.DENSE:
-        return writer.module(_DENSE, [], 1, states, body=writer.body(["i"] * len(dtypes), 0, "i"))
-    at_row = ["row, j" for _ in states]
-    body, rows = writer.body([*at_row, "k, j"], 0, "row, j"), array_type("int64", 1)
-    if loop is Loop.ALL_ROWS:
-        idle = writer.body([*at_row, None], 0, "row, j")
-        leading = ["types.int64", rows]
-        return writer.module(_ALL_ROWS, leading, 2, states, body=body, body_without_gradient=idle)
-    prefetch = [f"prefetch(a{array}, ahead, j)" for array in states]
-    return writer.module(_ROWS, [rows], 2, states, body=body, prefetch=prefetch)
+    writer = _Writer(program, dtypes)
+    lines = _update_loop(writer, loop)
+    exponents, with_roots = program.with_powers_as_roots()
+    if exponents:  # Ftrl's is nearly always 1/2, and a root vectorises where a power does not
+        condition = " and ".join(f"{exponent} == 0.5" for exponent in exponents)
+        fast = _update_loop(_Writer(with_roots, dtypes), loop)
+        lines = [f"if {condition}:", *_indented(fast), "else:", *_indented(lines)]
+    leading = {"first_row": "types.int64"} if loop is Loop.ALL_ROWS else {}
+    leading |= {"rows": array_type("int64", 1)} if loop is not Loop.DENSE else {}
+    return writer.module(leading, 1 if loop is Loop.DENSE else 2, range(len(dtypes) - 1), lines)

@@ -63,8 +63,10 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: Any) -> tuple[np.ndarray, 
 @lru_cache(maxsize=1024)
 def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     """See `Backend.updater`."""
+    if loop is Loop.ROWS:
+        return partial(_prepare_rows, _kernel(rule, loop, *dtypes))
     if loop is not Loop.DENSE:
-        return partial(_prepare_rows, rule, loop)
+        return partial(_prepare_merged, rule, loop)
     kernel, has_halves = _kernel(rule, loop, *dtypes), any(each.itemsize == 2 for each in dtypes)
 
     def prepare(scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: None) -> Any:
@@ -76,20 +78,25 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     return prepare
 
 
-def _prepare_rows(
-    rule: Rule, loop: Loop, scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: Any
-) -> Callable[[], None]:
-    height, width = len(states[0]), math.prod(states[0].shape[1:])
-    tables = [state.reshape(height, width) for state in states]
-    rows = np.ascontiguousarray(indices, np.int64).ravel()
-    grad = np.ascontiguousarray(grad).reshape(len(rows), width)
-    if loop is not Loop.ROWS:
-        rows, grad = _merge(rows, grad, np.float64 if grad.itemsize == 8 else np.float32)
+def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) -> Any:
+    """The rows as int64, and the states and the gradient as matrices."""
+    arrays = [*states, np.ascontiguousarray(grad)]
+    if grad.ndim != 2:
+        arrays = [array.reshape(len(array), math.prod(grad.shape[1:])) for array in arrays]
+    return np.ascontiguousarray(indices, np.int64), arrays
+
+
+def _prepare_rows(kernel: Callable[..., None], scalars: Any, *operands: Any) -> Callable[[], None]:
+    rows, arrays = _as_tables(*operands)
+    return partial(kernel, scalars, rows, *as_numba_arrays(arrays))  # one thread: rows may repeat
+
+
+def _prepare_merged(rule: Rule, loop: Loop, scalars: Any, *operands: Any) -> Callable[[], None]:
+    rows, (*tables, grad) = _as_tables(*operands)
+    height, width = tables[0].shape
+    rows, grad = _merge(rows, grad, np.float64 if grad.itemsize == 8 else np.float32)
     kernel = _kernel(rule, loop, *[array.dtype for array in (*tables, grad)])
     *tables, grad = as_numba_arrays([*tables, grad])
-    if loop is Loop.ROWS:  # a row may repeat, so order matters
-        return partial(kernel, scalars, rows, *tables, grad)
-
     step = max(pool.PIECE // max(width, 1), 1)
     pieces: list[Callable[[], None]] = []
     if loop is Loop.MERGED_ROWS:
