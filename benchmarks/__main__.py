@@ -111,6 +111,7 @@ def kernels(bandwidth: float) -> None:
                     slower = " SLOWER" if ratio_to("TF eager", times) > 1 else ""
                     cells += [typical(times, "eagerflow") + slower, typical(times, "TF eager")]
                 arrays = 2 * (1 + len(RAW_OPS[kind][0].split())) + 1  # read, written, gradient
+                arrays -= kind == "AdagradDA"  # it never reads the variable
                 moved = 4 * arrays * (rows * ROW_WIDTH if sparse else large)
                 share = moved / statistics.median(times["eagerflow"]) / bandwidth
                 row(

@@ -49,6 +49,49 @@ class Programs:
 
         return lambda: step(*next(batches)), float
 
+    def _tanh_network(self, weights: Any, x: Any) -> Any:
+        for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+            x = self.tf.tanh(x @ w + b)
+        return x @ weights[-2] + weights[-1]
+
+    def physics(self, weights: Any, batches: Any) -> Any:
+        """A step on the residual of Burgers' equation, u_t + u u_x = 0.01 u_xx, and on u itself."""
+        tf = self.tf
+        weights = [tf.Variable(each) for each in weights]
+        points = itertools.cycle(
+            [(tf.constant(p[:, :1]), tf.constant(p[:, 1:])) for p, _ in batches]
+        )
+        optimizer = tf.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON)
+
+        @self.wrap
+        def step(x: Any, t: Any) -> Any:
+            with tf.GradientTape() as tape:
+                with tf.GradientTape() as second:
+                    second.watch(x)
+                    with tf.GradientTape() as first:
+                        first.watch([x, t])
+                        u = self._tanh_network(weights, tf.concat([x, t], 1))
+                    u_x, u_t = first.gradient(u, [x, t])
+                u_xx = second.gradient(u_x, x)
+                loss = tf.reduce_mean((u_t + u * u_x - 0.01 * u_xx) ** 2 + (u - x) ** 2)
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return loss
+
+        return lambda: step(*next(points)), float
+
+    def jacobian(self, weights: Any, batches: Any) -> Any:
+        tf = self.tf
+        weights, point = [tf.Variable(each) for each in weights], tf.constant(batches[0][0])
+
+        @self.wrap
+        def step(x: Any) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = self._tanh_network(weights, x)
+            return tape.jacobian(y, x)
+
+        return lambda: step(point), lambda jacobian: np.abs(jacobian).sum()
+
     def _updating(self, optimizer: Any, start: np.ndarray) -> Any:
         variable = self.tf.Variable(start)
 

@@ -18,6 +18,12 @@ def _distance(parameter: torch.Tensor, start: np.ndarray) -> float:
     return np.abs(parameter.detach().numpy() - start).sum(dtype=np.float64)
 
 
+def _tanh_network(weights: Any, x: Any) -> Any:
+    for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+        x = torch.tanh(functional.linear(x, w, b))
+    return functional.linear(x, *weights[-2:])
+
+
 class Programs:
     def chain(self, length: int, x: Any, w: Any, c: Any) -> Any:
         x, w, c = torch.tensor(x), _parameter(w), _parameter(c)
@@ -46,6 +52,32 @@ class Programs:
             return loss
 
         return step, lambda loss: loss.item()
+
+    def physics(self, weights: Any, batches: Any) -> Any:
+        weights = [_parameter(each.T) for each in weights]
+        points = itertools.cycle([(_parameter(p[:, :1]), _parameter(p[:, 1:])) for p, _ in batches])
+        optimizer = torch.optim.Adam(weights, LEARNING_RATE, eps=EPSILON, fused=True)
+
+        def step() -> Any:
+            x, t = next(points)
+            optimizer.zero_grad()
+            u = _tanh_network(weights, torch.cat([x, t], 1))
+            u_x, u_t = torch.autograd.grad(u, [x, t], torch.ones_like(u), create_graph=True)
+            (u_xx,) = torch.autograd.grad(u_x, x, torch.ones_like(u), create_graph=True)
+            loss = ((u_t + u * u_x - 0.01 * u_xx) ** 2 + (u - x) ** 2).mean()
+            loss.backward(inputs=weights)
+            optimizer.step()
+            return loss
+
+        return step, lambda loss: loss.item()
+
+    def jacobian(self, weights: Any, batches: Any) -> Any:
+        weights, point = [_parameter(each.T) for each in weights], torch.tensor(batches[0][0])
+
+        def step() -> Any:
+            return torch.autograd.functional.jacobian(lambda x: _tanh_network(weights, x), point)
+
+        return step, lambda jacobian: jacobian.abs().sum()
 
     def adam(self, start: Any, grad: Any) -> Any:
         parameter = _parameter(start)

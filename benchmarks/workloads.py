@@ -24,6 +24,8 @@ WORKLOADS = {
     "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1),
     "Adam 16M": Workload("adam", (1 << 24,), 1.0),
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
+    "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
+    "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1), 1.0),
 }
 # The targets must hold for other shapes too.
 NEARBY = {
@@ -33,6 +35,8 @@ NEARBY = {
     "MLP 900-1200-1000-20, batch 400": Workload("mlp", ((900, 1200, 1000, 20), 400), 1.1),
     "Adam 10M": Workload("adam", (10_000_003,), 1.0),
     "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
+    "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000), 1.0),
+    "jacobian 80-128-120": Workload("jacobian", ((80, 128, 120), 1), 1.0),
 }
 
 
@@ -50,6 +54,9 @@ def mlp(sizes: tuple[int, ...], batch: int) -> tuple[Any, ...]:
         weights += [normal(layer, rows, columns) / rows**0.5, np.zeros(columns, np.float32)]
     labels = np.random.default_rng(0).integers(0, sizes[-1], (16, batch))
     return weights, list(zip(normal(9, 16, batch, sizes[0]), labels, strict=True))
+
+
+physics = jacobian = mlp
 
 
 def adam(size: int) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ A name is public if it is in the `__all__` of this module, or of a module that t
 
 from eagerflow import (
     autodiff,
+    debugging,
     dtypes,
     errors,
     experimental,
@@ -18,7 +19,7 @@ from eagerflow import (
     random,
     raw_ops,
 )
-from eagerflow.array.casting import cast, complex, identity, stop_gradient
+from eagerflow.array.casting import bitcast, cast, complex, ensure_shape, identity, stop_gradient
 from eagerflow.array.creation import (
     constant,
     eye,
@@ -33,16 +34,47 @@ from eagerflow.array.creation import (
     zeros_like,
 )
 from eagerflow.array.gathering import boolean_mask, gather, gather_nd, scatter_nd
-from eagerflow.array.joining import concat, stack, unstack
+from eagerflow.array.joining import concat, split, stack, unstack
+from eagerflow.array.scattering import (
+    tensor_scatter_nd_add,
+    tensor_scatter_nd_max,
+    tensor_scatter_nd_min,
+    tensor_scatter_nd_sub,
+    tensor_scatter_nd_update,
+)
 from eagerflow.array.selecting import one_hot, where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape, squeeze, transpose
-from eagerflow.array.sorting import unique
+from eagerflow.array.slicing import slice_by_size as slice
+from eagerflow.array.slicing import strided_slice
+from eagerflow.array.sorting import argsort, searchsorted, sort, unique, unique_with_counts
+from eagerflow.array.tiling import (
+    linspace,
+    meshgrid,
+    pad,
+    repeat,
+    reverse,
+    roll,
+    sequence_mask,
+    tile,
+)
+from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
+from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.devices import device
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.recording import executing_eagerly, name_scope
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, is_tensor
+from eagerflow.debugging import (
+    Assert,
+    assert_equal,
+    assert_greater,
+    assert_less,
+    assert_rank,
+    print,
+)
 from eagerflow.dtypes import (
     DType,
     as_dtype,
@@ -65,14 +97,22 @@ from eagerflow.dtypes import (
     uint32,
     uint64,
 )
-from eagerflow.linalg import matmul
+from eagerflow.linalg import einsum, matmul, norm, tensordot
 from eagerflow.math import (
     abs,
+    acos,
+    acosh,
     add,
     add_n,
     argmax,
     argmin,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
     cos,
+    cosh,
     cumsum,
     divide,
     equal,
@@ -93,6 +133,7 @@ from eagerflow.math import (
     pow,
     reduce_all,
     reduce_any,
+    reduce_logsumexp,
     reduce_max,
     reduce_mean,
     reduce_min,
@@ -103,13 +144,16 @@ from eagerflow.math import (
     sigmoid,
     sign,
     sin,
+    sinh,
     sqrt,
     square,
     subtract,
+    tan,
     tanh,
     truediv,
 )
 from eagerflow.math.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
+from eagerflow.tensor_array import TensorArray
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
 from eagerflow.variables.variable import (
     Variable,
@@ -121,12 +165,14 @@ from eagerflow.variables.variable import (
 from eagerflow.variables.variable import Variable as ResourceVariable
 
 __all__ = [
+    "Assert",
     "DType",
     "GradientTape",
     "IndexedSlices",
     "MixedPrecisionVariable",
     "ResourceVariable",
     "Tensor",
+    "TensorArray",
     "TensorShape",
     "UnconnectedGradients",
     "Variable",
@@ -134,13 +180,26 @@ __all__ = [
     "VariableSynchronization",
     "__version__",
     "abs",
+    "acos",
+    "acosh",
     "add",
     "add_n",
     "argmax",
     "argmin",
+    "argsort",
     "as_dtype",
+    "asin",
+    "asinh",
+    "assert_equal",
+    "assert_greater",
+    "assert_less",
+    "assert_rank",
+    "atan",
+    "atan2",
+    "atanh",
     "autodiff",
     "bfloat16",
+    "bitcast",
     "bool",
     "boolean_mask",
     "broadcast_to",
@@ -152,16 +211,23 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "constant",
     "convert_to_tensor",
     "cos",
+    "cosh",
     "cumsum",
+    "custom_gradient",
+    "debugging",
     "device",
     "divide",
     "double",
     "dtypes",
+    "einsum",
+    "ensure_shape",
     "equal",
     "errors",
+    "executing_eagerly",
     "exp",
     "expand_dims",
     "experimental",
@@ -171,8 +237,10 @@ __all__ = [
     "float32",
     "float64",
     "floor",
+    "foldl",
     "gather",
     "gather_nd",
+    "grad_pass_through",
     "greater",
     "greater_equal",
     "half",
@@ -187,52 +255,81 @@ __all__ = [
     "less",
     "less_equal",
     "linalg",
+    "linspace",
     "logical_and",
     "logical_not",
     "logical_or",
+    "map_fn",
     "math",
     "matmul",
     "maximum",
+    "meshgrid",
     "minimum",
     "multiply",
+    "name_scope",
     "negative",
     "nest",
     "newaxis",
     "nn",
+    "norm",
     "not_equal",
     "one_hot",
     "ones",
     "ones_like",
     "optimizers",
+    "pad",
     "pow",
+    "print",
     "random",
     "range",
     "rank",
     "raw_ops",
+    "recompute_grad",
     "reduce_all",
     "reduce_any",
+    "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_prod",
     "reduce_sum",
+    "repeat",
     "reshape",
     "resource",
+    "reverse",
+    "roll",
     "round",
     "scalar_mul",
+    "scan",
     "scatter_nd",
+    "searchsorted",
+    "sequence_mask",
     "shape",
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "size",
+    "slice",
+    "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
     "stack",
     "stop_gradient",
+    "strided_slice",
     "subtract",
+    "switch_case",
+    "tan",
     "tanh",
+    "tensor_scatter_nd_add",
+    "tensor_scatter_nd_max",
+    "tensor_scatter_nd_min",
+    "tensor_scatter_nd_sub",
+    "tensor_scatter_nd_update",
+    "tensordot",
+    "tile",
     "transpose",
     "truediv",
     "uint8",
@@ -240,8 +337,10 @@ __all__ = [
     "uint32",
     "uint64",
     "unique",
+    "unique_with_counts",
     "unstack",
     "where",
+    "while_loop",
     "zero_initializer",
     "zeros",
     "zeros_like",

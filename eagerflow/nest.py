@@ -16,7 +16,7 @@ __all__ = ["assert_same_structure", "flatten", "is_nested", "map_structure", "pa
 
 @cache
 def _nests(cls: type, expand_composites: bool) -> bool:
-    if issubclass(cls, str | bytes | bytearray | range):
+    if issubclass(cls, str | bytes | bytearray):
         return False
     return (
         issubclass(cls, Sequence | Mapping | MappingView)
@@ -52,7 +52,7 @@ def _rebuild(like: Any, children: list[Any]) -> Any:
         return cls(like.default_factory, items) if isinstance(like, defaultdict) else cls(items)
     if hasattr(cls, "_fields") or hasattr(cls, "__attrs_attrs__") or hasattr(cls, "_components"):
         return cls(*children)
-    return children if isinstance(like, MappingView) else cls(children)
+    return children if isinstance(like, MappingView | range) else cls(children)
 
 
 def is_nested(seq: Any) -> bool:

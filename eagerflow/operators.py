@@ -80,6 +80,7 @@ _OPERATORS: dict[str, _Operator] = {
     "ne": _equality(comparisons.not_equal, True),
     "getitem": slicing.getitem,
     "iter": _iterate,
+    "round": lambda x: arithmetic.round(x),
 }
 for _name, _function in _OPERATORS.items():
     setattr(Operand, f"__{_name}__", _function)

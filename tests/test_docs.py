@@ -30,3 +30,8 @@ def test_examples(page):
     source = "\n".join(blocks_of(page))
     assert "assert " in source or "print(" in source
     exec(compile(source, page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_the_list_of_names_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "list_names.py"))
+    assert script["PAGE"].read_text() == script["current_page"]()

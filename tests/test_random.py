@@ -45,3 +45,35 @@ def test_threads_never_get_the_same_numbers():
         *[lambda: [float(tf.random.normal([], dtype="float64")) for _ in range(300)]] * 4
     )
     assert len(set(np.ravel(results))) == 1200
+
+
+def test_one_op_seed_shuffles_features_and_labels_alike():
+    tf.random.set_seed(1)
+    assert_equal(tf.random.shuffle(tf.range(9.0), seed=3), tf.random.shuffle(tf.range(9), seed=3))
+
+
+def test_stateless_draws_depend_on_the_seed_alone():
+    seeds = [[1, 2], [2, 1], *tf.random.split([1, 2]), tf.random.fold_in([1, 2], 7)]
+    first, second = (
+        [float(tf.random.stateless_normal([], seed)) for seed in seeds] for _ in range(2)
+    )
+    assert first == second and len(set(first)) == 5
+    with pytest.raises(tf.errors.InvalidArgumentError, match="two integers"):
+        tf.random.stateless_uniform([], [1])
+
+
+def test_generators():
+    generator = tf.random.Generator.from_seed(1)
+    first, saved = generator.normal([]), generator.state.read_value()
+    twin, second = tf.random.Generator(generator), generator.uniform([])
+    assert twin.uniform([]) == second == tf.random.Generator.from_state(saved).uniform([])
+    children = [*generator.split(2), generator]
+    assert len({float(each.truncated_normal([])) for each in children}) == 3
+    generator.reset_from_seed(1)
+    assert generator.normal([]) == first and generator.make_seeds(3).shape == [2, 3]
+
+
+def test_dropout_keeps_the_mean_and_follows_its_noise_shape():
+    dropped = wide(tf.nn.dropout(tf.ones([20_000, 3]), 0.25, [None, 1], seed=1))
+    assert abs(dropped.mean() - 1) < 0.02 and abs((dropped == 0).mean() - 0.25) < 0.02
+    assert (dropped == dropped[:, :1]).all()

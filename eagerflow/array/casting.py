@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow import dtypes, nest
+from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -30,6 +30,16 @@ def _complex(real: Array, imag: Array) -> Array:
     return result
 
 
+def _bitcast(x: Array, dtype: DType) -> Array:
+    if dtype.size > x.itemsize and x.shape[-1:] != (dtype.size // x.itemsize,):
+        raise ValueError(f"the last axis must hold the {dtype.size} bytes of one {dtype.name}")
+    bits = x.ravel().view(dtypes.numpy_dtype(dtype))
+    if dtype.size < x.itemsize:
+        return bits.reshape(*x.shape, x.itemsize // dtype.size)
+    return bits.reshape(x.shape[:-1] if dtype.size > x.itemsize else x.shape)
+
+
+BITCAST = Op("Bitcast", _bitcast, [ANY])
 CAST = Op(
     "Cast",
     _cast,
@@ -115,3 +125,16 @@ def conj(x: Value, name: str | None = None) -> Tensor:
     """The complex conjugate."""
     x = as_tensor(x)
     return CONJ.run((x,)) if x.dtype.is_complex else x
+
+
+def bitcast(input: Value, type: Any, name: str | None = None) -> Tensor:
+    """The same bits as another dtype. Between sizes, a last axis appears or is used up."""
+    return BITCAST.run((as_tensor(input),), (dtypes.as_dtype(type),))
+
+
+def ensure_shape(x: Value, shape: Any, name: str | None = None) -> Tensor:
+    """`x`, if it fits `shape`, which may have unknown parts."""
+    x = as_tensor(x)
+    if not x.shape.is_compatible_with(shape):
+        raise errors.InvalidArgumentError(f"EnsureShape({x._describe()}): expected {shape}.")
+    return x

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.devices import Device, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import quietly
 from eagerflow.core.tensor import Operand, Tensor, Value, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
@@ -58,6 +58,8 @@ def constant(value: Value, dtype: Any = None, shape: Any = None, name: str = "Co
     tensor = as_tensor(value, dtype)
     if dtype is not None and tensor.dtype is not dtype:
         raise TypeError(f"Expected a tensor of dtype {dtype.name}, got {tensor._describe()}.")
+    if isinstance(value, Operand) and (shape is not None or not isinstance(value, Tensor)):
+        tensor = stop_gradient(tensor)  # as in TensorFlow
     if shape is None:
         return tensor
     dims = as_ints(shape)
@@ -131,7 +133,7 @@ def range(
         dtype = max((bound.dtype for bound in bounds), key=_RANGE_DTYPES.index)
     try:
         numbers = [cast(bound, dtype)._escape() for bound in bounds]
-        return from_host(threads.state.quietly(_arange, *numbers))
+        return from_host(quietly(_arange, *numbers))
     except errors.KERNEL_ERRORS as error:
         raise errors.from_kernel_error(error, "Range") from None
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.array.selecting import where
-from eagerflow.array.shaping import reshape
-from eagerflow.array.sorting import unique
+from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_indices
@@ -112,7 +111,10 @@ def gather_nd(
 ) -> Tensor:
     """The slices of `params` that the index vectors along the last axis of `indices` point to."""
     require_index_errors(bad_indices_policy)
-    params, indices = as_tensor(params), as_indices(indices)
+    indices = as_indices(indices)
+    if not batch_dims and indices._array.shape[1:] == (1,) and indices.dtype in INDEX:
+        return gather(params, reshape(indices, [-1]))  # whole rows: the gradient is sparse
+    params = as_tensor(params)
     if batch_dims:
         batch = indices._array.shape[:-1][:batch_dims]
         if len(batch) != batch_dims or batch != params._array.shape[:batch_dims]:
@@ -167,9 +169,8 @@ def densify(slices: IndexedSlices) -> Tensor:
     return GATHER_GRAD.run((slices.values, slices.indices), (slices._dense_shape, 0, 0))
 
 
-def merge_rows(slices: IndexedSlices) -> IndexedSlices:
-    """The same dense tensor, with each index just once."""
-    rows, positions = unique(slices.indices)
-    shape = (len(rows), *slices.values._array.shape[1:])
-    sums = GATHER_GRAD.run((slices.values, positions), (shape, 0, 0))
-    return IndexedSlices(sums, rows, slices._dense_shape)
+def take(x: Tensor, indices: Value, axis: int, batch_dims: int = 0) -> Tensor:
+    """`gather` with a dense gradient, for the ops that are composed of it."""
+    if axis:
+        return gather(x, indices, axis=axis, batch_dims=batch_dims)
+    return squeeze(gather(expand_dims(x, 0), indices, axis=1), 0)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from eagerflow import errors
+from eagerflow.array.casting import identity
 from eagerflow.array.creation import filled
 from eagerflow.array.slicing import slice_along
-from eagerflow.core.conversion import as_axis, as_int, as_tensor
+from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Joint, Op, keep_shape
 from eagerflow.core.tensor import Operand, Tensor, Value
@@ -35,6 +37,25 @@ def _unstack_gradient(gradients: Gradients, shape: tuple[int, ...], axis: int) -
     return stack([zero if g is None else g for g in gradients], axis)
 
 
+def _split_gradient(gradients: Gradients, shape: Any, sizes: Sequence[int], axis: int) -> Tensor:
+    some = next(g for g in gradients if g is not None)
+
+    def zeros(size: int) -> Tensor:
+        return filled((*shape[:axis], size, *shape[axis + 1 :]), 0, some.dtype, some._kind.device)
+
+    return concat(
+        [zeros(n) if g is None else g for g, n in zip(gradients, sizes, strict=True)], axis
+    )
+
+
+SPLIT = Op(
+    "SplitV",
+    lambda x, sizes, axis: tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), axis)),
+    [ANY],
+    [_split_gradient],
+    keep_shape,
+    linear=True,
+)
 CONCAT = Op(
     "ConcatV2",
     lambda *args: np.concatenate(args[:-1], args[-1]),
@@ -73,7 +94,7 @@ def concat(values: Sequence[Value], axis: Value, name: str = "concat") -> Tensor
         raise errors.InvalidArgumentError("ConcatV2: there is nothing to concatenate.")
     tensors = operands("ConcatV2", parts)
     if len(tensors) == 1:
-        return tensors[0]
+        return identity(tensors[0])
     if not tensors[0]._array.ndim:
         raise errors.InvalidArgumentError("ConcatV2: cannot concatenate scalars. Use stack().")
     return CONCAT.run(tensors, (as_axis(axis, tensors[0]._array.ndim, "ConcatV2"),))
@@ -104,3 +125,25 @@ def unstack(
             f"Unpack({x._describe()}): axis {axis} is not {num} long."
         )
     return list(UNSTACK.run((x,), (axis,)))
+
+
+def split(
+    value: Value,
+    num_or_size_splits: Value,
+    axis: Value = 0,
+    num: int | None = None,
+    name: str = "split",
+) -> list[Tensor]:
+    """`value` cut along an axis into that many equal parts, or into those sizes; one may be -1."""
+    x, sizes = as_tensor(value), list(as_ints(num_or_size_splits))
+    axis = as_axis(axis, x._array.ndim, "Split")
+    length = x._array.shape[axis]
+    if not isinstance(num_or_size_splits, list | tuple) and as_tensor(num_or_size_splits).ndim == 0:
+        sizes = [length // sizes[0]] * sizes[0] if sizes[0] > 0 else []
+    elif sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = length - sum(sizes) - 1
+    if not sizes or min(sizes) < 0 or sum(sizes) != length or num not in (None, len(sizes)):
+        raise errors.InvalidArgumentError(
+            f"Split({x._describe()}): axis {axis} does not split into {num_or_size_splits}."
+        )
+    return list(SPLIT.run((x,), (tuple(sizes), axis)))

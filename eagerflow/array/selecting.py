@@ -66,7 +66,9 @@ def one_hot(
     name: str | None = None,
 ) -> Tensor:
     """A new axis of size `depth`, on at each index. An index out of range is off throughout."""
-    indices = as_indices(indices)
+    indices = (
+        as_tensor(indices, dtypes.int64) if type(indices) is np.ndarray else as_indices(indices)
+    )
     position = as_axis(-1 if axis is None else axis, indices._array.ndim + 1, "OneHot")
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     given = [as_tensor(value, dtype) for value in (on_value, off_value) if value is not None]

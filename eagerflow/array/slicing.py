@@ -1,4 +1,4 @@
-"""Python's slice notation."""
+"""Python's slice notation, and the functions that spell it out."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from eagerflow.array.gathering import boolean_mask
-from eagerflow.core.conversion import as_tensor
+from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.op import Op, keep_shape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import ANY
+from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 
 Key = tuple[Any, ...]
@@ -80,3 +81,49 @@ def getitem(tensor: Value, key: Any) -> Tensor:
 def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:
     """`x[:, ..., :, part]`, with `part` at `axis`."""
     return STRIDED_SLICE.run((x,), ((*[slice(None)] * (axis % x._array.ndim), part),))
+
+
+def slice_by_size(input_: Value, begin: Value, size: Value, name: str | None = None) -> Tensor:
+    """The block that starts at `begin` and has `size`, where -1 means up to the end."""
+    x, starts, sizes = as_tensor(input_), as_ints(begin), as_ints(size)
+    shape, key = x._array.shape, []
+    for start, count, length in zip(starts, sizes, shape, strict=False):
+        stop = length if count == -1 else start + count
+        key += [slice(start, stop)] if 0 <= start <= stop <= length else []
+    if not len(key) == len(starts) == len(sizes) == len(shape):
+        raise InvalidArgumentError(
+            f"Slice({x._describe()}): no block has begin {list(starts)} and size {list(sizes)}."
+        )
+    return STRIDED_SLICE.run((x,), (tuple(key),))
+
+
+def strided_slice(
+    input_: Value,
+    begin: Value,
+    end: Value,
+    strides: Value = None,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    var: Value = None,
+    name: str | None = None,
+) -> Tensor:
+    """Slice notation, spelt out. Bit `i` of a mask changes the meaning of part `i`."""
+    starts, stops = as_ints(begin), as_ints(end)
+    steps = (1,) * len(starts) if strides is None else as_ints(strides)
+    if not len(starts) == len(stops) == len(steps):
+        raise InvalidArgumentError("StridedSlice: begin, end and strides differ in length.")
+    key: list[Any] = []
+    for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
+        bit = 1 << position
+        if (ellipsis_mask | new_axis_mask) & bit:
+            key.append(... if ellipsis_mask & bit else None)
+        elif shrink_axis_mask & bit:
+            key.append(start)
+        else:
+            key.append(
+                slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step)
+            )
+    return (as_tensor(input_) if var is None else var)[tuple(key)]

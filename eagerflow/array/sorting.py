@@ -1,4 +1,4 @@
-"""Ops that order, search and count elements."""
+"""Ops that order and search elements."""
 
 from __future__ import annotations
 
@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.core.conversion import as_tensor
+from eagerflow.array.casting import cast
+from eagerflow.array.creation import ones_like
+from eagerflow.array.gathering import GATHER_GRAD, take
+from eagerflow.array.shaping import move_axis
+from eagerflow.core.conversion import as_axis, as_int, as_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, not_implemented
 from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import BOOL, REAL
+from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 
 
@@ -20,6 +28,21 @@ class Unique(NamedTuple):
     idx: Tensor
 
 
+class UniqueWithCounts(NamedTuple):
+    """`Unique`, and how often each value occurs."""
+
+    y: Tensor
+    idx: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+class TopK(NamedTuple):
+    """The greatest values along the last axis, and where they were."""
+
+    values: Tensor
+    indices: Tensor
+
+
 def _unique(x: Array, dtype: dtypes.DType) -> tuple[Array, Array]:
     if x.ndim != 1:
         raise ValueError("the input must be a vector")
@@ -28,11 +51,102 @@ def _unique(x: Array, dtype: dtypes.DType) -> tuple[Array, Array]:
     return x[first[order]], np.argsort(order)[groups].astype(dtypes.numpy_dtype(dtype))
 
 
-UNIQUE = Op(
-    "Unique", _unique, [dtypes.REAL | dtypes.BOOL], [not_implemented("Unique")], widens=True
-)
+def _order(x: Array, descending: bool) -> Array:
+    """Equal elements keep their order, in either direction."""
+    if not descending:
+        return np.argsort(x, -1, kind="stable").astype(np.int32)
+    backwards = np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
+    return (x.shape[-1] - 1 - backwards).astype(np.int32)
+
+
+def _search(sequences: Array, values: Array, side: Any) -> Array:
+    if not sequences.ndim or not values.ndim or sequences.shape[:-1] != values.shape[:-1]:
+        raise ValueError("the operands must have the same shape before their last axis")
+    places = np.empty(values.shape, np.int64, like=values)
+    for row in np.ndindex(values.shape[:-1]):
+        places[row] = np.searchsorted(sequences[row], values[row], side)
+    return places
+
+
+UNIQUE = Op("Unique", _unique, [REAL | BOOL], [not_implemented("Unique")], widens=True)
+ARGSORT = Op("ArgSort", _order, [REAL], widens=True)
+SEARCH = Op("SearchSorted", _search, [REAL], widens=True)
 
 
 def unique(x: Value, out_idx: Any = dtypes.int32, name: str | None = None) -> Unique:
     """The distinct values of a vector, in the order in which they first appear."""
     return Unique(*UNIQUE.run((as_tensor(x),), (dtypes.as_dtype(out_idx),)))
+
+
+def unique_with_counts(
+    x: Value, out_idx: Any = dtypes.int32, name: str | None = None
+) -> UniqueWithCounts:
+    """`unique`, and how often each value occurs."""
+    y, idx = unique(x, out_idx)
+    return UniqueWithCounts(y, idx, GATHER_GRAD.run((ones_like(idx), idx), ((len(y),), 0, 0)))
+
+
+def merge_rows(slices: IndexedSlices) -> IndexedSlices:
+    """The same dense tensor, with each index just once."""
+    rows, positions = unique(slices.indices)
+    shape = (len(rows), *slices.values._array.shape[1:])
+    sums = GATHER_GRAD.run((slices.values, positions), (shape, 0, 0))
+    return IndexedSlices(sums, rows, slices._dense_shape)
+
+
+def _sorting(values: Value, axis: Value, direction: str) -> tuple[Tensor, Tensor, int]:
+    """The tensor with `axis` last, the order along that, and the axis."""
+    if direction not in ("ASCENDING", "DESCENDING"):
+        raise ValueError(f"direction must be 'ASCENDING' or 'DESCENDING', not {direction!r}.")
+    x = as_tensor(values)
+    axis = as_axis(axis, x.ndim, "Sort")
+    x = move_axis(x, axis, -1)
+    return x, ARGSORT.run((x,), (direction == "DESCENDING",)), axis
+
+
+def sort(
+    values: Value, axis: Value = -1, direction: str = "ASCENDING", name: str | None = None
+) -> Tensor:
+    """`values` in order along an axis."""
+    x, order, axis = _sorting(values, axis, direction)
+    return move_axis(take(x, order, x.ndim - 1, x.ndim - 1), -1, axis)
+
+
+def argsort(
+    values: Value,
+    axis: Value = -1,
+    direction: str = "ASCENDING",
+    stable: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """The int32 indices that put `values` in order along an axis. The sort is always stable."""
+    _, order, axis = _sorting(values, axis, direction)
+    return move_axis(order, -1, axis)
+
+
+def top_k(
+    input: Value,
+    k: Value = 1,
+    sorted: bool = True,
+    index_type: Any = dtypes.int32,
+    name: str | None = None,
+) -> TopK:
+    """The `k` greatest along the last axis, always in falling order. Of equals, the first wins."""
+    x, order, _ = _sorting(input, -1, "DESCENDING")
+    if not 0 <= as_int(k) <= x._array.shape[-1]:
+        raise InvalidArgumentError(f"TopKV2({x._describe()}): there are no {k} greatest.")
+    best = order[..., : as_int(k)]
+    return TopK(take(x, best, x.ndim - 1, x.ndim - 1), cast(best, index_type))
+
+
+def searchsorted(
+    sorted_sequence: Value,
+    values: Value,
+    side: str = "left",
+    out_type: Any = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """Where each value would go, along the last axis, to keep the sequence in order."""
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
+    return cast(SEARCH.run(operands(SEARCH.name, (sorted_sequence, values)), (side,)), out_type)

@@ -99,6 +99,19 @@ def _depending_on(sources: set[int], records: list[Record], tracked: dict[int, S
     return needed
 
 
+def leading_to(
+    target: int, records: list[Record], kept: list[Any]
+) -> tuple[list[Record], list[Any]]:
+    """Only the records that `target` depends on, with their values: for many passes from it."""
+    reached, positions = {target}, []
+    for position in reversed(range(len(records))):
+        _, input_ids, output_id, _ = records[position]
+        if not reached.isdisjoint(output_id if type(output_id) is tuple else (output_id,)):
+            reached.update(input_ids)
+            positions.append(position)
+    return [records[i] for i in positions[::-1]], [kept[i] for i in positions[::-1]]
+
+
 def _plus(earlier: Any, gradient: Gradient) -> GradientSum:
     total = earlier if type(earlier) is GradientSum else GradientSum(earlier)
     total.add(gradient)

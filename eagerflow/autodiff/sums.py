@@ -9,7 +9,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.joining import concat
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
-from eagerflow.math.arithmetic import ADD_N, add
+from eagerflow.math.arithmetic import ADD_N
 from eagerflow.math.clipping import widened
 
 _BLOCK = 128  # terms
@@ -41,7 +41,7 @@ class GradientSum:
         if term._kind.is_half:
             term = widened(term)
         dense = self._dense
-        dense.append(add(dense.pop(), term) if dense and term._array.size > _SMALL else term)
+        dense.append(_sum([dense.pop(), term]) if dense and term._array.size > _SMALL else term)
         self._count += 1
         if self._count == _BLOCK:
             block, self._dense, self._count = _sum(dense), [], 0
@@ -64,9 +64,7 @@ class GradientSum:
 
 
 def _sum(terms: list[Tensor]) -> Tensor:
-    if len(terms) > 2:
-        return ADD_N.run(tuple(terms))
-    return add(terms[0], terms[1]) if len(terms) == 2 else terms[0]
+    return ADD_N.run(tuple(terms)) if len(terms) > 1 else terms[0]
 
 
 def _joined(terms: list[IndexedSlices]) -> IndexedSlices:

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 from eagerflow import nest
-from eagerflow.array.creation import filled
-from eagerflow.autodiff.backward import Record, Shape, backward
+from eagerflow.array.creation import filled, zeros
+from eagerflow.array.shaping import reshape
+from eagerflow.autodiff import jacobians
+from eagerflow.autodiff.backward import Record, Shape, backward, leading_to
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_inputs, keep_nothing
@@ -182,6 +184,83 @@ class GradientTape(Recorder):
             output_gradients: A weight for each element of each target. None stands for ones.
             unconnected_gradients: "none" or "zero", for sources that the target does not depend on.
         """
+        self._check_usable()
+        unconnected = unconnected_gradients
+        if type(unconnected) is not UnconnectedGradients:
+            unconnected = UnconnectedGradients(unconnected)
+        is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
+        flat_sources = sources if is_flat else nest.flatten(sources)
+        source_ids = [link_of(source, "source")._id for source in flat_sources]
+        seeds = _seeds(target, output_gradients)
+
+        records, kept = self._hand_over()
+        found = backward(records, kept, self._tracked, self._watched, seeds, set(source_ids))
+
+        gradients = list(map(found.get, source_ids))
+        if unconnected is UnconnectedGradients.ZERO:
+            gradients = [
+                filled_like(source, 0) if gradient is None else gradient
+                for source, gradient in zip(flat_sources, gradients, strict=True)
+            ]
+        return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
+
+    def jacobian(
+        self,
+        target: Any,
+        sources: Any,
+        unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+    ) -> Any:
+        """For each source, the gradient of each element of `target`: its shape, then the source's.
+
+        It makes a backward pass for each element, and needs little memory beyond the result.
+        """
+        results = self._jacobians(target, nest.flatten(sources), unconnected_gradients, False)
+        return nest.pack_sequence_as(sources, results)
+
+    def batch_jacobian(
+        self,
+        target: Any,
+        source: Any,
+        unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+    ) -> Any:
+        """The jacobian of each `target[i]` for `source[i]`, which must be all it depends on."""
+        shapes = [filled_like(each, 0).shape for each in (target, source)]
+        if min(map(len, shapes)) < 2 or shapes[0][0] != shapes[1][0]:
+            raise ValueError(
+                f"batch_jacobian needs ranks of 2 or more and one batch size, not the shapes "
+                f"{shapes[0]} and {shapes[1]}."
+            )
+        return self._jacobians(target, [source], unconnected_gradients, True)[0]
+
+    def _jacobians(self, target: Any, sources: list[Any], unconnected: Any, batched: bool) -> Any:
+        self._check_usable()
+        wants_zeros = UnconnectedGradients(unconnected) is UnconnectedGradients.ZERO
+        target_id, like = link_of(target, "target")._id, filled_like(target, 0)
+        source_ids = [link_of(source, "source")._id for source in sources]
+        likes = [filled_like(source, 0) for source in sources]
+        shapes = jacobians.shapes_that_fit(like, likes, batched)
+        records, kept = leading_to(target_id, *self._hand_over())
+
+        def pull_back(seed: Tensor) -> list[Any]:
+            seeds: Any = [(target_id, seed)] if seed._kind.differentiable else []
+            found = backward(records, kept[:], self._tracked, self._watched, seeds, set(source_ids))
+            return list(map(found.get, source_ids))
+
+        rows = jacobians.stacked_rows(pull_back, like, len(sources), batched)
+        return [
+            reshape(found, shape)
+            if found is not None
+            else zeros(shape, each.dtype)
+            if wants_zeros or not like._array.size
+            else None
+            for found, shape, each in zip(rows, shapes, likes, strict=True)
+        ]
+
+    def _check_usable(self) -> None:
         if not self._was_entered:
             raise RuntimeError("This tape has recorded nothing: use it in a `with` block first.")
         if self._spent:
@@ -189,33 +268,17 @@ class GradientTape(Recorder):
                 "A non-persistent GradientTape gives one set of gradients. Ask for all sources in "
                 "one call, or use GradientTape(persistent=True)."
             )
-        unconnected = unconnected_gradients
-        if type(unconnected) is not UnconnectedGradients:
-            unconnected = UnconnectedGradients(unconnected)
-        is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
-        flat_sources = sources if is_flat else nest.flatten(sources)
-        source_ids = [_link(source, "source")._id for source in flat_sources]
-        seeds = _seeds(target, output_gradients)
 
-        if self._persistent:
-            # It may still be recording, and then it records its own backward pass.
-            records, kept = self._records[:], self._kept[:]
-        else:
-            self.__exit__()
-            self._spent = True
-            records, kept, self._kept = self._records, self._kept, []
-        found = backward(records, kept, self._tracked, self._watched, seeds, set(source_ids))
-
-        gradients = list(map(found.get, source_ids))
-        if unconnected is UnconnectedGradients.ZERO:
-            gradients = [
-                _filled_like(source, 0) if gradient is None else gradient
-                for source, gradient in zip(flat_sources, gradients, strict=True)
-            ]
-        return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
+    def _hand_over(self) -> tuple[list[Record], list[tuple[Any, ...]]]:
+        """The records and their values, for a backward pass to use up."""
+        if self._persistent:  # it may still be recording, and then records that pass too
+            return self._records[:], self._kept[:]
+        self.__exit__()
+        kept, self._kept, self._spent = self._kept, [], True
+        return self._records, kept
 
 
-def _link(value: Any, role: str) -> Tensor:
+def link_of(value: Any, role: str) -> Tensor:
     """The tensor by which a tape knows a source or a target."""
     if isinstance(value, Variable):
         return value._handle
@@ -226,8 +289,9 @@ def _link(value: Any, role: str) -> Tensor:
     raise TypeError(f"A {role} of a gradient must be a tensor or a variable, not {value!r:.80}.")
 
 
-def _filled_like(value: Any, number: int) -> Tensor:
-    tensor = _link(value, "source")
+def filled_like(value: Any, number: int) -> Tensor:
+    """Zeros or ones like a source or a target, without reading it."""
+    tensor = link_of(value, "source")
     if is_handle(tensor):
         dims = value._dims() if isinstance(value, Variable) else tensor._array.read().shape
         return filled(dims, number, tensor._array.dtype, tensor._kind.device)
@@ -246,7 +310,7 @@ def _seeds(target: Any, output_gradients: Any) -> list[tuple[int, Any]]:
         raise ValueError(f"There are {len(targets)} targets, but {len(given)} output_gradients.")
     seeds = []
     for each, weight in zip(targets, given, strict=True):
-        link, seed = _link(each, "target"), _filled_like(each, 1)
+        link, seed = link_of(each, "target"), filled_like(each, 1)
         if not seed._kind.differentiable:
             message = f"A target of {seed._describe()} has no gradient: it must hold floats."
             warnings.warn(message, stacklevel=3)

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import quietly
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Convertible, Tensor, Value, from_host
 from eagerflow.dtypes import DType, numpy_dtype
+from eagerflow.kernels.scalar import Scalar
 
 # A list that holds tensors is stacked by an op, so that gradients flow through it.
 # `eagerflow.operators` binds that op here.
 stack: Callable[[Sequence[Tensor]], Tensor] = NotImplemented
 
-_SEQUENCES = (list, tuple, range, TensorShape)
 _MAX_RANK = 64
+# Each sort of number holds those before it.
+_BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
+_PYTHON_SORTS = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
+
+
+@cache
+def _is_sequence(cls: type) -> bool:
+    return issubclass(cls, Sequence | TensorShape) and not issubclass(cls, str | bytes)
 
 
 def _leaves(value: Any) -> tuple[Sequence[Any], set[type]]:
@@ -27,46 +36,51 @@ def _leaves(value: Any) -> tuple[Sequence[Any], set[type]]:
     level: Sequence[Any] = [value]
     for _ in range(_MAX_RANK + 1):
         types = set(map(type, level))
-        nested = [issubclass(cls, _SEQUENCES) for cls in types]
-        if not any(nested):
+        nested = set(filter(_is_sequence, types))
+        if not nested:
             return level, types
-        if not all(nested):
-            level = [item if isinstance(item, _SEQUENCES) else (item,) for item in level]
+        if nested != types:
+            level = [item if type(item) in nested else (item,) for item in level]
         level = list(itertools.chain.from_iterable(level))
     raise ValueError(f"Cannot convert a sequence nested more than {_MAX_RANK} deep to a tensor.")
 
 
-def _natural_dtype(leaves: Sequence[Any], types: set[type]) -> DType:
-    """The dtype of a Python value when none is asked for."""
-    if not leaves:
-        return dtypes.float32
-    first = leaves[0]
-    if hasattr(first, "__array__") and not isinstance(first, np.integer):
-        return dtypes.as_dtype(np.asarray(first).dtype)
-    if any(issubclass(cls, complex) for cls in types):
-        return dtypes.complex128
-    if types <= {bool, np.bool_}:
-        return dtypes.bool
-    if all(issubclass(cls, int | np.integer) for cls in types):
-        return dtypes.int32 if min(leaves) >= -(2**31) and max(leaves) < 2**31 else dtypes.int64
-    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray))
-    if float not in types and np.ndarray in types:
-        return dtypes.as_dtype(next(arrays).dtype)
-    return dtypes.float32
+def _sort_of(dtype: DType) -> int:
+    return dtype.is_integer * _INTEGER + dtype.is_floating * _FLOAT + dtype.is_complex * _COMPLEX
 
 
-def _loses_meaning(cls: type, dtype: DType) -> bool:
-    """Whether a Python number of this type is of a wider sort than `dtype` holds."""
-    if issubclass(cls, complex | np.complexfloating):
-        return not dtype.is_complex
-    if issubclass(cls, float | np.floating):
-        return dtype.is_integer or dtype.is_bool
-    return dtype.is_bool and cls is int
+def _widest_sort(leaves: Sequence[Any], types: set[type]) -> int:
+    sorts = [_BOOL]
+    for cls in types:
+        if issubclass(cls, str | bytes):
+            raise TypeError("Cannot convert text: eagerflow has no string tensors.")
+        if hasattr(cls, "__array__"):
+            found = {np.asarray(leaf).dtype for leaf in leaves if type(leaf) is cls}
+            sorts += [_sort_of(dtypes.as_dtype(each)) for each in found]
+        elif issubclass(cls, int | float | complex):
+            sorts.append(next(s for base, s in _PYTHON_SORTS.items() if issubclass(cls, base)))
+        else:
+            hint = " A formula must use NumPy's functions: np.sqrt." * (cls is Scalar)
+            raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.{hint}")
+    return max(sorts)
+
+
+def _from_numbers(value: Any, leaves: Sequence[Any], sort: int) -> np.ndarray:
+    """Nested numbers and arrays, in the dtype that they get when none is asked for."""
+    if leaves and sort >= _FLOAT and hasattr(leaves[0], "__array__"):
+        first = dtypes.as_dtype(np.asarray(leaves[0]).dtype)
+        if _sort_of(first) == sort:
+            return _host_array(value, first)
+    defaults = dtypes.bool, dtypes.int64, dtypes.float32, dtypes.complex128
+    array = _host_array(value, defaults[sort if leaves else _FLOAT])
+    if sort == _INTEGER and np.array_equal(narrow := array.astype(np.int32), array):
+        return narrow
+    return array
 
 
 def _host_array(value: Any, dtype: DType) -> np.ndarray:
     try:
-        return threads.state.quietly(np.array, value, numpy_dtype(dtype), order="C")
+        return quietly(np.array, value, numpy_dtype(dtype), order="C")
     except MemoryError as error:
         raise errors.from_kernel_error(error, "Conversion to a tensor") from None
     except OverflowError as error:
@@ -86,24 +100,23 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
 
 
 def _from_python(value: Any, dtype: DType | None) -> Tensor:
+    if isinstance(value, range) or (isinstance(value, TensorShape) and value.is_fully_defined()):
+        integers = _host_array(value, dtype or dtypes.int64)  # even if there are none
+        return from_host(integers if dtype else _from_numbers(integers, [0], _INTEGER))
     leaves, types = _leaves(value)
     if any(issubclass(cls, Convertible) for cls in types):
         first = next(leaf for leaf in leaves if isinstance(leaf, Convertible))
-        return _stack_nested(value, dtype or dtype_of(first))
-    for cls in types:
-        if issubclass(cls, str | bytes):
-            raise TypeError(f"Cannot convert {value!r:.100}: eagerflow has no string tensors.")
-        if not issubclass(cls, int | float | complex) and not hasattr(cls, "__array__"):
-            raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.")
+        return _stack_nested(value, dtype_of(first))
+    sort = _widest_sort(leaves, types)
     if dtype is None:
-        dtype = _natural_dtype(leaves, types)
-    if any(_loses_meaning(cls, dtype) for cls in types):
+        return from_host(_from_numbers(value, leaves, sort))
+    if sort > _sort_of(dtype):
         raise TypeError(f"Cannot convert {value!r:.100} to a tensor of dtype {dtype.name}.")
     return from_host(_host_array(value, dtype))
 
 
 def _stack_nested(value: Any, dtype: DType) -> Tensor:
-    if isinstance(value, list | tuple) and value:
+    if _is_sequence(value.__class__) and len(value):
         return stack([_stack_nested(item, dtype) for item in value])
     return as_tensor(value, dtype)
 
@@ -120,7 +133,9 @@ def as_tensor(value: Value, dtype: DType | None = None) -> Tensor:
         return value
     if isinstance(value, Convertible):
         return value._as_tensor()
-    if dtype is not None and dtype.is_floating and (cls is float or cls is int):
+    if dtype is not None and (
+        (cls is float and dtype.is_floating) or (cls is int and dtype.is_numeric)
+    ):
         return from_host(_host_array(value, dtype))
     if hasattr(value, "__array__"):
         return _from_array(value, dtype)
@@ -167,9 +182,9 @@ def as_ints(value: Value) -> tuple[int, ...]:
     """A shape or a list of axes as Python integers. A scalar counts as a list of one."""
     if type(value) is int:
         return (value,)
-    if isinstance(value, _SEQUENCES):
+    if _is_sequence(value.__class__):
         return tuple([item if type(item) is int else as_int(item) for item in value])
-    array = as_tensor(value)._escape()
+    array = as_tensor(value, dtypes.int64 if isinstance(value, np.ndarray) else None)._escape()
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
         raise errors.InvalidArgumentError(f"Expected a vector of integers, got {value!r:.100}.")
     return tuple(array.ravel().tolist())

@@ -23,7 +23,7 @@ def elementwise(
     Each derivative multiplies its first argument by a partial derivative, so it serves reverse
     and forward mode alike.
     """
-    traits = {"holomorphic": True, "broadcasts": True, "elementwise": True}
+    traits: dict[str, Any] = {"holomorphic": True, "broadcasts": True, "elementwise": True}
     return Op(name, formula, [accepts], derivatives, keeps, **traits)
 
 

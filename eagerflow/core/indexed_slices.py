@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_ints, as_tensor
 from eagerflow.core.shapes import TensorShape
@@ -17,8 +19,8 @@ class IndexedSlices(Convertible):
     __slots__ = ("_dense_shape", "_indices", "_values")
 
     def __init__(self, values: Value, indices: Value, dense_shape: Value = None) -> None:
-        # Python numbers stay as they are until used: only then is their dtype known.
-        self._values = as_tensor(values) if hasattr(values, "dtype") else values
+        # Numbers and arrays wait until they are used: only then is their dtype known.
+        self._values = as_tensor(values) if isinstance(values, Convertible) else copy.copy(values)
         self._indices = as_indices(indices)
         self._dense_shape = None if dense_shape is None else as_ints(dense_shape)
 

@@ -94,6 +94,8 @@ class Op:
             around them for complex ones.
         broadcasts: The inputs broadcast, and the tape sums each gradient to its input's shape.
         widens: 16-bit floats are computed in float32.
+        tangent: `tangent(the inputs' tangents, *inputs, *attrs)` for forward mode. Linear and
+            elementwise ops need none, and without one the derivatives are transposed.
         elementwise: The kernel is a formula over scalars. See `core.elementwise`.
 
     There are no subclasses: Python's attribute caches in `run` would miss on every other op.
@@ -110,6 +112,7 @@ class Op:
         "kernel",
         "linear",
         "name",
+        "tangent",
         "widens",
     )
 
@@ -125,6 +128,7 @@ class Op:
         holomorphic: bool = False,
         broadcasts: bool = False,
         widens: bool = False,
+        tangent: Callable[..., Tensor] | None = None,
         elementwise: bool = False,
     ) -> None:
         if OPS.setdefault(name, self) is not self:
@@ -138,6 +142,7 @@ class Op:
         self.holomorphic = holomorphic
         self.broadcasts = broadcasts
         self.widens = widens
+        self.tangent = tangent
         self.elementwise = elementwise
         self._plans: dict[Any, tuple[Kernel, dict[np.dtype, Kind]]] = {}
 
@@ -173,6 +178,11 @@ class Op:
                 result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
         except errors.KERNEL_ERRORS as error:
             raise errors.from_kernel_error(error, self._describe(inputs)) from None
+        except RuntimeError as error:
+            if "cannot enter context" not in str(error):
+                raise
+            thread.renew_context()  # we are in a signal handler that interrupted a kernel
+            return self.run(inputs, attrs)
         if type(result) is ndarray:
             output = Tensor()  # `wrap`, less the cost of a call
             output._array, output._kind, output._id = result, kinds[result.dtype], next(ids)

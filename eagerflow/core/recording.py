@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import operator
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,10 +19,25 @@ if TYPE_CHECKING:
 Mode = Callable[["Op", tuple["Tensor", ...], tuple[Any, ...]], Any]
 
 
+_RUNS_OPS = operator.attrgetter("runs_ops")
+
+
+# NumPy keeps its error settings in a context variable. Kernels run in a context of their own, which
+# costs a thirtieth of `np.errstate` and leaves the user's settings alone.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+def quietly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function without NumPy's warnings."""
+    return _QUIET.copy().run(function, *args, **kwargs)
+
+
 class Recorder:
     """Hears of everything that its thread does with tensors, such as a gradient tape."""
 
     __slots__ = ()
+    runs_ops = False  # such a recorder comes last: the others must hear of an op before its sequel
 
     def record(
         self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
@@ -38,21 +54,23 @@ class Recorder:
 class ThreadState:
     """One thread's recorders, mode and device."""
 
-    __slots__ = ("device", "mode", "quietly", "recorders")
+    __slots__ = ("device", "mode", "name_scope", "quietly", "recorders")
 
     def __init__(self) -> None:
         self.recorders: tuple[Recorder, ...] = ()
         self.mode: Mode | None = None
         self.device: Device | None = None
-        # NumPy keeps its error settings in a context variable. Kernels run in a context of their
-        # own, which costs a thirtieth of `np.errstate` and leaves the user's settings alone.
-        context = contextvars.Context()
-        context.run(np.seterr, all="ignore")
-        self.quietly: Callable[..., Any] = context.run
+        self.name_scope = ""
+        self.renew_context()
+
+    def renew_context(self) -> None:
+        """`self.quietly` is `quietly` without the copy, so it cannot be called inside itself."""
+        self.quietly: Callable[..., Any] = _QUIET.copy().run
 
     def push(self, recorder: Recorder) -> None:
         """Makes `recorder` hear this thread's ops."""
-        self.recorders += (recorder,)
+        listed = (*self.recorders, recorder)
+        self.recorders = tuple(sorted(listed, key=_RUNS_OPS)) if self.recorders else listed
 
     def remove(self, recorder: Recorder) -> None:
         """Undoes `push`, in any order."""
@@ -65,3 +83,28 @@ class _Threads(threading.local):
 
 
 threads = _Threads()
+
+
+class name_scope:
+    """Inside a `with` block, the names of this thread's new variables start with `name/`."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise ValueError(f"The name of a scope must be a string, not {name!r:.80}.")
+        self.name = name
+        self._outer: list[str] = []
+
+    def __enter__(self) -> str:
+        thread = threads.state
+        self._outer.append(thread.name_scope)
+        is_whole = not self.name or self.name.endswith("/")
+        thread.name_scope = self.name if is_whole else f"{thread.name_scope}{self.name}/"
+        return thread.name_scope
+
+    def __exit__(self, *exception: object) -> None:
+        threads.state.name_scope = self._outer.pop()
+
+
+def executing_eagerly() -> bool:
+    """Always true."""
+    return True

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Kind, current_device
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import quietly, threads
 from eagerflow.core.shapes import TensorShape, known_shape
 
 # Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
@@ -105,7 +105,7 @@ class Operand(Convertible):
         array = self._escape()
         if copy or (dtype is not None and dtype != array.dtype):
             try:
-                return threads.state.quietly(np.array, array, dtype, copy=copy, order="C")
+                return quietly(np.array, array, dtype, copy=copy, order="C")
             except MemoryError as error:
                 raise errors.from_kernel_error(error, "Copy to NumPy") from None
         # Unlike a plain view, this one cannot be made writeable again.
@@ -198,7 +198,7 @@ class Tensor(Operand):
 
     def __str__(self) -> str:
         value = self._describe() if self.dtype is dtypes.resource else self._escape()
-        return f"tf.Tensor({value}, shape={self.shape}, dtype={self.dtype.name})"
+        return f"tf.Tensor({value!s}, shape={self.shape}, dtype={self.dtype.name})"
 
 
 class Reference:

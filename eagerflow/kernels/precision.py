@@ -62,3 +62,11 @@ def half_sum_of_squares(x: Any) -> Any:
     whole = len(flat) - len(flat) % width
     blocks, rest = flat[:whole].reshape(-1, width), flat[whole:]
     return (np.vecdot(blocks, blocks).sum() + np.dot(rest, rest)) / 2
+
+
+def wide_sum_of_squares(x: Any) -> Any:
+    """`sum(x ** 2)` as float64, even where it would overflow or vanish in the dtype of `x`."""
+    flat = x.ravel("K")
+    if type(x) is np.ndarray and 1e-25 < (half := half_sum_of_squares(flat)) < np.inf:
+        return 2 * np.float64(half)
+    return np.einsum("i,i->", flat, flat, dtype=np.float64)

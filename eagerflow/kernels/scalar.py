@@ -38,10 +38,9 @@ class Scalar(NDArrayOperatorsMixin):
         self.uniform = uniform
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *args: Any, **options: Any) -> Any:
-        # `x += y` passes `out=x`. A new scalar is right, since Python rebinds the name.
-        if method != "__call__" or options.keys() - {"out"}:
-            return NotImplemented
         name = ufunc.__name__
+        if method != "__call__" or options:
+            raise TypeError(f"A formula can only call np.{name} plainly: without out= or the like.")
         if name == "power" and isinstance(args[1], int | float) and args[1] == 2:
             return _call("multiply", args[0], args[0])
         return _call(_ON_BOOLS.get(name, name), *args)
@@ -50,8 +49,15 @@ class Scalar(NDArrayOperatorsMixin):
         if function is np.where and len(args) == 3:
             return _call("where", *args)
         if function is np.clip and len(args) == 3 and not options:
-            return _call("minimum", _call("maximum", args[0], args[1]), args[2])
+            raised = args[0] if args[1] is None else _call("maximum", args[0], args[1])
+            return raised if args[2] is None else _call("minimum", raised, args[2])
         raise TypeError(f"np.{function.__name__} cannot be used in a formula over scalars.")
+
+    def _rebind(self, other: Any) -> Any:
+        return NotImplemented  # so `x += y` means `x = x + y`
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imod__ = _rebind
+    __iand__ = __ior__ = __ixor__ = _rebind
 
     def __bool__(self) -> bool:
         raise TypeError(

@@ -1,7 +1,68 @@
 """Linear algebra."""
 
 from eagerflow.array.creation import eye
+from eagerflow.linalg.decompositions import eigh, eigvalsh, matrix_rank, norm, normalize, qr, svd
+from eagerflow.linalg.matrices import (
+    adjoint,
+    band_part,
+    cross,
+    diag,
+    diag_part,
+    matrix_transpose,
+    matvec,
+    set_diag,
+    trace,
+)
+from eagerflow.linalg.solvers import (
+    cholesky,
+    cholesky_solve,
+    det,
+    expm,
+    inv,
+    logdet,
+    lstsq,
+    pinv,
+    slogdet,
+    solve,
+    triangular_solve,
+)
 from eagerflow.math.clipping import global_norm
+from eagerflow.math.contractions import einsum, tensordot
 from eagerflow.math.products import matmul
+from eagerflow.math.statistics import l2_normalize
 
-__all__ = ["eye", "global_norm", "matmul"]
+__all__ = [
+    "adjoint",
+    "band_part",
+    "cholesky",
+    "cholesky_solve",
+    "cross",
+    "det",
+    "diag",
+    "diag_part",
+    "eigh",
+    "eigvalsh",
+    "einsum",
+    "expm",
+    "eye",
+    "global_norm",
+    "inv",
+    "l2_normalize",
+    "logdet",
+    "lstsq",
+    "matmul",
+    "matrix_rank",
+    "matrix_transpose",
+    "matvec",
+    "norm",
+    "normalize",
+    "pinv",
+    "qr",
+    "set_diag",
+    "slogdet",
+    "solve",
+    "svd",
+    "tensordot",
+    "trace",
+    "triangular_solve",
+]

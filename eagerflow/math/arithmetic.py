@@ -65,7 +65,10 @@ divide_no_nan: Binary = binary(
     doc="`x / y`, or zero where `y` is zero.",
 )
 floordiv = binary(
-    "FloorDiv", lambda x, y: np.floor_divide(x, _nonzero(y)), REAL, doc="`x / y`, rounded down."
+    "FloorDiv",
+    lambda x, y: np.floor_divide(x, _nonzero(y)) if holds_integers(x) else np.floor(x / y),
+    REAL,
+    doc="`x / y`, rounded down.",
 )
 floormod = binary(
     "FloorMod",
@@ -125,8 +128,9 @@ COMPLEX_ABS = Op(
 
 def _add_n(first: Array, *others: Array) -> Array:
     shape = first.shape
-    if any(other.shape != shape for other in others):
-        raise ValueError("the operands must have the same shape")
+    for other in others:
+        if other.shape != shape:
+            raise ValueError("the operands must have the same shape")
     if len(others) < 4:
         return sum(others, first)
     if first.size <= 1024:  # two calls of NumPy, however many there are

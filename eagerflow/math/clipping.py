@@ -7,12 +7,12 @@ from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
-from eagerflow.array.gathering import merge_rows
 from eagerflow.array.selecting import drop_where, where
+from eagerflow.array.sorting import merge_rows
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Tensor, Value
 from eagerflow.kernels.precision import half_sum_of_squares
 from eagerflow.math.arithmetic import add_n, maximum, minimum, scalar_mul, square
 from eagerflow.math.exponentials import sqrt
@@ -55,7 +55,7 @@ def clip_by_value(
 def _shrinkage(norm: Tensor, clip_norm: Value) -> Tensor:
     limit = cast(clip_norm, norm.dtype)
     # Where the limit is zero or infinite, `limit / maximum(norm, limit)` could be 0/0 or inf/inf.
-    within = norm <= limit
+    within = (norm < limit) | (norm == 0.0)
     return where(within, 1.0, limit) / where(within, 1.0, norm)
 
 
@@ -81,7 +81,7 @@ def clip_by_norm(t: Value, clip_norm: Value, axes: Value = None, name: str | Non
 def _as_list(t_list: Sequence[Value]) -> list[Any]:
     if not isinstance(t_list, Sequence) or isinstance(t_list, str):
         raise TypeError(f"t_list must be a sequence of tensors, not {t_list!r:.80}.")
-    return [t if t is None or isinstance(t, Convertible) else as_tensor(t) for t in t_list]
+    return [t if t is None or isinstance(t, IndexedSlices) else as_tensor(t) for t in t_list]
 
 
 def _wide_global_norm(tensors: list[Any]) -> Tensor:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import elementwise, operands, unary
 from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output
 from eagerflow.core.tensor import Tensor, Value
-from eagerflow.dtypes import INEXACT, NUMERIC
+from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
 from eagerflow.math.arithmetic import square
 
 exp = unary("Exp", np.exp, INEXACT, lambda g, y: g * y, keep_output, doc="`e ** x`.")
@@ -92,3 +93,22 @@ def pow(x: Value, y: Value, name: str | None = None) -> Tensor:
     if type(y) is int and y == 2:
         return square(x)
     return POW.run(operands("Pow", (x, y)))
+
+
+SOFTPLUS = elementwise(
+    "Softplus",
+    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+    FLOAT,
+    [lambda g, x: g * sigmoid(x)],
+    keep_inputs,
+)
+
+
+def softplus(features: Value, name: str | None = None) -> Tensor:
+    """`log(1 + exp(features))`, without overflow."""
+    return SOFTPLUS.run((as_tensor(features),))
+
+
+def log_sigmoid(x: Value, name: str | None = None) -> Tensor:
+    """`log(sigmoid(x))`, accurate for very negative `x`."""
+    return -softplus(-as_tensor(x))

@@ -31,8 +31,13 @@ def _product(op_name: str, broadcasts: bool) -> Op:
     def for_b(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
-    traits = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
-    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
+    def tangent(moves: list[Any], a: Tensor, b: Tensor, *flips: bool) -> Tensor:
+        pairs = (moves[0], b), (a, moves[1])
+        terms = [op.run((x, y), flips) for x, y in pairs if x is not None and y is not None]
+        return terms[0] + terms[1] if len(terms) == 2 else terms[0]
+
+    traits: dict[str, Any] = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
+    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, tangent=tangent, **traits)
     return op
 
 
@@ -75,7 +80,8 @@ def matmul(
     if rank_a < 2 or rank_b < 2:
         raise ValueError(f"MatMul({a._describe()}, {b._describe()}): both need rank 2 or more.")
     *batch, inner = a._array.shape
-    if rank_b == 2 and not transpose_a and inner == b._array.shape[bool(transpose_b)]:
+    fits = inner == b._array.shape[bool(transpose_b)] and a._kind is b._kind
+    if rank_b == 2 and not transpose_a and fits:
         # One large product is faster than many, and needs no sum over the batch in its gradient.
         flat = MATMUL.run((reshape(a, (math.prod(batch), inner)), b), (False, transpose_b))
         return reshape(flat, (*batch, flat._array.shape[1]))

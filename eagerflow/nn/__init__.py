@@ -1,22 +1,64 @@
 """Activations, losses and lookups for neural networks."""
 
-from eagerflow.math.exponentials import sigmoid, tanh
-from eagerflow.nn.activations import log_softmax, relu, softmax
+from eagerflow.array.sorting import top_k
+from eagerflow.math.exponentials import sigmoid, softplus, tanh
+from eagerflow.math.statistics import l2_normalize
+from eagerflow.nn.activations import (
+    crelu,
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    relu6,
+    selu,
+    silu,
+    softmax,
+    softsign,
+)
+from eagerflow.nn.activations import silu as swish
 from eagerflow.nn.embeddings import embedding_lookup
 from eagerflow.nn.losses import (
+    compute_average_loss,
+    in_top_k,
+    l2_loss,
+    log_poisson_loss,
     sigmoid_cross_entropy_with_logits,
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
+    weighted_cross_entropy_with_logits,
 )
+from eagerflow.nn.normalization import batch_normalization, bias_add, dropout, moments
 
 __all__ = [
+    "batch_normalization",
+    "bias_add",
+    "compute_average_loss",
+    "crelu",
+    "dropout",
+    "elu",
     "embedding_lookup",
+    "gelu",
+    "in_top_k",
+    "l2_loss",
+    "l2_normalize",
+    "leaky_relu",
+    "log_poisson_loss",
     "log_softmax",
+    "moments",
     "relu",
+    "relu6",
+    "selu",
     "sigmoid",
     "sigmoid_cross_entropy_with_logits",
+    "silu",
     "softmax",
     "softmax_cross_entropy_with_logits",
+    "softplus",
+    "softsign",
     "sparse_softmax_cross_entropy_with_logits",
+    "swish",
     "tanh",
+    "top_k",
+    "weighted_cross_entropy_with_logits",
 ]

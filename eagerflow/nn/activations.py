@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros_like
+from eagerflow.array.joining import concat
+from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.elementwise import elementwise
-from eagerflow.core.op import Op, keep_output
+from eagerflow.core.op import Op, keep_inputs, keep_output
 from eagerflow.core.tensor import Tensor, Value
-from eagerflow.dtypes import FLOAT, REAL
+from eagerflow.dtypes import FLOAT, REAL, float32
 from eagerflow.kernels import softmax as kernels
-from eagerflow.math.exponentials import exp
+from eagerflow.math.arithmetic import abs, minimum
+from eagerflow.math.exponentials import exp, sigmoid
 from eagerflow.math.reductions import reduce_sum
+from eagerflow.math.special import erfc
 
 RELU_GRAD: Op = elementwise(
     "ReluGrad",
@@ -64,3 +71,64 @@ def softmax(logits: Value, axis: Value = None, name: str | None = None) -> Tenso
 def log_softmax(logits: Value, axis: Value = None, name: str | None = None) -> Tensor:
     """The logarithm of `softmax`, accurate for large logits."""
     return _along(LOG_SOFTMAX, logits, axis)
+
+
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+ELU = elementwise(
+    "Elu",
+    lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    FLOAT,
+    [lambda g, x: g * exp(keep_where(x < 0.0, x))],
+    keep_inputs,
+)
+
+
+def elu(features: Value, name: str | None = None) -> Tensor:
+    """`features` where positive, and `exp(features) - 1` elsewhere."""
+    return ELU.run((as_tensor(features),))
+
+
+def selu(features: Value, name: str | None = None) -> Tensor:
+    """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
+    x = as_tensor(features)
+    return elu(x) * where(x < 0.0, as_tensor(_SELU_SCALE * _SELU_ALPHA, x.dtype), _SELU_SCALE)
+
+
+def relu6(features: Value, name: str | None = None) -> Tensor:
+    """`features` held between 0 and 6. At both kinks, its gradient is 0."""
+    return minimum(6, relu(features))
+
+
+def leaky_relu(features: Value, alpha: Value = 0.2, name: str | None = None) -> Tensor:
+    """`features` where positive, and `alpha * features` elsewhere, at 0 too."""
+    x = as_tensor(features)
+    x = cast(x, float32) if x.dtype.is_integer else x
+    return where(x > 0.0, x, x * alpha)
+
+
+def crelu(features: Value, axis: Value = -1, name: str | None = None) -> Tensor:
+    """The `relu` of `features` and of their negatives, side by side."""
+    x = as_tensor(features)
+    return relu(concat([x, -x], axis))
+
+
+def gelu(features: Value, approximate: bool = False, name: str | None = None) -> Tensor:
+    """`features` times their normal distribution function, or an approximation with `tanh`."""
+    x = as_tensor(features)
+    if not x.dtype.is_floating:
+        raise ValueError(f"gelu needs floats, not {x._describe()}.")
+    if approximate:
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+
+
+def silu(features: Value, beta: Value = 1.0) -> Tensor:
+    """`features * sigmoid(beta * features)`, also known as swish."""
+    x = as_tensor(features)
+    return x * sigmoid(x if type(beta) is float and beta == 1 else x * cast(beta, x.dtype))
+
+
+def softsign(features: Value, name: str | None = None) -> Tensor:
+    """`features / (1 + abs(features))`."""
+    x = as_tensor(features)
+    return x / (1.0 + abs(x))

@@ -1,4 +1,4 @@
-"""Cross-entropies that take logits, which keeps them accurate.
+"""Losses. The cross-entropies take logits, which keeps them accurate.
 
 The softmax forms have a second output: the gradient of the loss for the logits, which the kernel
 gets almost for free. A first derivative just scales it. A second one differentiates it in turn.
@@ -8,17 +8,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from eagerflow import errors
+from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
-from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis
+from eagerflow.array.gathering import gather
+from eagerflow.array.selecting import keep_where
+from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis, reshape
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
 from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Op, keep_inputs
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.kernels import softmax as kernels
-from eagerflow.math.exponentials import sigmoid
-from eagerflow.math.reductions import reduce_sum
+from eagerflow.math.arithmetic import divide_no_nan, maximum
+from eagerflow.math.clipping import L2_LOSS
+from eagerflow.math.comparisons import is_finite
+from eagerflow.math.exponentials import exp, log, sigmoid, softplus
+from eagerflow.math.reductions import reduce_all, reduce_sum
 from eagerflow.nn.activations import log_softmax, softmax, softmax_gradient
 
 # The gradients for the loss and for the slopes. One of them may be None.
@@ -115,10 +120,61 @@ def sigmoid_cross_entropy_with_logits(
     """The cross-entropy of each `sigmoid(logit)` against its label between 0 and 1."""
     if labels is None or logits is None:
         raise ValueError("sigmoid_cross_entropy_with_logits needs both labels and logits.")
-    x, z = operands(SIGMOID_CROSS_ENTROPY.name, (logits, labels))
+    return SIGMOID_CROSS_ENTROPY.run(_alike(SIGMOID_CROSS_ENTROPY.name, logits, labels))
+
+
+def _alike(op_name: str, logits: Value, labels: Value) -> tuple[Tensor, Tensor]:
+    x, z = operands(op_name, (logits, labels))
     if x._array.shape != z._array.shape:
-        raise ValueError(
-            f"SigmoidCrossEntropyWithLogits({x._describe()}, {z._describe()}): logits and labels "
-            "must have the same shape."
+        raise ValueError(f"{op_name}({x._describe()}, {z._describe()}): the shapes must be equal.")
+    return x, z
+
+
+def weighted_cross_entropy_with_logits(
+    labels: Value, logits: Value, pos_weight: Value, name: str | None = None
+) -> Tensor:
+    """The sigmoid cross-entropy, with the term for the label 1 weighted."""
+    x, z = _alike("WeightedCrossEntropy", logits, labels)
+    return (1.0 - z) * softplus(x) + z * pos_weight * softplus(-x)
+
+
+def log_poisson_loss(
+    targets: Value, log_input: Value, compute_full_loss: bool = False, name: str | None = None
+) -> Tensor:
+    """The negative log-likelihood of counts; if full, with Stirling's `log(targets!)`."""
+    x, z = _alike("LogPoissonLoss", log_input, targets)
+    loss = exp(x) - x * z
+    if not compute_full_loss:
+        return loss
+    count = maximum(z, 1.0)
+    return loss + keep_where(z > 1.0, count * log(count) - count + 0.5 * log(2 * np.pi * count))
+
+
+def l2_loss(t: Value, name: str | None = None) -> Tensor:
+    """`sum(t ** 2) / 2`."""
+    return L2_LOSS.run((as_tensor(t),))
+
+
+def compute_average_loss(
+    per_example_loss: Value, sample_weight: Value = None, global_batch_size: Value = None
+) -> Tensor:
+    """The sum of the weighted losses, over the batch size."""
+    losses = as_tensor(per_example_loss)
+    if sample_weight is not None:
+        weights = cast(sample_weight, losses.dtype)
+        losses = losses * reshape(weights, (*weights.shape, *[1] * (losses.ndim - weights.ndim)))
+    size = len(losses) if global_batch_size is None else global_batch_size
+    return divide_no_nan(reduce_sum(losses), cast(size, losses.dtype))
+
+
+def in_top_k(targets: Value, predictions: Value, k: Value, name: str | None = None) -> Tensor:
+    """Whether each row's target class is among its `k` best. Ties count; NaN does not."""
+    scores, classes = as_tensor(predictions), as_indices(targets)
+    if scores.ndim != 2 or classes.shape != scores.shape[:1]:
+        raise errors.InvalidArgumentError(
+            f"InTopKV2({scores._describe()}, {classes._describe()}): each row needs one target."
         )
-    return SIGMOID_CROSS_ENTROPY.run((x, z))
+    exists = (classes >= 0) & (classes < scores.shape[1])
+    own = gather(scores, keep_where(exists, classes), batch_dims=1)
+    better = reduce_sum(cast(scores > own[:, None], dtypes.int64), 1)
+    return exists & (better < cast(k, dtypes.int64)) & reduce_all(is_finite(scores), 1)

@@ -15,7 +15,7 @@ from eagerflow.array.selecting import where
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
-from eagerflow.optimizers.optimizer import Optimizer, require_within
+from eagerflow.optimizers.optimizer import NUMBERS, Optimizer, require_within
 from eagerflow.variables.variable import Variable
 
 Formula = Callable[..., New]
@@ -35,7 +35,7 @@ def _momentum(
 
 def _uses(momentum: Value, ever_used: bool) -> bool:
     """A momentum that falls to zero keeps its slot up to date, for when it rises again."""
-    return ever_used or not isinstance(momentum, int | float) or momentum != 0
+    return ever_used or not isinstance(momentum, NUMBERS) or momentum != 0
 
 
 class SGD(Optimizer):

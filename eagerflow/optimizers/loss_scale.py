@@ -44,6 +44,7 @@ def _values(grad: Any) -> Tensor:
     return grad.values if isinstance(grad, IndexedSlices) else as_tensor(grad)
 
 
+@Optimizer.register
 class LossScaleOptimizer(Stepper):
     """Wraps an optimizer, for gradients of a loss that was multiplied by `loss_scale`.
 
@@ -51,7 +52,7 @@ class LossScaleOptimizer(Stepper):
     `dynamic_growth_steps` finite steps in a row, the scale doubles.
 
     Use `scale_loss`, then `apply_gradients`, which unscales. Or use `get_scaled_loss`, then
-    `get_unscaled_gradients`, and this thread's next step takes its gradients as unscaled.
+    `get_unscaled_gradients`, and this thread's steps take their gradients as unscaled.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class LossScaleOptimizer(Stepper):
         dynamic_growth_steps: int = 2000,
         name: str | None = None,
     ) -> None:
-        if not isinstance(inner_optimizer, Optimizer):
+        if Optimizer not in type(inner_optimizer).__mro__:
             raise TypeError(f"inner_optimizer must be an Optimizer, not {inner_optimizer!r:.80}.")
         if inner_optimizer.loss_scale_factor is not None:
             raise ValueError(
@@ -121,10 +122,12 @@ class LossScaleOptimizer(Stepper):
     def scale_loss(self, loss: Value) -> Tensor:
         """`loss * loss_scale`, in at least float32. Call it under the tape."""
         self._unscaled.pop(threading.get_ident(), None)
+        return self.get_scaled_loss(loss)
+
+    def get_scaled_loss(self, loss: Value) -> Tensor:
+        """`scale_loss`, for use with `get_unscaled_gradients`."""
         wide = widened(as_tensor(loss))
         return wide * cast(self.dynamic_scale, wide.dtype)
-
-    get_scaled_loss = scale_loss
 
     def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
         """The gradients divided by `loss_scale`, for use before the step. None stays None."""
@@ -148,7 +151,6 @@ class LossScaleOptimizer(Stepper):
         with inner._calls._handle._array.lock if inner.use_locking else contextlib.nullcontext():
             finite = ALL_FINITE.run(values)
             inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
-            self._unscaled.pop(threading.get_ident(), None)
             self._adjust(finite)
         self._steps_asked += 1
         if self._steps_asked % _POLL_EVERY == 0:

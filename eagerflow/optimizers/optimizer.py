@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import inspect
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
@@ -20,20 +23,21 @@ from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
 from eagerflow.variables.variable import Variable
 
+NUMBERS = (int, float, np.integer, np.floating)
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
 
 
-class Stepper:
+class Stepper(ABC):
     """What an optimizer shares with the wrapper that scales its loss."""
 
     iterations: Any
     variables: Any
 
-    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None: ...
 
-    def scale_loss(self, loss: Value) -> Value:
-        raise NotImplementedError
+    @abstractmethod
+    def scale_loss(self, loss: Value) -> Value: ...
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
@@ -130,6 +134,7 @@ class Optimizer(Stepper):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.use_locking, self.lazy = use_locking, lazy
         self._check_options()
+        self._check_rule(rate_is_given=learning_rate is not None and weight_decay is None)
 
         self._calls = Variable(0, False, name=f"{self.name}/iteration", dtype=dtypes.int64)
         if learning_rate is None:
@@ -151,6 +156,22 @@ class Optimizer(Stepper):
     def _hyperparameter_names(self) -> list[str]:
         rule = parameters_of(self.update_rule)
         return [name for name in rule.scalars + rule.flags if name not in ("learning_rate", "step")]
+
+    def _check_rule(self, rate_is_given: bool) -> None:
+        rule, title = parameters_of(self.update_rule), f"The rule of {type(self).__name__}"
+        taken = set(inspect.signature(Optimizer.__init__).parameters) - {"learning_rate"}
+        if clashes := sorted(taken.intersection(rule.scalars + rule.flags)):
+            raise TypeError(
+                f"{title} takes {clashes}, which Optimizer handles. Rename or drop them."
+            )
+        if {"learning_rate", "step"}.intersection(rule.flags):
+            raise TypeError(f"{title} must take learning_rate and step before the `*`.")
+        if rate_is_given and "learning_rate" not in rule.scalars:
+            raise TypeError(
+                f"{title} has no parameter learning_rate, so the rate would be ignored."
+            )
+        if unknown := sorted(set(self.initial_slot_values) - set(rule.states[1:])):
+            raise TypeError(f"{title} has no slots {unknown}, which initial_slot_values names.")
 
     def _take_hyperparameters(self, given: dict[str, Any]) -> None:
         names, defaults = self._hyperparameter_names(), parameters_of(self.update_rule).defaults
@@ -212,7 +233,7 @@ class Optimizer(Stepper):
         """The rate as a variable, or the current value of a schedule. It can be set."""
         rate = self._learning_rate
         if isinstance(rate, schedules.LearningRateSchedule):
-            return rate(self.iterations)
+            return rate(self._calls)
         return rate() if callable(rate) else rate
 
     @learning_rate.setter
@@ -350,14 +371,14 @@ class Optimizer(Stepper):
 
 def _is_on(limit: Value) -> bool:
     """Numbers up to zero turn clipping off. A tensor's value is not looked at."""
-    return not (isinstance(limit, int | float) and limit <= 0)
+    return not (isinstance(limit, NUMBERS) and limit <= 0)
 
 
 def _is_zero(value: Value) -> bool:
-    return isinstance(value, int | float) and value == 0
+    return isinstance(value, NUMBERS) and value == 0
 
 
 def require_within(name: str, value: Value, low: float, high: float) -> None:
     """Checks a hyperparameter that is a Python number. A tensor's value is not looked at."""
-    if isinstance(value, int | float) and not low <= value <= high:
+    if isinstance(value, NUMBERS) and not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, not {value}.")

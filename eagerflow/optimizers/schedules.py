@@ -1,4 +1,4 @@
-"""Learning rates that follow the number of updates. They are computed by ops, in float32."""
+"""Learning rates that follow the number of steps. They are computed by ops, in float32."""
 
 from __future__ import annotations
 

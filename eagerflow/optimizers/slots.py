@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagerflow import dtypes
+from eagerflow.array.casting import cast
 from eagerflow.array.creation import fill
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import device
 from eagerflow.core.resource import Resource
+from eagerflow.optimizers.fusion import AVERAGE
 from eagerflow.variables.variable import Variable, zero_initializer
 
 
@@ -55,9 +57,11 @@ class Slots:
 
     def _new(self, variable: Variable, slot_name: str, value: float) -> Variable:
         dtype = dtypes.float32 if variable.dtype in dtypes.HALF else variable.dtype
-        name = f"{self._owner}/{variable.name.removesuffix(':0')}_{slot_name}"
+        name = f"{self._owner}/{variable.name.removesuffix(':0')}_{slot_name.replace(' ', '_')}"
         with device(variable.device):
             slot = Variable.uninitialized(variable._dims(), dtype, trainable=False, name=name)
+            if slot_name == AVERAGE:  # it matters if averaging is turned on in the middle of a run
+                return slot.assign(cast(getattr(variable, "_master", variable), dtype))
             if value == 0:
                 return zero_initializer(slot)
             return slot.assign(fill(variable._dims(), as_tensor(value, dtype)))

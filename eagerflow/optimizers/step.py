@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from eagerflow import dtypes
+from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros
 from eagerflow.array.selecting import where
+from eagerflow.array.sorting import merge_rows
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op
 from eagerflow.core.resource import Resource
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.kernels.formulas import X
+from eagerflow.kernels.precision import wide_sum_of_squares
 from eagerflow.kernels.rule import Loop
 from eagerflow.math.arithmetic import add_n
-from eagerflow.math.clipping import squared_norm
+from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import sqrt
 from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, Settings, fuse
 from eagerflow.optimizers.gradients import Gradient
@@ -23,6 +27,10 @@ from eagerflow.variables.variable import Variable
 
 if TYPE_CHECKING:
     from eagerflow.optimizers.optimizer import Optimizer
+
+
+# In float64: the squares of a gradient that was scaled up may overflow float32.
+SQUARED_NORM = Op("SquaredNorm", wide_sum_of_squares, [dtypes.FLOAT])
 
 
 def _unchanged(var: X, grad: X) -> X:
@@ -87,30 +95,29 @@ class Step:
         """`loss_scale` divides every gradient. Unless `proceed` is true, nothing changes."""
         settings = self._settings
         given = {
-            "calls": optimizer._calls,
-            "period": optimizer.gradient_accumulation_steps or 1,
+            "@calls": optimizer._calls,
+            "@period": optimizer.gradient_accumulation_steps or 1,
             "learning_rate": optimizer.learning_rate,
-            "loss_scale": loss_scale,
-            "proceed": proceed,
+            "@loss_scale": loss_scale,
+            "@proceed": proceed,
         }
         if settings.clip_global_norm:
             squares = [
                 self._squared_norm(*pair, given)
                 for pair in zip(grads, self._variables, strict=True)
             ]
-            given["norm"] = sqrt(add_n([cast(each, dtypes.float64) for each in squares]))
+            given["@norm"] = sqrt(add_n(squares))
         if self._idle:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
         operands: list[Tensor] = []
         packed_for = None
         for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
-            if settings.clip_norm and "norm" in fused.scalars:
-                given["norm"] = sqrt(self._squared_norm(grad, self._variables[position], given))
+            if settings.clip_norm and "@norm" in fused.scalars:
+                given["@norm"] = sqrt(self._squared_norm(grad, self._variables[position], given))
                 packed_for = None
             if fused is not packed_for:
-                values = [given[n] if n in given else getattr(optimizer, n) for n in fused.scalars]
-                scalars, packed_for = pack_scalars(values), fused
+                scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
             if isinstance(grad, Tensor):
                 operands += scalars, grad
             else:
@@ -121,16 +128,28 @@ class Step:
 
         optimizer._after_update(proceed)
         for variable in self._constrained:
-            allowed = variable.constraint(variable)  # type: ignore[misc]
-            variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
+            with variable._handle._array.lock if optimizer.use_locking else nullcontext():
+                allowed = variable.constraint(variable)  # type: ignore[misc]
+                variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
 
     def _squared_norm(self, grad: Gradient, variable: Variable, given: dict[str, Any]) -> Tensor:
         """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""
-        scale = given["loss_scale"]
-        if not self._settings.accumulate:
-            squares = squared_norm(grad)
-            return squares if scale is None else squares / cast(scale, squares.dtype) ** 2
-        earlier = self._slots.of(variable)[ACCUMULATOR]
-        latest = cast(grad, earlier.dtype)._as_tensor()
-        total = earlier + (latest if scale is None else latest / cast(scale, earlier.dtype))
-        return squared_norm(total) / given["period"] ** 2
+        divisor = given["@loss_scale"]
+        if self._settings.accumulate:
+            earlier = self._slots.of(variable)[ACCUMULATOR]
+            grad = cast(grad, earlier.dtype)._as_tensor()
+            grad = earlier + (grad if divisor is None else grad / cast(divisor, earlier.dtype))
+            divisor = given["@period"]
+        elif isinstance(grad, IndexedSlices):
+            grad = merge_rows(grad._with_values(widened(grad.values))).values
+        squares = SQUARED_NORM.run((widened(grad),))
+        return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
+
+
+def _packed(optimizer: Optimizer, names: tuple[str, ...], given: dict[str, Any]) -> Tensor:
+    values = [given[name] if name in given else getattr(optimizer, name) for name in names]
+    try:
+        return pack_scalars(values[:])
+    except (TypeError, ValueError, errors.InvalidArgumentError) as error:
+        listed = {name: value for name, value in zip(names, values, strict=True) if name[0] != "@"}
+        raise type(error)(f"{error} The hyperparameters are {listed}.") from None

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_tensor
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import quietly
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import numpy_dtype
@@ -172,7 +172,7 @@ class _ApplyOp:
         if not numbers:
             return PACK_SCALARS.run(tuple(values), (self._positions, self._positions))
         # As in TensorFlow, a Python number is first rounded to the variable's dtype.
-        rounded = threads.state.quietly(np.array, [values[i] for i in numbers], numpy_dtype(dtype))
+        rounded = quietly(np.array, [values[i] for i in numbers], numpy_dtype(dtype))
         for position, number in zip(numbers, rounded.tolist(), strict=True):
             values[position] = number
         return pack_scalars(values)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import errors
-from eagerflow.array.gathering import gather_gradient
+from eagerflow.array import gathering
 from eagerflow.array.slicing import STRIDED_SLICE, Key
 from eagerflow.core.op import Op, passthrough
 from eagerflow.core.resource import Resource, write
@@ -22,14 +22,20 @@ def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Any, ...]:
     return inputs[0]._array.dims, *inputs[1:]
 
 
-READ = Op("ReadVariableOp", Resource.read, [RESOURCE], [passthrough], linear=True)
+READ = Op(
+    "ReadVariableOp",
+    Resource.read,
+    [RESOURCE],
+    [passthrough],
+    tangent=lambda moves, handle: moves[0],
+)
 GATHER = Op(
     "ResourceGather",
     lambda resource, *args: resource.gather(indexing.gather, *args),
     [RESOURCE, INTEGER],
-    [gather_gradient, None],
+    [gathering.gather_gradient, None],
     _keep_dims,
-    linear=True,
+    tangent=lambda moves, handle, indices, *attrs: gathering.GATHER.run((moves[0], indices), attrs),
 )
 # A copy, not a view: a slice that is kept must not make the next write copy the whole variable.
 SLICE = Op(
@@ -38,7 +44,7 @@ SLICE = Op(
     [RESOURCE],
     STRIDED_SLICE.derivatives,
     _keep_dims,
-    linear=True,
+    tangent=lambda moves, handle, key: STRIDED_SLICE.run((moves[0],), (key,)),
 )
 IS_INITIALIZED = Op(
     "VarIsInitializedOp", lambda resource: np.array(resource.buffer is not None), [RESOURCE]

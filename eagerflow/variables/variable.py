@@ -11,6 +11,7 @@ from eagerflow.array import gathering, slicing
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import current_device
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op
 from eagerflow.core.recording import threads
 from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
@@ -42,7 +43,7 @@ def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
     ) -> Variable:
         if not isinstance(sparse_delta, IndexedSlices):
             raise TypeError(f"sparse_delta must be an IndexedSlices, not {sparse_delta!r:.80}.")
-        updates = convert_to_tensor(sparse_delta._values, self.dtype)
+        updates = self._operand(ops.SCATTER[how], sparse_delta._values)
         ops.SCATTER[how].run((self._handle, updates, sparse_delta.indices))
         return self
 
@@ -53,7 +54,7 @@ def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
 
 def _scatter_nd_method(how: str, doc: str) -> Callable[..., Any]:
     def scatter_nd(self: Variable, indices: Value, updates: Value, name: Any = None) -> Variable:
-        updates = convert_to_tensor(updates, self.dtype)
+        updates = self._operand(ops.SCATTER_ND[how], updates)
         ops.SCATTER_ND[how].run((self._handle, updates, as_indices(indices)))
         return self
 
@@ -116,7 +117,9 @@ class Variable(Operand):
     ) -> None:
         if constraint is not None and not callable(constraint):
             raise ValueError(f"A constraint must be callable, not {constraint!r:.80}.")
-        self._handle = new_handle(dtype, current_device(), f"{name or 'Variable'}:0")
+        self._handle = new_handle(
+            dtype, current_device(), f"{threads.state.name_scope}{name or 'Variable'}:0"
+        )
         self._shape = shape
         self._trainable = bool(trainable)
         self._constraint = constraint
@@ -194,7 +197,7 @@ class Variable(Operand):
                 recorder.variable_accessed(self)
         return ops.READ.run((self._handle,))
 
-    def _read_part(self, op: Any, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Tensor:
+    def _read_part(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Tensor:
         if self._trainable:
             for recorder in threads.state.recorders:
                 recorder.variable_accessed(self)
@@ -202,6 +205,12 @@ class Variable(Operand):
 
     def _gather(self, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
         return self._read_part(ops.GATHER, (indices,), (axis, batch_dims))
+
+    def _operand(self, op: Op, value: Value) -> Tensor:
+        try:
+            return convert_to_tensor(value, self.dtype)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{op.name}({self._handle._describe()}): {error}") from None
 
     def _dims(self) -> tuple[int, ...]:
         """The shape of the value, or else the declared one."""
@@ -228,7 +237,7 @@ class Variable(Operand):
         self, value: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
     ) -> Any:
         """Replaces the value. Returns the variable, or None without `read_value`."""
-        tensor = convert_to_tensor(value, self.dtype)
+        tensor = self._operand(ops.ASSIGN, value)
         if tensor._array.shape != self._shape._dims and (
             not self._shape.is_compatible_with(tensor.shape)
         ):
@@ -243,14 +252,14 @@ class Variable(Operand):
         self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
     ) -> Any:
         """Adds a value of the same shape. Returns as `assign` does."""
-        ops.ASSIGN_ADD.run((self._handle, convert_to_tensor(delta, self.dtype)))
+        ops.ASSIGN_ADD.run((self._handle, self._operand(ops.ASSIGN_ADD, delta)))
         return self if read_value else None
 
     def assign_sub(
         self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
     ) -> Any:
         """Subtracts a value of the same shape. Returns as `assign` does."""
-        ops.ASSIGN_SUB.run((self._handle, convert_to_tensor(delta, self.dtype)))
+        ops.ASSIGN_SUB.run((self._handle, self._operand(ops.ASSIGN_SUB, delta)))
         return self if read_value else None
 
     scatter_update = _scatter_method("Update", "Replaces")
@@ -283,6 +292,12 @@ class Variable(Operand):
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refuse_in_place
 
+    def __copy__(self) -> Self:
+        """Another name for the same resource. `copy.deepcopy` makes a new one."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         resource = self._handle._array
         value = None if resource.buffer is None else ops.READ.run((self._handle,))
@@ -308,15 +323,16 @@ class Variable(Operand):
 class VariableSlice(Tensor):
     """What `variable[key]` gives: a tensor that can also write to its place in the variable."""
 
-    __slots__ = ("_key", "_variable")
+    __slots__ = ("_key", "_original", "_variable")
 
     def __init__(self, tensor: Tensor, variable: Variable, key: slicing.Key) -> None:
         self._array, self._kind, self._id = tensor._array, tensor._kind, tensor._id
+        self._original = tensor  # a tangent lives as long as the tensor that the op made
         self._variable, self._key = variable, key
 
     def assign(self, val: Value, name: str | None = None) -> Variable:
         """Replaces this part of the variable with `val`, which broadcasts. Returns the variable."""
-        value = convert_to_tensor(val, self._variable.dtype)
+        value = self._variable._operand(ops.ASSIGN_SLICE, val)
         ops.ASSIGN_SLICE.run((self._variable._handle, value), (self._key,))
         return self._variable
 

@@ -306,3 +306,15 @@ def test_python_calls_per_op_stay_few():
 )
 def test_ties_kinks_and_extremes(function, values, expected):
     assert_equal(tf.convert_to_tensor(gradient(function, *values)), expected)
+
+
+def test_what_links_tensors_and_what_does_not():
+    w = tf.Variable([1.0], shape=[None])
+    with tf.GradientTape(persistent=True) as tape:
+        detached, x = tf.constant(w) * w, w * 1
+        joined = tf.concat([x], 0)
+        both = joined + x
+        longer = w.assign([1.0, 2.0]) * 1
+    assert (tape.gradient(detached, w), tape.gradient(both, joined)) == (1, 1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same shape"):
+        tape.gradient([x, longer], w)

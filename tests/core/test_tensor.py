@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 
@@ -34,7 +35,12 @@ Invalid = tf.errors.InvalidArgumentError
         (range(3), "int32"),
         (np.float64(1), "float64"),
         ([np.float64(1), 2], "float64"),
-        ([np.ones(2, "uint8")] * 2, "uint8"),
+        ([np.ones(2, "uint8"), np.array([300, 400])], "int32"),
+        ([np.ones(1, int), np.array([0.5])], "float32"),
+        ([np.ones(1), np.array([1j])], "complex128"),
+        (collections.deque([1.0]), "float32"),
+        (tf.TensorShape([]), "int32"),
+        (range(0), "int32"),
         (np.arange(2, dtype=">i2"), "int16"),
         (np.array([1, 2.5], object), "float32"),
         (tf.TensorShape([2, 3]), "int32"),
@@ -51,6 +57,7 @@ def test_natural_dtypes(value, dtype):
     [
         (TypeError, 1.5, "int32"),
         (TypeError, [1j], "float32"),
+        (TypeError, [np.array([1.5])], "int32"),
         (TypeError, np.array([1j]), "float32"),
         (TypeError, "text", None),
         (TypeError, np.array(["text"]), None),
@@ -106,6 +113,7 @@ def test_python_protocols():
         2,
         7,
     )
+    assert str(tf.constant(0.1)) == "tf.Tensor(0.1, shape=(), dtype=float32)"
     assert type(x[0].numpy()) is np.float32
     assert (x == None) is False and not x == tf.ones([3])  # noqa: E711, SIM201
     assert_equal(pickle.loads(pickle.dumps(x)), copy.deepcopy(x))
@@ -159,6 +167,7 @@ def test_errors_name_the_op_and_its_operands(error, message, function):
         lambda: tf.fill([10**7, 10**7], 1.0),
         lambda: tf.random.normal([10**7, 10**7]),
         lambda: tf.range(10**14),
+        lambda: tf.constant(range(10**15)),
         lambda: tf.zeros([10**7, 1]) + tf.zeros([10**7]),
         lambda: tf.zeros([10**7, 1]) @ tf.zeros([1, 10**7]),
         lambda: tf.broadcast_to(1.0, [10**7, 10**7]).numpy(),
@@ -179,6 +188,14 @@ def test_nan_and_overflow_are_silent_and_numpys_settings_stay():
 
     for results in (compute(), *in_threads(compute)):
         assert_equal(results, [np.nan, *[np.inf] * 5])
+
+
+def test_ops_work_while_a_kernel_is_interrupted():
+    class Nested:  # as a signal handler would be
+        def __array__(self, dtype=None, copy=None):
+            return (tf.ones([2]) * 3).numpy()
+
+    assert_equal(threads.state.quietly(tf.constant, [Nested()]), [[3, 3]])
 
 
 def test_devices(monkeypatch):

@@ -125,3 +125,116 @@ for name in ("zeros_like", "ones_like", "shape", "size"):
         has_gradient=False,
     )
 row("rank", None, np.ndim, real(2, 3), has_gradient=False)
+
+moving("split", lambda tf, x: tf.split(x, 3, 1)[1:], lambda x: np.split(x, 3, 1)[1:], real(2, 6))
+moving("split by sizes", None, lambda x, _: np.split(x, [1, 4]), real(6, 2), ints(1, -1, 2))
+moving("tile", None, np.tile, real(2, 3), ints(3, 2))
+moving("repeat", None, np.repeat, real(2, 3), np.int32(2))
+moving("repeat each", None, np.repeat, real(3, 2), ints(2, 0, 1), np.int32(0))
+moving("reverse", None, lambda x, axes: x[::-1, :, ::-1], real(2, 3, 2), ints(0, -1))
+moving("roll", None, np.roll, real(3, 4), ints(1, -6), ints(0, 1))
+moving("slice", None, lambda x, *_: x[1:3, 2:], real(3, 4), ints(1, 2), ints(2, -1))
+moving(
+    "strided_slice",
+    lambda tf, x: tf.strided_slice(x, [1, 0, 9, 0], [2, 0, 0, 0], [1, 1, -2, 1], 4, 4, 2, 8, 1),
+    lambda x: x[1, ..., ::-2, None],
+    real(2, 3, 4),
+)
+for mode in ("CONSTANT", "REFLECT", "SYMMETRIC"):
+    row(
+        f"pad {mode}",
+        lambda tf, x, mode=mode: tf.pad(x, [[1, 0], [2, 1]], mode),
+        lambda x, mode=mode: np.pad(x, [[1, 0], [2, 1]], mode.lower()),
+        real(2, 3),
+    )
+row(
+    "pad with a value",
+    lambda tf, x, value: tf.pad(x, [[1, 2]], constant_values=value),
+    lambda x, value: np.pad(x, [1, 2], constant_values=value),
+    real(2),
+    real(),
+    unlike_tensorflow="it has no gradient for the value",
+)
+moving("meshgrid", None, np.meshgrid, real(2), real(3), real(4))
+moving(
+    "meshgrid ij",
+    lambda tf, *v: tf.meshgrid(*v, indexing="ij"),
+    lambda *v: np.meshgrid(*v, indexing="ij"),
+    real(2),
+    real(3),
+)
+row("linspace", None, np.linspace, real(), real(), np.int32(5))
+row(
+    "linspace of vectors",
+    lambda tf, a, b: tf.linspace(a, b, 3, axis=-1),
+    lambda a, b: np.linspace(a, b, 3, axis=-1),
+    real(2),
+    real(),
+)
+row("sequence_mask", None, lambda n: np.arange(3) < n[:, None], ints(1, 3, 0), dtypes=["bool"])
+row(
+    "bitcast",
+    lambda tf, x: tf.bitcast(tf.bitcast(x, tf.uint8), x.dtype),
+    np.positive,
+    real(3),
+    has_gradient=False,
+)
+row("bitcast bits", lambda tf: tf.bitcast(1.0, tf.int32), lambda: 0x3F800000, dtypes=["int32"])
+
+
+def scattered(ufunc):
+    def reference(x, indices, updates):
+        result = x.copy()
+        for index, update in zip(indices, updates, strict=True):
+            result[*index] = ufunc(result[*index], update)
+        return result
+
+    return reference
+
+
+for how, ufunc in [("add", np.add), ("sub", np.subtract), ("max", np.maximum), ("min", np.minimum)]:
+    name = f"tensor_scatter_nd_{how}"
+    row(name, None, scattered(ufunc), real(3, 2), ints([2], [0], [2]), 1.1 * real(3, 2))
+replaced = scattered(lambda old, new: new)
+moving("tensor_scatter_nd_update", None, replaced, real(3, 2), ints([2, 1], [0, 0]), real(2))
+row(
+    "tensor_scatter_nd_update twice",
+    None,
+    replaced,
+    real(3, 2),
+    ints([2], [0], [2]),
+    real(3, 2),
+    unlike_tensorflow="it gives a gradient to an update that was overwritten",
+)
+
+row("sort", None, np.sort, real(5))
+row(
+    "sort falling", lambda tf, x: tf.sort(x, 0, "DESCENDING"), lambda x: -np.sort(-x, 0), real(4, 2)
+)
+row("argsort", None, np.argsort, real(2, 5), has_gradient=False)
+row(
+    "math.top_k",
+    None,
+    lambda x, k: [-np.sort(-x)[:, :k], np.argsort(-x)[:, :k]],
+    real(2, 5),
+    np.int32(3),
+)
+row(
+    "math.top_k ties",
+    None,
+    lambda x, k: [ints(2, 2, 1), ints(1, 3, 0)],
+    ints(1, 2, 1, 2),
+    np.int32(3),
+)
+row("unique_with_counts", None, lambda x: [ints(5, 2), ints(0, 1, 0), ints(2, 1)], ints(5, 2, 5))
+for side in ("left", "right"):
+    row(
+        f"searchsorted {side}",
+        lambda tf, s, v, side=side: tf.searchsorted(s, v, side),
+        lambda s, v, side=side: np.array(
+            [np.searchsorted(*p, side) for p in zip(s, v, strict=True)]
+        ),
+        [[1.0, 2, 2], [0, 3, 5]],
+        [[2.0, 9], [-1, 3]],
+        has_gradient=False,
+    )

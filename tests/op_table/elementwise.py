@@ -20,6 +20,10 @@ def binary(name, reference, left=real, right=real, **options):
     row(f"{name} large", None, reference, left(*LARGE), right(*LARGE), **options)
 
 
+def within_one(*shape):
+    return between(-0.8, 0.8, *shape)
+
+
 def near(*centres):
     """Samples that keep away from the whole and half numbers."""
     return lambda *shape: np.random.default_rng(0).choice(centres, shape) + between(0, 0.05, *shape)
@@ -40,6 +44,16 @@ for name, reference, sample in [
     ("sigmoid", lambda x: 0.5 + np.tanh(x / 2) / 2, real),
     ("sin", np.sin, real),
     ("cos", np.cos, real),
+    ("tan", np.tan, within_one),
+    ("sinh", np.sinh, real),
+    ("cosh", np.cosh, real),
+    ("asin", np.arcsin, within_one),
+    ("acos", np.arccos, within_one),
+    ("atan", np.arctan, real),
+    ("asinh", np.arcsinh, real),
+    ("acosh", np.arccosh, lambda *shape: 1 + positive(*shape)),
+    ("atanh", np.arctanh, within_one),
+    ("math.reciprocal_no_nan", np.reciprocal, real),
     ("identity", np.positive, real),
     ("math.conj", np.conj, real),
     ("math.real", np.real, real),
@@ -121,3 +135,63 @@ row(
     between(0, 1, 2, 3),
     real(2, 3),
 )
+
+for name, reference, sample in [
+    ("math.erf", special.erf, real),
+    ("math.erfc", special.erfc, real),
+    ("math.erfinv", special.erfinv, within_one),
+    ("math.erfcinv", special.erfcinv, lambda *shape: between(0.2, 1.5, *shape)),
+    ("math.ndtri", special.ndtri, lambda *shape: between(0.1, 0.9, *shape)),
+    ("math.lgamma", special.gammaln, near(-1.5, 0.7, 3)),
+    ("math.digamma", special.psi, near(-1.5, 0.7, 3)),
+    ("math.bessel_i0e", special.i0e, real),
+    ("math.bessel_i1e", special.i1e, real),
+    ("math.softplus", lambda x: np.logaddexp(0, x), real),
+    ("math.log_sigmoid", special.log_expit, real),
+    ("nn.softsign", lambda x: x / (1 + abs(x)), real),
+    ("nn.elu", lambda x: np.where(x > 0, x, np.expm1(x)), real),
+    (
+        "nn.selu",
+        lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+        real,
+    ),
+    ("nn.relu6", lambda x: np.clip(x, 0, 6), near(-1, 2, 7)),
+    ("nn.silu", lambda x: x * special.expit(x), real),
+    ("nn.gelu", lambda x: x * special.ndtr(x), real),
+]:
+    unary(name, reference, sample)
+row("leaky_relu", lambda tf, x: tf.nn.leaky_relu(x, 0.25), lambda x: np.maximum(x, x / 4), real(5))
+row(
+    "gelu approximate",
+    lambda tf, x: tf.nn.gelu(x, True),
+    lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    real(5),
+    dtypes=["bfloat16", "float32"],
+)
+row("nn.crelu", None, lambda x: np.maximum(np.hstack([x, -x]), 0), real(2, 3))
+unary("math.angle", np.angle, dtypes=["complex128"])
+binary("atan2", np.arctan2)
+binary("math.xlogy", special.xlogy, real, positive)
+binary("math.xlog1py", special.xlog1py, real, positive)
+binary("math.xdivy", np.divide)
+binary("math.multiply_no_nan", np.multiply)
+for name, reference in [("xlogy", special.xlogy), ("xdivy", np.divide)]:
+    row(f"math.{name} at 0", None, reference, [0.0], [2.0], unlike_tensorflow="its gradient is 0")
+for name, parameters, reference, x in [
+    ("polygamma", [2], special.polygamma, 1 + positive(3)),
+    ("zeta", [2.5], special.zeta, 1 + positive(3)),
+    ("igamma", [2.5], special.gammainc, positive(3)),
+    ("igammac", [2.5], special.gammaincc, positive(3)),
+    ("betainc", [2.5, 1.5], special.betainc, between(0.2, 0.8, 3)),
+]:
+    row(
+        name,
+        lambda tf, x, name=name, p=parameters: getattr(tf.math, name)(
+            *[tf.cast(a, x.dtype) for a in p], x
+        ),
+        lambda x, f=reference, p=parameters: f(*p, x),
+        x,
+        dtypes=WIDE,
+    )
+row("math.lbeta", None, lambda x: special.betaln(*x.T), positive(3, 2), dtypes=WIDE)
+row("polyval", lambda tf, c, x: tf.math.polyval(list(c), x), np.polyval, real(3), real(2))

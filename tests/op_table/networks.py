@@ -57,3 +57,117 @@ row(
     real(4, 3),
     ints(2, 0, 2),
 )
+
+row("nn.bias_add", None, np.add, real(2, 3), real(3))
+row(
+    "bias_add first",
+    lambda tf, x, b: tf.nn.bias_add(x, b, "NCHW"),
+    lambda x, b: x + b[:, None, None],
+    real(2, 3, 1, 2),
+    real(3),
+)
+row("nn.moments", None, lambda x, axes: [x.mean(0), x.var(0)], real(4, 2), ints(0))
+row("nn.l2_loss", None, lambda x: (x * x).sum() / 2, real(2, 3))
+row(
+    "batch_normalization",
+    lambda tf, *xs: tf.nn.batch_normalization(*xs, 0.125),
+    lambda x, mean, variance, offset, scale: (
+        (x - mean) / (variance + 0.125) ** 0.5 * scale + offset
+    ),
+    real(3, 2),
+    real(2),
+    between(1, 2, 2),
+    real(2),
+    real(2),
+)
+row(
+    "nn.weighted_cross_entropy_with_logits",
+    None,
+    lambda z, x, w: -w * z * special.log_expit(x) - (1 - z) * special.log_expit(-x),
+    between(0, 1, 2, 3),
+    real(2, 3),
+    between(1, 2, 3),
+)
+row(
+    "log_poisson_loss",
+    lambda tf, z, x: tf.nn.log_poisson_loss(z, x, True),
+    lambda z, x: np.exp(x) - z * x + (z > 1) * (z * np.log(z) - z + np.log(2 * np.pi * z) / 2),
+    [0.5, 2, 3],
+    real(3),
+    dtypes=["float32"],
+)
+row("nn.compute_average_loss", None, lambda x, w: (x * w).mean(), real(3), real(3))
+row(
+    "nn.in_top_k",
+    None,
+    lambda *_: np.array([True, False, True]),
+    ints(0, 1, 2),
+    [[2.0, 1, 3], [2, 1, 3], [1, 1, 1]],
+    np.int32(2),
+    dtypes=["float32"],
+    has_gradient=False,
+)
+
+
+def dropped(tf, x):
+    tf.random.set_seed(0)
+    y = tf.nn.dropout(x, 0.5)
+    return tf.where(y == 0, 2 * x, y)
+
+
+row("dropout", dropped, lambda x: 2 * x, real(9))
+
+
+def looped(tf, x):
+    def body(i, total, array):
+        total = tf.cond(x[i] > 0, lambda: total * x[i], lambda: total + x[i] ** 2)
+        return i + 1, total, array.write(i, total)
+
+    start = [0, tf.ones([], x.dtype), tf.TensorArray(x.dtype, 0, dynamic_size=True)]
+    return tf.while_loop(lambda i, *_: i < len(x), body, start)[2].stack()
+
+
+row(
+    "while_loop",
+    looped,
+    lambda x: np.array([x[0], x[0] + x[1] ** 2, (x[0] + x[1] ** 2) * x[2]]),
+    [1.5, -0.5, 2],
+)
+row(
+    "map_fn",
+    lambda tf, x: tf.map_fn(lambda r: r * tf.reduce_sum(r), x),
+    lambda x: x * x.sum(1)[:, None],
+    real(3, 2),
+)
+row(
+    "scan",
+    lambda tf, x: tf.scan(tf.multiply, x, reverse=True),
+    lambda x: np.cumprod(x[::-1])[::-1],
+    real(4),
+)
+row(
+    "foldl",
+    lambda tf, x, s: tf.foldl(tf.multiply, x, s),
+    lambda x, s: s * x.prod(),
+    real(3),
+    real(),
+)
+
+
+def customised(tf, x, y):
+    @tf.custom_gradient
+    def product_and_exp(x, y):
+        e = tf.exp(x)
+        return (x * y, e), lambda g, h: (g * y + h * e, g * x)
+
+    return product_and_exp(x, y)
+
+
+row("custom_gradient", customised, lambda x, y: [x * y, np.exp(x)], real(3), real(3))
+row(
+    "recompute_grad",
+    lambda tf, x, y: tf.recompute_grad(lambda x, y: tf.sin(x * y) * x)(x, y),
+    lambda x, y: np.sin(x * y) * x,
+    real(3),
+    real(3),
+)

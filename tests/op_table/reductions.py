@@ -2,6 +2,7 @@ import itertools
 import operator
 
 import numpy as np
+from scipy import special
 
 from tests.helpers import FLOATS
 from tests.op_table.rows import WIDE, WITH_COMPLEX, between, ints, real, row
@@ -123,3 +124,98 @@ row(
     real(2, 3),
     real(2),
 )
+
+reduction("reduce_logsumexp", special.logsumexp)
+reduction("math.reduce_variance", np.var, dtypes=WITH_COMPLEX)
+reduction("math.reduce_euclidean_norm", lambda x, **over: np.sqrt(np.sum(x * x, **over)))
+row("math.reduce_std", None, np.std, real(3, 4), np.int32(1))
+row(
+    "math.count_nonzero",
+    None,
+    np.count_nonzero,
+    [[0.0, 1], [2, 3]],
+    np.int32(0),
+    has_gradient=False,
+)
+row("math.l2_normalize", None, lambda x, a: x / norm(x, axis=1, keepdims=True), real(2, 3), ints(1))
+
+
+def segmented(function, empty):
+    def reference(x, ids, count=4):
+        parts = [x[ids == segment] for segment in range(count)]
+        return np.array([function(p, 0) if len(p) else np.full(p.shape[1:], empty) for p in parts])
+
+    return reference
+
+
+for how, function in [
+    ("sum", np.sum),
+    ("mean", np.mean),
+    ("prod", np.prod),
+    ("max", np.max),
+    ("min", np.min),
+]:
+    reference = segmented(function, float(how == "prod"))
+    row(f"math.segment_{how}", None, reference, real(5, 2), ints(0, 0, 0, 1, 3))
+    row(
+        f"math.unsorted_segment_{how}",
+        None,
+        reference,
+        real(2, 3, 2),
+        ints([1, -1, 0], [1, 1, 0]),
+        np.int32(2),
+    )
+row(
+    "math.unsorted_segment_prod at zeros",
+    None,
+    segmented(np.prod, 1.0),
+    [2.0, 0, 3, 0, 5, 0],
+    ints(0, 0, 0, 1, 1, 1),
+    np.int32(3),
+)
+row(
+    "math.unsorted_segment_sqrt_n",
+    None,
+    segmented(lambda part, axis: part.sum(axis) / len(part) ** 0.5, 0.0),
+    real(4),
+    ints(2, 0, 2, 2),
+    np.int32(3),
+)
+row("math.bincount", None, np.bincount, ints(3, 1, 3), dtypes=["int32"])
+row(
+    "math.bincount weighted",
+    None,
+    np.bincount,
+    ints(3, 1, 3),
+    real(3),
+    unlike_tensorflow="no gradient",
+)
+row("math.confusion_matrix", None, lambda *_: ints([0, 2], [0, 1]), ints(0, 0, 1), ints(1, 1, 1))
+
+for equation, *shapes in [
+    ("ij,jk->ik", (2, 3), (3, 4)),
+    ("bij,bkj", (2, 3, 4), (2, 1, 4)),
+    ("...ij,...j->...i", (2, 1, 3, 4), (3, 4)),
+    ("i,j->ji", (2,), (3,)),
+    ("iji->j", (3, 2, 3)),
+    ("ii", (3, 3)),
+    ("ab,bc,cd,d->a", (2, 3), (3, 4), (4, 2), (2,)),
+    ("ia,ib,ic->i", (2, 3), (2, 1), (2, 2)),
+    (",i->i", (), (3,)),
+]:
+    row(
+        f"einsum {equation}",
+        lambda tf, *xs, equation=equation: tf.einsum(equation, *xs),
+        lambda *xs, equation=equation: np.einsum(equation, *xs),
+        *[real(*shape) / 2 for shape in shapes],
+        dtypes=WITH_COMPLEX,
+    )
+for axes in (0, 2, [[2, 0], [1, -1]]):
+    row(
+        f"tensordot {axes}",
+        lambda tf, a, b, axes=axes: tf.tensordot(a, b, axes),
+        lambda a, b, axes=axes: np.tensordot(a, b, axes),
+        real(2, 3, 4),
+        real(3, 4, 2),
+        dtypes=WITH_COMPLEX,
+    )

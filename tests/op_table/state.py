@@ -1,5 +1,7 @@
 """Ops on variables and random state. The reads' gradients are tested with the tape."""
 
+import os
+
 import numpy as np
 
 from tests.op_table.rows import ints, positive, real, row
@@ -92,7 +94,9 @@ def moments_of_draws(tf):
 
 def scaled_step(tf):
     variable = tf.Variable([1.0, 2.0])
-    optimizer = tf.keras.mixed_precision.LossScaleOptimizer(tf.optimizers.SGD(0.5), 4.0)
+    optimizer = tf.keras.mixed_precision.LossScaleOptimizer(
+        tf.optimizers.SGD(0.5, clipnorm=9.0), 4.0
+    )
     optimizer.apply_gradients([(tf.constant([4.0, 8.0]), variable)])
     return variable.read_value()
 
@@ -111,3 +115,23 @@ row(
     dtypes=["bfloat16"],  # for its tolerance
 )
 row("scaled step", scaled_step, lambda: np.array([0.5, 1]), dtypes=["float32"])
+
+
+def frequencies(tf):
+    tf.random.set_seed(1)
+    logits = tf.math.log([[0.2, 0.0, 0.8]])
+    by_row, by_column = (
+        tf.random.categorical(logits, 50_000),
+        tf.random.categorical(tf.tile(logits, [50_000, 1]), 1),
+    )
+    return [tf.reduce_mean(tf.one_hot(tf.reshape(x, [-1]), 3), 0) for x in (by_row, by_column)]
+
+
+def checked_and_printed(tf, x):
+    tf.debugging.assert_near(x, x)
+    tf.print(x, output_stream=f"file://{os.devnull}")
+    return tf.debugging.assert_all_finite(x, "x")
+
+
+row("categorical", frequencies, lambda: [np.array([0.2, 0, 0.8])] * 2, dtypes=["bfloat16"])
+row("checked and printed", checked_and_printed, np.positive, real(2), dtypes=["float32"])

@@ -59,7 +59,7 @@ def test_value(name, dtype, as_tensor):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [c for c in DOUBLE if ROWS[c[0]].has_gradient])
-def test_first_and_second_derivatives(name, dtype):
+def test_two_orders_of_derivatives_in_all_mode_pairs(name, dtype):
     function, floats = of_floats(ROWS[name], arrays_of(ROWS[name], dtype))
     if floats:
         derivatives.check(function, floats, 2, np.random.default_rng(0))

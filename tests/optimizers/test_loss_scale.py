@@ -93,3 +93,23 @@ def test_config_and_delegation():
     assert_equal(
         [again.learning_rate, again.loss_scale, again.inner_optimizer.beta_1], [0.25, 4, 0.5]
     )
+
+
+@pytest.mark.parametrize("option", ["clipnorm", "global_clipnorm"])
+@pytest.mark.parametrize("scale", [2.0**-55, 2.0**62, 2.0**110])
+def test_norms_survive_any_scale(option, scale):
+    w = tf.Variable([1.0])
+    LossScaleOptimizer(tf.optimizers.SGD(1.0, **{option: 1e-6}), scale).apply([[4e-6 * scale]], [w])
+    assert_close((1 - w) * 1e6, [1], 0.05)
+
+
+def test_unscaled_gradients_may_be_applied_in_parts():
+    a, b, optimizer = tf.Variable(1.0), tf.Variable(1.0), LossScaleOptimizer(tf.optimizers.SGD(0.5))
+    optimizer.build([a, b])
+    with tf.GradientTape() as tape:
+        loss = optimizer.get_scaled_loss(a + b)
+    for pair in zip(
+        optimizer.get_unscaled_gradients(tape.gradient(loss, [a, b])), [a, b], strict=True
+    ):
+        optimizer.apply_gradients([pair])
+    assert (a, b) == (0.5, 0.5) and isinstance(optimizer, tf.optimizers.Optimizer)

@@ -315,6 +315,11 @@ def test_your_own_rule_gets_dense_and_sparse_kernels(corrected):
         (lambda var, m, grad: var, ValueError, "2 values, not 1"),
         (lambda var, grad: var if grad > 0 else grad, TypeError, "np.where"),
         (lambda var, grad: np.arcsinh(grad), TypeError, "arcsinh"),
+        (lambda var, grad: np.maximum(var, grad, out=var), TypeError, "out="),
+        (lambda var, grad: tf.sqrt(grad), ValueError, "np.sqrt"),
+        (lambda var, grad, weight_decay=0.1: var, TypeError, "weight_decay"),
+        (lambda var, grad, *, learning_rate: var, TypeError, "before the"),
+        (lambda var, grad, beta=None: var, ValueError, "beta"),
         (lambda var, grad, rate: var - rate * grad, TypeError, "rate"),
     ],
 )
@@ -322,3 +327,44 @@ def test_a_faulty_rule_is_explained(rule, error, message):
     faulty = type("Faulty", (tf.optimizers.Optimizer,), {"update_rule": staticmethod(rule)})
     with pytest.raises(error, match=message):
         faulty().apply([1.0], [tf.Variable(1.0)])
+
+
+def test_a_rule_may_use_any_other_names_and_nothing_given_is_ignored():
+    class Mine(tf.optimizers.Optimizer):
+        @staticmethod
+        def update_rule(var, moving_average, grad, period=5, norm=3, calls=7):
+            return var - period * norm * calls * np.clip(grad, 0, None), moving_average + 1
+
+    w, optimizer = tf.Variable(0.0), Mine(clipnorm=9.0, use_ema=True)
+    optimizer.apply([1.0], [w])
+    assert (w, optimizer.get_slot(w, "moving_average")) == (-105, 1)
+    with pytest.raises(TypeError, match="ignored"):
+        Mine(0.5)
+    with pytest.raises(TypeError, match="typo"):
+        type("Other", (Mine,), {"initial_slot_values": {"typo": 1.0}})()
+
+
+def test_averaging_may_start_in_the_middle_of_a_run():
+    w, optimizer = tf.Variable(10.0), tf.optimizers.SGD(1.0, ema_momentum=0.5)
+    for optimizer.use_ema in (False, True):
+        optimizer.apply([2.0], [w])
+    optimizer.finalize_variable_values([w])
+    assert w == 7
+
+
+def test_a_numpy_zero_turns_clipping_off():
+    w = tf.Variable(1.0)
+    tf.optimizers.SGD(1.0, clipnorm=np.float32(0)).apply([3.0], [w])
+    assert w == -2
+
+
+def test_locking_covers_constraints():
+    w = tf.Variable(0.0, constraint=lambda x: tf.minimum(x, 1e9))
+
+    def work():
+        optimizer = tf.optimizers.SGD(1.0, use_locking=True)
+        for _ in range(500):
+            optimizer.apply([-1.0], [w])
+
+    in_threads(*[work] * 4)
+    assert w == 2000

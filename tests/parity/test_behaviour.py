@@ -36,8 +36,12 @@ def test_expression(expression):
             assert repr(actual) == repr(expected)
 
 
+# TensorFlow hides their keywords behind **kwargs.
+WITH_KWARGS = {"nest.map_structure", "einsum", "linalg.einsum", "meshgrid", "print"}
+
+
 def shared_functions():
-    for prefix in ("", "math.", "linalg.", "nn.", "random.", "nest.", "raw_ops."):
+    for prefix in ("", "math.", "linalg.", "nn.", "random.", "nest.", "raw_ops.", "debugging."):
         ours, theirs = (
             operator.attrgetter(prefix[:-1])(tf) if prefix else tf for tf in (eagerflow, tensorflow)
         )
@@ -46,7 +50,7 @@ def shared_functions():
                 yield prefix + name
 
 
-@pytest.mark.parametrize("name", sorted(set(shared_functions()) - {"nest.map_structure"}))
+@pytest.mark.parametrize("name", sorted(set(shared_functions()) - WITH_KWARGS))
 def test_signature(name):
     def parameters(tf):
         listed = inspect.signature(operator.attrgetter(name)(tf)).parameters.values()

@@ -116,4 +116,9 @@ def test_schedule(name, args, _):
     ours, theirs = (getattr(tf.optimizers.schedules, name)(*args) for tf in BOTH)
     assert ours.get_config() == theirs.get_config()
     assert_close([ours(step) for step in range(40)], [theirs(step) for step in range(40)])
-    assert_same_run(lambda tf: tf.optimizers.SGD(getattr(tf.optimizers.schedules, name)(*args)))
+    for period in (None, 2):
+        assert_same_run(
+            lambda tf, period=period: tf.optimizers.SGD(
+                getattr(tf.optimizers.schedules, name)(*args), gradient_accumulation_steps=period
+            )
+        )

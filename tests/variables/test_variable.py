@@ -292,3 +292,16 @@ class TestMixedPrecision:
     def test_wrong_arguments(self, var, dtype):
         with pytest.raises(ValueError):
             tf.MixedPrecisionVariable(var, dtype)
+
+
+def test_errors_of_writes_name_the_op_and_both_operands():
+    with pytest.raises(
+        ValueError, match=r"AssignAddVariableOp\(variable 'w:0' float32\[1\]\).*int32\[1\]"
+    ):
+        tf.Variable([1.0], name="w").assign_add(tf.constant([1]))
+
+
+def test_a_shallow_copy_shares_the_resource():
+    variable = tf.Variable(1.0)
+    copy.copy(variable).assign(2.0)
+    assert variable == 2

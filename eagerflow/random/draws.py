@@ -1,80 +1,29 @@
-"""Random tensors, repeatable by seed. The streams are not TensorFlow's.
-
-The state of a stream is a resource that holds a key and a counter. A draw is two ops: one takes the
-next seed from that resource, and the other is a pure function of the seed.
-"""
+"""Random tensors as pure functions of a seed of two integers."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from eagerflow import dtypes
-from eagerflow.array.gathering import gather
+from eagerflow import dtypes, errors
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import take
+from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
-from eagerflow.core.devices import CPU
 from eagerflow.core.op import Op
-from eagerflow.core.resource import new_handle, write
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import DType, numpy_dtype
-
-__all__ = ["normal", "set_seed", "shuffle", "truncated_normal", "uniform"]
 
 Shape = tuple[int, ...]
 
 
-def _digest(data: bytes, size: int) -> int:
+def digest(data: bytes, size: int) -> int:
+    """A hash of `size` bytes."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=size).digest(), "little")
-
-
-def _take_seed(buffers: list[np.ndarray]) -> np.ndarray:
-    seed = buffers[0].copy()
-    buffers[0][1] += 1
-    return seed
-
-
-NEXT_SEED = Op("RngReadAndSkip", lambda state: write((state,), True, _take_seed), [dtypes.RESOURCE])
-
-
-def _new_stream(*seeds: int | None) -> Tensor:
-    entropy = os.urandom(16) if set(seeds) == {None} else repr(seeds).encode()
-    state = new_handle(dtypes.int64, CPU, "random state")
-    state._array.assign(np.array([_digest(entropy, 8) >> 1, 0]))
-    return state
-
-
-class _Streams(dict[int | None, Tensor]):
-    """One stream for each op seed. All start afresh when the global seed is set."""
-
-    global_seed: int | None = None
-
-    def __missing__(self, op_seed: int | None) -> Tensor:
-        return self.setdefault(op_seed, _new_stream(self.global_seed, op_seed))
-
-    def part_ways(self) -> None:
-        """Without a seed, a forked child must not repeat its parent's numbers."""
-        if self.global_seed is None:
-            self.pop(None, None)
-
-
-_streams = _Streams()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_streams.part_ways)
-
-
-def set_seed(seed: int | None) -> None:
-    """Restarts every stream from `seed`, or from fresh entropy for None."""
-    _streams.global_seed = None if seed is None else as_int(seed)
-    _streams.clear()
-
-
-def _next_seed(op_seed: int | None) -> Tensor:
-    return NEXT_SEED.run((_streams[None if op_seed is None else as_int(op_seed)],))
 
 
 _scratch = threading.local()
@@ -86,7 +35,7 @@ def _generator(seed: np.ndarray) -> Any:
         raise ValueError("a seed must be two integers")
     if not hasattr(_scratch, "generator"):  # making one takes ten times as long as resetting it
         _scratch.generator = np.random.Generator(np.random.PCG64(0))
-    bits = _digest(seed.astype("<i8").tobytes(), 32)
+    bits = digest(seed.astype("<i8").tobytes(), 32)
     _scratch.generator.bit_generator.state = {
         "bit_generator": "PCG64",
         "state": {"state": bits >> 128, "inc": bits % 2**128 | 1},
@@ -136,6 +85,22 @@ def _integers(seed: np.ndarray, low: np.ndarray, high: np.ndarray, shape: Shape)
     return _generator(seed).integers(low, high, shape, low.dtype)
 
 
+def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise ValueError("the logits must be a matrix with a column for each class")
+    finite = np.where(np.isfinite(logits), logits.astype(np.float64), -np.inf)
+    edges = np.exp(finite - finite.max(1, keepdims=True)).cumsum(1)
+    if np.isnan(edges).any():
+        raise ValueError("each row needs a finite logit")
+    darts = _generator(seed).random((len(logits), count)) * edges[:, -1:]
+    if count < len(logits):
+        columns = [(edges <= column[:, None]).sum(1) for column in darts.T]
+        return np.array(columns, np.int64).reshape(count, len(logits)).T
+    rows = [np.searchsorted(*row, "right") for row in zip(edges, darts, strict=True)]
+    return np.array(rows, np.int64).reshape(darts.shape)
+
+
+CATEGORICAL = Op("Multinomial", _categories, [dtypes.INDEX, dtypes.REAL], widens=True)
 UNIFORM = _drawing("RandomUniform", _unit_interval)
 NORMAL = _drawing("RandomStandardNormal", _bell)
 TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_bell)
@@ -153,9 +118,27 @@ def _rescaled(standard: Tensor, shift: Value, scale: Value) -> Tensor:
     return standard + convert_to_tensor(shift, standard.dtype)
 
 
-def _uniform(seed: Tensor, shape: Value, minval: Value, maxval: Value, dtype: Any) -> Tensor:
-    dtype = dtypes.as_dtype(dtype)
+def require_own_algorithm(alg: Any) -> None:
+    """Asking for an algorithm by name is asking for TensorFlow's streams."""
+    if alg not in (None, "auto_select"):
+        raise errors.UnimplementedError(f"alg={alg!r} is not supported: leave it out.")
+
+
+def stateless_uniform(
+    shape: Value,
+    seed: Value,
+    minval: Value = 0,
+    maxval: Value = None,
+    dtype: Any = dtypes.float32,
+    name: str | None = None,
+    alg: Any = "auto_select",
+) -> Tensor:
+    """`uniform`, as a function of `seed`. For integers, two bounds of None mean the whole type."""
+    require_own_algorithm(alg)
+    dtype, seed = dtypes.as_dtype(dtype), as_tensor(seed)
     if dtype.is_integer:
+        if minval is None and maxval is None:
+            minval, maxval = dtype.min, dtype.max
         if maxval is None:
             raise ValueError(f"Uniform numbers of dtype {dtype.name} need a maxval.")
         bounds = convert_to_tensor(minval, dtype), convert_to_tensor(maxval, dtype)
@@ -169,49 +152,53 @@ def _uniform(seed: Tensor, shape: Value, minval: Value, maxval: Value, dtype: An
     return _rescaled(unit, minval, maxval - minval)
 
 
-def _normal(op: Op, seed: Tensor, shape: Value, mean: Value, stddev: Value, dtype: Any) -> Tensor:
-    return _rescaled(op.run((seed,), (as_ints(shape), dtypes.as_dtype(dtype))), mean, stddev)
+def _bell_shaped(op: Op, like: str) -> Callable[..., Tensor]:
+    def draw(
+        shape: Value,
+        seed: Value,
+        mean: Value = 0.0,
+        stddev: Value = 1.0,
+        dtype: Any = dtypes.float32,
+        name: str | None = None,
+        alg: Any = "auto_select",
+    ) -> Tensor:
+        require_own_algorithm(alg)
+        standard = op.run((as_tensor(seed),), (as_ints(shape), dtypes.as_dtype(dtype)))
+        return _rescaled(standard, mean, stddev)
+
+    draw.__doc__ = f"`{like}`, as a function of `seed`."
+    draw.__name__ = draw.__qualname__ = f"stateless_{like}"
+    return draw
 
 
-def uniform(
-    shape: Value,
-    minval: Value = 0,
-    maxval: Value = None,
-    dtype: Any = dtypes.float32,
-    seed: int | None = None,
-    name: str | None = None,
+stateless_normal = _bell_shaped(NORMAL, "normal")
+stateless_truncated_normal = _bell_shaped(TRUNCATED_NORMAL, "truncated_normal")
+
+
+def stateless_categorical(
+    logits: Value, num_samples: Value, seed: Value, dtype: Any = dtypes.int64, name: Any = None
 ) -> Tensor:
-    """Numbers spread evenly over `[minval, maxval)`. For floats, `maxval` is 1 by default."""
-    return _uniform(_next_seed(seed), shape, minval, maxval, dtype)
+    """`categorical`, as a function of `seed`."""
+    if dtypes.as_dtype(dtype) not in dtypes.INDEX:
+        raise ValueError(f"Class numbers must be int32 or int64, not {dtype}.")
+    return cast(
+        CATEGORICAL.run((as_tensor(seed), as_tensor(logits)), (as_int(num_samples),)), dtype
+    )
 
 
-def normal(
-    shape: Value,
-    mean: Value = 0.0,
-    stddev: Value = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: int | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Normally distributed numbers."""
-    return _normal(NORMAL, _next_seed(seed), shape, mean, stddev, dtype)
-
-
-def truncated_normal(
-    shape: Value,
-    mean: Value = 0.0,
-    stddev: Value = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: int | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Normally distributed numbers, drawn again while further than two `stddev` from the mean."""
-    return _normal(TRUNCATED_NORMAL, _next_seed(seed), shape, mean, stddev, dtype)
-
-
-def shuffle(value: Value, seed: int | None = None, name: str | None = None) -> Tensor:
-    """The rows of `value` in a random order."""
+def shuffled(value: Value, seed: Tensor) -> Tensor:
+    """`shuffle`, as a function of `seed`."""
     x = as_tensor(value)
-    if not x._array.ndim:
-        return x
-    return gather(x, PERMUTATION.run((_next_seed(seed),), (len(x),)))
+    return take(x, PERMUTATION.run((seed,), (len(x),)), 0) if x.ndim else x
+
+
+def split(seed: Value, num: Value = 2, alg: Any = "auto_select") -> Tensor:
+    """`num` new seeds, as the rows of a matrix."""
+    seed = as_tensor(seed)
+    return stateless_uniform((as_int(num), 2), seed, None, None, seed.dtype, alg=alg)
+
+
+def fold_in(seed: Value, data: Value, alg: Any = "auto_select") -> Tensor:
+    """A new seed for each integer `data`."""
+    data = as_tensor(data)
+    return stack([stateless_uniform((), seed, None, None, data.dtype, alg=alg), data])

@@ -1,0 +1,32 @@
+"""Rewrites the list of supported names in compatibility.md: `python docs/list_names.py`."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import eagerflow
+
+PAGE = Path(__file__).with_name("compatibility.md")
+HEADING = "## Supported names\n"
+
+
+def sections(module: ModuleType, path: str) -> Iterator[str]:
+    members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+    names = [f"`{name}`" for name, value in members.items() if not inspect.ismodule(value)]
+    if names:
+        yield textwrap.fill(f"**{path}**: {', '.join(names)}", 100)
+    for name, value in members.items():
+        if inspect.ismodule(value) and f"{path}.{name}" != "tf.keras.optimizers":
+            yield from sections(value, f"{path}.{name}")
+
+
+def current_page() -> str:
+    note = "Written by `python docs/list_names.py`. `tf.keras.optimizers` is `tf.optimizers`."
+    kept = PAGE.read_text().partition(HEADING)[0]
+    return kept + "\n\n".join([HEADING.strip(), note, *sections(eagerflow, "tf")]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())

@@ -1,0 +1,107 @@
+"""Copies of a tensor with some of its slices changed."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from eagerflow.array import creation
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import gather_nd, require_index_errors, scatter_nd
+from eagerflow.array.selecting import keep_where
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_indices
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Joint, Op, keep_all
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import ANY, INDEX, NUMERIC, REAL, Family
+from eagerflow.kernels import Array, indexing
+
+
+class Scatter(Protocol):
+    def __call__(
+        self,
+        tensor: Value,
+        indices: Value,
+        updates: Value,
+        bad_indices_policy: str = "",
+        name: str | None = None,
+    ) -> Tensor: ...
+
+
+def _scattering(how: str, ufunc: Any, family: Family, derivatives: Any, **traits: Any) -> Op:
+    def kernel(tensor: Array, updates: Array, indices: Array) -> Array:
+        result = tensor.copy(order="C")
+        indexing.combine_nd(ufunc, result, indices, updates)
+        return result
+
+    traits.setdefault("keeps", lambda inputs, output: (inputs[2],))
+    return Op(f"TensorScatter{how}", kernel, [family, family, INDEX], derivatives, **traits)
+
+
+def _where_kept(g: Tensor, indices: Tensor) -> Tensor:
+    return UPDATE.run((g, creation.zeros_like(gather_nd(g, indices)), indices))
+
+
+def _where_written(g: Tensor, indices: Tensor) -> Tensor:
+    """Of updates to one place, only the last reaches the result."""
+    *outer, depth = indices._array.shape
+    numbers = reshape(creation.range(math.prod(outer)), outer)
+    last = UPDATE.run((creation.zeros(g._array.shape[:depth], numbers.dtype), numbers, indices))
+    is_last = reshape(gather_nd(last, indices) == numbers, outer + [1] * (g.ndim - depth))
+    return keep_where(is_last, gather_nd(g, indices))
+
+
+def _shared_by_ties(
+    g: Tensor, wanted: list[bool], x: Tensor, updates: Tensor, indices: Tensor, y: Tensor
+) -> list[Tensor]:
+    kept, written = cast(x == y, g.dtype), cast(updates == gather_nd(y, indices), g.dtype)
+    share = g / (kept + scatter_nd(indices, written, x.shape))
+    return [kept * share, written * gather_nd(share, indices)]
+
+
+UPDATE: Op = _scattering("Update", None, ANY, [_where_kept, _where_written, None], linear=True)
+ADD = _scattering(
+    "Add", np.add, NUMERIC, [lambda g, _: g, gather_nd, None], linear=True, widens=True
+)
+SUB = _scattering(
+    "Sub",
+    np.subtract,
+    NUMERIC,
+    [lambda g, _: g, lambda g, indices: -gather_nd(g, indices), None],
+    linear=True,
+    widens=True,
+)
+MAX = _scattering("Max", np.maximum, REAL, Joint(_shared_by_ties), keeps=keep_all)
+MIN = _scattering("Min", np.minimum, REAL, Joint(_shared_by_ties), keeps=keep_all)
+
+
+def _public(op: Op, doc: str) -> Scatter:
+    def scatter(
+        tensor: Value,
+        indices: Value,
+        updates: Value,
+        bad_indices_policy: str = "",
+        name: str | None = None,
+    ) -> Tensor:
+        require_index_errors(bad_indices_policy)
+        return op.run((*operands(op.name, (tensor, updates)), as_indices(indices)))
+
+    scatter.__doc__ = f"A copy of `tensor`, {doc} where its index vector points."
+    scatter.__name__ = scatter.__qualname__ = op.name
+    return scatter
+
+
+tensor_scatter_nd_add = _public(ADD, "plus each update")
+tensor_scatter_nd_sub = _public(SUB, "less each update")
+tensor_scatter_nd_max = _public(MAX, "raised to each update")
+tensor_scatter_nd_min = _public(MIN, "lowered to each update")
+
+
+def tensor_scatter_nd_update(
+    tensor: Value, indices: Value, updates: Value, name: str | None = None
+) -> Tensor:
+    """A copy of `tensor`, with each update where its index vector points. The last one wins."""
+    return UPDATE.run((*operands(UPDATE.name, (tensor, updates)), as_indices(indices)))

@@ -1,0 +1,150 @@
+"""Ops that repeat, pad and cycle elements. All are composed of simpler ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.array import creation
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import take
+from eagerflow.array.joining import concat
+from eagerflow.array.selecting import where
+from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
+from eagerflow.array.slicing import STRIDED_SLICE_GRAD, slice_along
+from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor, as_tensors
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.errors import InvalidArgumentError
+
+
+def tile(input: Value, multiples: Value, name: str | None = None) -> Tensor:
+    """`input` laid end to end `multiples[i]` times along each axis `i`."""
+    x, counts = as_tensor(input), as_ints(multiples)
+    if len(counts) != x.ndim or min(counts, default=0) < 0:
+        raise InvalidArgumentError(
+            f"Tile({x._describe()}): {list(counts)} is not a count per axis."
+        )
+    pairs = list(zip(counts, x._array.shape, strict=True))
+    spaced = reshape(x, [each for _, size in pairs for each in (1, size)])
+    repeated = broadcast_to(spaced, [each for pair in pairs for each in pair])
+    return reshape(repeated, [count * size for count, size in pairs])
+
+
+def repeat(input: Value, repeats: Value, axis: Value = None, name: str | None = None) -> Tensor:
+    """Each slice along `axis`, or each element, `repeats` times: one count, or one for each."""
+    x, counts = reshape(input, [-1]) if axis is None else as_tensor(input), as_ints(repeats)
+    x = x if x.ndim else reshape(x, [1])
+    if axis is not None and not -x.ndim <= as_int(axis) < x.ndim:
+        raise ValueError(f"Argument `axis` = {axis} is not in [{-x.ndim}, {x.ndim}).")
+    axis = as_axis(0 if axis is None else axis, x.ndim, "Repeat")
+    shape = x._array.shape
+    if len(counts) not in (1, shape[axis]) or min(counts, default=0) < 0:
+        raise InvalidArgumentError(f"Repeat({x._describe()}): bad repeats {counts!r:.80}.")
+    if len(counts) != 1:
+        return take(x, np.repeat(np.arange(shape[axis]), counts), axis)
+    before, after = shape[:axis], shape[axis + 1 :]
+    spread = broadcast_to(expand_dims(x, axis + 1), (*before, shape[axis], counts[0], *after))
+    return reshape(spread, (*before, shape[axis] * counts[0], *after))
+
+
+def pad(
+    tensor: Value,
+    paddings: Value,
+    mode: str = "CONSTANT",
+    constant_values: Value = 0,
+    name: str | None = None,
+) -> Tensor:
+    """`tensor` with `paddings[i] = [before, after]` more slices along each axis `i`.
+
+    The mode "REFLECT" mirrors about the edge element; "SYMMETRIC" repeats that too.
+    """
+    x, widths, mode = as_tensor(tensor), as_tensor(paddings)._escape(), mode.upper()
+    if mode not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
+        raise ValueError(f"The mode of pad must be CONSTANT, REFLECT or SYMMETRIC, not {mode!r}.")
+    if widths.shape != (x.ndim, 2) or widths.dtype.kind != "i" or (widths < 0).any():
+        raise InvalidArgumentError(f"Pad({x._describe()}): bad paddings {widths.tolist()}.")
+    edges = list(zip(x._array.shape, widths.tolist(), strict=True))
+    if mode == "CONSTANT":
+        key = tuple([slice(before, before + size) for size, (before, _) in edges])
+        shape = tuple([size + sum(width) for size, width in edges])
+        padded = STRIDED_SLICE_GRAD.run((x,), (key, shape))
+        if isinstance(constant_values, int | float) and constant_values == 0:
+            return padded
+        inside = STRIDED_SLICE_GRAD.run((creation.ones_like(x, dtypes.bool),), (key, shape))
+        return where(inside, padded, reshape(as_tensor(constant_values, x.dtype), ()))
+    for axis, (size, width) in enumerate(edges):
+        if max(width) > max(size - (mode == "REFLECT"), 0):
+            raise InvalidArgumentError(f"MirrorPad({x._describe()}): {width} exceeds axis {axis}.")
+        if any(width):
+            style: Any = mode.lower()
+            x = take(x, np.pad(np.arange(size), width, style), axis)
+    return x
+
+
+def reverse(tensor: Value, axis: Value, name: str | None = None) -> Tensor:
+    """`tensor` backwards along each of the axes."""
+    x = as_tensor(tensor)
+    axes = [as_axis(each, x.ndim, "ReverseV2") for each in as_ints(axis)]
+    if len(set(axes)) != len(axes):
+        raise InvalidArgumentError(f"ReverseV2: the axes {axes} hold a duplicate.")
+    return x[tuple([slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)])]
+
+
+def roll(input: Value, shift: Value, axis: Value, name: str | None = None) -> Tensor:
+    """`input` moved forward by each shift along its axis. What falls off the end comes first."""
+    x, shifts, axes = as_tensor(input), as_ints(shift), as_ints(axis)
+    if len(shifts) != len(axes):
+        raise InvalidArgumentError(f"Roll: {len(shifts)} shifts do not fit {len(axes)} axes.")
+    for places, each in zip(shifts, axes, strict=True):
+        along = as_axis(each, x.ndim, "Roll")
+        cut = -places % max(x._array.shape[along], 1)
+        x = concat(
+            [slice_along(x, along, slice(cut, None)), slice_along(x, along, slice(cut))], along
+        )
+    return x
+
+
+def meshgrid(*args: Value, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
+    """Each vector broadcast over the grid that all span. "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}.")
+    vectors = [reshape(each, [-1]) for each in args]
+    axes = list(range(len(vectors)))
+    if indexing == "xy" and len(axes) > 1:
+        axes[:2] = 1, 0
+    shape = [len(vectors[axis]) for axis in axes]
+    return [
+        broadcast_to(reshape(vector, [len(vector), *[1] * (len(axes) - axis - 1)]), shape)
+        for vector, axis in zip(vectors, axes, strict=True)
+    ]
+
+
+def linspace(
+    start: Value, stop: Value, num: Value, name: str | None = None, axis: Value = 0
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, both included, along a new axis."""
+    ends: Sequence[Tensor] = as_tensors((start, stop))
+    if ends[0].dtype.is_integer:
+        ends = [cast(end, dtypes.float64) for end in ends]
+    count, rank = as_int(num), max(end.ndim for end in ends)
+    if count < 0:
+        raise InvalidArgumentError(f"LinSpace: num must not be negative, got {count}.")
+    axis = as_axis(axis, rank + 1, "LinSpace")
+    first, last = (
+        expand_dims(reshape(end, (*[1] * (rank - end.ndim), *end.shape)), axis) for end in ends
+    )
+    share = np.linspace(0, 1, count).reshape(count, *[1] * (rank - axis))
+    return where(share == 1, last, first + (last - first) * share)
+
+
+def sequence_mask(
+    lengths: Value, maxlen: Value = None, dtype: Any = dtypes.bool, name: str | None = None
+) -> Tensor:
+    """A new last axis of size `maxlen`, true at the positions before each length."""
+    lengths = as_tensor(lengths)
+    longest = int(lengths._escape().max(initial=0)) if maxlen is None else as_int(maxlen)
+    positions = creation.range(longest, dtype=dtypes.int64)
+    return cast(positions < cast(expand_dims(lengths, -1), dtypes.int64), dtype)

@@ -1,0 +1,170 @@
+"""Functions that bring their own gradient."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagerflow import nest
+from eagerflow.array.casting import cast
+from eagerflow.array.creation import filled
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Joint, Op
+from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.resource import is_handle
+from eagerflow.core.tensor import Convertible, Tensor
+from eagerflow.variables.variable import Variable
+
+# From a gradient for each output, and whether each input needs one, to those of the inputs.
+Backward = Callable[[list[Any], Sequence[bool]], Sequence[Any]]
+
+# Its inputs are those of a function, and then that function's results, which it passes on.
+OVERRIDE = Op(
+    "CustomGradient",
+    lambda *args: args[args[-2] : -2],
+    (),
+    Joint(lambda g, wanted, count, backward: backward(list(g), wanted[:count])),
+)
+
+
+def with_gradient(inputs: Sequence[Tensor], result: Any, backward: Backward) -> Any:
+    """`result` as new tensors, whose gradients reach `inputs` through `backward` alone."""
+    leaves = nest.flatten(result)
+    tensors = [as_tensor(leaf) for leaf in leaves if leaf is not None]
+    outputs = iter(OVERRIDE.run((*inputs, *tensors), (len(inputs), backward)) if tensors else ())
+    return nest.pack_sequence_as(
+        result, [leaf if leaf is None else next(outputs) for leaf in leaves]
+    )
+
+
+class _VariableWatcher(Recorder):
+    def __init__(self) -> None:
+        self.variables: dict[int, Variable] = {}
+
+    def variable_accessed(self, variable: Variable) -> None:
+        self.variables.setdefault(variable._handle._id, variable)
+
+
+def _spec(tensor: Tensor) -> tuple[Any, ...]:
+    if is_handle(tensor):
+        return tensor._array.dims, tensor._array.dtype, tensor._kind.device
+    return tensor._array.shape, tensor.dtype, tensor._kind.device
+
+
+def _checked(gradient: Any, spec: tuple[Any, ...], function_name: str) -> Any:
+    shape, dtype, _ = spec
+    if gradient is None:
+        return None
+    if isinstance(gradient, IndexedSlices):
+        return IndexedSlices(cast(gradient.values, dtype), gradient.indices, shape)
+    gradient = cast(gradient, dtype)
+    if gradient._array.shape != shape:
+        raise ValueError(
+            f"The gradient function of {function_name} returned the shape {gradient.shape} for an "
+            f"input of shape {shape}. If that input was broadcast, sum over those axes."
+        )
+    return gradient
+
+
+def _takes_variables(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == "variables" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(f, "__name__", "a custom gradient")
+    order = list(inspect.signature(f).parameters) if kwargs else []
+    keys = sorted(kwargs, key=lambda key: order.index(key) if key in order else len(order))
+    positional, named = nest.flatten(args), nest.flatten([kwargs[key] for key in keys])
+    arguments = positional + named
+    places = [place for place, each in enumerate(arguments) if isinstance(each, Convertible)]
+    inputs = [as_tensor(arguments[place]) for place in places]
+    # By its length, the list of gradients says which keyword arguments it covers.
+    first = list(range(len(positional)))
+    layouts = [first, first + [p for p in places if p >= len(first)], list(range(len(arguments)))]
+
+    watcher = _VariableWatcher()
+    threads.state.push(watcher)
+    try:
+        returned = f(*args, **kwargs)
+    finally:
+        threads.state.remove(watcher)
+    if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
+        raise TypeError(f"{name} must return its result and a gradient function.")
+    result, grad_fn = returned
+    given = {each._handle._id for each in arguments if isinstance(each, Variable)}
+    variables = [v for key, v in sorted(watcher.variables.items()) if key not in given]
+    if variables and not _takes_variables(grad_fn):
+        raise TypeError(
+            f"{name} reads the variables {[each.name for each in variables]}, so its gradient "
+            "function must take `variables`, and return (for the inputs, for the variables)."
+        )
+    inputs += [variable._handle for variable in variables]
+    result = nest.map_structure(lambda y: y if y is None else as_tensor(y), result)
+    input_specs = list(map(_spec, inputs))
+    output_specs = [_spec(y) for y in nest.flatten(result) if y is not None]
+
+    def backward(g: list[Any], wanted: Sequence[bool]) -> list[Any]:
+        upstream = [
+            filled(shape, 0, dtype, device) if each is None else each
+            for each, (shape, dtype, device) in zip(g, output_specs, strict=True)
+        ]
+        answer: Any = (
+            grad_fn(*upstream, variables=variables) if variables else (grad_fn(*upstream), [])
+        )
+        for_inputs, for_variables = map(nest.flatten, answer)
+        layout = next((each for each in layouts if len(each) == len(for_inputs)), None)
+        if layout is None or len(for_variables) != len(variables):
+            raise ValueError(
+                f"The gradient function of {name} must return {len(layouts[1])} gradients for the "
+                f"inputs and {len(variables)} for variables, not {len(for_inputs)} and "
+                f"{len(for_variables)}."
+            )
+        by_place = dict(zip(layout, for_inputs, strict=True))
+        found = zip([*map(by_place.get, places), *for_variables], input_specs, wanted, strict=True)
+        return [_checked(each, spec, name) if needed else None for each, spec, needed in found]
+
+    return with_gradient(inputs, result, backward)
+
+
+class _WithCustomGradient:
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self._function = f
+        functools.update_wrapper(self, f, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._function, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it expects no gradient for `self`."""
+        return (
+            self
+            if instance is None
+            else _WithCustomGradient(self._function.__get__(instance, owner))
+        )
+
+
+def custom_gradient(f: Callable[..., Any] | None = None) -> Any:
+    """Decorates a function that returns `(result, grad_fn)`, so that it returns the result.
+
+    `grad_fn` takes the gradient of each tensor in the result, and returns one for each positional
+    argument; those for keyword arguments may follow, in the order of the signature. If the function
+    reads other trainable variables, `grad_fn` takes `variables` too, and returns a pair: the
+    gradients for the arguments, and those for the variables. Higher orders differentiate `grad_fn`.
+    """
+    return custom_gradient if f is None else _WithCustomGradient(f)
+
+
+def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, with the gradient of the identity: that of each result goes to the same argument."""
+
+    def passing(*args: Any, **kwargs: Any) -> Any:
+        def grad_fn(*upstream: Tensor, variables: Any = None) -> Any:
+            return upstream if variables is None else (upstream, [None] * len(variables))
+
+        return f(*args, **kwargs), grad_fn
+
+    return functools.wraps(f, updated=())(lambda *args, **kwargs: _call(passing, args, kwargs))

@@ -1,0 +1,157 @@
+"""`ForwardAccumulator`: carries a tangent along with each tensor, as the ops run."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, Self
+
+from eagerflow import nest
+from eagerflow.array.creation import ones_like, zeros_like
+from eagerflow.array.shaping import broadcast_to
+from eagerflow.autodiff.backward import input_gradients
+from eagerflow.autodiff.custom import OVERRIDE
+from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients, filled_like, link_of
+from eagerflow.core.conversion import convert_to_tensor
+from eagerflow.core.op import Joint, Op
+from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.tensor import Tensor
+from eagerflow.math.arithmetic import add
+
+
+class ForwardAccumulator(Recorder):
+    """Computes Jacobian-vector products inside its `with` block, with memory like the forward pass.
+
+    Args:
+        primals: A tensor or variable, or a nested structure of them.
+        tangents: The direction in which each moves.
+
+    Every tape sees this work, and so does each accumulator that was entered earlier.
+    """
+
+    runs_ops = True
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        self._tangents: dict[int, Any] = {}
+        self._owners: dict[int, weakref.ref[Tensor]] = {}
+        flat = nest.flatten(primals)
+        directions = nest.flatten(tangents) if nest.is_nested(primals) else [tangents]
+        if len(flat) != len(directions):
+            raise ValueError(f"There are {len(flat)} primals, but {len(directions)} tangents.")
+        for primal, direction in zip(flat, directions, strict=True):
+            link, like = link_of(primal, "primal"), filled_like(primal, 0)
+            tangent = convert_to_tensor(direction, like.dtype)
+            if link._id in self._tangents or not like._kind.differentiable:
+                raise ValueError(f"A primal must hold floats, and come once: {like._describe()}.")
+            if tangent.shape != like.shape:
+                raise ValueError(
+                    f"A tangent of {tangent.shape} does not fit a primal of {like.shape}."
+                )
+            self._tangents[link._id] = tangent
+
+    def __enter__(self) -> Self:
+        if self in threads.state.recorders:
+            raise ValueError("This accumulator is recording already.")
+        threads.state.push(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        threads.state.remove(self)
+
+    def record(
+        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
+    ) -> None:
+        """Called for every op: computes the tangents of its outputs."""
+        tangents = [self._tangents.get(x._id) for x in inputs]
+        if type(op.derivatives) is not Joint:
+            followed = [derivative is not None for derivative in op.derivatives]
+            tangents = [
+                t if follows else None for t, follows in zip(tangents, followed, strict=False)
+            ]
+        outputs = output if type(output) is tuple else (output,)
+        if all(t is None for t in tangents) or not any(y._kind.differentiable for y in outputs):
+            return
+        thread = threads.state
+        everyone = thread.recorders
+        thread.recorders = everyone[: everyone.index(self)]
+        try:
+            results = _output_tangents(op, inputs, tangents, output, attrs)
+        except LookupError as missing:  # an error only if someone asks for this tangent
+            results = [missing.with_traceback(None)] * len(outputs)
+        finally:
+            thread.recorders = everyone
+        for tensor, tangent in zip(outputs, results, strict=True):
+            if tangent is not None and tensor._kind.differentiable:
+                self._tangents[tensor._id] = tangent
+                forget = functools.partial(_forget, weakref.ref(self), tensor._id)
+                self._owners[tensor._id] = weakref.ref(tensor, forget)
+
+    def jvp(
+        self,
+        primals: Any,
+        unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
+    ) -> Any:
+        """The tangent of each tensor in `primals`: None, or zeros, where it has none."""
+        wants_zeros = UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO
+
+        def tangent_of(value: Any) -> Any:
+            tangent = self._tangents.get(link_of(value, "primal")._id)
+            if isinstance(tangent, LookupError):
+                raise LookupError(*tangent.args)
+            return filled_like(value, 0) if tangent is None and wants_zeros else tangent
+
+        return nest.map_structure(tangent_of, primals)
+
+
+def _forget(owner: weakref.ref[ForwardAccumulator], tensor_id: int, dead: Any) -> None:
+    if (accumulator := owner()) is not None:
+        del accumulator._tangents[tensor_id], accumulator._owners[tensor_id]
+
+
+def _output_tangents(
+    op: Op, inputs: tuple[Tensor, ...], tangents: list[Any], output: Any, attrs: tuple[Any, ...]
+) -> Any:
+    for tangent in tangents:
+        if isinstance(tangent, LookupError) and op is not OVERRIDE:
+            raise tangent
+    if op.tangent is not None:
+        return [op.tangent(tangents, *inputs, *attrs)]
+    if op.linear:
+        arguments = [
+            x if not x._kind.differentiable else zeros_like(x) if tangent is None else tangent
+            for x, tangent in zip(inputs, tangents, strict=True)
+        ]
+        result = op.run(tuple(arguments), attrs)
+        return result if type(result) is tuple else [result]
+    args = op.keeps(inputs, output) + attrs
+    if not op.elementwise:
+        return _by_transposition(op, tangents, output, args)
+    pairs = zip(op.derivatives, tangents, strict=True)
+    total = functools.reduce(
+        add, [derivative(t, *args) for derivative, t in pairs if t is not None]
+    )
+    return [
+        total if total._array.shape == output._array.shape else broadcast_to(total, output.shape)
+    ]
+
+
+def _by_transposition(op: Op, tangents: list[Any], output: Any, args: tuple[Any, ...]) -> Any:
+    """The reverse derivative is linear in the output's gradient. Its own reverse is the forward."""
+    weights = [ones_like(y) for y in (output if type(output) is tuple else (output,))]
+    with GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([weight for weight in weights if weight._kind.differentiable])
+        g = tuple(weights) if type(output) is tuple else weights[0]
+        gradients = input_gradients(op, g, [tangent is not None for tangent in tangents], args)
+        pairs = [
+            (gradient._as_tensor(), tangent)
+            for gradient, tangent in zip(gradients, tangents, strict=False)
+            if gradient is not None and tangent is not None
+        ]
+    for gradient, tangent in pairs:
+        if isinstance(tangent, LookupError):
+            raise tangent
+        if gradient._id not in tape._tracked and gradient._escape().any():
+            raise LookupError(f"Forward mode needs the gradient of {op.name} to be made of ops.")
+    directions = [broadcast_to(tangent, gradient.shape) for gradient, tangent in pairs]
+    results = tape.gradient([gradient for gradient, _ in pairs], weights, directions)
+    return [result if result is None else result._as_tensor() for result in results]

@@ -1,0 +1,144 @@
+"""Derivatives as functions of functions, in the form that JAX made familiar.
+
+An argument may be a tensor, a variable (which is read), an array, a number, a list of numbers, or a
+nested structure of those. A derivative that is unconnected is zero, never None.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eagerflow import nest
+from eagerflow.array.casting import identity
+from eagerflow.autodiff.forward import ForwardAccumulator
+from eagerflow.autodiff.tape import GradientTape
+from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.tensor import Tensor
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def _fresh(value: Any) -> Any:
+    """New tensors, so that an argument is told apart from other uses of the same value."""
+    if isinstance(value, list) and not any(hasattr(x, "dtype") for x in nest.flatten(value)):
+        value = as_tensor(value)
+    if nest.is_nested(value):
+        return nest._rebuild(value, [_fresh(child) for child in nest._children(value)])
+    tensor = identity(as_tensor(value))
+    if not tensor._kind.differentiable:
+        raise TypeError(f"Only floats have derivatives, not {tensor._describe()}. Write 2.0 for 2.")
+    return tensor
+
+
+def _fitted(like: Any, values: Any) -> list[Tensor]:
+    """`values` as the leaves of a structure like `like`, in their dtypes."""
+    if not nest.is_nested(like):
+        return [convert_to_tensor(values, like.dtype)]
+    children = nest._children(like)
+    if not nest.is_nested(values) or len(nest._children(values)) != len(children):
+        raise ValueError(f"Expected a structure of {len(children)} parts, got {values!r:.80}.")
+    pairs = zip(children, nest._children(values), strict=True)
+    return [leaf for pair in pairs for leaf in _fitted(*pair)]
+
+
+def _dense(gradients: Any) -> Any:
+    return nest.map_structure(as_tensor, gradients)
+
+
+def _chosen(args: tuple[Any, ...], argnums: Argnums) -> tuple[list[Any], Any]:
+    """The arguments with the chosen ones made fresh, and those."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= position < len(args) for position in positions):
+        raise TypeError(f"argnums={argnums} does not fit {len(args)} positional arguments.")
+    listed = list(args)
+    for position in positions:
+        listed[position] = _fresh(args[position])
+    return listed, listed[argnums] if isinstance(argnums, int) else tuple(
+        listed[p] for p in positions
+    )
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that returns the scalar `f(...)` and its gradient for the arguments `argnums`.
+
+    With `has_aux`, `f` returns a pair of which the first is differentiated.
+    """
+
+    @functools.wraps(f, updated=())
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments, sources = _chosen(args, argnums)
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            value = f(*arguments, **kwargs)
+            target = as_tensor(value[0] if has_aux else value)
+        if target.ndim:
+            raise ValueError(
+                f"grad needs a scalar, not {target._describe()}. See vjp and jacobian."
+            )
+        return value, _dense(tape.gradient(target, sources, unconnected_gradients="zero"))
+
+    return both
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that returns the gradient of the scalar `f(...)`; with `has_aux`, and the rest."""
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def _arguments(primals: Sequence[Any]) -> tuple[Any, ...]:
+    if not isinstance(primals, list | tuple):
+        raise TypeError("primals must be a tuple of the function's arguments: write (x,) for one.")
+    return _fresh(tuple(primals))
+
+
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*primals)`, and how it changes as each argument moves along its tangent."""
+    arguments = _arguments(primals)
+    with ForwardAccumulator(nest.flatten(arguments), _fitted(arguments, tangents)) as accumulator:
+        result = _dense(f(*arguments))
+    return result, accumulator.jvp(result, "zero")
+
+
+def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+    """`f(*primals)`, and a function from weights for it to a tuple of the arguments' gradients."""
+    arguments = _arguments(primals)
+    with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(arguments)
+        result = _dense(f(*arguments))
+
+    def pull_back(weights: Any) -> tuple[Any, ...]:
+        return _dense(tape.gradient(result, arguments, _fitted(result, weights), "zero"))
+
+    return result, pull_back
+
+
+def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The Hessian of the scalar `f(*primals)` times the tangents: a tuple like the primals."""
+    return jvp(grad(f, range(len(_arguments(primals)))), primals, tangents)[1]
+
+
+def hessian(f: Function, argnums: Argnums = 0) -> Function:
+    """A function that returns the second derivatives of the scalar `f(...)`.
+
+    For a tensor, their shape is its shape twice. For a structure, each leaf holds that structure.
+    """
+
+    @functools.wraps(f, updated=())
+    def second(*args: Any, **kwargs: Any) -> Any:
+        arguments, sources = _chosen(args, argnums)
+        with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            first = grad(f, argnums)(*arguments, **kwargs)
+        return nest.map_structure(lambda each: tape.jacobian(each, sources, "zero"), first)
+
+    return second

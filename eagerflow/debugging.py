@@ -1,0 +1,236 @@
+"""Checks and printing. Those on values are ops, so the values never escape to Python."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Op
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import Array
+from eagerflow.math import comparisons
+from eagerflow.math.arithmetic import abs
+
+__all__ = [
+    "Assert",
+    "assert_all_finite",
+    "assert_equal",
+    "assert_greater",
+    "assert_greater_equal",
+    "assert_integer",
+    "assert_less",
+    "assert_less_equal",
+    "assert_near",
+    "assert_negative",
+    "assert_non_negative",
+    "assert_non_positive",
+    "assert_none_equal",
+    "assert_positive",
+    "assert_rank",
+    "assert_rank_at_least",
+    "assert_scalar",
+    "assert_shapes",
+    "assert_type",
+]
+
+
+def _check(holds: Array, *args: Any) -> None:
+    *arrays, claim, labels, summarize = args
+    if not holds.all():
+        count = 3 if summarize is None else summarize if summarize >= 0 else None
+        lines = [claim]
+        if holds.ndim:
+            lines.append(f"It fails first at {np.argwhere(~holds)[:count].tolist()}.")
+        for label, array in zip(labels, arrays, strict=True):
+            shown = array[~holds] if array.shape == holds.shape else array.ravel()
+            lines.append(f"{label}{shown[:count].tolist()}")
+        raise InvalidArgumentError("\n".join(lines))
+
+
+ASSERT = Op("Assert", _check, ())
+
+
+def _require(holds: Tensor, claim: str, message: Any, summarize: Any, **shown: Tensor) -> None:
+    text = f"{message}\n" * bool(message) + f"Condition {claim} did not hold."
+    ASSERT.run((holds, *shown.values()), (text, tuple([f"{name}: " for name in shown]), summarize))
+
+
+def Assert(condition: Value, data: Sequence[Any], summarize: Any = None, name: Any = None) -> None:
+    """Raises `InvalidArgumentError`, showing `data`, unless the condition holds."""
+    words = " ".join(each for each in data if isinstance(each, str))
+    tensors = [as_tensor(each) for each in data if not isinstance(each, str)]
+    attrs = f"Expected the condition to be true. {words}", ("",) * len(tensors), summarize
+    ASSERT.run((convert_to_tensor(condition, dtypes.bool), *tensors), attrs)
+
+
+def _comparing(compare: Callable[..., Tensor], symbol: str) -> Callable[..., None]:
+    def check(
+        x: Value, y: Value, message: Any = None, summarize: Any = None, name: Any = None
+    ) -> None:
+        x, y = operands(compare.__name__, (x, y))
+        _require(compare(x, y), f"x {symbol} y", message, summarize, x=x, y=y)
+
+    check.__doc__ = f"Raises `InvalidArgumentError` unless `x {symbol} y` everywhere."
+    return check
+
+
+def _signed(compare: Callable[..., Tensor], symbol: str) -> Callable[..., None]:
+    def check(x: Value, message: Any = None, summarize: Any = None, name: Any = None) -> None:
+        x = as_tensor(x)
+        _require(compare(x, 0), f"x {symbol} 0", message, summarize, x=x)
+
+    check.__doc__ = f"Raises `InvalidArgumentError` unless `x {symbol} 0` everywhere."
+    return check
+
+
+assert_equal = _comparing(comparisons.equal, "==")
+assert_none_equal = _comparing(comparisons.not_equal, "!=")
+assert_less = _comparing(comparisons.less, "<")
+assert_less_equal = _comparing(comparisons.less_equal, "<=")
+assert_greater = _comparing(comparisons.greater, ">")
+assert_greater_equal = _comparing(comparisons.greater_equal, ">=")
+assert_negative = _signed(comparisons.less, "<")
+assert_non_positive = _signed(comparisons.less_equal, "<=")
+assert_positive = _signed(comparisons.greater, ">")
+assert_non_negative = _signed(comparisons.greater_equal, ">=")
+
+
+def assert_near(
+    x: Value,
+    y: Value,
+    rtol: Value = None,
+    atol: Value = None,
+    message: Any = None,
+    summarize: Any = None,
+    name: Any = None,
+) -> None:
+    """Raises unless `abs(x - y) <= atol + rtol * abs(y)`. Both are ten epsilons by default."""
+    x, y = operands("AssertNear", (x, y))
+    default = 10 * x.dtype.real_dtype._limits().eps.item()
+    limit = abs(y) * (default if rtol is None else rtol) + (default if atol is None else atol)
+    _require(abs(x - y) <= limit, "x near y", message, summarize, x=x, y=y)
+
+
+def assert_all_finite(x: Value, message: str, name: Any = None) -> Tensor:
+    """`x`, unless it holds NaN or infinity."""
+    x = as_tensor(x)
+    _require(comparisons.is_finite(x), "is_finite(x)", message, None, x=x)
+    return x
+
+
+def _fail(error: type[Exception], message: Any, x: Tensor, expected: str) -> None:
+    raise error(f"{message}\n" * bool(message) + f"Expected {expected}, got {x._describe()}.")
+
+
+def assert_rank(x: Value, rank: Value, message: Any = None, name: Any = None) -> None:
+    """Raises `ValueError` unless `x` has this rank."""
+    if (x := as_tensor(x)).ndim != as_int(rank):
+        _fail(ValueError, message, x, f"rank {rank}")
+
+
+def assert_rank_at_least(x: Value, rank: Value, message: Any = None, name: Any = None) -> None:
+    """Raises `ValueError` if `x` has a lower rank."""
+    if (x := as_tensor(x)).ndim < as_int(rank):
+        _fail(ValueError, message, x, f"rank {rank} or more")
+
+
+def assert_scalar(tensor: Value, message: Any = None, name: Any = None) -> None:
+    """Raises `ValueError` unless `tensor` has rank 0."""
+    assert_rank(tensor, 0, message)
+
+
+def assert_type(tensor: Value, tf_type: Any, message: Any = None, name: Any = None) -> None:
+    """Raises `TypeError` unless `tensor` has this dtype."""
+    if (x := as_tensor(tensor)).dtype != tf_type:
+        _fail(TypeError, message, x, dtypes.as_dtype(tf_type).name)
+
+
+def assert_integer(x: Value, message: Any = None, name: Any = None) -> None:
+    """Raises `TypeError` unless `x` has an integer dtype."""
+    if not (x := as_tensor(x)).dtype.is_integer:
+        _fail(TypeError, message, x, "integers")
+
+
+def assert_shapes(
+    shapes: Any, data: Any = None, summarize: Any = None, message: Any = None, name: Any = None
+) -> None:
+    """Raises `ValueError` unless each `(tensor, sizes)` pair fits.
+
+    A size is an integer, a symbol that must mean the same everywhere, or None or "." for any. A
+    first size of `...` or "*" stands for any leading axes.
+    """
+    symbols: dict[Any, int] = {}
+    for value, sizes in shapes.items() if isinstance(shapes, Mapping) else shapes:
+        x, wanted = as_tensor(value), list(sizes or ())
+        is_open = bool(wanted) and wanted[0] in (..., "*")
+        wanted, actual = wanted[is_open:], x._array.shape or (1,) * (len(wanted[is_open:]) == 1)
+        fits = (
+            len(actual) >= len(wanted) if is_open else len(actual) == len(wanted) or sizes is None
+        )
+        for size, found in zip(wanted[::-1], actual[::-1], strict=False):
+            if size not in (None, "."):
+                fits &= found == (
+                    int(size) if str(size).isdigit() else symbols.setdefault(size, found)
+                )
+        if not fits:
+            details = f"the shape {sizes} with {symbols}" + (f" ({data})" if data else "")
+            _fail(ValueError, message, x, details)
+
+
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+def _print(*args: Any) -> None:
+    *arrays, template, stream, summarize, sep, end = args
+    options = (
+        {"threshold": sys.maxsize}
+        if summarize < 0
+        else {"threshold": 2 * summarize, "edgeitems": summarize}
+    )
+    formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}
+    texts = (np.array2string(array, sys.maxsize, formatter=formats, **options) for array in arrays)
+    filled = nest.map_structure(
+        lambda leaf: _Verbatim(next(texts)) if leaf is PRINT else leaf, template
+    )
+    if isinstance(stream, str):
+        with open(stream.removeprefix("file://"), "a", encoding="utf-8") as file:
+            builtins.print(*filled, sep=sep, end=end, file=file)
+    else:
+        builtins.print(*filled, sep=sep, end=end, file=stream)
+
+
+PRINT = Op("PrintV2", _print, ())
+
+
+def print(
+    *inputs: Any,
+    output_stream: Any = None,
+    summarize: int | None = 3,
+    sep: str = " ",
+    end: str = "\n",
+    name: str | None = None,
+) -> None:
+    """Prints values and nested tensors, to standard error, a stream, or a "file://" path.
+
+    Of each long axis, `summarize` elements are shown at both ends; -1 shows all.
+    """
+    if isinstance(output_stream, str) and not output_stream.startswith("file://"):
+        raise ValueError(
+            f"output_stream must be a stream or start with file://: {output_stream!r}."
+        )
+    tensors = [as_tensor(leaf) for leaf in nest.flatten(inputs) if isinstance(leaf, Convertible)]
+    template = nest.map_structure(lambda x: PRINT if isinstance(x, Convertible) else x, inputs)
+    attrs = template, output_stream or sys.stderr, 3 if summarize is None else summarize, sep, end
+    if tensors:
+        PRINT.run(tuple(tensors), attrs)
+    else:
+        _print(*attrs)

@@ -1,0 +1,189 @@
+"""Linear systems, inverses, determinants and the matrix exponential, on LAPACK."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagerflow.array import casting
+from eagerflow.array.casting import cast, conj, imag, real
+from eagerflow.array.creation import eye, zeros_like
+from eagerflow.array.joining import concat
+from eagerflow.array.selecting import where
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import INEXACT
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import lapack
+from eagerflow.linalg.matrices import adjoint as dagger
+from eagerflow.linalg.matrices import band_part, diag_part
+from eagerflow.math.arithmetic import abs
+from eagerflow.math.exponentials import log
+from eagerflow.math.reductions import reduce_max, reduce_sum
+
+
+class LogDeterminant(NamedTuple):
+    """A determinant as `sign * exp(log_abs_determinant)`."""
+
+    sign: Tensor
+    log_abs_determinant: Tensor
+
+
+def _solve_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor) -> list[Any]:
+    for_rhs = solve(a, g, adjoint=True)
+    return [-(for_rhs @ dagger(x)) if wanted[0] else None, for_rhs]
+
+
+def _triangular_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor, lower: bool) -> Any:
+    for_rhs = triangular_solve(a, g, lower, adjoint=True)
+    band = (-1, 0) if lower else (0, -1)
+    return [band_part(-(for_rhs @ dagger(x)), *band) if wanted[0] else None, for_rhs]
+
+
+def _cholesky_gradient(g: Tensor, factor: Tensor) -> Tensor:
+    """Symmetric, as in TensorFlow, although only the lower triangle is read."""
+    size = factor.shape[-1]
+    middle = (dagger(factor) @ g) * (np.tri(size) - np.eye(size) / 2)
+    half = triangular_solve(
+        factor, dagger(triangular_solve(factor, middle, adjoint=True)), adjoint=True
+    )
+    return 0.5 * (half + dagger(half))
+
+
+def _times_inverse_adjoint(factor: Tensor, a: Tensor) -> Tensor:
+    return factor[..., None, None] * inv(a, adjoint=True)
+
+
+def _slogdet_gradient(g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tensor]) -> Tensor:
+    for_sign, factor = (zeros_like(outputs[0]) if each is None else each for each in g)
+    if a.dtype.is_complex:  # the sign turns with the determinant's phase
+        factor = casting.complex(real(factor), imag(for_sign * conj(outputs[0])))
+    return _times_inverse_adjoint(factor, a)
+
+
+def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
+    """Golub and Pereyra's. Going through the SVD would fail where singular values repeat."""
+    left, right = dagger(g) @ p @ dagger(p), dagger(p) @ p @ dagger(g)
+    return left - a @ (p @ left) + right - (right @ p) @ a - dagger(p) @ g @ dagger(p)
+
+
+def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
+    """A corner of the exponential of a block matrix. `g` is scaled so as not to cost accuracy."""
+    size, top = a.shape[-1], dagger(a)
+    largest = reduce_max(abs(casting.stop_gradient(g)), [-2, -1], keepdims=True)
+    scale = cast(where(largest > 0.0, largest, 1.0), g.dtype)
+    block = concat([concat([top, g / scale], -1), concat([zeros_like(top), top], -1)], -2)
+    return expm(block)[..., :size, size:] * scale
+
+
+def _matrix_op(name: str, kernel: Any, derivatives: Any, keeps: Any, **traits: Any) -> Op:
+    return Op(name, kernel, [INEXACT], derivatives, keeps, widens=True, **traits)
+
+
+def _keep_matrix_and_solution(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, Tensor]:
+    return inputs[0], output
+
+
+SOLVE, TRIANGULAR_SOLVE = (
+    _matrix_op(name, kernel, Joint(gradients), _keep_matrix_and_solution, broadcasts=True)
+    for name, kernel, gradients in (
+        ("MatrixSolve", lapack.solve, _solve_gradients),
+        ("MatrixTriangularSolve", lapack.triangular_solve, _triangular_gradients),
+    )
+)
+CHOLESKY = _matrix_op("Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output)
+INVERSE = _matrix_op(
+    "MatrixInverse", np.linalg.inv, [lambda g, y: -(dagger(y) @ g @ dagger(y))], keep_output
+)
+DETERMINANT = _matrix_op(
+    "MatrixDeterminant",
+    np.linalg.det,
+    [lambda g, a, determinant: _times_inverse_adjoint(g * conj(determinant), a)],
+    keep_all,
+)
+SLOGDET = _matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
+PINV = _matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
+EXPM = _matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
+
+
+def solve(matrix: Value, rhs: Value, adjoint: bool = False, name: str | None = None) -> Tensor:
+    """`x` with `matrix @ x == rhs`. A singular matrix raises `InvalidArgumentError`."""
+    a, b = operands(SOLVE.name, (matrix, rhs))
+    return SOLVE.run((dagger(a) if adjoint else a, b))
+
+
+def triangular_solve(
+    matrix: Value, rhs: Value, lower: bool = True, adjoint: bool = False, name: str | None = None
+) -> Tensor:
+    """`solve` for a triangular matrix. The other triangle is not read."""
+    a, b = operands(TRIANGULAR_SOLVE.name, (matrix, rhs))
+    return TRIANGULAR_SOLVE.run((dagger(a) if adjoint else a, b), (bool(lower) != bool(adjoint),))
+
+
+def cholesky(input: Value, name: str | None = None) -> Tensor:
+    """The lower triangular `L` with `L @ adjoint(L) == input`; NaN unless positive definite."""
+    return CHOLESKY.run((as_tensor(input),))
+
+
+def cholesky_solve(chol: Value, rhs: Value, name: str | None = None) -> Tensor:
+    """`solve` for the matrix whose Cholesky factor is `chol`."""
+    chol, rhs = operands("CholeskySolve", (chol, rhs))
+    return triangular_solve(chol, triangular_solve(chol, rhs), adjoint=True)
+
+
+def inv(input: Value, adjoint: bool = False, name: str | None = None) -> Tensor:
+    """The inverse. A singular matrix raises `InvalidArgumentError`."""
+    return INVERSE.run((dagger(input) if adjoint else as_tensor(input),))
+
+
+def det(input: Value, name: str | None = None) -> Tensor:
+    """The determinant. Its gradient needs a matrix that is not singular."""
+    return DETERMINANT.run((as_tensor(input),))
+
+
+def slogdet(input: Value, name: str | None = None) -> LogDeterminant:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    return LogDeterminant(*SLOGDET.run((as_tensor(input),)))
+
+
+def logdet(matrix: Value, name: str | None = None) -> Tensor:
+    """The logarithm of the determinant of a positive definite matrix."""
+    return 2.0 * reduce_sum(log(real(diag_part(cholesky(matrix)))), -1)
+
+
+def pinv(a: Value, rcond: Value = None, validate_args: bool = False, name: Any = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rcond` times the greatest count as zero."""
+    a = as_tensor(a)
+    if a.ndim < 2:
+        raise ValueError(f"pinv needs rank 2 or more, not {a._describe()}.")
+    if rcond is None:
+        rcond = 10 * max(a.shape[-2:]) * a.dtype.real_dtype._limits().eps.item()
+    return PINV.run((a, cast(rcond, a.dtype)))
+
+
+def lstsq(
+    matrix: Value, rhs: Value, l2_regularizer: Value = 0.0, fast: bool = True, name: Any = None
+) -> Tensor:
+    """The `x` that minimises `|matrix @ x - rhs|² + l2_regularizer |x|²`, and of those the least.
+
+    `fast` solves the normal equations, which needs full rank and squares the condition number.
+    Otherwise, and without a regularizer, the pseudo-inverse is used.
+    """
+    a, b = operands("MatrixSolveLs", (matrix, rhs))
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-2] != b.shape[-2]:
+        raise InvalidArgumentError(f"MatrixSolveLs({a._describe()}, {b._describe()}): rows differ.")
+    if not fast and isinstance(l2_regularizer, int | float) and l2_regularizer == 0:
+        return pinv(a) @ b
+    rows, columns = a.shape[-2:]
+    ridge = cast(l2_regularizer, a.dtype) * eye(min(rows, columns), dtype=a.dtype)
+    if rows >= columns:
+        return cholesky_solve(cholesky(dagger(a) @ a + ridge), dagger(a) @ b)
+    return dagger(a) @ cholesky_solve(cholesky(a @ dagger(a) + ridge), b)
+
+
+def expm(input: Value, name: str | None = None) -> Tensor:
+    """The matrix exponential."""
+    return EXPM.run((as_tensor(input),))

@@ -1,0 +1,208 @@
+"""Reductions over the rows that share a segment number, and counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.array import creation
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import gather, scatter_nd, take
+from eagerflow.array.joining import concat, stack
+from eagerflow.array.selecting import keep_where, where
+from eagerflow.array.shaping import reshape
+from eagerflow.array.sorting import argsort
+from eagerflow.core.conversion import as_indices, as_int, as_tensor
+from eagerflow.core.op import Op, keep_all, keep_inputs
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import INDEX, NUMERIC, REAL
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import Array, indexing
+from eagerflow.math.arithmetic import maximum, minimum
+from eagerflow.math.clipping import widened
+from eagerflow.math.exponentials import sqrt
+from eagerflow.math.scans import RECURRENCE
+
+
+def _kernel(ufunc: Any, start: Callable[[dtypes.DType], Any]) -> Callable[..., Array]:
+    """For `data` of one row for each id. A negative id drops its row."""
+
+    def kernel(data: Array, ids: Array, count: int) -> Array:
+        indexing.check_indices(np.maximum(ids, 0), max(count, int((ids < 0).all())), "segment_ids")
+        data, ids, shape = data[ids >= 0], ids[ids >= 0], (count, *data.shape[1:])
+        if ufunc is np.add:
+            return indexing.sum_rows(data, ids, shape, 1)
+        result = np.full(shape, start(dtypes.as_dtype(data.dtype)), data.dtype, like=data)
+        indexing.combine_rows(ufunc, result, ids, data)
+        return result
+
+    return kernel
+
+
+def _per_row(flags: Tensor, like: Tensor) -> Tensor:
+    return reshape(flags, (len(flags), *[1] * (like.ndim - 1)))
+
+
+def _of_own_segment(values: Tensor, ids: Tensor, count: int) -> Tensor:
+    """For each id, that row of `values`, or zeros if it is negative."""
+    padded = concat([creation.zeros((1, *values.shape[1:]), values.dtype), values], 0)
+    return gather(padded, maximum(ids, -1) + 1)
+
+
+def _extreme_gradient(g: Tensor, data: Tensor, ids: Tensor, y: Tensor, count: int) -> Tensor:
+    wins = cast((data == _of_own_segment(y, ids, count)) & _per_row(ids >= 0, data), g.dtype)
+    return wins * _of_own_segment(g / maximum(SUM.run((wins, ids), (count,)), 1.0), ids, count)
+
+
+def _products_before(rows: Tensor, ids: Tensor) -> Tensor:
+    """For rows sorted by id, the product of the earlier ones in each one's segment."""
+    continues = _per_row(concat([[False], ids[1:] == ids[:-1]], 0), rows)
+    factors = keep_where(continues, concat([rows[:1], rows[:-1]], 0))
+    return RECURRENCE.run((factors, where(continues, 0.0, creation.ones_like(rows))), (0,))
+
+
+def _product_gradient(g: Tensor, data: Tensor, ids: Tensor, count: int) -> Tensor:
+    if not len(ids):
+        return creation.zeros_like(data)
+    order = argsort(ids)
+    rows, keys = take(data, order, 0), gather(ids, order)
+    others = _products_before(rows, keys) * _products_before(rows[::-1], keys[::-1])[::-1]
+    return take(others, argsort(order), 0) * _of_own_segment(g, ids, count)
+
+
+SUM: Op = Op(
+    "UnsortedSegmentSum",
+    _kernel(np.add, lambda dtype: 0),
+    [NUMERIC, INDEX],
+    [_of_own_segment, None],
+    lambda inputs, output: inputs[1:],
+    linear=True,
+    widens=True,
+)
+PROD = Op(
+    "UnsortedSegmentProd",
+    _kernel(np.multiply, lambda dtype: 1),
+    [NUMERIC, INDEX],
+    [_product_gradient, None],
+    keep_inputs,
+    holomorphic=True,
+    widens=True,
+)
+MAX, MIN = (
+    Op(op_name, _kernel(ufunc, start), [REAL, INDEX], [_extreme_gradient, None], keep_all)
+    for op_name, ufunc, start in (
+        ("UnsortedSegmentMax", np.maximum, lambda dtype: dtype.min),
+        ("UnsortedSegmentMin", np.minimum, lambda dtype: dtype.max),
+    )
+)
+
+
+def _reduce(op: Op, data: Value, segment_ids: Value, num_segments: Value) -> Tensor:
+    x, ids = as_tensor(data), as_indices(segment_ids)
+    if x._array.shape[: ids.ndim] != ids._array.shape or as_int(num_segments) < 0:
+        raise InvalidArgumentError(
+            f"{op.name}({x._describe()}, {ids._describe()}): the shape of the data must start with "
+            f"that of the ids, and num_segments ({num_segments}) must not be negative."
+        )
+    rows = reshape(x, (ids._array.size, *x._array.shape[ids.ndim :]))
+    return op.run((rows, reshape(ids, [-1])), (as_int(num_segments),))
+
+
+def _sizes(ids: Value, count: Value, like: Tensor) -> Tensor:
+    return _per_row(_reduce(SUM, creation.ones_like(ids, dtypes.int64), ids, count), like)
+
+
+def _averaged(data: Value, ids: Value, count: Value, root: bool = False) -> Tensor:
+    x, ids = as_tensor(data), as_indices(ids)
+    totals = _reduce(SUM, widened(x), ids, count)
+    sizes = cast(maximum(_sizes(ids, count, totals), 1), totals.dtype)
+    means = totals / (sqrt(sizes) if root else sizes)
+    return cast(means, x.dtype) if x._kind.is_half else means
+
+
+def _unsorted(reduce: Callable[..., Tensor], doc: str) -> Callable[..., Tensor]:
+    def function(
+        data: Value, segment_ids: Value, num_segments: Value, name: str | None = None
+    ) -> Tensor:
+        return reduce(data, segment_ids, num_segments)
+
+    function.__doc__ = f"{doc} of the slices with each id. A negative id drops its slice."
+    return function
+
+
+def _sorted(reduce: Callable[..., Tensor], doc: str, empty: int = 0) -> Callable[..., Tensor]:
+    def function(data: Value, segment_ids: Value, name: str | None = None) -> Tensor:
+        x, ids = as_tensor(data), as_indices(segment_ids)
+        numbers = ids._escape()
+        if numbers.ndim != 1 or (np.diff(numbers, prepend=0) < 0).any():
+            raise InvalidArgumentError(
+                "The segment ids must be a vector that rises from 0 or more."
+            )
+        count = int(numbers.max(initial=-1)) + 1
+        result = cast(reduce(x, ids, count), x.dtype)
+        return where(_sizes(ids, count, result) > 0, result, empty)
+
+    function.__doc__ = (
+        f"{doc} of the rows with each id, or {empty} without any. Ids must be sorted."
+    )
+    return function
+
+
+unsorted_segment_sum = _unsorted(partial(_reduce, SUM), "The sum")
+unsorted_segment_prod = _unsorted(partial(_reduce, PROD), "The product")
+unsorted_segment_max = _unsorted(partial(_reduce, MAX), "The maximum")
+unsorted_segment_min = _unsorted(partial(_reduce, MIN), "The minimum")
+unsorted_segment_mean = _unsorted(_averaged, "The mean")
+unsorted_segment_sqrt_n = _unsorted(partial(_averaged, root=True), "The sum over the root count")
+segment_sum = _sorted(unsorted_segment_sum, "The sum")
+segment_prod = _sorted(unsorted_segment_prod, "The product", empty=1)
+segment_max = _sorted(unsorted_segment_max, "The maximum")
+segment_min = _sorted(unsorted_segment_min, "The minimum")
+segment_mean = _sorted(unsorted_segment_mean, "The mean")
+
+
+def bincount(
+    arr: Value,
+    weights: Value = None,
+    minlength: Value = None,
+    maxlength: Value = None,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+    axis: int | None = None,
+    binary_output: bool = False,
+) -> Tensor:
+    """How often each integer occurs, or the sum of its weights; with `axis=-1`, in each row."""
+    if (weights is not None and binary_output) or axis not in (None, 0, -1):
+        raise ValueError("bincount takes weights or binary_output, and an axis of None, 0 or -1.")
+    values = cast(as_indices(arr), dtypes.int64)
+    numbers = values._escape()
+    if (numbers < 0).any():
+        raise InvalidArgumentError("Bincount: the values must not be negative.")
+    length = max(int(numbers.max(initial=-1)) + 1, 0 if minlength is None else as_int(minlength))
+    length = length if maxlength is None else min(length, as_int(maxlength))
+    outer = numbers.shape[:-1] if axis == -1 else ()
+    offsets = np.arange(math.prod(outer)).reshape(*outer, 1) * length if outer else 0
+    terms = creation.ones_like(values, dtype) if weights is None else as_tensor(weights)
+    ids = where(values < length, values + offsets, -1)
+    counts = reshape(_reduce(SUM, terms, ids, math.prod(outer) * length), (*outer, length))
+    return minimum(counts, 1) if binary_output else counts
+
+
+def confusion_matrix(
+    labels: Value,
+    predictions: Value,
+    num_classes: Value = None,
+    weights: Value = None,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """How often each label, by row, met each prediction, by column."""
+    pairs = stack([cast(reshape(each, [-1]), dtypes.int64) for each in (labels, predictions)], 1)
+    count = int(pairs._escape().max(initial=-1)) + 1 if num_classes is None else as_int(num_classes)
+    terms = creation.ones([len(pairs)], dtype) if weights is None else cast(weights, dtype)
+    return scatter_nd(pairs, reshape(terms, [-1]), (count, count))

@@ -1,0 +1,159 @@
+"""Special functions, on SciPy, which loads at their first use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.elementwise import Unary, elementwise, operands, unary
+from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output, not_implemented
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import FLOAT
+from eagerflow.math.arithmetic import abs, sign
+from eagerflow.math.exponentials import exp
+from eagerflow.math.guarded import xlog1py, xlogy
+from eagerflow.math.reductions import reduce_sum
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
+
+
+def _scipy(name: str) -> Callable[..., Any]:
+    def formula(*args: Any) -> Any:
+        from scipy import special
+
+        return getattr(special, name)(*args)
+
+    return formula
+
+
+erf = unary(
+    "Erf",
+    _scipy("erf"),
+    FLOAT,
+    lambda g, x: g * _ERF_SLOPE * exp(-x * x),
+    keep_inputs,
+    doc="The error function.",
+)
+erfc = unary(
+    "Erfc",
+    _scipy("erfc"),
+    FLOAT,
+    lambda g, x: g * -_ERF_SLOPE * exp(-x * x),
+    keep_inputs,
+    doc="`1 - erf(x)`, accurate for large `x`.",
+)
+erfinv = unary(
+    "Erfinv",
+    _scipy("erfinv"),
+    FLOAT,
+    lambda g, y: g / _ERF_SLOPE * exp(y * y),
+    keep_output,
+    doc="The inverse of `erf`.",
+)
+ndtri = unary(
+    "Ndtri",
+    _scipy("ndtri"),
+    FLOAT,
+    lambda g, y: g * math.sqrt(2 * math.pi) * exp(0.5 * y * y),
+    keep_output,
+    doc="The quantile of the standard normal distribution.",
+)
+digamma: Unary = unary(
+    "Digamma",
+    _scipy("psi"),
+    FLOAT,
+    lambda g, x: g * polygamma(1.0, x),
+    keep_inputs,
+    doc="The derivative of `lgamma`.",
+)
+lgamma = unary(
+    "Lgamma",
+    _scipy("gammaln"),
+    FLOAT,
+    lambda g, x: g * digamma(x),
+    keep_inputs,
+    doc="The logarithm of the absolute value of the gamma function.",
+)
+
+
+def _polygamma(order: Any, x: Any) -> Any:
+    higher = (-1.0) ** (order + 1) * _scipy("gamma")(order + 1) * _scipy("zeta")(order + 1, x)
+    return np.where(order == 0, _scipy("psi")(x), higher)
+
+
+def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
+    return exp(xlogy(a - 1.0, x) - x - lgamma(a))
+
+
+def _beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    return exp(xlogy(a - 1.0, x) + xlog1py(b - 1.0, -x) + lgamma(a + b) - lgamma(a) - lgamma(b))
+
+
+def _in_last_input(op_name: str, formula: Any, parameters: int, derivative: Any) -> Op:
+    missing = [not_implemented(f"{op_name} for its parameters")] * parameters
+    return elementwise(op_name, formula, FLOAT, [*missing, derivative], keep_inputs)
+
+
+POLYGAMMA = _in_last_input("Polygamma", _polygamma, 1, lambda g, a, x: g * polygamma(a + 1.0, x))
+ZETA = _in_last_input("Zeta", _scipy("zeta"), 1, lambda g, x, q: -g * x * zeta(x + 1.0, q))
+IGAMMA = _in_last_input("Igamma", _scipy("gammainc"), 1, lambda g, *at: g * _gamma_density(*at))
+IGAMMAC = _in_last_input("Igammac", _scipy("gammaincc"), 1, lambda g, *at: -g * _gamma_density(*at))
+BETAINC = _in_last_input("Betainc", _scipy("betainc"), 2, lambda g, *at: g * _beta_density(*at))
+
+
+def polygamma(a: Value, x: Value, name: str | None = None) -> Tensor:
+    """The `a`-th derivative of `digamma`."""
+    return POLYGAMMA.run(operands("Polygamma", (a, x)))
+
+
+def zeta(x: Value, q: Value, name: str | None = None) -> Tensor:
+    """Hurwitz's zeta function. Only `q` has a gradient."""
+    return ZETA.run(operands("Zeta", (x, q)))
+
+
+def igamma(a: Value, x: Value, name: str | None = None) -> Tensor:
+    """The regularised lower incomplete gamma function. Only `x` has a gradient."""
+    return IGAMMA.run(operands("Igamma", (a, x)))
+
+
+def igammac(a: Value, x: Value, name: str | None = None) -> Tensor:
+    """`1 - igamma(a, x)`."""
+    return IGAMMAC.run(operands("Igammac", (a, x)))
+
+
+def betainc(a: Value, b: Value, x: Value, name: str | None = None) -> Tensor:
+    """The regularised incomplete beta function. Only `x` has a gradient."""
+    return BETAINC.run(operands("Betainc", (a, b, x)))
+
+
+def lbeta(x: Value, name: str | None = None) -> Tensor:
+    """The logarithm of the beta function of the values along the last axis."""
+    x = as_tensor(x)
+    return reduce_sum(lgamma(x), -1) - lgamma(reduce_sum(x, -1))
+
+
+def erfcinv(x: Value, name: str | None = None) -> Tensor:
+    """The inverse of `erfc`."""
+    return ndtri(0.5 * as_tensor(x)) * -math.sqrt(0.5)
+
+
+def _bessel_slope(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    below, above = (BESSEL.run((abs(order + step), x)) for step in (-1.0, 1.0))
+    return g * (0.5 * (below + above) - sign(x) * y)
+
+
+BESSEL: Op = elementwise("BesselIe", _scipy("ive"), FLOAT, [None, _bessel_slope], keep_all)
+
+
+def bessel_i0e(x: Value, name: str | None = None) -> Tensor:
+    """The modified Bessel function of order 0, times `exp(-abs(x))`."""
+    return BESSEL.run(operands("BesselI0e", (0.0, as_tensor(x))))
+
+
+def bessel_i1e(x: Value, name: str | None = None) -> Tensor:
+    """The modified Bessel function of order 1, times `exp(-abs(x))`."""
+    return BESSEL.run(operands("BesselI1e", (1.0, as_tensor(x))))

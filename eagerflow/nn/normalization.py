@@ -1,0 +1,91 @@
+"""Shifting, scaling and thinning activations."""
+
+from __future__ import annotations
+
+from eagerflow import dtypes, random
+from eagerflow.array.casting import cast
+from eagerflow.array.selecting import keep_where
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.elementwise import operands
+from eagerflow.core.shapes import TensorShape
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.math.exponentials import rsqrt
+from eagerflow.math.reductions import reduce_mean
+from eagerflow.math.statistics import reduce_variance
+
+
+def bias_add(
+    value: Value, bias: Value, data_format: str | None = None, name: str | None = None
+) -> Tensor:
+    """`value` plus a vector along its channels: the last axis, or the second for "NC..."."""
+    x, bias = operands("BiasAdd", (value, bias))
+    channels_first = data_format is not None and data_format.startswith("NC")
+    if not (
+        data_format is None or channels_first or (data_format[0], data_format[-1]) == ("N", "C")
+    ):
+        raise ValueError(f"data_format must be like 'N...C' or 'NC...', not {data_format!r}.")
+    if x.ndim < 2 or bias.shape != [x.shape[1 if channels_first else -1]]:
+        raise InvalidArgumentError(
+            f"BiasAdd({x._describe()}, {bias._describe()}): the bias must have one value a channel."
+        )
+    return x + (reshape(bias, (len(bias), *[1] * (x.ndim - 2))) if channels_first else bias)
+
+
+def moments(
+    x: Value, axes: Value, shift: Value = None, keepdims: bool = False, name: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The mean and the variance over `axes`. `shift` would not change them, and is not used."""
+    x = as_tensor(x)
+    return reduce_mean(x, axes, keepdims), reduce_variance(x, axes, keepdims)
+
+
+def batch_normalization(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    offset: Value,
+    scale: Value,
+    variance_epsilon: Value,
+    name: str | None = None,
+) -> Tensor:
+    """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`. Either may be None."""
+    x = as_tensor(x)
+    factor = rsqrt(as_tensor(variance, x.dtype) + variance_epsilon)
+    result = (x - cast(mean, x.dtype)) * cast(factor if scale is None else factor * scale, x.dtype)
+    return result if offset is None else result + cast(offset, x.dtype)
+
+
+def dropout(
+    x: Value,
+    rate: Value,
+    noise_shape: Value = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Zeroes each element with probability `rate`, and scales the others to keep the mean.
+
+    Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
+    """
+    x = as_tensor(x)
+    if not x.dtype.is_floating or (isinstance(rate, int | float) and not 0 <= rate < 1):
+        raise ValueError(
+            f"dropout needs floats and a rate in [0, 1), not {x._describe()} and {rate}."
+        )
+    if isinstance(rate, int | float) and rate == 0:
+        return x
+    wide = dtypes.float32 if x._kind.is_half else x.dtype
+    rate, sizes = (
+        reshape(cast(rate, wide), ()),
+        TensorShape(x.shape if noise_shape is None else noise_shape),
+    )
+    shape = [
+        x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
+    ]
+    kept = keep_where(
+        random.uniform(shape, dtype=wide, seed=seed) >= rate, x / cast(1.0 - rate, x.dtype)
+    )
+    if kept.shape != x.shape:
+        raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {shape} does not fit.")
+    return kept

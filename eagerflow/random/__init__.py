@@ -1,0 +1,35 @@
+"""Random tensors, repeatable by seed. The streams are not TensorFlow's."""
+
+from eagerflow.random.draws import (
+    fold_in,
+    split,
+    stateless_categorical,
+    stateless_normal,
+    stateless_truncated_normal,
+    stateless_uniform,
+)
+from eagerflow.random.streams import (
+    Generator,
+    categorical,
+    normal,
+    set_seed,
+    shuffle,
+    truncated_normal,
+    uniform,
+)
+
+__all__ = [
+    "Generator",
+    "categorical",
+    "fold_in",
+    "normal",
+    "set_seed",
+    "shuffle",
+    "split",
+    "stateless_categorical",
+    "stateless_normal",
+    "stateless_truncated_normal",
+    "stateless_uniform",
+    "truncated_normal",
+    "uniform",
+]
