@@ -15,10 +15,6 @@ from eagerflow.core.tensor import Convertible, Tensor, Value
 Branch = Callable[[], Any]
 
 
-def _unwrapped(result: Any) -> Any:
-    return result[0] if isinstance(result, list | tuple) and len(result) == 1 else result
-
-
 def _finished(result: Any, back_prop: bool) -> Any:
     if back_prop:
         return result
@@ -28,10 +24,10 @@ def _finished(result: Any, back_prop: bool) -> Any:
 
 
 def cond(pred: Value, true_fn: Any = None, false_fn: Any = None, name: str | None = None) -> Any:
-    """`true_fn()` if `pred`, or else `false_fn()`. A list of one result is unwrapped."""
+    """`true_fn()` if `pred`, or else `false_fn()`."""
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond needs true_fn and false_fn, both functions without arguments.")
-    return _unwrapped(true_fn() if pred else false_fn())
+    return true_fn() if pred else false_fn()
 
 
 def switch_case(
@@ -65,17 +61,17 @@ def while_loop(
     """
     if not isinstance(loop_vars, list | tuple) or not loop_vars:
         raise TypeError(f"loop_vars must be a list or tuple of values, not {loop_vars!r:.80}.")
-    state, count, was_bare = loop_vars, 0, False
+    state, count = loop_vars, 0
     limit = None if maximum_iterations is None else as_int(maximum_iterations)
     while cond(*state) and (limit is None or count < limit):
         result = body(*state)
-        was_bare = len(loop_vars) == 1 and not isinstance(result, list | tuple)
-        state, count = [result] if was_bare else result, count + 1
+        is_bare = len(loop_vars) == 1 and not isinstance(result, list | tuple)
+        state, count = [result] if is_bare else result, count + 1
         nest.assert_same_structure(list(loop_vars), list(state), check_types=False)
     state = nest.map_structure(
         lambda x: x if x is None or hasattr(x, "stack") else as_tensor(x), state
     )
-    return _finished(state[0] if was_bare else state, back_prop)
+    return _finished(state, back_prop)
 
 
 def _slices(elems: Any) -> list[Any]:

@@ -92,7 +92,6 @@ def _signed(compare: Callable[..., Tensor], symbol: str) -> Callable[..., None]:
 
 
 assert_equal = _comparing(comparisons.equal, "==")
-assert_none_equal = _comparing(comparisons.not_equal, "!=")
 assert_less = _comparing(comparisons.less, "<")
 assert_less_equal = _comparing(comparisons.less_equal, "<=")
 assert_greater = _comparing(comparisons.greater, ">")
@@ -101,6 +100,13 @@ assert_negative = _signed(comparisons.less, "<")
 assert_non_positive = _signed(comparisons.less_equal, "<=")
 assert_positive = _signed(comparisons.greater, ">")
 assert_non_negative = _signed(comparisons.greater_equal, ">=")
+
+
+def assert_none_equal(
+    x: Value, y: Value, summarize: Any = None, message: Any = None, name: Any = None
+) -> None:
+    """Raises `InvalidArgumentError` unless `x != y` everywhere."""
+    _comparing(comparisons.not_equal, "!=")(x, y, message, summarize)
 
 
 def assert_near(

@@ -41,8 +41,10 @@ def repeat(input: Value, repeats: Value, axis: Value = None, name: str | None = 
         raise ValueError(f"Argument `axis` = {axis} is not in [{-x.ndim}, {x.ndim}).")
     axis = as_axis(0 if axis is None else axis, x.ndim, "Repeat")
     shape = x._array.shape
-    if len(counts) not in (1, shape[axis]) or min(counts, default=0) < 0:
-        raise InvalidArgumentError(f"Repeat({x._describe()}): bad repeats {counts!r:.80}.")
+    if len(counts) not in (1, shape[axis]):
+        raise ValueError(f"Repeat({x._describe()}): {len(counts)} counts do not fit axis {axis}.")
+    if min(counts, default=0) < 0:
+        raise InvalidArgumentError(f"Repeat({x._describe()}): a count is negative.")
     if len(counts) != 1:
         return take(x, np.repeat(np.arange(shape[axis]), counts), axis)
     before, after = shape[:axis], shape[axis + 1 :]

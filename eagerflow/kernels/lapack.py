@@ -61,7 +61,21 @@ def slogdet(matrix: Array) -> tuple[Array, Array]:
     return sign, logarithm.astype(matrix.dtype)
 
 
+def cofactors(matrix: Array) -> Array:
+    """The derivative of the determinant, which a singular matrix has too."""
+    try:
+        return np.linalg.det(matrix)[..., None, None] * np.linalg.inv(matrix).swapaxes(-1, -2)
+    except np.linalg.LinAlgError:
+        s, u, v = svd(matrix, False)
+        others = np.where(np.eye(s.shape[-1], dtype=bool, like=s), 1, s[..., None, :]).prod(-1)
+        phase = np.linalg.det(u) * np.linalg.det(v).conj()
+        return phase[..., None, None] * (u.conj() * others[..., None, :]) @ v.swapaxes(-1, -2)
+
+
 def eigh(matrix: Array) -> tuple[Array, Array]:
+    require_square(matrix)
+    if not np.isfinite(np.tril(matrix)).all():  # LAPACK may return plausible numbers
+        raise ValueError("the matrix holds NaN or infinity")
     values, vectors = np.linalg.eigh(matrix)
     return values.astype(matrix.dtype), vectors
 

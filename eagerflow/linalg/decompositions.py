@@ -14,7 +14,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import casting
-from eagerflow.array.casting import cast, imag, real
+from eagerflow.array.casting import cast, imag
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import drop_where, where
@@ -164,7 +164,7 @@ def matrix_rank(
 
 def _vector_norm(x: Tensor, order: Any, axes: Any) -> Tensor:
     if order in ("euclidean", "fro", 2):
-        return real(reduce_euclidean_norm(x, axes, keepdims=True))
+        return reduce_euclidean_norm(x, axes, keepdims=True)
     if order in (1, math.inf):
         return (reduce_sum if order == 1 else reduce_max)(abs(x), axes, keepdims=True)
     powers = reduce_sum(abs(x) ** float(order), axes, keepdims=True)
@@ -207,7 +207,7 @@ def norm(
     else:
         raise ValueError(f"There is no vector norm of order {ord!r}.")
     shape = [size for each, size in enumerate(result.shape) if keepdims or each not in axes]
-    return cast(reshape(result, shape), x.dtype)
+    return reshape(result, shape)
 
 
 def normalize(
@@ -216,4 +216,4 @@ def normalize(
     """`tensor` divided by its norm, and that norm, which keeps the dimensions."""
     x = as_tensor(tensor)
     length = norm(x, ord, axis, keepdims=True)
-    return x / length, length
+    return x / cast(length, x.dtype), length

@@ -19,7 +19,7 @@ from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint as dagger
-from eagerflow.linalg.matrices import band_part, diag_part
+from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
 from eagerflow.math.arithmetic import abs
 from eagerflow.math.exponentials import log
 from eagerflow.math.reductions import reduce_max, reduce_sum
@@ -53,15 +53,17 @@ def _cholesky_gradient(g: Tensor, factor: Tensor) -> Tensor:
     return 0.5 * (half + dagger(half))
 
 
-def _times_inverse_adjoint(factor: Tensor, a: Tensor) -> Tensor:
-    return factor[..., None, None] * inv(a, adjoint=True)
+def _cofactors_gradient(g: Tensor, a: Tensor, cofactors: Tensor) -> Tensor:
+    inverse = matrix_transpose(inv(a))
+    weight = reduce_sum(g * cofactors, [-2, -1], keepdims=True)
+    return weight * inverse - cofactors @ matrix_transpose(g) @ inverse
 
 
 def _slogdet_gradient(g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tensor]) -> Tensor:
     for_sign, factor = (zeros_like(outputs[0]) if each is None else each for each in g)
     if a.dtype.is_complex:  # the sign turns with the determinant's phase
         factor = casting.complex(real(factor), imag(for_sign * conj(outputs[0])))
-    return _times_inverse_adjoint(factor, a)
+    return factor[..., None, None] * inv(a, adjoint=True)
 
 
 def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
@@ -98,11 +100,15 @@ CHOLESKY = _matrix_op("Cholesky", lapack.cholesky, [_cholesky_gradient], keep_ou
 INVERSE = _matrix_op(
     "MatrixInverse", np.linalg.inv, [lambda g, y: -(dagger(y) @ g @ dagger(y))], keep_output
 )
+COFACTORS = _matrix_op(
+    "Cofactors", lapack.cofactors, [_cofactors_gradient], keep_all, holomorphic=True
+)
 DETERMINANT = _matrix_op(
     "MatrixDeterminant",
     np.linalg.det,
-    [lambda g, a, determinant: _times_inverse_adjoint(g * conj(determinant), a)],
-    keep_all,
+    [lambda g, a: g[..., None, None] * COFACTORS.run((a,))],
+    keep_inputs,
+    holomorphic=True,
 )
 SLOGDET = _matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
 PINV = _matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
@@ -140,7 +146,7 @@ def inv(input: Value, adjoint: bool = False, name: str | None = None) -> Tensor:
 
 
 def det(input: Value, name: str | None = None) -> Tensor:
-    """The determinant. Its gradient needs a matrix that is not singular."""
+    """The determinant. Its second derivative needs a matrix that is not singular."""
     return DETERMINANT.run((as_tensor(input),))
 
 
@@ -151,7 +157,7 @@ def slogdet(input: Value, name: str | None = None) -> LogDeterminant:
 
 def logdet(matrix: Value, name: str | None = None) -> Tensor:
     """The logarithm of the determinant of a positive definite matrix."""
-    return 2.0 * reduce_sum(log(real(diag_part(cholesky(matrix)))), -1)
+    return 2.0 * reduce_sum(log(diag_part(cholesky(matrix))), -1)
 
 
 def pinv(a: Value, rcond: Value = None, validate_args: bool = False, name: Any = None) -> Tensor:

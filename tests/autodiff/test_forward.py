@@ -22,7 +22,7 @@ def by_reverse(f):
     return lambda x: gradient(f, x)
 
 
-@pytest.mark.parametrize("modes", itertools.product([by_forward, by_reverse], repeat=4))
+@pytest.mark.parametrize("modes", list(itertools.product([by_forward, by_reverse], repeat=4)))
 def test_modes_nest_in_any_order(modes):
     def f(x):
         return x * tf.exp(2 * x)
@@ -32,7 +32,9 @@ def test_modes_nest_in_any_order(modes):
     assert_close(f(tf.constant(0.5, tf.float64)), (16 * 0.5 + 32) * np.e, 1e-12)
 
 
-@pytest.mark.parametrize(("outer", "inner"), itertools.product([by_forward, by_reverse], repeat=2))
+@pytest.mark.parametrize(
+    ("outer", "inner"), list(itertools.product([by_forward, by_reverse], repeat=2))
+)
 def test_perturbations_are_not_confused(outer, inner):
     assert outer(lambda x: x * inner(lambda y: x + y)(tf.constant(1.0)))(tf.constant(1.0)) == 1
 

@@ -52,7 +52,7 @@ def test_working_memory_is_bounded_and_too_large_a_result_is_refused():
     assert peak_bytes(lambda: tape.jacobian(y, x)) < 1.5 * 500 * 500 * 4
     with (
         listening() as heard,
-        pytest.raises(tf.errors.ResourceExhaustedError, match="372,529.0 GiB"),
+        pytest.raises(tf.errors.ResourceExhaustedError, match=r"372,529.0 GiB"),
     ):
         tape.jacobian(z, huge)
     assert heard.names == []
@@ -64,7 +64,7 @@ def f(x, y):
 
 def test_functional_forms():
     assert_equal(grad(f)([1.0, 2.0], 2.0), [6, 24])
-    assert value_and_grad(f, argnums=(1,))([1.0, 2.0], 2.0) == (18, (9,))
+    assert value_and_grad(f, argnums=(1,))(tf.constant([1.0, 2.0]), 2.0) == (18, (9,))
     assert grad(lambda p: (p["a"] * 3, "aux"), has_aux=True)({"a": 1.0, "b": 1.0}) == (
         {"a": 3, "b": 0},
         "aux",
@@ -120,6 +120,14 @@ def test_misuse_of_the_functional_forms():
 )
 def test_gradients_at_the_edges(function, x, expected):
     assert_equal(gradient(function, x), expected)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1j])
+def test_the_determinant_of_a_singular_matrix_has_a_gradient(unit):
+    assert_close(
+        gradient(tf.linalg.det, unit * np.array([[1, 2], [3, 6]])),
+        np.conj(unit) * np.array([[6, -3], [-2, 1]]),
+    )
 
 
 def test_higher_derivatives_at_the_edges():

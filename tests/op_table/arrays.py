@@ -130,7 +130,13 @@ moving("split", lambda tf, x: tf.split(x, 3, 1)[1:], lambda x: np.split(x, 3, 1)
 moving("split by sizes", None, lambda x, _: np.split(x, [1, 4]), real(6, 2), ints(1, -1, 2))
 moving("tile", None, np.tile, real(2, 3), ints(3, 2))
 moving("repeat", None, np.repeat, real(2, 3), np.int32(2))
-moving("repeat each", None, np.repeat, real(3, 2), ints(2, 0, 1), np.int32(0))
+moving(
+    "repeat each",
+    lambda tf, x, n: tf.repeat(x, n, 0),
+    lambda x, n: x.repeat(n, 0),
+    real(3, 2),
+    ints(2, 0, 1),
+)
 moving("reverse", None, lambda x, axes: x[::-1, :, ::-1], real(2, 3, 2), ints(0, -1))
 moving("roll", None, np.roll, real(3, 4), ints(1, -6), ints(0, 1))
 moving("slice", None, lambda x, *_: x[1:3, 2:], real(3, 4), ints(1, 2), ints(2, -1))

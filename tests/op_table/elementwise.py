@@ -157,9 +157,16 @@ for name, reference, sample in [
     ),
     ("nn.relu6", lambda x: np.clip(x, 0, 6), near(-1, 2, 7)),
     ("nn.silu", lambda x: x * special.expit(x), real),
-    ("nn.gelu", lambda x: x * special.ndtr(x), real),
 ]:
     unary(name, reference, sample)
+unary("nn.gelu", lambda x: x * special.ndtr(x), dtypes=FLOATS[:3])
+row(
+    "nn.gelu double",
+    None,
+    lambda x: x * special.ndtr(x),
+    real(5),
+    unlike_tensorflow="its constant is float32",
+)
 row("leaky_relu", lambda tf, x: tf.nn.leaky_relu(x, 0.25), lambda x: np.maximum(x, x / 4), real(5))
 row(
     "gelu approximate",

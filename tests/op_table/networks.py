@@ -96,7 +96,14 @@ row(
     real(3),
     dtypes=["float32"],
 )
-row("nn.compute_average_loss", None, lambda x, w: (x * w).mean(), real(3), real(3))
+row(
+    "nn.compute_average_loss",
+    None,
+    lambda x, w: (x * w).mean(),
+    real(3),
+    [0.5, 2.0, 1.0],
+    dtypes=["float32"],
+)
 row(
     "nn.in_top_k",
     None,

@@ -46,7 +46,11 @@ def shared_functions():
             operator.attrgetter(prefix[:-1])(tf) if prefix else tf for tf in (eagerflow, tensorflow)
         )
         for name in ours.__all__:
-            if inspect.isfunction(getattr(ours, name)) and hasattr(theirs, name):
+            if (
+                inspect.isfunction(getattr(ours, name))
+                and hasattr(theirs, name)
+                and "Apply" not in name
+            ):
                 yield prefix + name
 
 

@@ -27,7 +27,12 @@ def run(tf, row, dtype):
 
 @pytest.mark.parametrize(("name", "dtype"), [c for c in CASES if not ROWS[c[0]].unlike_tensorflow])
 def test_row(name, dtype):
-    ours, theirs = (run(tf, ROWS[name], dtype) for tf in (eagerflow, tensorflow))
+    ours = run(eagerflow, ROWS[name], dtype)
+    try:
+        theirs = run(tensorflow, ROWS[name], dtype)
+    except tensorflow.errors.NotFoundError:
+        assert dtype.endswith("16")
+        pytest.skip("TensorFlow has no kernel for this dtype")
     for actual, expected in zip(ours, theirs, strict=True):
         assert actual.dtype.name == expected.dtype.name
         assert hasattr(actual, "indices") == hasattr(expected, "indices")
