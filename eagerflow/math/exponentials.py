@@ -42,11 +42,22 @@ rsqrt = unary(
     doc="`1 / sqrt(x)`.",
 )
 
+TANH_GRAD_GRAD: Op = elementwise(
+    "TanhGradGrad",
+    lambda a, b, c: -2 * a * b * c,
+    INEXACT,
+    [
+        lambda g, a, b, c: TANH_GRAD_GRAD.run((g, b, c)),
+        lambda g, a, b, c: TANH_GRAD_GRAD.run((a, g, c)),
+        lambda g, a, b, c: TANH_GRAD_GRAD.run((a, b, g)),
+    ],
+    keep_inputs,
+)
 TANH_GRAD: Op = elementwise(
     "TanhGrad",
     lambda y, dy: dy * (1 - y * y),
     INEXACT,
-    [lambda g, y, dy: g * -2.0 * dy * y, lambda g, y, dy: TANH_GRAD.run((y, g))],
+    [lambda g, y, dy: TANH_GRAD_GRAD.run((y, dy, g)), lambda g, y, dy: TANH_GRAD.run((y, g))],
     keep_inputs,
 )
 tanh = unary(

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import special
 
-from tests.helpers import FLOATS
+from tests.helpers import FLOATS, gradient
 from tests.op_table.rows import WIDE, WITH_COMPLEX, between, ints, positive, real, row
 
 LARGE = (130, 131)  # enough for the compiled loops
@@ -202,3 +202,11 @@ for name, parameters, reference, x in [
     )
 row("math.lbeta", None, lambda x: special.betaln(*x.T), positive(3, 2), dtypes=WIDE)
 row("polyval", lambda tf, c, x: tf.math.polyval(list(c), x), np.polyval, real(3), real(2))
+
+# Second derivatives as functions of their own, which reaches the ops that only they use.
+row(
+    "tanh''",
+    lambda tf, x: gradient(lambda y: gradient(tf.tanh, y, module=tf), x, module=tf),
+    lambda x: -2 * np.tanh(x) / np.cosh(x) ** 2,
+    real(3),
+)

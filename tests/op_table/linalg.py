@@ -1,6 +1,7 @@
 import numpy as np
 import scipy.linalg
 
+from tests.helpers import gradient
 from tests.op_table.rows import WITH_COMPLEX, real, row
 
 LAPACK = ["float32", "float64", "complex128"]
@@ -57,6 +58,13 @@ lapack(
     lambda c, b: la.solve(np.tril(c) @ dagger(np.tril(c)), b),
     regular(3, 3),
     real(3, 2),
+)
+lapack(
+    "cofactors",
+    lambda tf, x: gradient(tf.linalg.det, x, module=tf),
+    lambda x: la.det(x) * la.inv(x).T,
+    regular(3, 3) / 3,
+    dtypes=LAPACK[:2],
 )
 lapack("linalg.inv", None, la.inv, regular(2, 3, 3))
 lapack("linalg.det", None, la.det, regular(2, 3, 3) / 3, dtypes=LAPACK[:2])

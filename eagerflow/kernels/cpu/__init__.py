@@ -10,6 +10,11 @@ from eagerflow.kernels.cpu import cross_entropy, elementwise, updates
 _OWN_KERNELS = {"SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy}
 
 
+# glibc gives freed memory back to the system, so that each step would fault it in again, until it
+# has seen a large block freed. This one is never touched.
+np.empty(30 << 20, np.uint8)
+
+
 class CpuBackend:
     """See `eagerflow.kernels.Backend`."""
 

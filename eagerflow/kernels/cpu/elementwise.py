@@ -15,7 +15,7 @@ from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.scalar import PREDICATES, Program, trace
 
 # Below this size NumPy's passes stay in the cache, and a script need not load Numba.
-FUSE_FROM = 1 << 14
+FUSE_FROM = 1 << 13
 
 
 def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Callable[..., Any]:
