@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from benchmarks import workloads
 
-ROUNDS = 15
+ROUNDS = 9
 ROUND_SECONDS = 0.3
 
 
