@@ -65,7 +65,7 @@ from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.devices import device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.recording import executing_eagerly, name_scope
-from eagerflow.core.shapes import TensorShape
+from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor, is_tensor
 from eagerflow.debugging import (
     Assert,
@@ -174,6 +174,7 @@ __all__ = [
     "Tensor",
     "TensorArray",
     "TensorShape",
+    "TensorSpec",
     "UnconnectedGradients",
     "Variable",
     "VariableAggregation",

@@ -10,6 +10,7 @@ from eagerflow.array.casting import stop_gradient
 from eagerflow.array.creation import zeros
 from eagerflow.array.joining import stack, unstack
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
+from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Convertible, Tensor, Value
 
 Branch = Callable[[], Any]
@@ -100,17 +101,19 @@ def map_fn(
 ) -> Any:
     """The results of `fn` on each slice of `elems` along the first axis, stacked.
 
-    `fn_output_signature`, or its old name `dtype`, is the nested dtypes of a result.
+    `fn_output_signature`, or its old name `dtype`, is the nested dtypes or `TensorSpec`s of a result.
     """
     signature = dtype if fn_output_signature is None else fn_output_signature
     results = [fn(each) for each in _slices(elems)]
     if signature is None and results:
+        dtype = as_tensor(nest.flatten(elems)[0]).dtype  # for results that are Python numbers
+        results = nest.map_structure(lambda value: convert_to_tensor(value, None, dtype), results)
         return _finished(_stacked(results), back_prop)
     if signature is None:
         return nest.map_structure(as_tensor, elems)
 
     def gathered(spec: Any, *values: Value) -> Tensor:
-        wanted = dtypes.as_dtype(spec)
+        wanted = spec.dtype if isinstance(spec, TensorSpec) else dtypes.as_dtype(spec)
         return (
             stack([convert_to_tensor(x, wanted) for x in values]) if values else zeros([0], wanted)
         )

@@ -130,5 +130,9 @@ class TensorArray:
         """Replaces the elements with parts of `value` of these lengths, and returns the array."""
         return self._replace(joining.split(convert_to_tensor(value, self.dtype), as_ints(lengths)))
 
+    def identity(self) -> Self:
+        """The array itself."""
+        return self
+
     def mark_used(self) -> None:
         """Does nothing: a write takes effect whether or not its result is used."""

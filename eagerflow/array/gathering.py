@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow import dtypes, errors
+from eagerflow import errors
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
@@ -150,7 +150,7 @@ def boolean_mask(
     tensor: Value, mask: Value, axis: Value = None, name: str = "boolean_mask"
 ) -> Tensor:
     """The slices of `tensor` where `mask` is true. The mask covers the axes from `axis` on."""
-    x, mask = as_tensor(tensor), as_tensor(mask, dtypes.bool)
+    x, mask = as_tensor(tensor), as_tensor(mask)
     shape, covered = x._array.shape, mask._array.shape
     start = 0 if axis is None else as_int(axis)
     start += len(shape) if start < 0 else 0

@@ -148,5 +148,5 @@ def sequence_mask(
     """A new last axis of size `maxlen`, true at the positions before each length."""
     lengths = as_tensor(lengths)
     longest = int(lengths._escape().max(initial=0)) if maxlen is None else as_int(maxlen)
-    positions = creation.range(longest, dtype=dtypes.int64)
-    return cast(positions < cast(expand_dims(lengths, -1), dtypes.int64), dtype)
+    wide = dtypes.float64 if lengths.dtype.is_floating else dtypes.int64
+    return cast(creation.range(longest, dtype=wide) < cast(expand_dims(lengths, -1), wide), dtype)

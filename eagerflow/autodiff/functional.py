@@ -7,7 +7,7 @@ nested structure of those. A derivative that is unconnected is zero, never None.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eagerflow import nest
@@ -40,6 +40,8 @@ def _fitted(like: Any, values: Any) -> list[Tensor]:
     children = nest._children(like)
     if not nest.is_nested(values) or len(nest._children(values)) != len(children):
         raise ValueError(f"Expected a structure of {len(children)} parts, got {values!r:.80}.")
+    if isinstance(like, Mapping) and like.keys() != getattr(values, "keys", set)():
+        raise ValueError(f"Expected the keys {list(like)}, got {values!r:.80}.")
     pairs = zip(children, nest._children(values), strict=True)
     return [leaf for pair in pairs for leaf in _fitted(*pair)]
 

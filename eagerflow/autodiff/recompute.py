@@ -7,6 +7,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerflow import nest
 from eagerflow.array.casting import identity
 from eagerflow.autodiff.custom import OVERRIDE, with_gradient
@@ -92,6 +94,12 @@ class _Recomputation:
         result = first.call(self._function, noting, ())
         self._inputs = list(first.used.values())
         leaves = nest.flatten(result)
+        for leaf in leaves:
+            if not (leaf is None or isinstance(leaf, Convertible | int | float | str | np.ndarray)):
+                raise ValueError(
+                    f"recompute_grad: {self._name} returned a {type(leaf).__name__}, in which no "
+                    "tensor can be found. Return tensors, or lists, tuples and dicts of them."
+                )
         outputs = iter(with_gradient(self._inputs, _tensors(result), self._backward))
         leaves = [next(outputs) if isinstance(leaf, Convertible) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from eagerflow import dtypes
+
 
 def _dimension(size: Any) -> int | None:
     if size is None:
@@ -125,6 +127,27 @@ class TensorShape:
 
     def __str__(self) -> str:
         return "<unknown>" if self._dims is None else str(self._dims)
+
+
+class TensorSpec:
+    """Describes tensors by their dtype, and a shape of which parts may be unknown."""
+
+    def __init__(self, shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> None:
+        self.shape, self.dtype, self.name = TensorShape(shape), dtypes.as_dtype(dtype), name
+
+    def is_compatible_with(self, spec_or_tensor: Any) -> bool:
+        """Whether the dtypes are equal, and some shape fits both."""
+        other = spec_or_tensor
+        return self.dtype == other.dtype and self.shape.is_compatible_with(other.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype!r}, name={self.name!r})"
 
 
 def known_shape(dims: tuple[int, ...]) -> TensorShape:

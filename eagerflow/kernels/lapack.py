@@ -94,6 +94,21 @@ def pinv(matrix: Array, rcond: Array) -> Array:
     return (v * np.where(s <= cutoff, 0, 1 / s)[..., None, :]) @ u.conj().swapaxes(-1, -2)
 
 
+def pinv_turning(g: Array, matrix: Array, rcond: Array) -> Array:
+    """What the gradient of `pinv` gains when a dropped singular value is above rounding error."""
+    s, u, v = svd(matrix, False)
+    highest = s.max(-1, keepdims=True, initial=0)
+    is_kept = s > rcond[..., None].real * highest
+    is_dropped = ~is_kept & (s > max(matrix.shape[-2:]) * np.finfo(s.dtype).eps * highest)
+    kept, dropped = s[..., :, None], s[..., None, :]
+    pairs = is_kept[..., :, None] & is_dropped[..., None, :]
+    ratio = np.where(pairs, dropped / (kept * (kept**2 - dropped**2)), 0)
+    squared = ratio * np.where(pairs, dropped / kept, 0)
+    inner = v.conj().mT @ g @ u
+    core = (ratio + ratio.mT) * inner + (squared + squared.mT) * inner.conj().mT
+    return u @ core @ v.conj().mT
+
+
 def expm(matrix: Array) -> Array:
     from scipy import linalg
 

@@ -13,7 +13,7 @@ from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output
+from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output, not_implemented
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
@@ -63,13 +63,22 @@ def _slogdet_gradient(g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tens
     for_sign, factor = (zeros_like(outputs[0]) if each is None else each for each in g)
     if a.dtype.is_complex:  # the sign turns with the determinant's phase
         factor = casting.complex(real(factor), imag(for_sign * conj(outputs[0])))
-    return factor[..., None, None] * inv(a, adjoint=True)
+    # The singular matrices of a batch get NaN, and leave the others alone.
+    is_singular = (outputs[0] == 0.0)[..., None, None]
+    regular = where(is_singular, eye(a.shape[-1], dtype=a.dtype), a)
+    return factor[..., None, None] * where(is_singular, np.nan, inv(regular, adjoint=True))
 
 
 def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
-    """Golub and Pereyra's. Going through the SVD would fail where singular values repeat."""
+    """Golub and Pereyra's. Going through the SVD would fail where singular values repeat.
+
+    If the cutoff drops values that are not zero, the kept part of `a` turns against the dropped
+    part as `a` moves. That term needs the SVD, and has no derivative of its own here.
+    """
     left, right = dagger(g) @ p @ dagger(p), dagger(p) @ p @ dagger(g)
-    return left - a @ (p @ left) + right - (right @ p) @ a - dagger(p) @ g @ dagger(p)
+    gradient = left - a @ (p @ left) + right - (right @ p) @ a - dagger(p) @ g @ dagger(p)
+    turning = PINV_TURNING.run((g, a, rcond))
+    return gradient + turning if casting.stop_gradient(turning)._escape().any() else gradient
 
 
 def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
@@ -111,6 +120,16 @@ DETERMINANT = _matrix_op(
     holomorphic=True,
 )
 SLOGDET = _matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
+PINV_TURNING = _matrix_op(
+    "PinvTruncationGrad",
+    lapack.pinv_turning,
+    [
+        lambda h, g, a, rcond: dagger(PINV_TURNING.run((dagger(h), a, rcond))),
+        not_implemented("a truncated Pinv, a second time,"),
+        None,
+    ],
+    keep_inputs,
+)
 PINV = _matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
 EXPM = _matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
 
@@ -182,7 +201,7 @@ def lstsq(
     if a.ndim < 2 or b.ndim < 2 or a.shape[-2] != b.shape[-2]:
         raise InvalidArgumentError(f"MatrixSolveLs({a._describe()}, {b._describe()}): rows differ.")
     if not fast and isinstance(l2_regularizer, int | float) and l2_regularizer == 0:
-        return pinv(a) @ b
+        return pinv(a, min(a.shape[-2:]) * a.dtype.real_dtype._limits().eps.item()) @ b
     rows, columns = a.shape[-2:]
     ridge = cast(l2_regularizer, a.dtype) * eye(min(rows, columns), dtype=a.dtype)
     if rows >= columns:

@@ -78,7 +78,7 @@ ELU = elementwise(
     "Elu",
     lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     FLOAT,
-    [lambda g, x: g * exp(keep_where(x < 0.0, x))],
+    [lambda g, x: g * exp(keep_where(x <= 0.0, x))],
     keep_inputs,
 )
 
@@ -91,7 +91,7 @@ def elu(features: Value, name: str | None = None) -> Tensor:
 def selu(features: Value, name: str | None = None) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
     x = as_tensor(features)
-    return elu(x) * where(x < 0.0, as_tensor(_SELU_SCALE * _SELU_ALPHA, x.dtype), _SELU_SCALE)
+    return _SELU_SCALE * where(x < 0.0, _SELU_ALPHA * elu(x), x)
 
 
 def relu6(features: Value, name: str | None = None) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+
 from eagerflow import dtypes, random
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import keep_where
@@ -69,11 +71,11 @@ def dropout(
     Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
     """
     x = as_tensor(x)
-    if not x.dtype.is_floating or (isinstance(rate, int | float) and not 0 <= rate < 1):
+    if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):
         raise ValueError(
             f"dropout needs floats and a rate in [0, 1), not {x._describe()} and {rate}."
         )
-    if isinstance(rate, int | float) and rate == 0:
+    if isinstance(rate, numbers.Real) and rate == 0:
         return x
     wide = dtypes.float32 if x._kind.is_half else x.dtype
     rate, sizes = (

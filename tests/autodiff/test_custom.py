@@ -160,3 +160,8 @@ def test_a_closure_that_changed_is_an_error_and_not_a_wrong_gradient(make):
 
     with pytest.raises(RuntimeError, match="closes over"):
         gradient(chain, 1.0)
+
+
+def test_recomputing_refuses_a_result_that_hides_its_tensors():
+    with pytest.raises(ValueError, match="TensorArray"):
+        gradient(tf.recompute_grad(lambda x: tf.TensorArray(x.dtype, 1).write(0, x)), 1.0)

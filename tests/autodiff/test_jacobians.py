@@ -4,6 +4,7 @@ import pytest
 import eagerflow as tf
 from eagerflow.autodiff import grad, hessian, hvp, jvp, value_and_grad, vjp
 from tests.helpers import assert_close, assert_equal, gradient, listening, peak_bytes
+from tests.op_table import derivatives
 
 A = np.arange(6.0).reshape(2, 3)
 
@@ -156,3 +157,28 @@ def test_higher_derivatives_at_the_edges():
 def test_a_derivative_that_is_not_implemented_names_its_op(op_name, function):
     with pytest.raises(LookupError, match=op_name):
         gradient(function, [[1.0], [2.0], [3.0]])
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 4)])
+@pytest.mark.parametrize("unit", [0, 0.3j])
+def test_pinv_that_drops_a_singular_value(shape, unit):
+    rng = np.random.default_rng(0)
+    x = np.eye(*shape) * [5.0, 4, 2, 0][: shape[1]] + (0.1 + unit) * rng.normal(size=shape)
+    derivatives.check(lambda x: tf.linalg.pinv(x, 0.6), [x], 1, rng)
+    with pytest.raises(LookupError, match="Pinv"):
+        derivatives.check(lambda x: tf.linalg.pinv(x, 0.6), [x], 2, rng)
+
+
+def test_a_singular_matrix_leaves_the_rest_of_its_batch_alone():
+    found = gradient(lambda x: tf.linalg.slogdet(x)[1], [np.zeros((2, 2)), 2 * np.eye(2)])
+    assert_equal(found, [np.full((2, 2), np.nan), np.eye(2) / 2])
+
+
+def test_lstsq_keeps_small_singular_values():
+    x = np.stack([np.ones(1000), np.linspace(0, 2e4, 1000)], 1).astype("float32")
+    assert_close(tf.linalg.lstsq(x, 5 + x[:, 1:] / 1000, fast=False), [[5], [0.001]], 1e-4)
+
+
+def test_tangents_need_the_keys_of_their_primals():
+    with pytest.raises(ValueError, match="keys"):
+        jvp(lambda p: p["a"], ({"a": 1.0},), ({"b": 1.0},))

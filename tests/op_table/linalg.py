@@ -219,3 +219,10 @@ row(
     lambda x: x.diagonal(-1),
     real(3, 4),
 )
+row(
+    "pinv truncated",
+    lambda tf, x: tf.linalg.pinv(x, 0.8),
+    lambda x: la.pinv(x, 0.8),
+    regular(4, 3),
+    dtypes=["float32"],
+)
