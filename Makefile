@@ -1,8 +1,9 @@
 # Each target installs what it needs into .venv.
 PYTHON ?= python3
+CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity bench
+.PHONY: demo test lint parity bench check-cuda test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -22,6 +23,16 @@ parity: .venv/has-test .venv/has-parity
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+check-cuda: .venv/has-test .venv/has-cuda-checks
+	$(BIN)/python -m tests.cuda --stand-in
+
+test-gpu: .venv/has-test .venv/has-$(CUDA)
+	$(BIN)/python -m tests.cuda
+
+# For the comparison, install a CUDA build of PyTorch into .venv first.
+bench-gpu: .venv/has-$(CUDA)
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

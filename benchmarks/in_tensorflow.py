@@ -119,6 +119,10 @@ class Programs:
         grads = itertools.cycle([tf.IndexedSlices(values, tf.constant(r), shape) for r in rows])
         return lambda: step(next(grads)), check
 
+    def addition(self, x: Any, y: Any) -> Any:
+        x, y = self.tf.constant(x), self.tf.constant(y)
+        return lambda: x + y, lambda total: total[0]
+
     def raw_op(self, kind: str, start: Any, grad: Any, batches: Any) -> Any:
         tf, sparse = self.tf, batches[0] is not None
         op = getattr(tf.raw_ops, f"Resource{'Sparse' * sparse}Apply{kind}")

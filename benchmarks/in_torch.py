@@ -15,7 +15,7 @@ def _parameter(array: np.ndarray) -> torch.Tensor:
 
 
 def _distance(parameter: torch.Tensor, start: np.ndarray) -> float:
-    return np.abs(parameter.detach().numpy() - start).sum(dtype=np.float64)
+    return np.abs(parameter.detach().cpu().numpy() - start).sum(dtype=np.float64)
 
 
 def _tanh_network(weights: Any, x: Any) -> Any:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from benchmarks import workloads
@@ -38,13 +39,27 @@ def _programs(framework: str) -> Any:
     return Programs(tf, compiled=framework == "tf.function")
 
 
+def _gpu_waiter(framework: str) -> Callable[[], None]:
+    if framework == "eagerflow":
+        return importlib.import_module("cupy").cuda.runtime.deviceSynchronize
+    torch = importlib.import_module("torch")
+    torch.set_default_device("cuda")
+    return torch.cuda.synchronize
+
+
+def _waited(step: Callable[[], Any], wait: Callable[[], None]) -> None:
+    step()
+    wait()
+
+
 def serve(framework: str) -> None:
     """Answers each line of JSON on standard input with one on standard output."""
     programs, step = _programs(framework), None
+    wait = _gpu_waiter(framework) if os.environ.get("BENCH_GPU") else None
     for line in sys.stdin:
         command, *args = json.loads(line)
         if command == "time":
-            answer = median_seconds(step, *args)
+            answer = median_seconds(step if wait is None else partial(_waited, step, wait), *args)
         elif hasattr(programs, command):
             step, check = getattr(programs, command)(*getattr(workloads, command)(*args))
             answer = float(check([step() for _ in range(5)][-1]))
@@ -56,13 +71,14 @@ def serve(framework: str) -> None:
 class Worker:
     """The driver's end."""
 
-    def __init__(self, framework: str) -> None:
+    def __init__(self, framework: str, on_gpu: bool = False) -> None:
         self.framework = framework
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", framework],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("BENCH_VERBOSE") else subprocess.DEVNULL,
+            env=os.environ | ({"BENCH_GPU": "1"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
             text=True,
         )
 

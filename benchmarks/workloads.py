@@ -63,6 +63,9 @@ def adam(size: int) -> tuple[Any, ...]:
     return normal(0, size), normal(1, size)
 
 
+addition = adam
+
+
 def sparse_adagrad(height: int, width: int, count: int) -> tuple[Any, ...]:
     # Each step takes other rows, so that none of them is in a cache.
     rows = np.random.default_rng(0).integers(0, height, (256, count))

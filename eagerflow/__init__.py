@@ -5,6 +5,7 @@ A name is public if it is in the `__all__` of this module, or of a module that t
 
 from eagerflow import (
     autodiff,
+    config,
     debugging,
     dtypes,
     errors,
@@ -62,8 +63,8 @@ from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
-from eagerflow.core.devices import device
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.placement import device
 from eagerflow.core.recording import executing_eagerly, name_scope
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor, is_tensor
@@ -213,6 +214,7 @@ __all__ = [
     "complex128",
     "concat",
     "cond",
+    "config",
     "constant",
     "convert_to_tensor",
     "cos",

@@ -101,7 +101,7 @@ def map_fn(
 ) -> Any:
     """The results of `fn` on each slice of `elems` along the first axis, stacked.
 
-    `fn_output_signature`, or its old name `dtype`, is the nested dtypes or `TensorSpec`s of a result.
+    `fn_output_signature`, or its old name `dtype`, nests the dtypes or specs of a result.
     """
     signature = dtype if fn_output_signature is None else fn_output_signature
     results = [fn(each) for each in _slices(elems)]

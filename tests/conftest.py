@@ -1,10 +1,31 @@
+import contextlib
 import os
+import sys
 from pathlib import Path
 
-import hypothesis
+import pytest
+
+import eagerflow as tf
 
 # Tests keep their kernels out of the user's own cache.
 os.environ.setdefault("EAGERFLOW_CACHE_DIR", str(Path(__file__).parents[1] / ".kernel_cache"))
 
-hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
-hypothesis.settings.load_profile("quick")
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # see tests/cuda/__main__.py
+if DEVICE == "stand-in":
+    from tests.cuda import stand_in
+
+    sys.modules["cupy"] = stand_in.module()
+elif DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+with contextlib.suppress(ImportError):  # the GPU tests run without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None)
+    hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    assert ("GPU" in tf.ones([]).device) == (DEVICE != "cpu")
+    if DEVICE != "cpu" and item.get_closest_marker("host_memory"):
+        pytest.skip("it looks at host memory")

@@ -118,7 +118,7 @@ def imag(input: Value, name: str | None = None) -> Tensor:
     x = as_tensor(input)
     if x.dtype.is_complex:
         return IMAG.run((x,))
-    return wrap(np.zeros_like(x._array), x._kind)
+    return wrap(x._kind.device.backend.zeros(x._array.shape, x._array.dtype), x._kind)
 
 
 def conj(x: Value, name: str | None = None) -> Tensor:

@@ -23,7 +23,9 @@ from eagerflow.kernels import Array
 def _fill(value: Array, shape: tuple[int, ...]) -> Array:
     if value.ndim:
         raise ValueError("the value must be a scalar")
-    return np.full(shape, value, value.dtype, like=value)
+    result = np.empty(shape, value.dtype, like=value)
+    result[...] = value
+    return result
 
 
 FILL = Op("Fill", _fill, [dtypes.ANY], [passthrough], linear=True, broadcasts=True)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes, errors
+from eagerflow.core.devices import available
 from eagerflow.core.recording import quietly
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Convertible, Tensor, Value, from_host
+from eagerflow.core.tensor import Convertible, Tensor, Value, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels.scalar import Scalar
 
@@ -99,6 +100,16 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
     return from_host(_host_array(array, dtype or own_dtype))
 
 
+def from_gpu(foreign: Any, dtype: DType | None = None) -> Tensor:
+    """A tensor with a copy of another library's GPU array."""
+    gpu = available().get("GPU:0")
+    if gpu is None:
+        raise errors.FailedPreconditionError("The array is on a GPU, and eagerflow is using none.")
+    array = gpu.backend.copy_of(foreign)
+    array = array if dtype is None else array.astype(numpy_dtype(dtype), copy=False)
+    return wrap(array, gpu.kinds[array.dtype])
+
+
 def _from_python(value: Any, dtype: DType | None) -> Tensor:
     if isinstance(value, range) or (isinstance(value, TensorShape) and value.is_fully_defined()):
         integers = _host_array(value, dtype or dtypes.int64)  # even if there are none
@@ -137,6 +148,8 @@ def as_tensor(value: Value, dtype: DType | None = None) -> Tensor:
         (cls is float and dtype.is_floating) or (cls is int and dtype.is_numeric)
     ):
         return from_host(_host_array(value, dtype))
+    if cls is not np.ndarray and hasattr(value, "__cuda_array_interface__"):
+        return from_gpu(value, dtype)
     if hasattr(value, "__array__"):
         return _from_array(value, dtype)
     return _from_python(value, dtype)

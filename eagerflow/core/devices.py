@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.recording import threads
-from eagerflow.kernels import Backend
+from eagerflow.kernels import Backend, cuda
 from eagerflow.kernels.cpu import CpuBackend
 
 
@@ -48,16 +48,57 @@ class Device:
 
 
 CPU = Device("CPU:0", CpuBackend())
-DEVICES = {CPU.short_name: CPU}
 _NAME = r"(?:/?(?:job|replica|task):\w+)*/?(?:(?:device:)?([a-z_]+)(?::(\d+|\*))?)?"
+_MOST_HOST_INTEGERS = 16
+
+
+class Settings:
+    """What `eagerflow.config` chooses, and the devices, once the first tensor has needed them."""
+
+    def __init__(self) -> None:
+        self.gpu: int | None = 0
+        self.soft_placement = True
+        self.devices: dict[str, Device] = {}
+        self.default: Device | None = None
+
+
+settings = Settings()
+_discovery = threading.Lock()
+
+
+def available() -> dict[str, Device]:
+    """The devices by short name. CuPy is imported here, not with the package."""
+    with _discovery if settings.default is None else contextlib.nullcontext():
+        if settings.default is None:
+            found = [CPU]
+            if settings.gpu is not None and cuda.count_gpus()[0]:
+                from eagerflow.kernels.cuda.backend import CudaBackend
+
+                found.append(Device("GPU:0", CudaBackend(settings.gpu)))
+            settings.devices = {each.short_name: each for each in found}
+            settings.default = found[-1]
+    return settings.devices
 
 
 def current_device() -> Device:
-    """The device on which this thread makes new tensors."""
-    return threads.state.device or CPU
+    """The device on which this thread makes new tensors: the GPU, if there is one."""
+    return threads.state.device or settings.default or [*available().values()][-1]
 
 
-def _find(name: Any) -> Device | None:
+def stays_on_host(array: Any) -> bool:
+    """A few int32s in host memory are likely a shape, which Python will want to read."""
+    return (
+        type(array) is np.ndarray and array.size <= _MOST_HOST_INTEGERS and array.dtype == np.int32
+    )
+
+
+def transfer(array: Any, source: Device, target: Device) -> Any:
+    """An array of one device on another."""
+    return array if source is target else target.backend.from_host(source.backend.to_host(array))
+
+
+def find(name: Any) -> Device | None:
+    """The device that a name such as "/GPU:0" means."""
     if name is None:
         return None
     match = re.fullmatch(_NAME, name, re.IGNORECASE) if isinstance(name, str) else None
@@ -66,18 +107,11 @@ def _find(name: Any) -> Device | None:
     if match[1] is None:
         return threads.state.device
     short_name = f"{match[1].upper()}:{(match[2] or '0').replace('*', '0')}"
-    if short_name not in DEVICES:
-        # TensorFlow's soft placement, made audible.
-        warnings.warn(f"eagerflow has no device {short_name}; using the CPU.", stacklevel=4)
-    return DEVICES.get(short_name, CPU)
-
-
-@contextmanager
-def device(device_name: str | None) -> Iterator[None]:
-    """Makes new tensors and variables on a device, such as `"/CPU:0"`, in this thread."""
-    thread = threads.state
-    outer, thread.device = thread.device, _find(device_name)
-    try:
-        yield
-    finally:
-        thread.device = outer
+    if short_name in available():
+        return available()[short_name]
+    reason = short_name.startswith("GPU") and cuda.count_gpus()[1]
+    message = f"eagerflow has no device {short_name}. {reason or f'It uses {[*available()]}.'}"
+    if not settings.soft_placement:
+        raise RuntimeError(message)
+    warnings.warn(f"{message} Using the CPU.", stacklevel=4)
+    return CPU

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from eagerflow import dtypes, errors
-from eagerflow.core.devices import Kind
+from eagerflow.core.devices import CPU, Device, Kind, transfer
 from eagerflow.core.recording import threads
 from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import Backend, Kernel
@@ -194,10 +194,6 @@ class Op:
 
     def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> tuple[Kernel, dict[np.dtype, Kind]]:
         """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
-        device = inputs[0]._kind.device
-        if any(x._kind.device is not device for x in inputs):
-            places = " and ".join(dict.fromkeys(x._kind.device.short_name for x in inputs))
-            raise ValueError(f"the operands must be on one device, but are on {places}")
         chosen: dict[int, dtypes.DType] = {}
         for position, x in enumerate(inputs if self.accepts else ()):
             family = self.accepts[min(position, len(self.accepts) - 1)]
@@ -206,10 +202,23 @@ class Op:
             if x.dtype not in family:
                 names = ", ".join(sorted(dtype.name for dtype in family))
                 raise ValueError(f"input {position} is {x.dtype.name}, not one of {names}")
-        plan = self._kernel_for(device.backend, inputs), device.kinds
+        device = self._device_for(inputs)
+        worker = CPU if device.backend.runs_on_host(self.name) else device
+        kernel = self._kernel_for(worker.backend, inputs)
+        if worker is not device or any(x._kind.device is not device for x in inputs):
+            kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
+        plan = kernel, device.kinds
         if len(inputs) <= _MOST_CACHED_OPERANDS:
             self._plans[key] = plan
         return plan
+
+    def _device_for(self, inputs: tuple[Tensor, ...]) -> Device:
+        """That of a variable, which cannot move; or else the GPU, if any operand is there."""
+        if self.name == "Copy":
+            return inputs[1]._kind.device
+        if self.accepts and inputs[0].dtype is dtypes.resource:
+            return inputs[0]._kind.device
+        return next((x._kind.device for x in inputs if x._kind.device is not CPU), CPU)
 
     def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
         if self.elementwise:
@@ -228,6 +237,24 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
+
+
+def _with_transfers(kernel: Kernel, kinds: list[Kind], worker: Device, home: Device) -> Kernel:
+    """`kernel`, with its operands copied to `worker`, and its results from there to `home`."""
+
+    def returned(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return tuple(map(returned, result))
+        return result if result is None else transfer(_as_array(result), worker, home)
+
+    def moving(*args: Any) -> Any:
+        arrays = [
+            array if kind.dtype is dtypes.resource else transfer(array, kind.device, worker)
+            for array, kind in zip(args, kinds, strict=False)
+        ]
+        return returned(kernel(*arrays, *args[len(kinds) :]))
+
+    return moving
 
 
 def _wrap(result: Any, kinds: dict[np.dtype, Kind]) -> Any:

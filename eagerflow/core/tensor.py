@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.core.devices import Kind, current_device
+from eagerflow.core.devices import CPU, Kind, current_device, stays_on_host
 from eagerflow.core.recording import quietly, threads
 from eagerflow.core.shapes import TensorShape, known_shape
 
@@ -71,6 +71,11 @@ class Operand(Convertible):
         raise NotImplementedError
 
     @property
+    def device(self) -> str:
+        """The name of the device that holds the value."""
+        raise NotImplementedError
+
+    @property
     def ndim(self) -> Any:
         """The number of dimensions."""
         return self.shape.rank
@@ -94,12 +99,16 @@ class Operand(Convertible):
 
     def _escape(self) -> np.ndarray:
         """The host array itself. Callers must not hand it out."""
+        tensor = self._exported()
+        return tensor._kind.device.backend.to_host(tensor._array)
+
+    def _exported(self) -> Tensor:
         tensor = self._as_tensor()
         if tensor._kind.dtype is dtypes.resource:
             raise TypeError("A resource handle has no value. Read it with raw_ops.ReadVariableOp.")
         for recorder in threads.state.recorders:
             recorder.escaped(tensor)
-        return tensor._kind.device.backend.to_host(tensor._array)
+        return tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self._escape()
@@ -115,13 +124,21 @@ class Operand(Convertible):
         # Consumers such as PyTorch write through an export that is marked read-only.
         if copy is False:
             raise BufferError("A tensor is immutable, so DLPack can only export a copy of it.")
-        array = self.__array__(copy=True)
-        if dtypes.as_dtype(array.dtype) is dtypes.bfloat16:
+        tensor = self._exported()
+        if tensor.dtype is dtypes.bfloat16:
             raise BufferError("DLPack export does not support bfloat16: cast to float32 first.")
-        return array.__dlpack__(**options)
+        return tensor._array.copy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # DLPack's code for the CPU
+        backend = self._as_tensor()._kind.device.backend
+        return backend.dlpack_type, backend.ordinal
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Shares GPU memory, unprotected: a consumer must not write, nor outlive the value."""
+        if self.device == CPU.name:
+            raise AttributeError("Only a tensor on the GPU has __cuda_array_interface__.")
+        return self._exported()._array.__cuda_array_interface__
 
     def __bool__(self) -> bool:
         return bool(self._escape())
@@ -239,7 +256,12 @@ def wrap(array: Any, kind: Kind) -> Tensor:
 def from_host(array: np.ndarray) -> Tensor:
     """A tensor on the current device. Nobody else may hold `array`."""
     device = current_device()
-    return wrap(device.backend.from_host(array), device.kinds[array.dtype])
+    if device is not CPU and stays_on_host(array):
+        device = CPU
+    try:
+        return wrap(device.backend.from_host(array), device.kinds[array.dtype])
+    except MemoryError as error:
+        raise errors.from_kernel_error(error, f"Copy to {device.short_name}") from None
 
 
 def is_tensor(x: Any) -> bool:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
-from eagerflow.core.conversion import as_tensor
+from eagerflow.core.conversion import as_tensor, from_gpu
 from eagerflow.core.tensor import Tensor, Value
 
 __all__ = ["from_dlpack", "to_dlpack"]
+
+
+_CUDA = 2  # DLPack's code
 
 
 class _Capsule:
@@ -21,6 +25,12 @@ class _Capsule:
     def __dlpack__(self, **options: Any) -> Any:
         return self._capsule
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """In DLPack's struct, two int32s follow the data pointer."""
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(self._capsule, b"dltensor")
+        return tuple((ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
+
 
 def to_dlpack(tf_tensor: Value) -> Any:
     """A DLPack capsule with a copy of the value."""
@@ -30,4 +40,6 @@ def to_dlpack(tf_tensor: Value) -> Any:
 def from_dlpack(dlcapsule: Any) -> Tensor:
     """A tensor with a copy of what a capsule, or an object with `__dlpack__`, holds."""
     source = dlcapsule if hasattr(dlcapsule, "__dlpack__") else _Capsule(dlcapsule)
+    if source.__dlpack_device__()[0] == _CUDA:
+        return from_gpu(source)
     return as_tensor(np.from_dlpack(source))

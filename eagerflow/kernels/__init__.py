@@ -20,11 +20,20 @@ Prepare: TypeAlias = Callable[[Array, list[Array], Array, Array], Callable[[], N
 class Backend(Protocol):
     """What a device provides."""
 
+    dlpack_type: int
+    ordinal: int
+
     def from_host(self, array: np.ndarray) -> Array:
         """The array on this device. May return `array` itself."""
 
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory. May return `array` itself."""
+
+    def copy_of(self, foreign: Any) -> Array:
+        """A copy of another library's array that is on this device."""
+
+    def runs_on_host(self, op_name: str) -> bool:
+        """Whether an op's operands must go to the CPU, and its results come back."""
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         """A new C-contiguous array of zeros."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from eagerflow.kernels import Array
+from eagerflow.kernels.rule import Loop
 
 Shape = tuple[int, ...]
+# `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
+ROW_WRITERS: dict[type, Callable[..., None]] = {}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -18,11 +22,13 @@ def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
     if not indices.size:
         return
     # Seen as unsigned, a negative index is huge, so one pass finds both faults.
-    unsigned = indices.view(_UNSIGNED[indices.itemsize])
+    unsigned = indices.ravel().view(_UNSIGNED[indices.itemsize])
     sign_bit = 1 << (8 * indices.itemsize - (indices.dtype.kind == "i"))
-    if unsigned.item(unsigned.argmax()) >= min(limit, sign_bit):
+    if (
+        unsigned.item(unsigned.argmax()) if type(indices) is np.ndarray else int(unsigned.max())
+    ) >= min(limit, sign_bit):
         position = np.argwhere((indices < 0) | (indices >= limit))[0].tolist()
-        value = indices[tuple(position)]
+        value = int(indices[tuple(position)])
         raise IndexError(f"{what}{position or ''} = {value} is not in [0, {limit})")
 
 
@@ -68,6 +74,9 @@ def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Arr
     result = np.zeros(shape, values.dtype, like=values)
     table = _as_rows(result, leading_axes)
     values = values.reshape(rows.size, *table.shape[1:])
+    if type(table) is not np.ndarray:
+        ROW_WRITERS[type(table)](np.add, Loop.MERGED_ROWS, table, rows, values)
+        return result
     touched, positions = np.unique(rows, return_inverse=True)
     if touched.size == rows.size:
         table[rows] = values
@@ -82,6 +91,9 @@ def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Arr
 
 def combine_rows(ufunc: Any, table: Array, rows: Array, values: Array) -> None:
     """`table[row] = ufunc(table[row], value)` for each row in order; None replaces the row."""
+    if type(table) is not np.ndarray:
+        ROW_WRITERS[type(table)](ufunc, Loop.ROWS, table, rows, values)
+        return
     if ufunc is None:
         table[rows] = values
         return

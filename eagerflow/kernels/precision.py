@@ -34,6 +34,8 @@ def accurate_sum(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     NumPy sums pairwise only along memory, and term by term across it: a float32 column of two
     million rows comes out 1.5% off. So long axes are summed in blocks.
     """
+    if type(x) is not np.ndarray:  # a GPU sums in a tree
+        return x.sum(axes, x.dtype, None, keepdims)
     if x.size <= BLOCK or (axes == (0,) and len(x) <= BLOCK) or x.dtype.kind in "iu":
         return _sum(x, axes, x.dtype, None, keepdims)
     shape = x.shape
@@ -58,6 +60,8 @@ def _sum_in_blocks(x: Any, axis: int) -> Any:
 
 def half_sum_of_squares(x: Any) -> Any:
     """`sum(x ** 2) / 2` by BLAS, in blocks, without a temporary of the size of `x`."""
+    if type(x) is not np.ndarray:
+        return (x * x).sum() / 2
     flat, width = x.ravel("K"), 16 * BLOCK  # BLAS keeps at least 16 partial sums
     whole = len(flat) - len(flat) % width
     blocks, rest = flat[:whole].reshape(-1, width), flat[whole:]
@@ -66,7 +70,9 @@ def half_sum_of_squares(x: Any) -> Any:
 
 def wide_sum_of_squares(x: Any) -> Any:
     """`sum(x ** 2)` as float64, even where it would overflow or vanish in the dtype of `x`."""
+    if type(x) is not np.ndarray:
+        return 2 * half_sum_of_squares(x.astype(np.float64))
     flat = x.ravel("K")
-    if type(x) is np.ndarray and 1e-25 < (half := half_sum_of_squares(flat)) < np.inf:
+    if 1e-25 < (half := half_sum_of_squares(flat)) < np.inf:
         return 2 * np.float64(half)
     return np.einsum("i,i->", flat, flat, dtype=np.float64)

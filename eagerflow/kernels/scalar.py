@@ -7,11 +7,13 @@ the source of a loop.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from eagerflow import dtypes
 
 PREDICATES = frozenset(
     "equal not_equal less less_equal greater greater_equal isnan isinf isfinite "
@@ -137,3 +139,19 @@ def trace(formula: Callable[..., Any], num_elements: int, num_uniforms: int = 0)
     values = returned if isinstance(returned, Sequence) else [returned]
     results = tuple([name_of(_operand(value)) for value in values])
     return Program(num_elements, num_uniforms, tuple(steps.values()), results)
+
+
+def float_program(
+    formula: Callable[..., Any], operands: tuple[np.dtype, ...], supported: Container[str]
+) -> Program | None:
+    """The program of a formula that maps floats of one dtype to floats, in supported steps."""
+    if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
+        return None
+    try:
+        program = trace(formula, len(operands))
+    except TypeError:  # it uses something that only arrays have
+        return None
+    functions = [step.function for step in program.steps]
+    if not functions or functions[-1] in PREDICATES:
+        return None
+    return program if all(function in supported for function in functions) else None

@@ -12,10 +12,10 @@ def _shifted_exp(logits: Array) -> tuple[Array, Array, Array]:
     """The logits less their maximum, so that nothing overflows; their exponentials; the sums."""
     if logits.ndim == 0:
         raise ValueError("the logits must have at least one dimension")
-    logits = np.ascontiguousarray(logits)  # sums are accurate only along memory
-    shifted = logits - np.maximum.reduce(logits, -1, keepdims=True, initial=-np.inf)
+    logits = logits.ravel().reshape(logits.shape)  # sums are accurate only along memory
+    shifted = logits - logits.max(-1, keepdims=True) if logits.size else logits.copy()
     exponentials = np.exp(shifted)
-    return shifted, exponentials, np.add.reduce(exponentials, -1, keepdims=True)
+    return shifted, exponentials, exponentials.sum(-1, keepdims=True)
 
 
 def softmax(logits: Array) -> Array:

@@ -120,7 +120,7 @@ DETERMINANT = _matrix_op(
     holomorphic=True,
 )
 SLOGDET = _matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
-PINV_TURNING = _matrix_op(
+PINV_TURNING: Op = _matrix_op(
     "PinvTruncationGrad",
     lapack.pinv_turning,
     [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
@@ -10,6 +12,7 @@ from eagerflow.core.elementwise import elementwise, operands, unary
 from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
+from eagerflow.kernels.scalar import holds_integers
 from eagerflow.math.arithmetic import square
 
 exp = unary("Exp", np.exp, INEXACT, lambda g, y: g * y, keep_output, doc="`e ** x`.")
@@ -96,7 +99,13 @@ def _slope_in_exponent(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor
     return g * drop_where(has_no_log, power) * log(where(has_no_log, 1.0, x))
 
 
-POW: Op = elementwise("Pow", np.power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all)
+def _power(x: Any, y: Any) -> Any:
+    if holds_integers(y) and (y < 0).any():  # CuPy would give 0
+        raise ValueError("integers to negative integer powers are not allowed")
+    return np.power(x, y)
+
+
+POW: Op = elementwise("Pow", _power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all)
 
 
 def pow(x: Value, y: Value, name: str | None = None) -> Tensor:

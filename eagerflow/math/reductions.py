@@ -66,12 +66,14 @@ def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     return (np.sign(total) * (abs(total) // max(count, 1))).astype(x.dtype)
 
 
-def _extreme(ufunc: np.ufunc, sign: int) -> Callable[..., Array]:
+def _extreme(method: str, sign: int) -> Callable[..., Array]:
     def kernel(x: Array, axes: Axes, keepdims: bool) -> Array:
-        start: Any = -sign * np.inf
+        if x.size:
+            return getattr(x, method)(axes, keepdims=keepdims)
+        worst: Any = -sign * np.inf
         if x.dtype.kind in "iu":
-            start = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
-        return ufunc.reduce(x, axes, keepdims=keepdims, initial=start)
+            worst = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
+        return np.full_like(x.sum(axes, x.dtype, keepdims=keepdims), worst)
 
     return kernel
 
@@ -123,8 +125,8 @@ SPREAD: Op = Op(
     linear=True,
     widens=True,
 )
-MAX = Op("Max", _extreme(np.maximum, 1), [REAL], [_extreme_gradient], keep_all, widens=True)
-MIN = Op("Min", _extreme(np.minimum, -1), [REAL], [_extreme_gradient], keep_all, widens=True)
+MAX = Op("Max", _extreme("max", 1), [REAL], [_extreme_gradient], keep_all, widens=True)
+MIN = Op("Min", _extreme("min", -1), [REAL], [_extreme_gradient], keep_all, widens=True)
 PROD = Op(
     "Prod",
     lambda x, axes, keepdims: x.prod(axes, x.dtype, keepdims=keepdims),

@@ -37,7 +37,8 @@ def _kernel(ufunc: Any, start: Callable[[dtypes.DType], Any]) -> Callable[..., A
         data, ids, shape = data[ids >= 0], ids[ids >= 0], (count, *data.shape[1:])
         if ufunc is np.add:
             return indexing.sum_rows(data, ids, shape, 1)
-        result = np.full(shape, start(dtypes.as_dtype(data.dtype)), data.dtype, like=data)
+        result = np.empty(shape, data.dtype, like=data)
+        result.fill(start(dtypes.as_dtype(data.dtype)))
         indexing.combine_rows(ufunc, result, ids, data)
         return result
 

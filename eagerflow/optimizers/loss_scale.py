@@ -33,7 +33,10 @@ _POLL_EVERY = 32
 
 def _all_finite(*arrays: Array) -> Array:
     # NaN and infinity show in the extremes, and finding those allocates nothing.
-    finite = [np.isfinite(x.min(initial=0)) & np.isfinite(x.max(initial=0)) for x in arrays]
+    arrays = tuple([x if x.size else np.zeros(1, like=x) for x in arrays])
+    finite = [
+        np.isfinite(extreme.astype(np.float64)) for x in arrays for extreme in (x.min(), x.max())
+    ]
     return np.stack(finite).all()
 
 

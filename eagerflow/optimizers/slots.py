@@ -9,7 +9,7 @@ from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import fill
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.devices import device
+from eagerflow.core.placement import device
 from eagerflow.core.resource import Resource
 from eagerflow.optimizers.fusion import AVERAGE
 from eagerflow.variables.variable import Variable, zero_initializer

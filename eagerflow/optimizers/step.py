@@ -59,12 +59,14 @@ class Step:
         self._slots = slots = optimizer._built_slots()
         self._rules: list[Fused] = []
         self._resources: list[Resource] = []
-        op_name, device, updates = optimizer._op_name(), variables[0]._handle._kind.device, []
+        op_name, updates = optimizer._op_name(), []
 
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
             states = slots.resources(variable, fused.slots, optimizer.initial_slot_values)
             updates.append(
-                Update(fused.rule, loop, require_floats(op_name, device, states, grad_dtype))
+                Update(
+                    fused.rule, loop, states[0].device, require_floats(op_name, states, grad_dtype)
+                )
             )
             self._resources += states
             self._rules.append(fused)
@@ -87,7 +89,7 @@ class Step:
         for variable in self._idle:
             add(variable, fuse(Settings(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
         self._resources.append(optimizer._calls._handle._array)
-        self._plan = UpdatePlan(op_name, device, updates)
+        self._plan = UpdatePlan(op_name, updates)
 
     def run(
         self, optimizer: Optimizer, grads: list[Gradient], loss_scale: Value, proceed: Tensor | None

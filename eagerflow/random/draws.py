@@ -14,7 +14,9 @@ from eagerflow.array.casting import cast
 from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
+from eagerflow.core.devices import current_device
 from eagerflow.core.op import Op
+from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import DType, numpy_dtype
 
@@ -111,6 +113,7 @@ PERMUTATION = Op(
 
 
 def _rescaled(standard: Tensor, shift: Value, scale: Value) -> Tensor:
+    standard = copy_to(standard, current_device())  # seeds live on the host, and draws with them
     if not (isinstance(scale, int | float) and scale == 1):
         standard = standard * convert_to_tensor(scale, standard.dtype)
     if isinstance(shift, int | float) and shift == 0:

@@ -14,8 +14,9 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array.shaping import transpose
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
-from eagerflow.core.devices import CPU, device
+from eagerflow.core.devices import CPU
 from eagerflow.core.op import Op
+from eagerflow.core.placement import device
 from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.random import draws

@@ -11,6 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_tensor
+from eagerflow.core.devices import CPU
 from eagerflow.core.recording import quietly
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, Value
@@ -130,9 +131,11 @@ class _ApplyOp:
 
         if type(grad) is not Tensor or grad._kind.dtype is not dtype:
             grad = self._operand(self._grad, grad, dtype)
+        given = scalars[:]
         packed = self._pack(scalars, dtype)
         if self._checks_signs:
-            self._check_signs(packed._escape().tolist(), zero_rate_is_fine=any(flags))
+            values = packed._escape().tolist() if packed._kind.device is CPU else given
+            self._check_signs(values, zero_rate_is_fine=any(flags))
         operands = (packed, grad, as_indices(indices)) if self._sparse else (packed, grad)
         plan.run(resources, operands, use_locking)
 
@@ -143,11 +146,11 @@ class _ApplyOp:
 
     def _plan(self, resources: list[Resource], flags: tuple[bool, ...]) -> UpdatePlan:
         names, device = self._names, resources[0].device
-        types = require_floats(self.name, device, resources, resources[0].dtype)
+        types = require_floats(self.name, resources, resources[0].dtype)
         formula = partial(self._formula, **dict(zip(names.flags, flags, strict=True)))
         rule = Rule(formula, len(names.states), len(names.scalars))
         loop = Loop.ROWS if self._sparse else Loop.DENSE
-        return UpdatePlan(self.name, device, [Update(rule, loop, types)])
+        return UpdatePlan(self.name, [Update(rule, loop, device, types)])
 
     def _operand(self, name: str, value: Value, dtype: dtypes.DType) -> Tensor:
         tensor = as_tensor(value, dtype)
@@ -177,10 +180,10 @@ class _ApplyOp:
             values[position] = number
         return pack_scalars(values)
 
-    def _check_signs(self, values: list[float], zero_rate_is_fine: bool) -> None:
+    def _check_signs(self, values: list[Any], zero_rate_is_fine: bool) -> None:
         for name, value in zip(self._names.scalars, values, strict=True):
             holds, word = _SIGNS["l1" if name == "lr" and zero_rate_is_fine else name]
-            if not holds(value, 0):
+            if isinstance(value, int | float) and not holds(value, 0):  # never wait for a GPU
                 raise InvalidArgumentError(f"{self.name}: {name} = {value} is not {word}.")
 
 

@@ -47,7 +47,9 @@ SLICE = Op(
     tangent=lambda moves, handle, key: STRIDED_SLICE.run((moves[0],), (key,)),
 )
 IS_INITIALIZED = Op(
-    "VarIsInitializedOp", lambda resource: np.array(resource.buffer is not None), [RESOURCE]
+    "VarIsInitializedOp",
+    lambda resource: resource.device.backend.from_host(np.array(resource.buffer is not None)),
+    [RESOURCE],
 )
 ZERO_INITIALIZE = Op("ZeroVarInitializer", Resource.zero_initialize, [RESOURCE])
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.devices import Device
+from eagerflow.core.devices import CPU, Device, available, transfer
 from eagerflow.core.op import OPS, Op
 from eagerflow.core.resource import Resource, write
 from eagerflow.core.tensor import Tensor, Value, from_host
@@ -50,14 +51,15 @@ class Update(NamedTuple):
 
     rule: Rule
     loop: Loop
+    device: Device
     dtypes: tuple[dtypes.DType, ...]  # of the variable, its slots, and the gradient
 
 
 def require_floats(
-    op_name: str, device: Device, states: Sequence[Resource], grad_dtype: dtypes.DType
+    op_name: str, states: Sequence[Resource], grad_dtype: dtypes.DType
 ) -> tuple[dtypes.DType, ...]:
     """`Update.dtypes` for a variable and its slots, if a kernel can take them."""
-    types = (*[state.dtype for state in states], grad_dtype)
+    types, device = (*[state.dtype for state in states], grad_dtype), states[0].device
     if not dtypes.FLOAT.issuperset(types) or any(state.device is not device for state in states):
         raise errors.InvalidArgumentError(
             f"{op_name}({', '.join(state.describe() for state in states)}, gradient "
@@ -67,15 +69,16 @@ def require_floats(
 
 
 class UpdatePlan:
-    """Updates that happen together or not at all, compiled for one device."""
+    """Updates that happen together or not at all."""
 
-    def __init__(self, op_name: str, device: Device, updates: Sequence[Update]) -> None:
+    def __init__(self, op_name: str, updates: Sequence[Update]) -> None:
         self.op = OPS.get(op_name) or Op(op_name, _kernel, ())
-        self.device = device
         self._parts = []
         self._num_states = 0
-        for rule, loop, types in updates:
+        for rule, loop, device, types in updates:
             prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
+            if len(available()) > 1:
+                prepare = partial(_prepare_on, device, prepare)
             span = slice(self._num_states, self._num_states + len(types) - 1)
             self._parts.append((prepare, span, loop is not Loop.DENSE))
             self._num_states = span.stop
@@ -89,12 +92,6 @@ class UpdatePlan:
                 One more at the end is added to the count in place of 1.
             locks: TensorFlow's `use_locking`.
         """
-        if operands[1]._kind.device is not self.device:
-            raise errors.InvalidArgumentError(
-                f"{self.op.name}: the gradient {operands[1]._describe()} is on "
-                f"{operands[1]._kind.device.short_name}, but {resources[0].describe()} is on "
-                f"{self.device.short_name}."
-            )
         self.op.run(operands, (self, resources, locks))
 
     def _change(self, buffers: list[Array], resources: list[Resource], operands: Any) -> None:
@@ -116,7 +113,19 @@ class UpdatePlan:
             run()
         if len(buffers) > self._num_states:
             count = buffers[-1]
-            count[()] = count[()] + (operands[position] if position < len(operands) else 1)
+            count[()] = count[()] + (
+                1 if position == len(operands) else _moved(operands[position], resources[-1].device)
+            )
+
+
+def _moved(array: Array, target: Device) -> Array:
+    return transfer(array, CPU if type(array) is np.ndarray else available()["GPU:0"], target)
+
+
+def _prepare_on(device: Device, prepare: Any, scalars: Array, states: Any, *gradient: Array) -> Any:
+    """Each variable is updated where it is, wherever its gradient was computed."""
+    grad, indices = (each if each is None else _moved(each, device) for each in gradient)
+    return prepare(_moved(scalars, device), states, grad, indices)
 
 
 def _fault_in_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> str:

@@ -1,6 +1,7 @@
 import collections
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import pytest
 import eagerflow as tf
 from eagerflow.core import devices
 from eagerflow.core.recording import threads
-from eagerflow.kernels.cpu import CpuBackend
 from tests.helpers import (
     assert_close,
     assert_equal,
@@ -198,20 +198,18 @@ def test_ops_work_while_a_kernel_is_interrupted():
     assert_equal(threads.state.quietly(tf.constant, [Nested()]), [[3, 3]])
 
 
-def test_devices(monkeypatch):
-    monkeypatch.setitem(devices.DEVICES, "GPU:0", devices.Device("GPU:0", CpuBackend()))
-    with tf.device("/device:GPU:0"):
-        there, variable = tf.ones([2]), tf.Variable([1.0, 2.0])
-        with tf.device("cpu"):
-            here = tf.ones([2])
-        assert in_threads(lambda: tf.ones([]).device) == [here.device]
-    assert (
-        (there * there).device == variable.device == "/job:localhost/replica:0/task:0/device:GPU:0"
-    )
-    with pytest.raises(Invalid, match=r"AddV2\(float32\[2\], float32\[2\]\).*CPU:0 and GPU:0"):
-        here + there
-    with pytest.warns(UserWarning, match="no device GPU:1"), tf.device("/gpu:1"):
-        assert tf.ones([]).device == here.device
+def test_without_a_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert [each.device_type for each in tf.config.list_physical_devices()] == ["CPU"]
+    with (
+        pytest.warns(UserWarning, match=r"no device GPU:0.*CuPy.*pip install"),
+        tf.device("/gpu:0"),
+    ):
+        assert tf.ones([]).device == "/job:localhost/replica:0/task:0/device:CPU:0"
+    monkeypatch.setattr(devices.settings, "soft_placement", True)
+    tf.config.set_soft_device_placement(False)
+    with pytest.raises(RuntimeError, match="CuPy"), tf.device("GPU"):
+        pass
     with pytest.raises(ValueError, match="device name"), tf.device("/nonsense"):
         pass
 
@@ -269,7 +267,9 @@ def test_long_float32_sums_stay_accurate(axis):
 
 
 def test_import_loads_only_numpy():
-    loaded = "import sys, eagerflow; print({'numba', 'scipy', 'ml_dtypes'} & set(sys.modules))"
+    loaded = (
+        "import sys, eagerflow; print({'numba', 'cupy', 'scipy', 'ml_dtypes'} & set(sys.modules))"
+    )
     assert run_python(loaded) == "set()"
 
 

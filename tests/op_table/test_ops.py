@@ -88,5 +88,7 @@ def test_every_op_has_a_row():
     with listening() as heard:
         for row in ROWS.values():
             gradients_of(row, arrays_of(row, row.dtypes[-1]))
-    # The apply ops have a table of their own, in tests/variables/apply_table.py.
-    assert {name for name in OPS if "Apply" not in name} - set(heard.names) == set()
+    # The apply ops have a table of their own, in tests/variables. Copy is in tests/cuda.
+    assert {name for name in OPS if "Apply" not in name and name != "Copy"} - set(
+        heard.names
+    ) == set()

@@ -140,6 +140,7 @@ def test_any_size(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.host_memory
 def test_an_update_allocates_nothing_of_the_variables_size(dtype):
     variable, delta = tf.Variable(tf.ones([1 << 20], dtype)), tf.ones([1 << 20], dtype)
     descend(variable, delta)

@@ -71,6 +71,7 @@ def test_no_write_changes_a_gradient_or_the_initial_value(write):
     assert_equal(start, START)
 
 
+@pytest.mark.host_memory
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_in_place_when_nothing_shares_the_buffer(write):
     variable = tf.Variable(START)
@@ -123,7 +124,7 @@ def test_attributes():
     variable = tf.ResourceVariable(lambda: [1, 2], name="w", dtype=tf.float64, use_resource=True)
     assert type(variable) is tf.Variable
     assert (variable.name, variable.dtype, variable.shape) == ("w:0", tf.float64, [2])
-    assert variable.trainable and variable.device.endswith("CPU:0")
+    assert variable.trainable and variable.device == tf.ones([]).device
     assert variable.handle.dtype == tf.resource and variable.handle.shape == []
     assert tf.is_resource_variable(variable) and not tf.is_resource_variable(variable + 1)
     assert repr(variable) == "<tf.Variable 'w:0' shape=(2,) dtype=float64, numpy=array([1., 2.])>"
@@ -159,6 +160,7 @@ def test_a_pickled_variable_is_a_new_one():
     assert_equal(twin, 2 * variable)
 
 
+@pytest.mark.host_memory
 def test_gather_copies_only_its_rows():
     variable = tf.Variable(tf.ones([100_000, 16]))
     assert peak_bytes(lambda: tf.gather(variable, [5, 7])) < 20_000
@@ -211,6 +213,7 @@ class TestUninitialized:
             tf.Variable.uninitialized([2], tf.int64).initialize()
 
     @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float64"])
+    @pytest.mark.host_memory
     def test_zero_initializer(self, dtype):
         variable = tf.Variable.uninitialized([1000, 100], dtype, lambda *_: pytest.fail("it ran"))
         size = 100_000 * variable.dtype.size

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from eagerflow.kernels import Kernel
@@ -18,6 +20,7 @@ np.empty(30 << 20, np.uint8)
 class CpuBackend:
     """See `eagerflow.kernels.Backend`."""
 
+    dlpack_type, ordinal = 1, 0
     elementwise = staticmethod(elementwise.kernel_for)
     updater = staticmethod(updates.updater)
 
@@ -26,6 +29,12 @@ class CpuBackend:
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    def copy_of(self, foreign: Any) -> np.ndarray:
+        return np.from_dlpack(foreign).copy()
+
+    def runs_on_host(self, op_name: str) -> bool:
+        return False
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.zeros(shape, dtype)

@@ -12,7 +12,7 @@ from eagerflow import dtypes
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import NO_SCALARS, VECTORISED, as_numba_arrays, elementwise_source
 from eagerflow.kernels.precision import in_float32
-from eagerflow.kernels.scalar import PREDICATES, Program, trace
+from eagerflow.kernels.scalar import Program, float_program, trace
 
 # Below this size NumPy's passes stay in the cache, and a script need not load Numba.
 FUSE_FROM = 1 << 13
@@ -26,11 +26,12 @@ def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> C
         plain = in_float32(formula, dtype, len(operands))
     elif isinstance(formula, np.ufunc):
         return formula
-    if not _fuses(formula, operands):
+    program = float_program(formula, operands, VECTORISED)
+    if program is None:
         return plain
 
     if plain is formula:
-        plain = _with_typed_constants(trace(formula, len(operands)), dtype)
+        plain = _with_typed_constants(program, dtype)
 
     def kernel(*arrays: np.ndarray) -> Any:
         first = arrays[0]
@@ -60,21 +61,6 @@ def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., An
         lines.append(f" {step.name} = {step.function}({', '.join(map(name, step.args))})")
     exec("\n".join([*lines, f" return {program.results[0]}"]), names)
     return names["formula"]
-
-
-def _fuses(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> bool:
-    """Whether the formula maps floats to floats in steps that all vectorise."""
-    if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
-        return False
-    try:
-        steps = trace(formula, len(operands)).steps
-    except TypeError:  # it uses something that only arrays have
-        return False
-    return (
-        bool(steps)
-        and steps[-1].function not in PREDICATES
-        and all(step.function in VECTORISED for step in steps)
-    )
 
 
 @cache

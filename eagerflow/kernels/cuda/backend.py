@@ -1,0 +1,100 @@
+"""`CudaBackend`. Most ops run their portable kernel, which NumPy dispatches to CuPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from eagerflow.kernels import Array, Kernel, Prepare, indexing
+from eagerflow.kernels.cuda import fused
+from eagerflow.kernels.rule import Loop, Rule
+
+# CuPy lacks these, or cannot give TensorFlow's errors for them. docs/gpu.md lists them.
+THROUGH_HOST = frozenset(
+    "Assert BesselIe Cholesky Cofactors LogMatrixDeterminant MatrixDeterminant MatrixExponential "
+    "MatrixInverse MatrixSolve Multinomial Pinv PinvTruncationGrad Polygamma PrintV2 Qr "
+    "RandomPermutation RandomStandardNormal RandomUniform RandomUniformInt SelfAdjointEigV2 Svd "
+    "TruncatedNormal Unique Zeta".split()
+)
+
+
+@functools.cache
+def _row_rule(ufunc: Any) -> Rule:
+    return Rule(ufunc or (lambda old, new: new), 1, 0)
+
+
+def _change_rows(ufunc: Any, loop: Loop, table: Array, rows: Array, values: Array) -> None:
+    """Never by CuPy's scatter, whose result for repeated rows is undefined or unordered."""
+    values = cupy.broadcast_to(values, (len(rows), *table.shape[1:]))
+    if table.dtype.kind in "iubc":  # generated kernels are for real floats
+        on_host = cupy.asnumpy(table)
+        indexing.combine_rows(ufunc, on_host, cupy.asnumpy(rows), cupy.asnumpy(values))
+        table[...] = cupy.asarray(on_host)
+        return
+    prepare = fused.updater(_row_rule(ufunc), loop, (table.dtype, values.dtype))
+    prepare(cupy.empty(0, np.float64), [table], values, rows)()
+
+
+indexing.ROW_WRITERS[cupy.ndarray] = _change_rows
+
+
+def _pack_scalars(*args: Any) -> Array:
+    """Hyperparameters that are on the GPU stay there."""
+    *values, numbers, positions = args
+    packed = cupy.asarray(np.array(numbers, np.float64))
+    for position, value in zip(positions, values, strict=True):
+        array = value.read() if hasattr(value, "read") else value
+        if array.ndim or array.dtype.kind == "c":
+            raise ValueError("a hyperparameter must be a real scalar")
+        packed[position] = cupy.asarray(array).astype(np.float64)
+    return packed
+
+
+class CudaBackend:
+    """See `eagerflow.kernels.Backend`. `ordinal` is CUDA's number for the GPU."""
+
+    dlpack_type = 2
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+
+    def _here(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self.ordinal == 0:  # every thread starts there
+            return function
+
+        def on_this_gpu(*args: Any) -> Any:
+            with cupy.cuda.Device(self.ordinal):
+                return function(*args)
+
+        return on_this_gpu
+
+    def from_host(self, array: np.ndarray) -> Array:
+        return self._here(cupy.asarray)(array)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return cupy.asnumpy(array)
+
+    def copy_of(self, foreign: Any) -> Array:
+        """A copy of another library's GPU array."""
+        view = cupy.asarray if hasattr(foreign, "__cuda_array_interface__") else cupy.from_dlpack
+        return self._here(lambda: view(foreign).copy())()
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        return self._here(cupy.zeros)(shape, dtype)
+
+    def kernel(self, op_name: str, portable: Kernel) -> Kernel:
+        return self._here(_pack_scalars if op_name == "PackScalars" else portable)
+
+    def runs_on_host(self, op_name: str) -> bool:
+        return op_name in THROUGH_HOST
+
+    def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
+        return self._here(fused.elementwise(formula, operands))
+
+    def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
+        prepare = self._here(fused.updater(rule, loop, dtypes))
+        return lambda *operands: self._here(prepare(*operands))

@@ -1,0 +1,58 @@
+"""Runs update rules and elementwise formulas as generated CUDA kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.kernels import Array, Kernel, Prepare
+from eagerflow.kernels.cuda.launch import prepare_launch
+from eagerflow.kernels.cuda.source import FUNCTIONS, elementwise_source, update_source
+from eagerflow.kernels.precision import in_float32
+from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import float_program
+
+
+@lru_cache(maxsize=1024)
+def updater(rule: Rule, loop: Loop, array_dtypes: tuple[np.dtype, ...]) -> Prepare:
+    """See `Backend.updater`."""
+    source = update_source(rule.program, array_dtypes, loop)
+
+    def prepare(scalars: Array, states: list[Array], grad: Array, indices: Array) -> Any:
+        if loop is Loop.DENSE:
+            return prepare_launch(source, grad.size, scalars, *states, grad)
+        order = cupy.argsort(indices, kind="stable").astype(np.int64, copy=False)
+        rows, width = indices.take(order).astype(np.int64, copy=False), math.prod(grad.shape[1:])
+        size = states[0].size if loop is Loop.ALL_ROWS else grad.size
+        return prepare_launch(source, size, scalars, width, len(rows), rows, order, *states, grad)
+
+    return prepare
+
+
+def elementwise(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
+    """See `Backend.elementwise`."""
+    dtype, plain = operands[-1], formula
+    if dtypes.as_dtype(dtype) in dtypes.HALF:
+        plain = in_float32(formula, dtype, len(operands))
+    elif isinstance(formula, np.ufunc):
+        return formula  # NumPy hands it to CuPy
+    program = float_program(formula, operands, FUNCTIONS)
+    if program is None:
+        return plain
+    source = elementwise_source(program, (*operands, dtype))
+
+    def kernel(*arrays: Array) -> Array:
+        shape = arrays[0].shape
+        if any(array.shape != shape for array in arrays):
+            return plain(*arrays)
+        result = cupy.empty(shape, dtype)
+        prepare_launch(source, result.size, *arrays, result)()
+        return result
+
+    return kernel

@@ -1,0 +1,103 @@
+"""Every generated kernel compiles with NVRTC; built for the host, it matches the CPU's."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+from cupy_backends.cuda.libs import nvrtc
+
+import eagerflow as tf
+from eagerflow.core.devices import CPU, available
+from eagerflow.core.op import OPS
+from eagerflow.kernels.cpu import source as cpu_source
+from eagerflow.kernels.cuda import launch, source
+from eagerflow.kernels.rule import Loop, Rule, parameters_of
+from eagerflow.kernels.scalar import float_program
+from eagerflow.optimizers.fusion import Settings, fuse
+from eagerflow.variables.apply_ops import FORMULAS
+from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
+from tests.optimizers import table
+from tests.optimizers.test_optimizers import Yogi
+
+
+def raw_rules():
+    for kind, formula in FORMULAS.items():
+        names = parameters_of(formula)
+        for flags in itertools.product([False, True], repeat=len(names.flags)):
+            chosen = partial(formula, **dict(zip(names.flags, flags, strict=True)))
+            yield f"{kind}{flags}", Rule(chosen, len(names.states), len(names.scalars))
+
+
+def optimizer_rules():
+    for name in [*table.OPTIMIZERS, *table.BEYOND_KERAS]:
+        yield name, fuse(Settings(*table.make(tf, name)._settings(False, False))).rule
+    everything = Yogi(**table.OPTIONS["together"])
+    yield "a user's rule with options", fuse(Settings(*everything._settings(True, True))).rule
+
+
+RULES = dict([*raw_rules(), *optimizer_rules()])
+
+
+def assert_compiles(code):
+    program = nvrtc.createProgram(code, "fused.cu", [], [])
+    for architecture in ("sm_80", "sm_90"):
+        nvrtc.compileProgram(program, [f"-arch={architecture}", *launch.OPTIONS])
+        assert nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
+
+
+def array_dtypes(name, dtype):
+    """A raw op's slots have the variable's dtype; an optimizer's have at least float32."""
+    own = np.dtype(numpy_dtype(dtype))
+    slot = own if "(" in name or own.itemsize > 2 else np.dtype("float32")
+    return own, *[slot] * (len(RULES[name].program.results) - 1), own
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", RULES)
+def test_update_kernels_compile_and_match_the_cpu(name, dtype):
+    rule, dtypes, rng = RULES[name], array_dtypes(name, dtype), np.random.default_rng(0)
+    rows = np.array([4, 0, 4, 2, 4, 0], "int32")
+    scalars = rng.uniform(0.1, 0.4, rule.program.num_uniforms)
+    if "(" not in name:
+        scalars[:2] = 3, 1  # the count of calls, and the period
+    for loop in (
+        [Loop.DENSE, Loop.ROWS] if "(" in name else [Loop.DENSE, Loop.MERGED_ROWS, Loop.ALL_ROWS]
+    ):
+        assert_compiles(source.update_source(rule.program, dtypes, loop).code)
+        arrays = [rng.uniform(0.5, 0.7, (6, 5)).astype(each) for each in dtypes]
+        results = []
+        for backend in (CPU.backend, available()["GPU:0"].backend):
+            *states, grad = [backend.from_host(array.copy()) for array in arrays]
+            indices = None if loop is Loop.DENSE else backend.from_host(rows)
+            backend.updater(rule, loop, dtypes)(backend.from_host(scalars), states, grad, indices)()
+            results.append([backend.to_host(state) for state in states])
+        for on_cpu, on_gpu in zip(*results, strict=True):
+            assert_close(on_gpu, on_cpu, TOLERANCE[dtype] / 10)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_elementwise_kernels_compile(dtype):
+    compiled = 0
+    for op in [op for op in OPS.values() if op.elementwise]:
+        arity = getattr(op.kernel, "nin", None) or op.kernel.__code__.co_argcount
+        operands = (np.dtype(numpy_dtype(dtype)),) * arity
+        if arity and (program := float_program(op.kernel, operands, source.FUNCTIONS)):
+            assert_compiles(source.elementwise_source(program, (*operands, operands[0])).code)
+            compiled += 1
+    assert compiled > 30
+
+
+@pytest.mark.parametrize("name", sorted(set(cpu_source._FUNCTIONS) - {"where"}))
+def test_each_function_compiles_and_agrees_with_numpy(name):
+    function, gpu = getattr(np, name), available()["GPU:0"].backend
+    special = [0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
+    operands = [grid.ravel() for grid in np.meshgrid(special, special)]
+    rule = Rule(lambda *xs: function(*xs[: function.nin]), 1, 0)
+    dtypes = (np.dtype(float),) * 2
+    assert_compiles(source.update_source(rule.program, dtypes, Loop.DENSE).code)
+    state, grad = map(gpu.from_host, operands)
+    gpu.updater(rule, Loop.DENSE, dtypes)(gpu.zeros((0,), dtypes[0]), [state], grad, None)()
+    with np.errstate(all="ignore"):
+        assert_close(gpu.to_host(state), function(*operands[: function.nin]), 1e-14)
