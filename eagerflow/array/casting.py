@@ -33,7 +33,7 @@ def _complex(real: Array, imag: Array) -> Array:
 def _bitcast(x: Array, dtype: DType) -> Array:
     if dtype.size > x.itemsize and x.shape[-1:] != (dtype.size // x.itemsize,):
         raise ValueError(f"the last axis must hold the {dtype.size} bytes of one {dtype.name}")
-    bits = x.ravel().view(dtypes.numpy_dtype(dtype))
+    bits = x.flatten().view(dtypes.numpy_dtype(dtype))
     if dtype.size < x.itemsize:
         return bits.reshape(*x.shape, x.itemsize // dtype.size)
     return bits.reshape(x.shape[:-1] if dtype.size > x.itemsize else x.shape)

@@ -14,7 +14,8 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.devices import Device, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
-from eagerflow.core.recording import quietly
+from eagerflow.core.placement import off_the_host
+from eagerflow.core.recording import quietly, threads
 from eagerflow.core.tensor import Operand, Tensor, Value, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
@@ -46,7 +47,7 @@ def filled(shape: tuple[int, ...], number: int, dtype: DType, device: Device) ->
 def _filled_like(input: Value, number: int, dtype: Any) -> Tensor:
     x = as_tensor(input)
     dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
-    return filled(x._array.shape, number, dtype, x._kind.device)
+    return filled(x._array.shape, number, dtype, threads.state.device or x._kind.device)
 
 
 def _refuse_layout(layout: Any) -> None:
@@ -107,7 +108,7 @@ def ones_like(
 def fill(dims: Value, value: Value, name: str | None = None, layout: None = None) -> Tensor:
     """A tensor with the scalar `value` everywhere."""
     _refuse_layout(layout)
-    return FILL.run((as_tensor(value),), (as_ints(dims),))
+    return FILL.run((off_the_host(as_tensor(value)),), (as_ints(dims),))
 
 
 def _arange(start: Any, limit: Any, delta: Any) -> np.ndarray:

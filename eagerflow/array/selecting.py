@@ -10,6 +10,7 @@ from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
+from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.kernels import Array
 
@@ -29,6 +30,7 @@ SELECT: Op = Op(
     lambda inputs, output: inputs[:1],
     linear=True,
     broadcasts=True,
+    widens=True,  # CuPy's `where` has no loop for bfloat16
 )
 WHERE = Op("Where", np.argwhere, [dtypes.ANY])
 ONE_HOT = Op("OneHot", _one_hot, [dtypes.INTEGER])
@@ -69,6 +71,7 @@ def one_hot(
     indices = (
         as_tensor(indices, dtypes.int64) if type(indices) is np.ndarray else as_indices(indices)
     )
+    indices = off_the_host(indices)
     position = as_axis(-1 if axis is None else axis, indices._array.ndim + 1, "OneHot")
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     given = [as_tensor(value, dtype) for value in (on_value, off_value) if value is not None]

@@ -105,8 +105,11 @@ def from_gpu(foreign: Any, dtype: DType | None = None) -> Tensor:
     gpu = available().get("GPU:0")
     if gpu is None:
         raise errors.FailedPreconditionError("The array is on a GPU, and eagerflow is using none.")
-    array = gpu.backend.copy_of(foreign)
-    array = array if dtype is None else array.astype(numpy_dtype(dtype), copy=False)
+    try:
+        array = gpu.backend.copy_of(foreign)
+        array = array if dtype is None else array.astype(numpy_dtype(dtype), copy=False)
+    except MemoryError as error:
+        raise errors.from_kernel_error(error, "Conversion to a tensor") from None
     return wrap(array, gpu.kinds[array.dtype])
 
 

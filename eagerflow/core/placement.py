@@ -33,6 +33,11 @@ def copy_to(x: Tensor, target: Device) -> Tensor:
     return COPY.run((x, wrap(anchor, target.kinds[anchor.dtype])))
 
 
+def off_the_host(x: Tensor) -> Tensor:
+    """For the few integers from which an op builds something large: on the current device."""
+    return copy_to(x, devices.current_device()) if devices.stays_on_host(x._array) else x
+
+
 @contextmanager
 def device(device_name: str | None) -> Iterator[None]:
     """Runs this thread's ops, and makes its tensors and variables, on `"/CPU:0"` or `"/GPU:0"`.
@@ -44,12 +49,16 @@ def device(device_name: str | None) -> Iterator[None]:
     outer_mode, thread.device = thread.mode, devices.find(device_name)
 
     def placing(op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
+        run = Op.run if outer_mode is None else outer_mode
         target = thread.device
-        if target is not None and op is not COPY and not any(map(is_handle, inputs)):
-            inputs = tuple(
-                [x if devices.stays_on_host(x._array) else copy_to(x, target) for x in inputs]
-            )
-        return op.run(inputs, attrs) if outer_mode is None else outer_mode(op, inputs, attrs)
+        if target is None or op is COPY or any(map(is_handle, inputs)):
+            return run(op, inputs, attrs)
+
+        def placed(x: Tensor) -> Tensor:
+            return x if devices.stays_on_host(x._array) else copy_to(x, target)
+
+        output = run(op, tuple(map(placed, inputs)), attrs)
+        return placed(output) if type(output) is Tensor else output
 
     if len(devices.available()) > 1:
         thread.mode = placing

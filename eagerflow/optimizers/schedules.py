@@ -9,13 +9,11 @@ from typing import Any, Self
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
-from eagerflow.array.gathering import gather
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.math.arithmetic import ceil, floor, maximum, minimum
 from eagerflow.math.exponentials import log
-from eagerflow.math.reductions import reduce_sum
 from eagerflow.math.trigonometry import cos
 
 __all__ = [
@@ -112,8 +110,10 @@ class PiecewiseConstantDecay(LearningRateSchedule):
 
     def __call__(self, step: Value) -> Tensor:
         step, values = as_tensor(step), as_tensor(list(self.values))
-        passed = step > cast(list(self.boundaries), step.dtype)
-        return gather(values, reduce_sum(cast(passed, dtypes.int32)))
+        rate = values[0]
+        for position, boundary in enumerate(self.boundaries, 1):
+            rate = where(step > cast(boundary, step.dtype), values[position], rate)
+        return rate
 
 
 class PolynomialDecay(_Decay):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 from eagerflow import dtypes, errors
 from eagerflow.array import gathering, slicing
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
-from eagerflow.core.devices import current_device
+from eagerflow.core.devices import available, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.recording import threads
@@ -301,11 +301,15 @@ class Variable(Operand):
     def __getstate__(self) -> dict[str, Any]:
         resource = self._handle._array
         value = None if resource.buffer is None else ops.READ.run((self._handle,))
-        return {**vars(self), "_handle": (resource.dtype, resource.name, value)}
+        return {
+            **vars(self),
+            "_handle": (resource.dtype, resource.name, resource.device.short_name, value),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        dtype, name, value = state["_handle"]
-        vars(self).update(state, _handle=new_handle(dtype, current_device(), name))
+        dtype, name, place, value = state["_handle"]
+        device = available().get(place) or current_device()
+        vars(self).update(state, _handle=new_handle(dtype, device, name))
         if value is not None:
             self.assign(value)
 

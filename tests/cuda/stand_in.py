@@ -37,7 +37,7 @@ def _inward(value):
 
 def _outward(value, sources=()):
     if isinstance(value, list | tuple):
-        return tuple(_outward(each, sources) for each in value)
+        return (list if type(value) is list else tuple)(_outward(each, sources) for each in value)
     if not isinstance(value, np.ndarray | np.generic):
         return value
     host = np.asarray(value)
@@ -128,6 +128,7 @@ class ndarray:
     def __array_ufunc__(self, ufunc, method, *args, **kwargs):
         assert hasattr(real, ufunc.__name__) or ufunc.__name__ in _SPECIAL, ufunc
         assert method == "__call__" or (method == "reduce" and ufunc.__name__ in _REDUCING), method
+        assert ufunc is not np.remainder or args[0].dtype.kind in "iu", "CuPy's is not exact"
         assert set(kwargs) <= {"out", "axis", "dtype", "keepdims"}, kwargs
         result = _call(getattr(ufunc, method), args, kwargs)
         return kwargs["out"][0] if "out" in kwargs else result
@@ -135,6 +136,8 @@ class ndarray:
     def __array_function__(self, function, classes, args, kwargs):
         assert function.__module__ == "numpy", "CuPy's linalg raises no errors: it is not used"
         _bind(getattr(real, function.__name__), args, kwargs)
+        if function is np.where:
+            assert "bfloat16" not in [str(getattr(each, "dtype", "")) for each in args]
         counts["to host"] += function.__name__ in ("argwhere", "unique", "nonzero")
         return _call(function, args, kwargs)
 

@@ -1,5 +1,6 @@
 """Placement, training and faults with a GPU as the default device."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ import eagerflow as tf
 from eagerflow.kernels.cuda import backend, launch
 from eagerflow.kernels.cuda.source import elementwise_source
 from eagerflow.kernels.scalar import trace
-from tests.helpers import FLOATS, TOLERANCE, assert_close, assert_equal, run_python
+from tests.helpers import FLOATS, TOLERANCE, assert_close, assert_equal, in_threads, run_python
 from tests.optimizers import table
 from tests.optimizers.test_optimizers import Yogi, sparse_gradients
 
@@ -36,6 +37,12 @@ def test_placement():
     with tf.device("/CPU:0"):
         here, copied, variable = tf.ones([2]), tf.identity(x), tf.Variable(x)
     on_gpu = [x, x + here, here * 2 + x, tf.Variable(1), tf.random.normal([2]), tf.range(100)]
+    on_gpu += [tf.one_hot([1], 9), tf.fill([99], 1)]
+    with tf.device("/GPU:0"):
+        on_gpu.append(tf.cast(tf.shape(x), tf.float32))
+    with tf.device("/CPU:0"):
+        assert place(tf.zeros_like(x)) == "CPU"
+    assert place(copy.deepcopy(variable)) == "CPU"
     assert {*map(place, on_gpu)} == {"GPU"}
     assert {*map(place, [here, copied, variable, tf.shape(x), tf.shape(x) * 2])} == {"CPU"}
     assert [each.name for each in tf.config.list_logical_devices("GPU")] == ["/device:GPU:0"]
@@ -124,7 +131,11 @@ def test_a_whole_training_run_matches_the_cpu(dtype):
     assert expected[-1] < expected[0] / 5
 
 
-@pytest.mark.parametrize("make_optimizer", [tf.optimizers.Adam, scaled_adam])
+def stepwise_sgd():
+    return tf.optimizers.SGD(tf.optimizers.schedules.PiecewiseConstantDecay([1], [0.2, 0.1]))
+
+
+@pytest.mark.parametrize("make_optimizer", [tf.optimizers.Adam, scaled_adam, stepwise_sgd])
 def test_a_dense_step_copies_nothing_to_the_host(stand_in, make_optimizer):
     step = make_step("float16", make_optimizer())
     step()
@@ -199,3 +210,22 @@ def test_gpu_arrays_of_other_libraries_are_copied_in():
 def test_the_docs_list_the_ops_that_go_through_the_host():
     page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
     assert set(re.findall(r"`(\w+)`", page)) >= backend.THROUGH_HOST
+
+
+def test_a_bad_index_gets_the_cpus_error():
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"indices\[1\] = 3 is not in \[0, 2\)"
+    ):
+        tf.gather(tf.ones([2]), tf.constant([0, 3], tf.int64))
+
+
+def test_threads_share_a_variable():
+    w = tf.Variable(tf.zeros([8]))
+
+    def work():
+        optimizer = tf.optimizers.SGD(1.0, use_locking=True)
+        for _ in range(50):
+            optimizer.minimize(lambda: -w, [w])
+
+    in_threads(work, work)
+    assert_equal(w, [100] * 8)

@@ -48,9 +48,8 @@ def elementwise(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> 
     source = elementwise_source(program, (*operands, dtype))
 
     def kernel(*arrays: Array) -> Array:
-        shape = arrays[0].shape
-        if any(array.shape != shape for array in arrays):
-            return plain(*arrays)
+        shape = np.broadcast_shapes(*[array.shape for array in arrays])
+        arrays = tuple([x if x.shape == shape else cupy.broadcast_to(x, shape) for x in arrays])
         result = cupy.empty(shape, dtype)
         prepare_launch(source, result.size, *arrays, result)()
         return result
