@@ -7,7 +7,7 @@ the source of a loop.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +97,15 @@ class Step(NamedTuple):
     function: str
     args: tuple[str | float, ...]
     uniform: bool
+
+    def template(self, templates: Mapping[str, str]) -> str:
+        """How a back end writes this step's function."""
+        if self.function not in templates:
+            raise TypeError(
+                f"np.{self.function} cannot be used in a compiled formula. These can: "
+                f"{', '.join(sorted(templates))}."
+            )
+        return templates[self.function]
 
 
 class Program(NamedTuple):

@@ -104,17 +104,12 @@ class _Writer:
         return f"{real}({operand})"
 
     def statement(self, step: Step) -> str:
-        if step.function not in _FUNCTIONS:
-            raise TypeError(
-                f"np.{step.function} cannot be used in a compiled formula. These can: "
-                f"{', '.join(sorted(_FUNCTIONS))}."
-            )
         real = "np.float64" if step.uniform else self.real
         args = [self.value(arg, real) for arg in step.args]
         conditions = len(args) if "logical" in step.function else int(step.function == "where")
         for position, arg in enumerate(step.args[:conditions]):
             args[position] = str(arg) if arg in self.bools else f"({args[position]} != 0)"
-        return f"{step.name} = {_FUNCTIONS[step.function].format(*args, real=real)}"
+        return f"{step.name} = {step.template(_FUNCTIONS).format(*args, real=real)}"
 
     def prologue(self) -> list[str]:
         loads = [f"u{i} = scalars[{i}]" for i in range(self.program.num_uniforms)]

@@ -139,13 +139,8 @@ class _Writer:
         return f"{real}({operand})"
 
     def statement(self, step: Step) -> str:
-        if step.function not in FUNCTIONS:
-            raise TypeError(
-                f"np.{step.function} cannot be used in a compiled formula. These can: "
-                f"{', '.join(sorted(FUNCTIONS))}."
-            )
         real = "double" if step.uniform else self.real
-        expression = FUNCTIONS[step.function].format(*[self.value(arg, real) for arg in step.args])
+        expression = step.template(FUNCTIONS).format(*[self.value(arg, real) for arg in step.args])
         return (
             f"const {'bool' if step.function in PREDICATES else real} {step.name} = {expression};"
         )
