@@ -216,7 +216,7 @@ class TestUninitialized:
     @pytest.mark.host_memory
     def test_zero_initializer(self, dtype):
         variable = tf.Variable.uninitialized([1000, 100], dtype, lambda *_: pytest.fail("it ran"))
-        size = 100_000 * variable.dtype.size
+        size = 100_000 * np.dtype(variable.dtype.as_numpy_dtype).itemsize  # loads bfloat16 first
         assert size <= peak_bytes(lambda: tf.zero_initializer(variable)) < 1.5 * size
         assert variable.read_value().dtype == dtype
         assert_equal(variable, np.zeros((1000, 100)))
