@@ -120,7 +120,7 @@ def assert_near(
 ) -> None:
     """Raises unless `abs(x - y) <= atol + rtol * abs(y)`. Both are ten epsilons by default."""
     x, y = operands("AssertNear", (x, y))
-    default = 10 * x.dtype.real_dtype._limits().eps.item()
+    default = 10 * dtypes.epsilon(x.dtype)
     limit = abs(y) * (default if rtol is None else rtol) + (default if atol is None else atol)
     _require(abs(x - y) <= limit, "x near y", message, summarize, x=x, y=y)
 

@@ -170,3 +170,8 @@ def numpy_dtype(dtype: DType) -> np.dtype:
         else:
             dtype._numpy = np.dtype(dtype.name)
     return dtype._numpy
+
+
+def epsilon(dtype: DType) -> float:
+    """The gap between 1 and the next number, for floats or the parts of complex numbers."""
+    return dtype.real_dtype._limits().eps.item()

@@ -66,7 +66,7 @@ def backward(
         derivatives = op.derivatives
         if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
-        position = -1  # `enumerate` or `zip` here would slow a chain of small ops by 4%
+        position = -1  # `enumerate` or `zip` here shows in the profile of small ops
         for derivative in derivatives:
             position += 1
             input_id = input_ids[position]
@@ -82,8 +82,7 @@ def backward(
                     pending[input_id] = _plus(earlier, gradient)
 
     for source in sources.intersection(pending):
-        gradient = pending[source]
-        results[source] = gradient.total() if type(gradient) is GradientSum else gradient
+        _settle(pending[source], source, sources, results)
     return results
 
 

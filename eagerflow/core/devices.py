@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import threading
 import warnings
@@ -68,7 +67,9 @@ _discovery = threading.Lock()
 
 def available() -> dict[str, Device]:
     """The devices by short name. CuPy is imported here, not with the package."""
-    with _discovery if settings.default is None else contextlib.nullcontext():
+    if settings.default is not None:  # no lock, which a forked child might find held
+        return settings.devices
+    with _discovery:
         if settings.default is None:
             found = [CPU]
             if settings.gpu is not None and cuda.count_gpus()[0]:

@@ -158,7 +158,7 @@ def matrix_rank(
     a = as_tensor(a)
     s = svd(a, compute_uv=False)
     if tol is None:
-        tol = reduce_max(s, -1, keepdims=True) * (max(a.shape[-2:]) * s.dtype._limits().eps.item())
+        tol = reduce_max(s, -1, keepdims=True) * (max(a.shape[-2:]) * dtypes.epsilon(s.dtype))
     return reduce_sum(cast(s > tol, dtypes.int32), -1)
 
 

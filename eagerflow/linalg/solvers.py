@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eagerflow import dtypes
 from eagerflow.array import casting
 from eagerflow.array.casting import cast, conj, imag, real
 from eagerflow.array.creation import eye, zeros_like
@@ -185,7 +186,7 @@ def pinv(a: Value, rcond: Value = None, validate_args: bool = False, name: Any =
     if a.ndim < 2:
         raise ValueError(f"pinv needs rank 2 or more, not {a._describe()}.")
     if rcond is None:
-        rcond = 10 * max(a.shape[-2:]) * a.dtype.real_dtype._limits().eps.item()
+        rcond = 10 * max(a.shape[-2:]) * dtypes.epsilon(a.dtype)
     return PINV.run((a, cast(rcond, a.dtype)))
 
 
@@ -201,7 +202,7 @@ def lstsq(
     if a.ndim < 2 or b.ndim < 2 or a.shape[-2] != b.shape[-2]:
         raise InvalidArgumentError(f"MatrixSolveLs({a._describe()}, {b._describe()}): rows differ.")
     if not fast and isinstance(l2_regularizer, int | float) and l2_regularizer == 0:
-        return pinv(a, min(a.shape[-2:]) * a.dtype.real_dtype._limits().eps.item()) @ b
+        return pinv(a, min(a.shape[-2:]) * dtypes.epsilon(a.dtype)) @ b
     rows, columns = a.shape[-2:]
     ridge = cast(l2_regularizer, a.dtype) * eye(min(rows, columns), dtype=a.dtype)
     if rows >= columns:

@@ -61,7 +61,7 @@ class Slots:
         with device(variable.device):
             slot = Variable.uninitialized(variable._dims(), dtype, trainable=False, name=name)
             if slot_name == AVERAGE:  # it matters if averaging is turned on in the middle of a run
-                return slot.assign(cast(getattr(variable, "_master", variable), dtype))
+                return slot.assign(cast(variable._master_copy(), dtype))
             if value == 0:
                 return zero_initializer(slot)
             return slot.assign(fill(variable._dims(), as_tensor(value, dtype)))

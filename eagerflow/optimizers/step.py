@@ -49,9 +49,7 @@ class Step:
     ) -> None:
         optimizer._check_options()
         self._settings, self._variables = settings, variables
-        self._constrained = [
-            getattr(v, "_master", v) for v in variables if v.constraint is not None
-        ]
+        self._constrained = [v._master_copy() for v in variables if v.constraint is not None]
         if self._constrained and settings.lazy:
             raise ValueError(
                 f"lazy=True cannot honour the constraint of {self._constrained[0].name!r}."

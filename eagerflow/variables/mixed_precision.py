@@ -29,13 +29,16 @@ class MixedPrecisionVariable(Variable):
                 f"Mixed precision needs float dtypes, not {var.dtype.name} and {read_dtype.name}."
             )
         vars(self).update(vars(var))
-        self._master: Variable = var._master if isinstance(var, MixedPrecisionVariable) else var
+        self._master = var._master_copy()
         self._read_dtype = read_dtype
 
     @property
     def read_dtype(self) -> dtypes.DType:
         """The dtype of every read."""
         return self._read_dtype
+
+    def _master_copy(self) -> Variable:
+        return self._master
 
     def _as_tensor(self) -> Tensor:
         return cast(super()._as_tensor(), self._read_dtype)

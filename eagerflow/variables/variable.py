@@ -206,6 +206,10 @@ class Variable(Operand):
     def _gather(self, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
         return self._read_part(ops.GATHER, (indices,), (axis, batch_dims))
 
+    def _master_copy(self) -> Variable:
+        """The variable that reads this resource in its own dtype."""
+        return self
+
     def _operand(self, op: Op, value: Value) -> Tensor:
         try:
             return convert_to_tensor(value, self.dtype)
