@@ -22,8 +22,9 @@ from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint as dagger
 from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
 from eagerflow.math.arithmetic import abs
+from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import log
-from eagerflow.math.reductions import reduce_max, reduce_sum
+from eagerflow.math.reductions import reduce_any, reduce_max, reduce_sum
 
 
 class LogDeterminant(NamedTuple):
@@ -78,8 +79,14 @@ def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
     """
     left, right = dagger(g) @ p @ dagger(p), dagger(p) @ p @ dagger(g)
     gradient = left - a @ (p @ left) + right - (right @ p) @ a - dagger(p) @ g @ dagger(p)
-    turning = PINV_TURNING.run((g, a, rcond))
-    return gradient + turning if casting.stop_gradient(turning)._escape().any() else gradient
+    return gradient + PINV_TURNING.run((g, a, rcond)) if _truncates(a, rcond) else gradient
+
+
+def _truncates(a: Tensor, rcond: Tensor) -> bool:
+    """Whether the cutoff drops more than rounding error does. It must not depend on a gradient."""
+    a = widened(casting.stop_gradient(a))
+    whole = pinv(a, max(a.shape[-2:]) * dtypes.epsilon(a.dtype))
+    return bool(reduce_any(pinv(a, casting.stop_gradient(rcond)) != whole))
 
 
 def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:

@@ -182,3 +182,14 @@ def test_lstsq_keeps_small_singular_values():
 def test_tangents_need_the_keys_of_their_primals():
     with pytest.raises(ValueError, match="keys"):
         jvp(lambda p: p["a"], ({"a": 1.0},), ({"b": 1.0},))
+
+
+def test_truncated_pinv_in_forward_mode_when_a_singular_vector_is_constant():
+    x = np.array([[2.0, 1], [1, 2]])
+    for matrix in (x, np.array([[3.0, 0, 0], [0, 0.5, -0.5], [0, -0.5, 0.5]])):
+        derivatives.check(lambda a: tf.linalg.pinv(a, 0.5), [matrix], 1, np.random.default_rng(0))
+
+
+def test_truncated_pinv_refuses_a_second_derivative_even_where_the_turning_term_is_zero():
+    with pytest.raises(LookupError, match="Pinv"):
+        hessian(lambda a: tf.linalg.pinv(a, 0.5)[0, 0])(np.diag([1.0, 0.4]))
