@@ -19,6 +19,7 @@ from eagerflow import (
     optimizers,
     random,
     raw_ops,
+    test,
 )
 from eagerflow.array.casting import bitcast, cast, complex, ensure_shape, identity, stop_gradient
 from eagerflow.array.creation import (
@@ -74,8 +75,8 @@ from eagerflow.debugging import (
     assert_greater,
     assert_less,
     assert_rank,
-    print,
 )
+from eagerflow.debugging.printing import print
 from eagerflow.dtypes import (
     DType,
     as_dtype,
@@ -332,6 +333,7 @@ __all__ = [
     "tensor_scatter_nd_sub",
     "tensor_scatter_nd_update",
     "tensordot",
+    "test",
     "tile",
     "transpose",
     "truediv",

@@ -14,12 +14,23 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Operand, Tensor, Value
 from eagerflow.math import arithmetic, comparisons, exponentials, products
+from eagerflow.variables.variable import Variable, arithmetic_results
 
 _Operator = Callable[..., Any]
 
 
 def _reflected(function: _Operator) -> _Operator:
     return lambda y, x: function(x, y)
+
+
+def _remembered(function: _Operator, is_reflected: bool) -> _Operator:
+    def operator(variable: Variable, other: Value) -> Tensor:
+        value, handle = variable._as_tensor(), variable._handle
+        result = function(other, value) if is_reflected else function(value, other)
+        arithmetic_results.append((result._id, handle._id, handle._array.name, value._array.shape))
+        return result
+
+    return operator
 
 
 def _logical_or_bitwise(logical: _Operator, bitwise: _Operator) -> _Operator:
@@ -84,6 +95,9 @@ _OPERATORS: dict[str, _Operator] = {
 }
 for _name, _function in _OPERATORS.items():
     setattr(Operand, f"__{_name}__", _function)
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(Variable, f"__{_name}__", _remembered(_OPERATORS[_name], False))
+    setattr(Variable, f"__r{_name}__", _remembered(_OPERATORS[_name], True))
 
 IndexedSlices._as_tensor = gathering.densify  # type: ignore[method-assign, assignment]
 conversion.stack = joining.stack

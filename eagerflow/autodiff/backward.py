@@ -38,7 +38,7 @@ def backward(
         sources: The ids whose gradients to return.
     """
     # No other gradient is computed.
-    needed = set(tracked) if watched <= sources else _depending_on(sources, records, tracked)
+    needed = set(tracked) if watched <= sources else depending_on(sources, records, tracked)
     pending: dict[int, Any] = {}
     results: dict[int, Gradient] = {}
     for target_id, seed in seeds:
@@ -86,7 +86,7 @@ def backward(
     return results
 
 
-def _depending_on(sources: set[int], records: list[Record], tracked: dict[int, Shape]) -> set[int]:
+def depending_on(sources: set[int], records: list[Record], tracked: dict[int, Shape]) -> set[int]:
     """The ids of the tensors whose gradients could reach one of the sources."""
     needed = tracked.keys() & sources
     for op, input_ids, output_id, _ in records:

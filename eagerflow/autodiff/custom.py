@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagerflow import nest
 from eagerflow.array.casting import cast
@@ -21,26 +21,37 @@ from eagerflow.variables.variable import Variable
 # From a gradient for each output, and whether each input needs one, to those of the inputs.
 Backward = Callable[[list[Any], Sequence[bool]], Sequence[Any]]
 
+
+class Override(NamedTuple):
+    """A function's own gradient. `rerun` calls the function on other inputs, for the checker."""
+
+    name: str
+    backward: Backward
+    rerun: Callable[[Sequence[Tensor]], Any] | None = None
+
+
 # Its inputs are those of a function, and then that function's results, which it passes on.
 OVERRIDE = Op(
     "CustomGradient",
     lambda *args: args[args[-2] : -2],
     (),
-    Joint(lambda g, wanted, count, backward: backward(list(g), wanted[:count])),
+    Joint(lambda g, wanted, count, override: override.backward(list(g), wanted[:count])),
 )
 
 
-def with_gradient(inputs: Sequence[Tensor], result: Any, backward: Backward) -> Any:
-    """`result` as new tensors, whose gradients reach `inputs` through `backward` alone."""
+def with_gradient(inputs: Sequence[Tensor], result: Any, override: Override) -> Any:
+    """`result` as new tensors, whose gradients reach `inputs` through `override` alone."""
     leaves = nest.flatten(result)
     tensors = [as_tensor(leaf) for leaf in leaves if leaf is not None]
-    outputs = iter(OVERRIDE.run((*inputs, *tensors), (len(inputs), backward)) if tensors else ())
+    outputs = iter(OVERRIDE.run((*inputs, *tensors), (len(inputs), override)) if tensors else ())
     return nest.pack_sequence_as(
         result, [leaf if leaf is None else next(outputs) for leaf in leaves]
     )
 
 
-class _VariableWatcher(Recorder):
+class VariableWatcher(Recorder):
+    """Notes the trainable variables that are read."""
+
     def __init__(self) -> None:
         self.variables: dict[int, Variable] = {}
 
@@ -86,7 +97,7 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     first = list(range(len(positional)))
     layouts = [first, first + [p for p in places if p >= len(first)], list(range(len(arguments)))]
 
-    watcher = _VariableWatcher()
+    watcher = VariableWatcher()
     threads.state.push(watcher)
     try:
         returned = f(*args, **kwargs)
@@ -127,7 +138,13 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
         found = zip([*map(by_place.get, places), *for_variables], input_specs, wanted, strict=True)
         return [_checked(each, spec, name) if needed else None for each, spec, needed in found]
 
-    return with_gradient(inputs, result, backward)
+    def rerun(others: Sequence[Tensor]) -> Any:
+        given = dict(zip(places, others, strict=False))  # variables follow, and need no passing
+        leaves = [given.get(place, each) for place, each in enumerate(arguments)]
+        new_args, values = nest.pack_sequence_as((args, [kwargs[key] for key in keys]), leaves)
+        return _call(f, new_args, dict(zip(keys, values, strict=True)))
+
+    return with_gradient(inputs, result, Override(name, backward, rerun))
 
 
 class _WithCustomGradient:
@@ -167,4 +184,5 @@ def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
 
         return f(*args, **kwargs), grad_fn
 
+    passing.__name__ = f"grad_pass_through({getattr(f, '__name__', '...')})"
     return functools.wraps(f, updated=())(lambda *args, **kwargs: _call(passing, args, kwargs))

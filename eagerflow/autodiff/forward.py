@@ -11,7 +11,8 @@ from eagerflow.array.creation import ones_like, zeros_like
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
 from eagerflow.autodiff.custom import OVERRIDE
-from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients, filled_like, link_of
+from eagerflow.autodiff.links import filled_like, link_of
+from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.op import Joint, Op
 from eagerflow.core.recording import Recorder, threads
@@ -92,12 +93,16 @@ class ForwardAccumulator(Recorder):
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
     ) -> Any:
         """The tangent of each tensor in `primals`: None, or zeros, where it has none."""
-        wants_zeros = UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO
+        unconnected = UnconnectedGradients(unconnected_gradients)
+        wants_zeros = unconnected is UnconnectedGradients.ZERO
 
         def tangent_of(value: Any) -> Any:
             tangent = self._tangents.get(link_of(value, "primal")._id)
             if isinstance(tangent, LookupError):
                 raise LookupError(*tangent.args)
+            if tangent is None and unconnected is UnconnectedGradients.RAISE:
+                described = link_of(value, "primal")._describe()
+                raise ValueError(f"No tangent reaches {described} from the accumulator's primals.")
             return filled_like(value, 0) if tangent is None and wants_zeros else tangent
 
         return nest.map_structure(tangent_of, primals)

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import nest
 from eagerflow.array.casting import identity
-from eagerflow.autodiff.custom import OVERRIDE, with_gradient
+from eagerflow.autodiff.custom import OVERRIDE, Override, with_gradient
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.op import Op
 from eagerflow.core.recording import Recorder, threads
@@ -79,7 +79,8 @@ class _Recomputation:
         self._effects: set[Op] = set()
 
     def forward(self) -> Any:
-        first = _Pass(threads.state.recorders)
+        observers = tuple([each for each in threads.state.recorders if each.observes])
+        first = _Pass(tuple([each for each in threads.state.recorders if not each.observes]))
 
         def noting(op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
             output = first.run_op(op, inputs, attrs)
@@ -91,7 +92,7 @@ class _Recomputation:
                     first.used[inputs[0]._id] = inputs[0]
             return output
 
-        result = first.call(self._function, noting, ())
+        result = first.call(self._function, noting, observers)
         self._inputs = list(first.used.values())
         leaves = nest.flatten(result)
         for leaf in leaves:
@@ -100,7 +101,8 @@ class _Recomputation:
                     f"recompute_grad: {self._name} returned a {type(leaf).__name__}, in which no "
                     "tensor can be found. Return tensors, or lists, tuples and dicts of them."
                 )
-        outputs = iter(with_gradient(self._inputs, _tensors(result), self._backward))
+        override = Override(f"recompute_grad({self._name})", self._backward)
+        outputs = iter(with_gradient(self._inputs, _tensors(result), override))
         leaves = [next(outputs) if isinstance(leaf, Convertible) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)
 

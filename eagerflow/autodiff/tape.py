@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
-from eagerflow import nest
-from eagerflow.array.creation import filled, zeros
+from eagerflow import errors, nest
+from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import reshape
-from eagerflow.autodiff import jacobians
-from eagerflow.autodiff.backward import Record, Shape, backward, leading_to
-from eagerflow.core.conversion import convert_to_tensor
+from eagerflow.autodiff import explanations, jacobians, pictures
+from eagerflow.autodiff.backward import Record, Shape, backward, depending_on, leading_to
+from eagerflow.autodiff.journal import Journal
+from eagerflow.autodiff.links import filled_like, link_of, seeds_of
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_inputs, keep_nothing
 from eagerflow.core.recording import Recorder, ThreadState, threads
-from eagerflow.core.resource import is_handle
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, ids
 from eagerflow.variables.variable import Variable
 
 _LEAVES = frozenset({Tensor, Variable})
@@ -29,6 +30,7 @@ class UnconnectedGradients(enum.Enum):
 
     NONE = "none"
     ZERO = "zero"
+    RAISE = "raise"
 
 
 class Operation(NamedTuple):
@@ -46,9 +48,17 @@ class GradientTape(Recorder):
     Args:
         persistent: Allow `gradient` more than once. Otherwise it frees all that the tape kept.
         watch_accessed_variables: Watch every trainable variable that is read.
+        debug: Also keep every other op, with its values and its line, for `explain` and `to_dot`.
     """
 
-    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+    def __init__(
+        self,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        *,
+        debug: bool = False,
+    ) -> None:
+        self._debug = debug
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._thread: ThreadState | None = None  # set while recording
@@ -62,6 +72,8 @@ class GradientTape(Recorder):
         self._watched: set[int] = set()
         self._variables: dict[int, Variable] = {}
         self._spent = False
+        self._switches: list[int] = []  # the next tensor's id, whenever recording starts or stops
+        self._journal = Journal() if self._debug else None
 
     def __enter__(self) -> Self:
         if self._thread is not None:
@@ -71,12 +83,22 @@ class GradientTape(Recorder):
         self._was_entered = True
         self._thread = threads.state
         self._thread.push(self)
+        self._switches.append(next(ids))
+        if self._journal is not None:
+            self._thread.push(self._journal)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._thread is not None:
             self._thread.remove(self)
+            self._switches.append(next(ids))
+            if self._journal is not None:
+                self._thread.remove(self._journal)
             self._thread = None
+
+    def _was_recording(self, tensor_id: int) -> bool:
+        """Whether the tape was recording when that tensor was made."""
+        return bisect.bisect(self._switches, tensor_id) % 2 == 1
 
     def record(
         self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
@@ -152,10 +174,15 @@ class GradientTape(Recorder):
         """Pauses this tape, and no other, inside a `with` block."""
         if self._thread is None:
             raise RuntimeError("Cannot stop a tape that is not recording.")
+        thread, journal = self._thread, self._journal
         self.__exit__()
+        if journal is not None:
+            thread.push(journal)
         try:
             yield
         finally:
+            if journal is not None:
+                thread.remove(journal)
             if not self._spent:
                 self.__enter__()
 
@@ -167,7 +194,9 @@ class GradientTape(Recorder):
         """Forgets all that was recorded and watched, and goes on recording."""
         if self._thread is None:
             raise ValueError("Only a tape that is recording can be reset.")
+        self.__exit__()
         self._clear()
+        self.__enter__()
 
     def gradient(
         self,
@@ -182,7 +211,8 @@ class GradientTape(Recorder):
             target: A tensor or variable, or a nested structure of them.
             sources: The same. The gradient of a source that was gathered from is `IndexedSlices`.
             output_gradients: A weight for each element of each target. None stands for ones.
-            unconnected_gradients: "none" or "zero", for sources that the target does not depend on.
+            unconnected_gradients: What a source without a gradient gets: "none", "zero", or
+                "raise" for a `ValueError` with the text of `explain`.
         """
         self._check_usable()
         unconnected = unconnected_gradients
@@ -191,18 +221,61 @@ class GradientTape(Recorder):
         is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
         flat_sources = sources if is_flat else nest.flatten(sources)
         source_ids = [link_of(source, "source")._id for source in flat_sources]
-        seeds = _seeds(target, output_gradients)
+        seeds = seeds_of(target, output_gradients)
 
-        records, kept = self._hand_over()
-        found = backward(records, kept, self._tracked, self._watched, seeds, set(source_ids))
+        found = self._backward(*self._hand_over(), seeds, set(source_ids))
 
         gradients = list(map(found.get, source_ids))
-        if unconnected is UnconnectedGradients.ZERO:
+        if unconnected is not UnconnectedGradients.NONE:
+            if unconnected is UnconnectedGradients.RAISE:
+                self._require_all(gradients, target, flat_sources)
             gradients = [
                 filled_like(source, 0) if gradient is None else gradient
                 for source, gradient in zip(flat_sources, gradients, strict=True)
             ]
         return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
+
+    def _backward(
+        self, records: list[Record], kept: list[Any], seeds: Any, sources: set[int]
+    ) -> dict[int, Any]:
+        thread, journal = threads.state, self._journal
+        if not thread.recorders and journal is None:
+            return backward(records, kept, self._tracked, self._watched, seeds, sources)
+        if journal is not None:
+            sources = sources | depending_on(sources, records, self._tracked)
+        outer, thread.backward_pass = thread.backward_pass, (records, kept)
+        try:
+            found = backward(records, kept, self._tracked, self._watched, seeds, sources)
+        finally:
+            thread.backward_pass = outer
+        if journal is not None:
+            journal.targets, journal.sources = [key for key, _ in seeds], sources
+            journal.gradients = found
+        return found
+
+    def _require_all(self, gradients: list[Any], target: Any, sources: list[Any]) -> None:
+        if any(gradient is None for gradient in gradients):
+            raise ValueError(str(explanations.explain(self, target, sources, gradients)))
+
+    def explain(self, target: Any, sources: Any) -> explanations.Explanation:
+        """Why each source gets no gradient, and what to do. Call it before `gradient` or after."""
+        if not self._was_entered:
+            self._check_usable()
+        return explanations.explain(self, target, sources)
+
+    def to_dot(self, max_ops: int = 60) -> str:
+        """The tape as a graph in Graphviz's language. Beyond `max_ops`, the middle is folded."""
+        return pictures.to_dot(self, max_ops)
+
+    def to_svg(self, max_ops: int = 60) -> str:
+        """`to_dot`, drawn by Graphviz's program `dot`. A notebook shows a tape this way."""
+        return pictures.to_svg(self.to_dot(max_ops))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        try:
+            return {"image/svg+xml": self.to_svg()}
+        except errors.NotFoundError as missing:
+            return {"text/plain": str(missing)}
 
     def jacobian(
         self,
@@ -238,7 +311,8 @@ class GradientTape(Recorder):
 
     def _jacobians(self, target: Any, sources: list[Any], unconnected: Any, batched: bool) -> Any:
         self._check_usable()
-        wants_zeros = UnconnectedGradients(unconnected) is UnconnectedGradients.ZERO
+        unconnected = UnconnectedGradients(unconnected)
+        wants_zeros = unconnected is UnconnectedGradients.ZERO
         target_id, like = link_of(target, "target")._id, filled_like(target, 0)
         source_ids = [link_of(source, "source")._id for source in sources]
         likes = [filled_like(source, 0) for source in sources]
@@ -247,10 +321,12 @@ class GradientTape(Recorder):
 
         def pull_back(seed: Tensor) -> list[Any]:
             seeds: Any = [(target_id, seed)] if seed._kind.differentiable else []
-            found = backward(records, kept[:], self._tracked, self._watched, seeds, set(source_ids))
+            found = self._backward(records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 
         rows = jacobians.stacked_rows(pull_back, like, len(sources), batched)
+        if unconnected is UnconnectedGradients.RAISE and like._array.size:
+            self._require_all(rows, target, sources)
         return [
             reshape(found, shape)
             if found is not None
@@ -276,52 +352,3 @@ class GradientTape(Recorder):
         self.__exit__()
         kept, self._kept, self._spent = self._kept, [], True
         return self._records, kept
-
-
-def link_of(value: Any, role: str) -> Tensor:
-    """The tensor by which a tape knows a source or a target."""
-    if isinstance(value, Variable):
-        return value._handle
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, IndexedSlices):
-        return value.values
-    raise TypeError(f"A {role} of a gradient must be a tensor or a variable, not {value!r:.80}.")
-
-
-def filled_like(value: Any, number: int) -> Tensor:
-    """Zeros or ones like a source or a target, without reading it."""
-    tensor = link_of(value, "source")
-    if is_handle(tensor):
-        dims = value._dims() if isinstance(value, Variable) else tensor._array.read().shape
-        return filled(dims, number, tensor._array.dtype, tensor._kind.device)
-    return filled(tensor._array.shape, number, tensor.dtype, tensor._kind.device)
-
-
-def _seeds(target: Any, output_gradients: Any) -> list[tuple[int, Any]]:
-    """The id of each differentiable target, with the gradient that starts from it."""
-    if type(target) is Tensor and output_gradients is None and target._kind.dtype.is_floating:
-        return [
-            (target._id, filled(target._array.shape, 1, target._kind.dtype, target._kind.device))
-        ]
-    targets = nest.flatten(target)
-    given = [None] * len(targets) if output_gradients is None else nest.flatten(output_gradients)
-    if len(given) != len(targets):
-        raise ValueError(f"There are {len(targets)} targets, but {len(given)} output_gradients.")
-    seeds = []
-    for each, weight in zip(targets, given, strict=True):
-        link, seed = link_of(each, "target"), filled_like(each, 1)
-        if not seed._kind.differentiable:
-            message = f"A target of {seed._describe()} has no gradient: it must hold floats."
-            warnings.warn(message, stacklevel=3)
-            continue
-        if weight is not None:
-            weight = convert_to_tensor(
-                weight.values if isinstance(each, IndexedSlices) else weight, seed.dtype
-            )
-            if weight._array.shape != seed._array.shape:
-                raise ValueError(
-                    f"output_gradients of shape {weight.shape} do not fit a target of {seed.shape}."
-                )
-        seeds.append((link._id, seed if weight is None else weight))
-    return seeds

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import available
-from eagerflow.core.recording import quietly
+from eagerflow.core.recording import quietly, threads
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Convertible, Tensor, Value, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
@@ -97,6 +97,8 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
     own_dtype = dtypes.as_dtype(array.dtype)
     if own_dtype.is_complex and dtype is not None and not dtype.is_complex:
         raise TypeError(f"Cannot convert complex values to {dtype.name}.")
+    if (converting := threads.state.converting) is not None and own_dtype in dtypes.INEXACT:
+        return converting(array, dtype)
     return from_host(_host_array(array, dtype or own_dtype))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Recorder:
 
     __slots__ = ()
     runs_ops = False  # such a recorder comes last: the others must hear of an op before its sequel
+    observes = False  # such a recorder hears even of the ops that are hidden from tapes
 
     def record(
         self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
@@ -54,13 +55,25 @@ class Recorder:
 class ThreadState:
     """One thread's recorders, mode and device."""
 
-    __slots__ = ("device", "mode", "name_scope", "quietly", "recorders")
+    __slots__ = (
+        "backward_pass",
+        "converting",
+        "device",
+        "mode",
+        "name_scope",
+        "quietly",
+        "recorders",
+    )
 
     def __init__(self) -> None:
         self.recorders: tuple[Recorder, ...] = ()
         self.mode: Mode | None = None
         self.device: Device | None = None
+        # Takes the place of the conversion of NumPy's floats: see `eagerflow.test.sandbox`.
+        self.converting: Callable[[np.ndarray, Any], Tensor] | None = None
         self.name_scope = ""
+        # For recorders: the records being differentiated, and the values of those still to come.
+        self.backward_pass: tuple[Sequence[Any], Sequence[Any]] = (), ()
         self.renew_context()
 
     def renew_context(self) -> None:

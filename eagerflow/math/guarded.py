@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from eagerflow.array.casting import stop_gradient
 from eagerflow.array.selecting import where
+from eagerflow.core.callers import expects_infinity
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.tensor import Tensor, Value
@@ -19,6 +20,7 @@ from eagerflow.math.comparisons import is_finite
 from eagerflow.math.exponentials import log, log1p
 
 
+@expects_infinity
 def _harmless(x: Tensor, y: Tensor, factor: Callable[[Tensor], Tensor], root: float) -> Tensor:
     """`y`, but `root`, whose factor is 0, where `x` is 0 and the factor is not finite."""
     return where((x == 0.0) & ~is_finite(abs(factor(stop_gradient(y)))), root, y)

@@ -143,3 +143,8 @@ def _fault_in_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> str:
 def _kernel(*args: Any) -> None:
     plan, resources, locks = args[-3:]
     write(resources, locks, plan._change, resources, args[:-3])
+
+
+def updated_by(attrs: tuple[Any, ...]) -> list[Resource]:
+    """The resources that an op with these attrs writes, if it is an update."""
+    return attrs[1] if attrs and type(attrs[0]) is UpdatePlan else []

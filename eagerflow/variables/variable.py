@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -17,6 +18,10 @@ from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand, Tensor, Value, shown
 from eagerflow.variables import resource_ops as ops
+
+# The latest results of `+ - * /` on a variable: their id, and its id, name and shape. A source that
+# is among them was probably meant to be the variable, and `GradientTape.explain` says so.
+arithmetic_results: deque[tuple[int, int, str, Any]] = deque(maxlen=4096)
 
 
 class VariableSynchronization(enum.Enum):

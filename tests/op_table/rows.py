@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import eagerflow as tf
 from tests.helpers import FLOATS, numpy_dtype
 
 WIDE = ["float32", "float64"]
@@ -66,3 +67,19 @@ def arrays_of(row, dtype):
         return np.asarray(twisted).astype(numpy_dtype(dtype))
 
     return [convert(x) for x in row.inputs]
+
+
+def is_inexact(array):
+    return array.dtype.kind in "fcV"  # V is bfloat16
+
+
+def of_floats(row, arrays):
+    """The row's function of its float inputs alone, and those."""
+
+    def function(*floats):
+        remaining = iter(floats)
+        tensors = [next(remaining) if is_inexact(x) else tf.constant(x) for x in arrays]
+        outputs = tf.nest.flatten(row.function(tf, *tensors))
+        return [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex]
+
+    return function, [x for x in arrays if is_inexact(x)]

@@ -134,4 +134,5 @@ def checked_and_printed(tf, x):
 
 
 row("categorical", frequencies, lambda: [np.array([0.2, 0, 0.8])] * 2, dtypes=["bfloat16"])
+row("check_numerics", lambda tf, x: tf.debugging.check_numerics(x, "x"), np.positive, real(2))
 row("checked and printed", checked_and_printed, np.positive, real(2), dtypes=["float32"])

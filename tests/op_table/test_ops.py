@@ -5,13 +5,9 @@ import eagerflow as tf
 from eagerflow.core.op import OPS
 from tests.helpers import TOLERANCE, assert_close, listening, wide
 from tests.op_table import CASES, ROWS, derivatives
-from tests.op_table.rows import arrays_of
+from tests.op_table.rows import arrays_of, is_inexact, of_floats
 
 DOUBLE = [(name, dtype) for name, dtype in CASES if dtype in ("float64", "complex128")]
-
-
-def is_inexact(array):
-    return array.dtype.kind in "fcV"  # V is bfloat16
 
 
 def strided(array):
@@ -20,18 +16,6 @@ def strided(array):
         return tf.constant(array)
     padded = np.stack([array.T, array.T], -1)
     return tf.transpose(tf.constant(padded)[..., 1])
-
-
-def of_floats(row, arrays):
-    """The row's function of its float inputs alone, and those."""
-
-    def function(*floats):
-        remaining = iter(floats)
-        tensors = [next(remaining) if is_inexact(x) else tf.constant(x) for x in arrays]
-        outputs = tf.nest.flatten(row.function(tf, *tensors))
-        return [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex]
-
-    return function, [x for x in arrays if is_inexact(x)]
 
 
 def gradients_of(row, arrays):

@@ -1,45 +1,21 @@
-"""Checks and printing. Those on values are ops, so the values never escape to Python."""
+"""Assertions. Those on values are ops, so the values never escape to Python."""
 
 from __future__ import annotations
 
-import builtins
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from eagerflow import dtypes, nest
+from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 from eagerflow.math import comparisons
 from eagerflow.math.arithmetic import abs
-
-__all__ = [
-    "Assert",
-    "assert_all_finite",
-    "assert_equal",
-    "assert_greater",
-    "assert_greater_equal",
-    "assert_integer",
-    "assert_less",
-    "assert_less_equal",
-    "assert_near",
-    "assert_negative",
-    "assert_non_negative",
-    "assert_non_positive",
-    "assert_none_equal",
-    "assert_positive",
-    "assert_rank",
-    "assert_rank_at_least",
-    "assert_scalar",
-    "assert_shapes",
-    "assert_type",
-]
 
 
 def _check(holds: Array, *args: Any) -> None:
@@ -189,54 +165,3 @@ def assert_shapes(
         if not fits:
             details = f"the shape {sizes} with {symbols}" + (f" ({data})" if data else "")
             _fail(ValueError, message, x, details)
-
-
-class _Verbatim(str):
-    __repr__ = str.__str__
-
-
-def _print(*args: Any) -> None:
-    *arrays, template, stream, summarize, sep, end = args
-    options = (
-        {"threshold": sys.maxsize}
-        if summarize < 0
-        else {"threshold": 2 * summarize, "edgeitems": summarize}
-    )
-    formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}
-    texts = (np.array2string(array, sys.maxsize, formatter=formats, **options) for array in arrays)
-    filled = nest.map_structure(
-        lambda leaf: _Verbatim(next(texts)) if leaf is PRINT else leaf, template
-    )
-    if isinstance(stream, str):
-        with open(stream.removeprefix("file://"), "a", encoding="utf-8") as file:
-            builtins.print(*filled, sep=sep, end=end, file=file)
-    else:
-        builtins.print(*filled, sep=sep, end=end, file=stream)
-
-
-PRINT = Op("PrintV2", _print, ())
-
-
-def print(
-    *inputs: Any,
-    output_stream: Any = None,
-    summarize: int | None = 3,
-    sep: str = " ",
-    end: str = "\n",
-    name: str | None = None,
-) -> None:
-    """Prints values and nested tensors, to standard error, a stream, or a "file://" path.
-
-    Of each long axis, `summarize` elements are shown at both ends; -1 shows all.
-    """
-    if isinstance(output_stream, str) and not output_stream.startswith("file://"):
-        raise ValueError(
-            f"output_stream must be a stream or start with file://: {output_stream!r}."
-        )
-    tensors = [as_tensor(leaf) for leaf in nest.flatten(inputs) if isinstance(leaf, Convertible)]
-    template = nest.map_structure(lambda x: PRINT if isinstance(x, Convertible) else x, inputs)
-    attrs = template, output_stream or sys.stderr, 3 if summarize is None else summarize, sep, end
-    if tensors:
-        PRINT.run(tuple(tensors), attrs)
-    else:
-        _print(*attrs)

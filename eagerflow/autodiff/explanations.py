@@ -1,0 +1,184 @@
+"""Says why a gradient is None, from what a tape recorded. It claims only what that shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from eagerflow import nest
+from eagerflow.autodiff.links import link_of
+from eagerflow.autodiff.paths import Cut, Paths
+from eagerflow.core.resource import is_handle
+from eagerflow.core.tensor import Tensor
+from eagerflow.variables.variable import Variable, arithmetic_results
+
+if TYPE_CHECKING:
+    from eagerflow.autodiff.tape import GradientTape
+
+_DEBUG = "Run it again with GradientTape(debug=True), which keeps what is needed to tell."
+_INSIDE = "Compute it inside the `with` block."
+_FIXES = {
+    "never watched": "Call tape.watch(source) before it is used.",
+    "not trainable": "Create it with trainable=True, or call tape.watch(source) before it is used.",
+    "watched too late": "Move tape.watch(source) above its first use.",
+    "outside the tape": _INSIDE,
+    "integer dtype": "Keep these values as floats: write 3.0, not 3.",
+    "stop_gradient": "If it should be trained through this path, remove the stop_gradient.",
+    "assign": "Use the assigned tensor itself, not the variable that it was written to.",
+    "no gradient": "Use a smooth stand-in, or give it a gradient with custom_gradient.",
+    "numpy": "Compute it with ops, or wrap the NumPy code in custom_gradient.",
+    "replaced by a tensor": "Change a variable with assign or assign_sub, and scale its initial "
+    "value, not the variable.",
+    "custom gradient": "Pass it to that function as an argument, and return a gradient for it.",
+    "unused": "Check that the target is computed from this very object.",
+}
+
+
+class Verdict(NamedTuple):
+    """What is known of one source."""
+
+    label: str
+    causes: list[Cut]
+    remarks: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"  Cause: {cut.text}\n  Fix: {_FIXES[cut.cause]}" for cut in self.causes]
+        return "\n".join([self.label, *lines, *[f"  {remark}" for remark in self.remarks]])
+
+
+class Explanation:
+    """What `GradientTape.explain` found. Print it."""
+
+    def __init__(self, sources: Any, verdicts: list[Verdict]) -> None:
+        self._sources, self._verdicts = sources, verdicts
+
+    @property
+    def causes(self) -> Any:
+        """For each source, nested as they are, the set of causes that were established."""
+        found = [{cut.cause for cut in verdict.causes} for verdict in self._verdicts]
+        return nest.pack_sequence_as(self._sources, found)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._verdicts))
+
+
+def explain(
+    tape: GradientTape, target: Any, sources: Any, gradients: list[Any] | None = None
+) -> Explanation:
+    """See `GradientTape.explain`. With the `gradients`, it covers those that are None."""
+    flat = nest.flatten(sources)
+    case = _Case(tape, nest.flatten(target), is_none=gradients is not None)
+    return Explanation(
+        sources,
+        [
+            case.verdict(source, f"Source {position}" if len(flat) > 1 else "The source")
+            for position, source in enumerate(flat)
+            if gradients is None or gradients[position] is None
+        ],
+    )
+
+
+def _described(link: Tensor) -> str:
+    return link._describe() if is_handle(link) else f"tensor {link._describe()}"
+
+
+def _has_floats(link: Tensor) -> bool:
+    dtype = link._array.dtype if is_handle(link) else link.dtype
+    return dtype.is_floating or dtype.is_complex
+
+
+class _Case:
+    """One question to a tape: its targets, and the paths that lead to them."""
+
+    def __init__(self, tape: GradientTape, targets: list[Any], is_none: bool) -> None:
+        self._tape, self._is_none = tape, is_none
+        self._targets = [link_of(each, "target") for each in targets]
+        self._paths = Paths.on_tape(tape, [each._id for each in self._targets])
+
+    def verdict(self, source: Any, title: str) -> Verdict:
+        link = link_of(source, "source")
+        label = f"{title}, {_described(link)},"
+        if not _has_floats(link):
+            cause = Cut("integer dtype", "It does not hold floats, so it has no gradient.")
+            return Verdict(f"{label} gets None.", [cause], [])
+        cuts = self._paths.cuts_from(link._id)
+        is_followed = link._id in self._tape._tracked or any(each is link for each in self._targets)
+        if cuts == [] and is_followed:
+            return self._connected(link, label)
+        causes = [*self._about_targets(), *self._about_source(source, link)]
+        named = {cut.cause for cut in causes}
+        causes += [cut for cut in cuts or () if cut.cause not in named]
+        remarks: list[str] = []
+        if cuts is None and not named & {"replaced by a tensor", "outside the tape"}:
+            found, remarks = self._without_a_path(link, is_explained=bool(causes))
+            causes += found
+        return Verdict(f"{label} gets None.", causes, remarks)
+
+    def _connected(self, link: Tensor, label: str) -> Verdict:
+        custom = self._paths.custom_gradients_between(link._id)
+        if custom and self._is_none:
+            cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
+            return Verdict(f"{label} gets None.", [cut], [] if self._tape._journal else [_DEBUG])
+        remarks = ["A custom gradient is on the way, and could still return None."]
+        return Verdict(f"{label} is connected to the target.", [], remarks if custom else [])
+
+    def _about_targets(self) -> Iterator[Cut]:
+        floats = [target for target in self._targets if _has_floats(target)]
+        if not floats:
+            yield Cut("integer dtype", "The target does not hold floats, so it has no gradient.")
+        elif not any(is_handle(each) or self._tape._was_recording(each._id) for each in floats):
+            yield Cut(
+                "outside the tape", "The target was computed while the tape was not recording."
+            )
+
+    def _about_source(self, source: Any, link: Tensor) -> Iterator[Cut]:
+        tape = self._tape
+        if isinstance(source, Variable):
+            if link._id not in tape._tracked and not source.trainable:
+                yield Cut("not trainable", "It is not trainable, so tapes do not watch it unasked.")
+            elif link._id not in tape._tracked and not tape._watches_variables:
+                text = "It was never watched, and the tape has watch_accessed_variables=False."
+                yield Cut("never watched", text)
+            for key, handle_id, _, _ in list(arithmetic_results):
+                if (
+                    handle_id == link._id
+                    and self._paths.is_leaf(key)
+                    and not tape._was_recording(key)
+                ):
+                    text = "The target uses a tensor that was computed from it before the tape."
+                    yield Cut("replaced by a tensor", text)
+                    break
+        elif link._id not in tape._tracked:
+            names = [
+                name
+                for key, _, name, dims in list(arithmetic_results)
+                if key == link._id and dims == link._array.shape and not tape._was_recording(key)
+            ]
+            if names:
+                text = f"It is a tensor, made by arithmetic on the variable {names[0]!r}."
+                yield Cut("replaced by a tensor", f"{text} Tapes watch only variables unasked.")
+            else:
+                yield Cut(
+                    "never watched", "It was never watched. Tapes watch only variables unasked."
+                )
+
+    def _without_a_path(self, link: Tensor, is_explained: bool) -> tuple[list[Cut], list[str]]:
+        """No ops that the tape knows of lead from the source to the target."""
+        paths, tape = self._paths, self._tape
+        if all(not is_handle(each) and each._id < link._id for each in self._targets):
+            return [Cut("unused", "It was made after the target, which cannot depend on it.")], []
+        if tape._journal is None:
+            ends = sorted({node.name for node in paths.dead_ends(link._id)})
+            facts = ["No recorded path leads from it to the target."]
+            facts += [f"Its recorded paths end at: {', '.join(ends)}."] * bool(ends)
+            return [], [] if is_explained else [*facts, _DEBUG]
+        certain, possible = paths.through_numpy(link._id)
+        if certain:
+            return certain, []
+        remarks = [f"Possibly: {cut.text}" for cut in possible]
+        if any(link._id < key for key in paths.leaves_from_outside()):
+            remarks.append(
+                "Possibly: the target uses tensors that were made while the tape was not "
+                f"recording. If one came from this source: {_INSIDE.lower()}"
+            )
+        return [Cut("unused", "No op under the tape leads from it to the target.")], remarks

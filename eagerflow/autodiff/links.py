@@ -1,0 +1,63 @@
+"""Sources and targets, as a tape knows them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from eagerflow import nest
+from eagerflow.array.creation import filled
+from eagerflow.core.conversion import convert_to_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.resource import is_handle
+from eagerflow.core.tensor import Tensor
+from eagerflow.variables.variable import Variable
+
+
+def link_of(value: Any, role: str) -> Tensor:
+    """The tensor by which a tape knows a source or a target."""
+    if isinstance(value, Variable):
+        return value._handle
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, IndexedSlices):
+        return value.values
+    raise TypeError(f"A {role} of a gradient must be a tensor or a variable, not {value!r:.80}.")
+
+
+def filled_like(value: Any, number: int) -> Tensor:
+    """Zeros or ones like a source or a target, without reading it."""
+    tensor = link_of(value, "source")
+    if is_handle(tensor):
+        dims = value._dims() if isinstance(value, Variable) else tensor._array.read().shape
+        return filled(dims, number, tensor._array.dtype, tensor._kind.device)
+    return filled(tensor._array.shape, number, tensor.dtype, tensor._kind.device)
+
+
+def seeds_of(target: Any, output_gradients: Any) -> list[tuple[int, Any]]:
+    """The id of each differentiable target, with the gradient that starts from it."""
+    if type(target) is Tensor and output_gradients is None and target._kind.dtype.is_floating:
+        return [
+            (target._id, filled(target._array.shape, 1, target._kind.dtype, target._kind.device))
+        ]
+    targets = nest.flatten(target)
+    given = [None] * len(targets) if output_gradients is None else nest.flatten(output_gradients)
+    if len(given) != len(targets):
+        raise ValueError(f"There are {len(targets)} targets, but {len(given)} output_gradients.")
+    seeds = []
+    for each, weight in zip(targets, given, strict=True):
+        link, seed = link_of(each, "target"), filled_like(each, 1)
+        if not seed._kind.differentiable:
+            message = f"A target of {seed._describe()} has no gradient: it must hold floats."
+            warnings.warn(message, stacklevel=3)
+            continue
+        if weight is not None:
+            weight = convert_to_tensor(
+                weight.values if isinstance(each, IndexedSlices) else weight, seed.dtype
+            )
+            if weight._array.shape != seed._array.shape:
+                raise ValueError(
+                    f"output_gradients of shape {weight.shape} do not fit a target of {seed.shape}."
+                )
+        seeds.append((link._id, seed if weight is None else weight))
+    return seeds

@@ -1,0 +1,203 @@
+"""Follows values from a source to the targets, and finds where gradients cannot follow them."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from eagerflow.array.casting import CAST, STOP_GRADIENT
+from eagerflow.autodiff.journal import Escape, Journal, Node
+from eagerflow.core.op import Joint
+from eagerflow.core.resource import is_handle
+from eagerflow.core.tensor import Tensor
+from eagerflow.dtypes import RESOURCE
+
+if TYPE_CHECKING:
+    from eagerflow.autodiff.tape import GradientTape
+
+
+class Cut(NamedTuple):
+    """A reason for a missing gradient."""
+
+    cause: str
+    text: str
+    node: Node | None = None
+
+
+def cut_at(node: Node, position: int, gives_floats: bool) -> Cut | None:
+    """Why no gradient reaches this input of an op, whatever the tape."""
+    op, where = node.op, f"{node.name}{node.place}"
+    if not node.outputs:
+        return Cut("assign", f"Its value is written to a variable by {where}.", node)
+    if op is STOP_GRADIENT:
+        return Cut("stop_gradient", f"Its path is cut by stop_gradient{node.place}.", node)
+    if op is CAST and not gives_floats:
+        return Cut("integer dtype", f"It is cast to integers or bools{node.place}.", node)
+    if node.is_custom and position >= len(node.inputs) - len(node.outputs):
+        text = f"It is used inside {where}, whose own gradient covers only its arguments."
+        return Cut("custom gradient", text, node)
+    slopes = op.derivatives
+    if not gives_floats or not (type(slopes) is Joint or (slopes and slopes[position])):
+        return Cut("no gradient", f"Its path is cut by {where}, which has no gradient.", node)
+    return None
+
+
+def ends_of(node: Node) -> tuple[int, ...]:
+    """Where an op's result goes: its outputs, or the variable that it writes."""
+    takes_handle = bool(node.op.accepts) and node.op.accepts[0] is RESOURCE
+    return node.outputs or (node.inputs[:1] if takes_handle else ())
+
+
+class Paths:
+    """The ops that lead to some targets.
+
+    Args:
+        nodes: In the order in which they ran.
+        floats: The ids that can have gradients.
+        journal: That of the nodes, if they come from one.
+        tape: Where it recorded less than the nodes, paths are cut too.
+    """
+
+    def __init__(
+        self,
+        nodes: list[Node],
+        targets: list[int],
+        floats: Container[int],
+        journal: Journal | None,
+        tape: GradientTape | None = None,
+    ) -> None:
+        self._all, self._targets, self._floats = nodes, targets, floats
+        self._journal, self._tape = journal, tape
+        self._made = {key for node in nodes for key in node.outputs}
+        self._recorded = {Node.of(record).outputs for record in tape._records} if tape else set()
+        self._ancestors = set(targets)
+        self.nodes: list[Node] = []
+        for node in reversed(nodes):
+            if not self._ancestors.isdisjoint(ends_of(node)):
+                self._ancestors.update(node.inputs)
+                self.nodes.append(node)
+        self.nodes.reverse()
+
+    @classmethod
+    def in_journal(
+        cls, journal: Journal, targets: list[int], tape: GradientTape | None = None
+    ) -> Paths:
+        """Those among all that ran."""
+        floats = {key for key, tensor in journal.tensors.items() if tensor._kind.differentiable}
+        return cls(journal.nodes, targets, floats, journal, tape)
+
+    @classmethod
+    def on_tape(cls, tape: GradientTape, targets: list[int]) -> Paths:
+        """Those that a tape knows of."""
+        if tape._journal is not None:
+            return cls.in_journal(tape._journal, targets, tape)
+        return cls(list(map(Node.of, tape._records)), targets, tape._tracked, None, tape)
+
+    def cut(self, node: Node, position: int) -> Cut | None:
+        """`cut_at`, and what this tape's own history adds to it."""
+        gives_floats = any(key in self._floats for key in node.outputs)
+        found, tape, key = cut_at(node, position, gives_floats), self._tape, node.inputs[position]
+        if found or tape is None:
+            return found
+        if node.outputs not in self._recorded or key not in tape._tracked:
+            where = f"{node.name}{node.place}"
+            if not tape._was_recording(node.outputs[0]):
+                return Cut("outside the tape", f"{where} ran while the tape was stopped.", node)
+            if key in tape._watched:
+                return Cut("watched too late", f"{where} used it before it was watched.", node)
+        return self._withheld(node, key) if node.is_custom else None
+
+    def _withheld(self, node: Node, key: int) -> Cut | None:
+        journal = self._journal
+        if journal is None or journal.targets != self._targets or key not in journal.sources:
+            return None
+        if key in journal.gradients or journal.gradients.keys().isdisjoint(node.outputs):
+            return None
+        text = f"The gradient function of {node.name}{node.place} returned None for it."
+        return Cut("custom gradient", text, node)
+
+    def _spread(self, source: int, nodes: list[Node]) -> dict[int, dict[str, Cut]]:
+        """Each id that depends on the source, with the cuts on the way: none if a path is whole."""
+        reached: dict[int, dict[str, Cut]] = {source: {}}
+        for node in nodes:
+            ways = []
+            for position, key in enumerate(node.inputs):
+                if key in reached and (node.outputs or position):
+                    # What follows a cut is a cut of its own only if it would stop floats.
+                    is_open = key in self._floats or not reached[key]
+                    cut = self.cut(node, position) if is_open else None
+                    ways.append({**reached[key], cut.text: cut} if cut else reached[key])
+            if node.is_custom and any(key in reached for key in node.inputs[: -len(node.outputs)]):
+                ways = ways[: sum(key in reached for key in node.inputs[: -len(node.outputs)])]
+            if ways and source not in ends_of(node):
+                merged = {text: cut for way in ways for text, cut in way.items()}
+                reached.update(dict.fromkeys(ends_of(node), merged if all(ways) else {}))
+        return reached
+
+    def cuts_from(self, source: int) -> list[Cut] | None:
+        """The cuts between a source and the targets: empty if a path is whole, None without one."""
+        reached = self._spread(source, self.nodes)
+        ways = [reached[key] for key in self._targets if key in reached]
+        if not ways:
+            return None
+        if not all(ways):
+            return []
+        return list({text: cut for way in ways for text, cut in way.items()}.values())
+
+    def custom_gradients_between(self, source: int) -> bool:
+        """Whether a whole path passes through a custom gradient that has not answered yet."""
+        if self._journal is not None and source in self._journal.gradients:
+            return False
+        reached = self._spread(source, self.nodes)
+        return any(node.is_custom and reached.get(node.outputs[0]) == {} for node in self.nodes)
+
+    def dead_ends(self, source: int) -> Iterator[Node]:
+        """The ops at which paths from a source are cut, wherever they lead."""
+        for cuts in self._spread(source, self._all).values():
+            yield from [cut.node for cut in cuts.values() if cut.node]
+
+    def is_leaf(self, key: int) -> bool:
+        """Whether the targets use this tensor, and no known op made it."""
+        return key in self._ancestors and key not in self._made
+
+    def _leaves(self) -> list[Tensor]:
+        tensors = self._journal.tensors if self._journal else {}
+        leaves = [tensors[key] for key in sorted(self._ancestors - self._made) if key in tensors]
+        return [leaf for leaf in leaves if leaf._kind.differentiable and not is_handle(leaf)]
+
+    def leaves_from_outside(self) -> list[int]:
+        """The floats that the targets use, and that were made while the tape was not recording."""
+        tape = self._tape
+        return [leaf._id for leaf in self._leaves() if tape and not tape._was_recording(leaf._id)]
+
+    def through_numpy(self, source: int) -> tuple[list[Cut], list[Cut]]:
+        """Where a value that depends on the source went to Python, and a constant came after.
+
+        Nothing follows a value through Python. The first list has the cases in which the constant
+        looks like that value coming back. The second has the rest.
+        """
+        reached, leaves = self._spread(source, self._all), self._leaves()
+        likely: dict[str, Cut] = {}
+        possible: dict[str, Cut] = {}
+        for escape in self._journal.escapes if self._journal else ():
+            later = [leaf for leaf in leaves if leaf._id > escape.time]
+            if escape.tensor._id in reached and escape.tensor._kind.differentiable and later:
+                text = (
+                    f"Its value was taken out through NumPy or Python ({escape.line}), and the "
+                    "target uses a constant that was made afterwards."
+                )
+                found = (
+                    likely if any(self._comes_back(escape, leaf) for leaf in later) else possible
+                )
+                found[text] = Cut("numpy", text, Node(CAST, (), (), line=escape.line))
+        return list(likely.values()), [cut for text, cut in possible.items() if text not in likely]
+
+    def _comes_back(self, escape: Escape, leaf: Tensor) -> bool:
+        out, back = escape.tensor, leaf
+        use = self._journal.first_uses.get(leaf._id) if self._journal else None
+        if use and use.line and escape.line and use.line[:2] == escape.line[:2]:
+            return True
+        if out._array.shape != back._array.shape:
+            return False
+        values = [each._kind.device.backend.to_host(each._array) for each in (out, back)]
+        return out._array.size > 1 or bool(values[0] == values[1])

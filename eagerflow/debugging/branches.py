@@ -1,0 +1,81 @@
+"""Recognises a NaN that comes from the branch that a `where` does not use."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+from collections.abc import Sequence
+
+import numpy as np
+
+from eagerflow.array.selecting import SELECT
+from eagerflow.autodiff.backward import Record
+from eagerflow.autodiff.journal import Node
+from eagerflow.core.callers import Line
+from eagerflow.core.tensor import Tensor
+
+_FIX = """\
+`where` computes both branches, and the gradient multiplies the unused one's slope by 0, which
+gives NaN if that slope is not finite. Give that branch a harmless input too:
+    safe = tf.where(ok, x, 1.0)
+    y = tf.where(ok, f(safe), other)"""
+
+
+def in_backward(
+    forward: Node, records: Sequence[Record], conditions: dict[int, Tensor], bad: np.ndarray
+) -> list[str]:
+    """The advice, if the op feeds a `where` that discards it wherever the gradient is `bad`."""
+    reached = set(forward.outputs)
+    for node in map(Node.of, records):
+        if node.op is SELECT and (condition := conditions.get(node.outputs[0])) is not None:
+            chosen = condition._kind.device.backend.to_host(condition._array)
+            for key, unused in zip(node.inputs[1:], (~chosen, chosen), strict=True):
+                if key in reached and _covers(unused, bad):
+                    return ["This is the unused branch of a `where`.", _FIX]
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return []
+
+
+def _covers(unused: np.ndarray, bad: np.ndarray) -> bool:
+    try:
+        return bool((unused | ~bad).all())
+    except ValueError:  # the shape changes on the way, so elements cannot be matched
+        return bool(unused.any())
+
+
+def in_source(line: Line) -> list[str]:
+    """The advice, if the source shows the failed expression going into a branch of a `where`.
+
+    In the forward pass that `where` has not run yet, so only the source can tell.
+    """
+    try:
+        tree = ast.parse("".join(linecache.getlines(line.file)))
+    except (SyntaxError, ValueError):
+        return []
+    first, last, start, end = next(
+        itertools.islice(line.code.co_positions(), line.offset // 2, None)
+    )
+
+    def holds_it(node: ast.AST) -> bool:
+        if not isinstance(node, ast.expr | ast.stmt) or None in (first, last, start, end):
+            return False
+        ends = node.end_lineno, node.end_col_offset
+        return (node.lineno, node.col_offset) <= (first, start) and (last, end) <= ends
+
+    around = list(filter(holds_it, ast.walk(tree)))
+    scopes = [tree, *[node for node in around if isinstance(node, ast.FunctionDef | ast.Lambda)]]
+    assigned = [each for node in around if isinstance(node, ast.Assign) for each in node.targets]
+    names = {target.id for target in assigned if isinstance(target, ast.Name)}
+    calls = [node for node in ast.walk(scopes[-1]) if isinstance(node, ast.Call)]
+    for call in [call for call in calls if ast.unparse(call.func).split(".")[-1] == "where"]:
+        for branch in call.args[1:3] + [k.value for k in call.keywords if k.arg in ("x", "y")]:
+            is_later = call.lineno > line.number
+            used = {node.id for node in ast.walk(branch) if isinstance(node, ast.Name)}
+            if holds_it(branch) or (is_later and names & used):
+                return [
+                    f"This value goes into a branch of the `where` on line {call.lineno}.",
+                    _FIX,
+                ]
+    return []

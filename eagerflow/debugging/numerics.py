@@ -1,0 +1,156 @@
+"""Stops at the first op that makes a NaN or an infinity, and says where it came from."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.array.selecting import SELECT
+from eagerflow.autodiff.journal import Node, differentiated_now, outputs_of
+from eagerflow.core.callers import Line, is_infinity_expected, user_line, user_lines
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import Op
+from eagerflow.core.recording import Recorder, quietly, threads
+from eagerflow.core.resource import Resource, is_handle
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.debugging import branches
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import Array
+from eagerflow.variables.updates import updated_by
+
+_MOST_LINES = 100_000  # of forward ops; between once and twice as many are remembered
+_MOST_INPUTS = 8
+
+
+def _is_finite(array: Array) -> bool:
+    return array.dtype.kind in "biu" or bool(quietly(np.isfinite, array).all())
+
+
+def _on_host(value: Tensor | Resource) -> np.ndarray:
+    if isinstance(value, Resource):
+        array = value.device.backend.to_host(value.read())
+    else:
+        array = value._kind.device.backend.to_host(value._array)
+    return array.astype(np.float32) if array.dtype.kind == "V" else array  # V is bfloat16
+
+
+def _faults(array: np.ndarray) -> str:
+    counts = {"NaN": np.isnan(array).sum(), "Inf": np.isinf(array).sum()}
+    return " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+
+
+def _summary(value: Tensor) -> str:
+    if is_handle(value) and value._array.buffer is None:
+        return value._describe()
+    array = _on_host(value._array if is_handle(value) else value)
+    finite = array[np.isfinite(array)]
+    parts = [value._describe()]
+    if finite.size:
+        is_complex = array.dtype.kind == "c"
+        finite = abs(finite) if is_complex else finite
+        parts.append(f"{'magnitudes ' * is_complex}from {finite.min():.6g} to {finite.max():.6g}")
+    return ", ".join(filter(None, [*parts, _faults(array)]))
+
+
+class _Checker(Recorder):
+    observes = True
+
+    def __init__(self, stack_height_limit: int, path_length_limit: int) -> None:
+        self._height, self._path_length = stack_height_limit, path_length_limit
+        self._origins: dict[int, tuple[str, Line | None]] = {}
+        self._older_origins: dict[int, tuple[str, Line | None]] = {}
+        self._conditions: dict[int, Tensor] = {}  # of each `where` in this backward pass
+
+    def record(
+        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
+    ) -> None:
+        outputs, forward = outputs_of(output), differentiated_now()
+        if forward is None:
+            self._conditions.clear()
+        elif op is SELECT and forward.op is SELECT:
+            self._conditions[forward.outputs[0]] = inputs[0]
+        if outputs:
+            if len(self._origins) >= _MOST_LINES:
+                self._older_origins, self._origins = self._origins, {}
+            line = self._origin(forward)[1] if forward else user_line()
+            self._origins[outputs[0]._id] = Node(op, (), (), attrs).name, line
+        written = [x._array for x in inputs[:1] if is_handle(x)] + updated_by(attrs)
+        for result in outputs or [each for each in written if each.buffer is not None]:
+            array = result.read() if isinstance(result, Resource) else result._array
+            if not _is_finite(array) and not is_infinity_expected():
+                raise InvalidArgumentError(self._report(op, inputs, result, forward))
+
+    def _origin(self, node: Node) -> tuple[str, Line | None]:
+        key = node.outputs[0]
+        return self._origins.get(key) or self._older_origins.get(key) or (node.name, None)
+
+    def _report(self, op: Op, inputs: tuple[Tensor, ...], result: Any, forward: Node | None) -> str:
+        array = _on_host(result)
+        name, line = self._origin(forward) if forward else (op.name, user_line())
+        where = result.describe() if isinstance(result, Resource) else result._describe()
+        during = f", in the backward pass of {name}," if forward else ""
+        arrays = [x._array.buffer if is_handle(x) else x._array for x in inputs]
+        were_finite = isinstance(result, Resource) or all(map(_is_finite, arrays))
+        verb = "made" if were_finite else "passed on"
+        lines = [f"{op.name}{during} {verb} {_faults(array)} in {where}."]
+        if line is not None:
+            lines.append(f"  {'Forward line' if forward else 'Line'}: {line.quoted()}")
+        lines += [f"  Input {i}: {_summary(x)}" for i, x in enumerate(inputs[:_MOST_INPUTS])]
+        if not were_finite:
+            lines.append("No checked op made that: it came in with data, a constant or a variable.")
+        elif forward is not None:
+            records = threads.state.backward_pass[0]
+            lines += branches.in_backward(forward, records, self._conditions, ~np.isfinite(array))
+        elif line is not None:
+            lines += branches.in_source(line)
+        calls = list(itertools.islice(user_lines(), self._height))
+        lines += ["Calls, the innermost first:"] * bool(calls)
+        return "\n".join(lines + [f"  {self._shortened(call)}" for call in calls])
+
+    def _shortened(self, call: Line) -> str:
+        cut = max(len(call.file) - self._path_length, 0)
+        return f"{'...' * bool(cut)}{call.file[cut:]}:{call.number} in {call.code.co_name}"
+
+
+def enable_check_numerics(stack_height_limit: int = 30, path_length_limit: int = 50) -> None:
+    """From now on, an op of this thread whose result holds NaN or infinity raises.
+
+    The `InvalidArgumentError` names the op, the range of each input, and your forward line. It
+    lists at most `stack_height_limit` calls, with paths cut to `path_length_limit` characters.
+    """
+    disable_check_numerics()
+    threads.state.push(_Checker(stack_height_limit, path_length_limit))
+
+
+def disable_check_numerics() -> None:
+    """Undoes `enable_check_numerics` in this thread."""
+    for recorder in threads.state.recorders:
+        if isinstance(recorder, _Checker):
+            threads.state.remove(recorder)
+
+
+def _checked(x: Array, message: str) -> Array:
+    if not _is_finite(x):
+        wide = x.astype(np.float64)
+        kinds = [name for name, test in (("Inf", np.isinf), ("NaN", np.isnan)) if test(wide).any()]
+        finite = wide[np.isfinite(wide)]
+        span = (
+            f" The rest are from {finite.min():.6g} to {finite.max():.6g}." if finite.size else ""
+        )
+        raise InvalidArgumentError(f"{message} : Tensor had {' and '.join(kinds)} values.{span}")
+    return x
+
+
+def _checked_gradient(g: Tensor, message: str) -> Tensor:
+    return CHECK_NUMERICS.run((g,), (f"The gradient is not finite: {message}",))
+
+
+CHECK_NUMERICS: Op = Op("CheckNumerics", _checked, [dtypes.FLOAT], [_checked_gradient], linear=True)
+
+
+def check_numerics(tensor: Value, message: str, name: str | None = None) -> Tensor:
+    """`tensor`. If it holds NaN or infinity, or later its gradient does, that is an error."""
+    return CHECK_NUMERICS.run((as_tensor(tensor),), (f"{message} ({user_line()})",))

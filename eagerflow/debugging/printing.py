@@ -1,0 +1,65 @@
+"""`print`, as an op."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from typing import Any
+
+import numpy as np
+
+from eagerflow import nest
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import Op
+from eagerflow.core.tensor import Convertible
+
+
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+def _print(*args: Any) -> None:
+    *arrays, template, stream, summarize, sep, end = args
+    options = (
+        {"threshold": sys.maxsize}
+        if summarize < 0
+        else {"threshold": 2 * summarize, "edgeitems": summarize}
+    )
+    formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}
+    texts = (np.array2string(array, sys.maxsize, formatter=formats, **options) for array in arrays)
+    filled = nest.map_structure(
+        lambda leaf: _Verbatim(next(texts)) if leaf is PRINT else leaf, template
+    )
+    if isinstance(stream, str):
+        with open(stream.removeprefix("file://"), "a", encoding="utf-8") as file:
+            builtins.print(*filled, sep=sep, end=end, file=file)
+    else:
+        builtins.print(*filled, sep=sep, end=end, file=stream)
+
+
+PRINT = Op("PrintV2", _print, ())
+
+
+def print(
+    *inputs: Any,
+    output_stream: Any = None,
+    summarize: int | None = 3,
+    sep: str = " ",
+    end: str = "\n",
+    name: str | None = None,
+) -> None:
+    """Prints values and nested tensors, to standard error, a stream, or a "file://" path.
+
+    Of each long axis, `summarize` elements are shown at both ends; -1 shows all.
+    """
+    if isinstance(output_stream, str) and not output_stream.startswith("file://"):
+        raise ValueError(
+            f"output_stream must be a stream or start with file://: {output_stream!r}."
+        )
+    tensors = [as_tensor(leaf) for leaf in nest.flatten(inputs) if isinstance(leaf, Convertible)]
+    template = nest.map_structure(lambda x: PRINT if isinstance(x, Convertible) else x, inputs)
+    attrs = template, output_stream or sys.stderr, 3 if summarize is None else summarize, sep, end
+    if tensors:
+        PRINT.run(tuple(tensors), attrs)
+    else:
+        _print(*attrs)

@@ -1,0 +1,6 @@
+"""Checks gradients against finite differences."""
+
+from eagerflow.test.checker import assert_gradients, check_gradients
+from eagerflow.test.jacobians import compute_gradient
+
+__all__ = ["assert_gradients", "check_gradients", "compute_gradient"]
