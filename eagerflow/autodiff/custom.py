@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eagerflow import nest
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, identity
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -72,6 +72,8 @@ def _checked(gradient: Any, spec: tuple[Any, ...], function_name: str) -> Any:
     if isinstance(gradient, IndexedSlices):
         return IndexedSlices(cast(gradient.values, dtype), gradient.indices, shape)
     gradient = cast(gradient, dtype)
+    if any(recorder.observes for recorder in threads.state.recorders):
+        gradient = identity(gradient)  # it may come from NumPy, and no op would have seen it
     if gradient._array.shape != shape:
         raise ValueError(
             f"The gradient function of {function_name} returned the shape {gradient.shape} for an "

@@ -27,8 +27,8 @@ _FIXES = {
     "assign": "Use the assigned tensor itself, not the variable that it was written to.",
     "no gradient": "Use a smooth stand-in, or give it a gradient with custom_gradient.",
     "numpy": "Compute it with ops, or wrap the NumPy code in custom_gradient.",
-    "replaced by a tensor": "Change a variable with assign or assign_sub, and scale its initial "
-    "value, not the variable.",
+    "replaced by a tensor": "Keep the variable: write w.assign_sub(step), not w = w - step, and "
+    "Variable(0.1 * start), not 0.1 * Variable(start).",
     "custom gradient": "Pass it to that function as an argument, and return a gradient for it.",
     "unused": "Check that the target is computed from this very object.",
 }
@@ -120,6 +120,7 @@ class _Case:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
             return Verdict(f"{label} gets None.", [cut], [] if self._tape._journal else [_DEBUG])
         remarks = ["A custom gradient is on the way, and could still return None."]
+        remarks += [] if self._tape._journal else [_DEBUG]
         return Verdict(f"{label} is connected to the target.", [], remarks if custom else [])
 
     def _about_targets(self) -> Iterator[Cut]:
@@ -145,8 +146,8 @@ class _Case:
                     and self._paths.is_leaf(key)
                     and not tape._was_recording(key)
                 ):
-                    text = "The target uses a tensor that was computed from it before the tape."
-                    yield Cut("replaced by a tensor", text)
+                    text = "The target uses a tensor that was computed from it outside the tape."
+                    yield Cut("outside the tape", text)
                     break
         elif link._id not in tape._tracked:
             names = [
@@ -156,10 +157,13 @@ class _Case:
             ]
             if names:
                 text = f"It is a tensor, made by arithmetic on the variable {names[0]!r}."
-                yield Cut("replaced by a tensor", f"{text} Tapes watch only variables unasked.")
+                yield Cut(
+                    "replaced by a tensor", f"{text} A tape follows a tensor only if told to."
+                )
             else:
                 yield Cut(
-                    "never watched", "It was never watched. Tapes watch only variables unasked."
+                    "never watched",
+                    "It was never watched. A tape follows a tensor only if told to.",
                 )
 
     def _without_a_path(self, link: Tensor, is_explained: bool) -> tuple[list[Cut], list[str]]:
@@ -181,4 +185,5 @@ class _Case:
                 "Possibly: the target uses tensors that were made while the tape was not "
                 f"recording. If one came from this source: {_INSIDE.lower()}"
             )
-        return [Cut("unused", "No op under the tape leads from it to the target.")], remarks
+        fact = "No op under the tape leads from it to the target."
+        return ([], [fact, *remarks]) if remarks else ([Cut("unused", fact)], [])

@@ -156,7 +156,10 @@ def _by_transposition(op: Op, tangents: list[Any], output: Any, args: tuple[Any,
         if isinstance(tangent, LookupError):
             raise tangent
         if gradient._id not in tape._tracked and gradient._escape().any():
-            raise LookupError(f"Forward mode needs the gradient of {op.name} to be made of ops.")
+            name = args[-1].name if op is OVERRIDE else op.name
+            raise LookupError(
+                f"Forward mode needs the gradient of {name} to be made of ops on the upstream one."
+            )
     directions = [broadcast_to(tangent, gradient.shape) for gradient, tangent in pairs]
     results = tape.gradient([gradient for gradient, _ in pairs], weights, directions)
     return [result if result is None else result._as_tensor() for result in results]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from eagerflow.autodiff.backward import Record
-from eagerflow.core.callers import Line, user_line
+from eagerflow.core.callers import Line, is_being_shown, user_line
 from eagerflow.core.op import Op
 from eagerflow.core.recording import Recorder, threads
 from eagerflow.core.tensor import Tensor, ids
@@ -73,6 +73,7 @@ class Journal(Recorder):
         self.makers: dict[int, Node] = {}
         self.first_uses: dict[int, Node] = {}
         self.escapes: list[Escape] = []
+        self.from_numpy: set[int] = set()
         # The targets and sources of the latest backward pass, and each gradient on the way.
         self.targets: list[int] = []
         self.sources: set[int] = set()
@@ -93,4 +94,8 @@ class Journal(Recorder):
             self.first_uses.setdefault(key, node)
 
     def escaped(self, tensor: Tensor) -> None:
-        self.escapes.append(Escape(tensor, user_line(), next(ids)))
+        if not is_being_shown():
+            self.escapes.append(Escape(tensor, user_line(), next(ids)))
+
+    def imported(self, tensor: Tensor) -> None:
+        self.from_numpy.add(tensor._id)

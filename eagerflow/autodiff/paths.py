@@ -11,6 +11,7 @@ from eagerflow.core.op import Joint
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import RESOURCE
+from eagerflow.variables.resource_ops import ASSIGN
 
 if TYPE_CHECKING:
     from eagerflow.autodiff.tape import GradientTape
@@ -27,6 +28,8 @@ class Cut(NamedTuple):
 def cut_at(node: Node, position: int, gives_floats: bool) -> Cut | None:
     """Why no gradient reaches this input of an op, whatever the tape."""
     op, where = node.op, f"{node.name}{node.place}"
+    if not ends_of(node):
+        return None
     if not node.outputs:
         return Cut("assign", f"Its value is written to a variable by {where}.", node)
     if op is STOP_GRADIENT:
@@ -97,7 +100,7 @@ class Paths:
         """`cut_at`, and what this tape's own history adds to it."""
         gives_floats = any(key in self._floats for key in node.outputs)
         found, tape, key = cut_at(node, position, gives_floats), self._tape, node.inputs[position]
-        if found or tape is None:
+        if found or tape is None or not node.outputs:
             return found
         if node.outputs not in self._recorded or key not in tape._tracked:
             where = f"{node.name}{node.place}"
@@ -129,6 +132,8 @@ class Paths:
                     ways.append({**reached[key], cut.text: cut} if cut else reached[key])
             if node.is_custom and any(key in reached for key in node.inputs[: -len(node.outputs)]):
                 ways = ways[: sum(key in reached for key in node.inputs[: -len(node.outputs)])]
+            if node.op is ASSIGN and not ways and node.inputs[0] != source:
+                reached.pop(node.inputs[0], None)  # what was written before is gone
             if ways and source not in ends_of(node):
                 merged = {text: cut for way in ways for text, cut in way.items()}
                 reached.update(dict.fromkeys(ends_of(node), merged if all(ways) else {}))
@@ -197,7 +202,8 @@ class Paths:
         use = self._journal.first_uses.get(leaf._id) if self._journal else None
         if use and use.line and escape.line and use.line[:2] == escape.line[:2]:
             return True
-        if out._array.shape != back._array.shape:
-            return False
+        is_alike = out._array.shape == back._array.shape
+        if self._journal and leaf._id in self._journal.from_numpy:
+            return is_alike or not back._array.ndim
         values = [each._kind.device.backend.to_host(each._array) for each in (out, back)]
-        return out._array.size > 1 or bool(values[0] == values[1])
+        return is_alike and bool((values[0] == values[1]).all())

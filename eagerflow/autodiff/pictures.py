@@ -17,7 +17,7 @@ from eagerflow.core.tensor import Tensor
 if TYPE_CHECKING:
     from eagerflow.autodiff.tape import GradientTape
 
-_MOST_VALUES, _LONGEST_LINE, _MOST_FOLDED_KINDS = 6, 60, 6
+_MOST_VALUES, _LONGEST_LINE, _MOST_FOLDED_KINDS, _MOST_LEAVES = 6, 60, 6, 8
 _VARIABLE, _WATCHED, _READ, _OP, _PALE, _RED = (
     "#ffd98a",
     "#c9ecc1",
@@ -85,7 +85,7 @@ class _Picture:
 
     def _facts(self, key: int) -> list[str]:
         if self._journal is None or key not in self._journal.tensors:
-            return [str(list(self._shapes[key]))] if key in self._shapes else []
+            return [str(list(self._shapes[key]) or "scalar")] if key in self._shapes else []
         tensor = self._journal.tensors[key]
         gradient = _small("gradient ", self._journal.gradients.get(key))
         return [tensor._describe(), _small("", tensor), gradient]
@@ -118,13 +118,16 @@ class _Picture:
     def _draw(self, position: int, node: Node) -> None:
         box = "folded" if position in self._folded else f"op{position}"
         is_live = is_cut = False
+        arguments = len(node.inputs) - len(node.outputs) * node.is_custom
         for index, key in enumerate(node.inputs):
-            cut = self._paths.cut(node, index) if key in self._has_gradient else None
-            is_live |= key in self._has_gradient and cut is None
+            is_followed = key in self._has_gradient and index < arguments
+            cut = self._paths.cut(node, index) if is_followed else None
+            is_live |= is_followed and cut is None
             is_cut |= cut is not None
-            if (box == "folded" and key not in self._boxes) or (not node.outputs and not index):
+            hides_leaves = box == "folded" or index >= _MOST_LEAVES
+            if (hides_leaves and key not in self._boxes) or key in ends_of(node):
                 continue
-            style = "" if key in self._has_gradient else ' [color="#aaaaaa"]'
+            style = "" if is_followed else ' [color="#aaaaaa"]'
             if cut is not None:
                 label = _quoted(_CUT_LABELS.get(cut.cause, "cut"))
                 style = f' [color="{_RED}" fontcolor="{_RED}" style=dashed label={label}]'
@@ -143,9 +146,10 @@ class _Picture:
         self._has_gradient.update(node.outputs if is_live else ())
 
     def _draw_escapes(self) -> None:
+        covered = {key for node in self._nodes if node.is_custom for key in node.inputs}
         for escape in self._journal.escapes if self._journal else ():
             box = self._boxes.get(escape.tensor._id)
-            if box and escape.tensor._id in self._has_gradient:
+            if box and escape.tensor._id in self._has_gradient - covered:
                 self._add(f'python [label="to NumPy or Python" fillcolor=white color="{_RED}"]')
                 self._add(f'{box} -> python [color="{_RED}" style=dashed]')
 

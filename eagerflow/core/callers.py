@@ -50,6 +50,11 @@ def user_line() -> Line | None:
     return next(user_lines(), None)
 
 
+def is_being_shown() -> bool:
+    """Whether a value is being turned into text."""
+    return any(frame.f_code.co_name in ("__repr__", "__str__", "__format__") for frame in _frames())
+
+
 def expects_infinity(function: _Function) -> _Function:
     """Marks a function whose ops may make NaN or infinity that never reaches a result."""
     _EXPECTING_INFINITY.add(function.__code__)

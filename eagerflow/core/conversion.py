@@ -97,9 +97,15 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
     own_dtype = dtypes.as_dtype(array.dtype)
     if own_dtype.is_complex and dtype is not None and not dtype.is_complex:
         raise TypeError(f"Cannot convert complex values to {dtype.name}.")
-    if (converting := threads.state.converting) is not None and own_dtype in dtypes.INEXACT:
-        return converting(array, dtype)
-    return from_host(_host_array(array, dtype or own_dtype))
+    thread = threads.state
+    if thread.converting is not None and own_dtype in dtypes.INEXACT:
+        tensor = thread.converting(array, dtype)
+    else:
+        tensor = from_host(_host_array(array, dtype or own_dtype))
+    for recorder in thread.recorders:
+        if recorder.observes:
+            recorder.imported(tensor)
+    return tensor
 
 
 def from_gpu(foreign: Any, dtype: DType | None = None) -> Tensor:

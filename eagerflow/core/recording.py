@@ -51,6 +51,9 @@ class Recorder:
     def escaped(self, tensor: Tensor) -> None:
         """The value of `tensor` went to Python, where no op can follow it."""
 
+    def imported(self, tensor: Tensor) -> None:
+        """`tensor` was made from NumPy data. Only a recorder that `observes` hears of it."""
+
 
 class ThreadState:
     """One thread's recorders, mode and device."""

@@ -27,22 +27,29 @@ def in_backward(
 ) -> list[str]:
     """The advice, if the op feeds a `where` that discards it wherever the gradient is `bad`."""
     reached = set(forward.outputs)
+    beyond: set[int] = set()  # what follows such a `where`
     for node in map(Node.of, records):
+        inputs = set(node.inputs)
         if node.op is SELECT and (condition := conditions.get(node.outputs[0])) is not None:
             chosen = condition._kind.device.backend.to_host(condition._array)
             for key, unused in zip(node.inputs[1:], (~chosen, chosen), strict=True):
                 if key in reached and _covers(unused, bad):
-                    return ["This is the unused branch of a `where`.", _FIX]
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-    return []
+                    inputs.discard(key)
+                    beyond.update(node.outputs)
+        for followed in (reached, beyond):
+            if not followed.isdisjoint(inputs):
+                followed.update(node.outputs)
+    is_only_way = beyond and reached.isdisjoint(beyond)
+    return ["This is the unused branch of a `where`.", _FIX] if is_only_way else []
 
 
 def _covers(unused: np.ndarray, bad: np.ndarray) -> bool:
+    if unused.size == bad.size:
+        return bool((unused.ravel() | ~bad.ravel()).all())
     try:
         return bool((unused | ~bad).all())
     except ValueError:  # the shape changes on the way, so elements cannot be matched
-        return bool(unused.any())
+        return False
 
 
 def in_source(line: Line) -> list[str]:

@@ -99,7 +99,9 @@ class _Checker(Recorder):
         if line is not None:
             lines.append(f"  {'Forward line' if forward else 'Line'}: {line.quoted()}")
         lines += [f"  Input {i}: {_summary(x)}" for i, x in enumerate(inputs[:_MOST_INPUTS])]
-        if not were_finite:
+        if not were_finite and forward is not None and forward.is_custom:
+            lines.append(f"No checked op made that: see the gradient function of {name}.")
+        elif not were_finite:
             lines.append("No checked op made that: it came in with data, a constant or a variable.")
         elif forward is not None:
             records = threads.state.backward_pass[0]

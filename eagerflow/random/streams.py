@@ -7,6 +7,8 @@ next seed from that resource, and the other is a pure function of the seed.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -150,6 +152,17 @@ def set_seed(seed: int | None) -> None:
     """Restarts every global stream from `seed`, or from fresh entropy for None."""
     _streams.global_seed = None if seed is None else as_int(seed)
     _streams.clear()
+
+
+@contextmanager
+def put_back() -> Iterator[None]:
+    """Afterwards, the global seed and the set of streams are what they were."""
+    seed, streams = _streams.global_seed, dict(_streams)
+    try:
+        yield
+    finally:
+        set_seed(seed)
+        _streams.update(streams)
 
 
 def _next_seed(op_seed: int | None, kind: str, dtype: Any) -> Tensor:

@@ -13,6 +13,7 @@ from eagerflow.autodiff.custom import VariableWatcher
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor, ids
+from eagerflow.random import streams
 from eagerflow.test.culprits import Inquiry, Suspect
 from eagerflow.test.probes import VERDICTS, Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in
@@ -20,6 +21,7 @@ from eagerflow.test.report import Report
 from eagerflow.test.sandbox import Sandbox, dtype_of, wide_value
 from eagerflow.variables.variable import Variable
 
+_NEGLIGIBLE = 1e-15
 _MODES = ("reverse", "forward")
 _HEADLINES = {
     "wrong": "a derivative of order {} disagrees with finite differences.",
@@ -37,24 +39,23 @@ def _leaf_names(value: Any, name: str) -> list[str]:
     return [each for key, child in pairs for each in _leaf_names(child, f"{name}[{key!r}]")]
 
 
-def _as_operand(leaf: Any) -> Any:
-    is_number = isinstance(leaf, np.ndarray | np.inexact | float | complex | IndexedSlices)
-    return as_tensor(leaf) if is_number else leaf
-
-
-def _as_argument(value: Any) -> Any:
-    """Lists of plain numbers are one tensor, as they are to any op."""
+def _as_argument(value: Any, real: dtypes.DType | None) -> Any:
+    """A list of plain numbers is one tensor. Python's floats take the other arguments' dtype."""
     leaves = nest.flatten(value)
     is_numbers = all(isinstance(leaf, int | float | complex) for leaf in leaves)
     if isinstance(value, list) and is_numbers and not all(isinstance(x, int) for x in leaves):
-        return as_tensor(value)
+        return as_tensor(value, None if any(isinstance(x, complex) for x in leaves) else real)
     if nest.is_nested(value):
-        return nest._rebuild(value, list(map(_as_argument, nest._children(value))))
-    return _as_operand(value)
+        return nest._rebuild(value, [_as_argument(each, real) for each in nest._children(value)])
+    if isinstance(value, np.ndarray | np.inexact | complex | IndexedSlices):
+        return as_tensor(value)
+    return as_tensor(value, real) if isinstance(value, float) else value
 
 
 def _problem(f: Callable[..., Any], args: Sequence[Any], holds: bool) -> Problem:
-    arguments = tuple(map(_as_argument, args))
+    given_dtypes = [dtypes.as_dtype(x.dtype) for x in nest.flatten(args) if hasattr(x, "dtype")]
+    real = next((each for each in given_dtypes if each.is_floating), None)
+    arguments = tuple([_as_argument(each, real) for each in args])
     leaves, leaf_names = nest.flatten(arguments), _leaf_names(arguments, "args")
     places = [
         i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.dtype in dtypes.INEXACT
@@ -110,17 +111,20 @@ class _Check:
         return Report(Finding("correct"), headline, None, list(self._notes))
 
     def _outcome(self, prober: Prober, order: int) -> tuple[Finding, Suspect | None]:
-        findings = [Finding("correct")]
+        findings = [Finding("correct", is_vague=True)]
         for finding in prober.findings():
             findings.append(finding)
             if finding.verdict == "wrong":
                 break
         finding = gravest(findings)
+        doubts = [each for each in findings if each.is_vague and abs(each.computed) > _NEGLIGIBLE]
+        if finding in doubts:  # nothing at all was confirmed
+            finding = finding._replace(verdict="inconclusive")
         for mode, reason in prober.unavailable.items():
             self._notes[f"Not checked in {mode} mode at order {order}: {reason}"] = None
         if finding.verdict != "wrong" and (not prober.modes or "reverse" in prober.unavailable):
             return Finding("inconclusive"), None
-        if finding.verdict == "correct" and not prober.problem.stops_gradients:
+        if finding.verdict == "correct" and not (doubts or prober.problem.stops_gradients):
             return finding, None
         inquiry = Inquiry(prober, self._rtol, self._rng)
         for cut in inquiry.cuts() if prober.problem.holds else ():
@@ -128,7 +132,11 @@ class _Check:
                 self._notes[f"The result of stop_gradient{cut.node.place} was held constant."] = (
                     None
                 )
-        return (finding, None) if finding.verdict == "correct" else _blamed(finding, inquiry)
+        return (
+            (finding, None)
+            if finding.verdict == "correct" and not doubts
+            else _blamed(finding, inquiry)
+        )
 
 
 def _blamed(finding: Finding, inquiry: Inquiry) -> tuple[Finding, Suspect | None]:
@@ -142,7 +150,11 @@ def _blamed(finding: Finding, inquiry: Inquiry) -> tuple[Finding, Suspect | None
             return finding if finding.verdict == "wrong" else Finding("wrong"), suspect
     if finding.verdict == "wrong" and (other := next(inquiry.without_a_faulty_op(), None)):
         return finding, other
-    alike = [suspect for each, suspect in irregular if finding.verdict in (each.verdict, "wrong")]
+    if finding.verdict == "wrong":  # but every op is right, and so is the chain rule
+        if not irregular:
+            return finding._replace(verdict="inconclusive"), None
+        return irregular[-1][0]._replace(what=""), irregular[-1][1]
+    alike = [suspect for each, suspect in irregular if each.verdict == finding.verdict]
     return finding, alike[-1] if alike else None
 
 
@@ -176,7 +188,7 @@ def check_gradients(
         raise ValueError(f"modes must hold 'reverse', 'forward' or both, not {modes}.")
     if not isinstance(order, int) or order < 1 or not rtol >= 0:
         raise ValueError(f"order must be an integer from 1 and rtol not negative: {order}, {rtol}.")
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), streams.put_back():
         return _Check(modes, rtol, seed).report(_problem(f, args, hold_stop_gradients), order)
 
 

@@ -121,16 +121,20 @@ class Inquiry:
         nodes.sort(key=lambda pair: self._gradients.keys().isdisjoint(pair[0].outputs))
         nodes.sort(key=lambda pair: pair[0].name in _FOR_SYMMETRIC_CHANGES)
         for node, moving in nodes:
-            if node.outputs and not (node.op is STOP_GRADIENT and self._problem.holds):
-                finding = self._alone(node, moving)
-                if finding is not None and finding.verdict not in ("correct", "inconclusive"):
+            is_in_custom = node.gradient_of is not None and node.gradient_of.is_custom
+            is_held = node.op is STOP_GRADIENT and self._problem.holds and not is_in_custom
+            if node.outputs and not is_held and (prober := self._alone(node, moving)):
+                finding = gravest([Finding("correct"), *prober.findings()])
+                if finding.verdict not in ("correct", "inconclusive"):
                     matters = any(
                         self._gradients.get(key, np.zeros(1)).any() for key in node.outputs
                     )
                     matters &= node.name not in _FOR_SYMMETRIC_CHANGES
+                    if node.is_custom and finding.verdict == "wrong" and not prober.is_linear():
+                        finding = finding._replace(what="", mode="reverse")
                     yield Suspect(_title(node), node.line, finding, matters)
 
-    def _alone(self, node: Node, moving: list[int]) -> Finding | None:
+    def _alone(self, node: Node, moving: list[int]) -> Prober | None:
         attrs, tensors = node.attrs or (), [self._journal.tensors[key] for key in node.inputs]
         if node.is_custom:
             tensors, moving = tensors[: attrs[0]], [i for i in moving if i < attrs[0]]
@@ -155,13 +159,12 @@ class Inquiry:
 
         links, point = [tensors[i] for i in moving], [self._values[node.inputs[i]] for i in moving]
         names = [f"input {i}" for i in moving]
-        problem = Problem(function, links, point, names, self._problem.holds)
+        problem = Problem(function, links, point, names, holds=False)
         outputs = [key for key in node.outputs if self._journal.tensors[key]._kind.differentiable]
         weights = joined([self._gradients.get(key, 0 * self._values[key]) for key in outputs])
         is_usable = weights.shape == problem.value.shape and np.isfinite(weights).all()
         real = weights if is_usable and weights.any() else None
-        prober = Prober(problem, self._prober.modes, self._rtol, self._rng, real)
-        return gravest([Finding("correct"), *prober.findings()])
+        return Prober(problem, self._prober.modes, self._rtol, self._rng, real)
 
     def without_a_faulty_op(self) -> Iterator[Suspect]:
         """What else can make a gradient wrong: a NaN, a value that left the ops, a write."""

@@ -68,16 +68,18 @@ def estimate(levels: list[Level], value: np.ndarray, may_round: bool) -> Estimat
     noise[1:] = noise[:-1].copy()
     # What a function rounds away is flat, and so looks smooth, to steps that are small enough.
     least = np.where(change > 0, change, np.inf).min(0)
-    noise = np.where((change == 0) & (least < _ROUNDING * abs(value)), least + noise, noise)
+    is_quantum = least < (_ROUNDING if may_round else 2**12 * _EPSILON) * abs(value) + 64 * _EPSILON
+    noise = np.maximum(noise, np.where(is_quantum & (change[-1] == 0), least, 0))
+    noise = np.maximum(noise, np.where(change == 0, 4 * _EPSILON, 0))
     if may_round:
         is_rounding = leftover[1:] < _ROUNDING * (abs(value) + abs(slope[1]))
         noise = np.maximum(noise, np.where(is_rounding, leftover[1:], 0).max(0))
     apart = np.nan_to_num(abs(np.diff(slope, axis=0)), nan=np.inf, posinf=np.inf)
     apart = np.minimum(np.vstack([apart[:1], apart]), np.vstack([apart, apart[-1:]]))
     error = np.nan_to_num(np.maximum((noise + rounding) / steps, apart), nan=np.inf, posinf=np.inf)
-    # Where nothing changes at all, from some step down, that is exact.
-    is_flat = np.logical_and.accumulate(change[::-1] == 0)[::-1] & (noise == 0)
-    error = np.where(is_flat & (least > 1e-3 * abs(value)) & np.isfinite(least), 0, error)
+    for k in reversed(range(len(STEPS) - 1)):  # a long step may jump over whole periods
+        contradiction = np.nan_to_num(abs(slope[k] - slope[k + 1 :]) - 10 * error[k + 1 :])
+        error[k] = np.maximum(error[k], contradiction.max(0))
     best = error.argmin(0)
     result = Estimate(
         slope[best, columns],

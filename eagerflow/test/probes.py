@@ -10,13 +10,14 @@ import numpy as np
 
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.test.differences import STEPS, USUAL_STEP, Estimate, Level, Shape, estimate
-from eagerflow.test.problems import Problem, element_name, random_weights, reals
+from eagerflow.test.problems import Problem, element_name, joined, random_weights, reals
 
 VERDICTS = ["wrong", "discontinuous", "kink", "inconclusive", "correct"]  # the gravest first
 _ONE_BY_ONE = 16  # inputs with more reals get random directions
 _MARGIN = 10  # error bars
+_CANCELLATION = 1e-12  # what a derivative's own rounding may leave, relative to the largest slope
 _LOOSEST = 1e-3  # a wider error bar, relative to the slope, confirms nothing
-_NOTHING = 1e-8  # a narrower one, relative to the value, confirms a slope of zero
+_NOTHING = 1e-8  # a narrower one, relative to the value, confirms that the slope is slight
 
 
 class Finding(NamedTuple):
@@ -29,13 +30,20 @@ class Finding(NamedTuple):
     expected: float = 0.0
     error: float = 0.0
     sides: tuple[float, float] | None = None
-    is_vague: bool = False  # correct, but only in that both slopes are lost in rounding
+    is_vague: bool = False  # correct, but only in that both slopes are near the rounding error
     what: str = ""
 
 
 def gravest(findings: Sequence[Finding]) -> Finding:
     """The one that decides the verdict."""
-    return min(findings, key=lambda each: (VERDICTS.index(each.verdict), each.is_vague))
+    return min(
+        findings,
+        key=lambda each: (
+            VERDICTS.index(each.verdict),
+            each.is_vague,
+            -abs(each.computed) * each.is_vague,
+        ),
+    )
 
 
 def _power_of_two(sizes: np.ndarray) -> np.ndarray:
@@ -70,6 +78,11 @@ class Prober:
                 if narrows and finding.verdict in VERDICTS[:3]:
                     finding, narrows = self._narrowed(position, direction, finding), False
                 yield finding
+
+    def is_linear(self) -> bool:
+        """Whether the gradient scales with the upstream gradient, as every true one does."""
+        once, scaled = (joined(self.problem.pulled_back(k * self.weights)) for k in (1, -2))
+        return np.allclose(-2 * once, scaled, 1e-5, 1e-9 * abs(once).max(initial=0), equal_nan=True)
 
     def _at_element(self, position: int, index: int) -> Finding:
         x = reals(self.problem.point[position])
@@ -180,7 +193,12 @@ class Prober:
                     if mode == "forward":
                         findings.append(self._elementwise(tangent(), found, is_quick))
                     else:
-                        findings.append(self._mixed(position, direction, found, is_quick))
+                        plain, *evened = [
+                            self._mixed(position, direction, found, is_quick, weights)
+                            for weights in self._mixes(found)
+                        ]
+                        # Evening out magnifies noise too, so only a clear fault counts.
+                        findings += [plain, *[each for each in evened if each.verdict == "wrong"]]
                 except LookupError as missing:
                     self.modes.remove(mode)
                     self.unavailable[mode] = str(missing)
@@ -209,15 +227,17 @@ class Prober:
         self, computed: np.ndarray, found: Estimate, scale: np.ndarray, is_quick: bool
     ) -> np.ndarray:
         """For each slope, its place in `VERDICTS`, plus a half if it is vague."""
-        miss, allowed = abs(computed - found.slope), self._rtol * scale
+        allowed = _MARGIN * found.error + self._rtol * abs(found.slope) + _CANCELLATION * scale
+        agrees = abs(computed - found.slope) <= allowed
         wrong, inconclusive, correct = map(VERDICTS.index, ("wrong", "inconclusive", "correct"))
-        if is_quick:
-            return np.where((miss <= allowed) & (found.error <= allowed), correct, inconclusive)
+        if is_quick:  # any doubt calls for more steps
+            is_sharp = found.error <= self._rtol * scale
+            return np.where(agrees, np.where(is_sharp, correct, inconclusive), wrong)
         floor = _NOTHING * max(1, np.nan_to_num(abs(self.problem.value), posinf=0).max())
-        is_zero = (abs(computed) <= _MARGIN * found.error) & (found.error <= floor)
-        loose = np.where(is_zero, correct + 0.5, inconclusive)
+        is_slight = (found.error <= floor) | ((computed == 0) & (found.slope == 0))
+        loose = np.where(is_slight, correct + 0.5, inconclusive)
         agreeing = np.where(found.error <= max(_LOOSEST, self._rtol) * scale, correct, loose)
-        judged = np.where(miss <= _MARGIN * found.error + allowed, agreeing, wrong)
+        judged = np.where(agrees, agreeing, wrong)
         return np.where(found.shape == Shape.SMOOTH, judged, correct + 0.5)
 
     def _finding(
@@ -234,17 +254,24 @@ class Prober:
         ranks = self._judged(tangent, found, np.repeat(largest, self._sizes), is_quick)
         return self._finding("forward", tangent, found, ranks)
 
+    def _mixes(self, found: Estimate) -> Iterator[np.ndarray]:
+        """The weights; and where steep outputs would drown the rest, some that even them out."""
+        yield self.weights
+        sizes = np.where(found.shape == Shape.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0)
+        sizes = np.where(np.isfinite(sizes) & (found.slope != 0), sizes, 0)
+        if (sizes[sizes > 0] < _LOOSEST * sizes.max()).any():
+            shares = np.where(sizes > 0, np.maximum(sizes / sizes.max(), _CANCELLATION), 1)
+            yield self.weights / _power_of_two(shares)
+
     def _mixed(
         self,
         position: int,
         direction: np.ndarray,
         found: Estimate,
         is_quick: bool,
-        weights: np.ndarray | None = None,
+        weights: np.ndarray,
     ) -> Finding:
-        weights = np.where(
-            found.shape == Shape.SMOOTH, self.weights if weights is None else weights, 0
-        )
+        weights = np.where(found.shape == Shape.SMOOTH, weights, 0)
         used = weights != 0
         if not used.any():
             return Finding("correct", is_vague=True)
@@ -253,6 +280,8 @@ class Prober:
         mix = Estimate(*np.array([[terms.sum()], [error], [0], [0], [Shape.SMOOTH]]))
         computed = np.array([self._reverse(position, direction, weights)])
         ranks = self._judged(computed, mix, np.hypot.reduce(terms, initial=0), is_quick)
+        if used.sum() == 1:  # to be read as a slope, whatever the weight was
+            computed, mix = computed / weights[used], Estimate(*[each[used] for each in found])
         return self._finding("reverse", computed, mix, ranks)._replace(output=None)
 
     def _one_output(self, position: int, direction: np.ndarray, found: Estimate) -> Finding | None:
@@ -260,9 +289,11 @@ class Prober:
         if np.count_nonzero(direction) > 1:
             return None
 
+        mix = list(self._mixes(found))[-1]
+
         def judged(start: int, stop: int) -> Finding:
-            weights = np.zeros_like(self.weights)
-            weights[start:stop] = self.weights[start:stop] if stop - start > 1 else 1
+            weights = np.zeros_like(mix)
+            weights[start:stop] = mix[start:stop]
             return self._mixed(position, direction, found, False, weights)
 
         start, stop = 0, len(self.weights)

@@ -178,8 +178,8 @@ def joined(arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def random_weights(size: int, rng: np.random.Generator) -> np.ndarray:
-    """Random signs and sizes, none near zero. A single one is 1, as in a plain `gradient`."""
+    """Random signs and sizes, none near zero. A single one is neither 1 nor positive."""
     if size == 1:
-        return np.ones(1)
+        return np.array([-1.375])
     # With few bits, a step along them changes an input by exactly that much.
     return rng.integers(64, 192, size) * (rng.integers(0, 2, size) * 2 - 1) / 128

@@ -8,6 +8,8 @@ from eagerflow.test.probes import Finding
 
 def _sentence(finding: Finding) -> str:
     what, sides = finding.what, finding.sides
+    if not what:
+        return "Its gradient is not proportional to the upstream gradient: multiply by that."
     gives = f"{finding.mode} mode gives {finding.computed:.7g}"
     if finding.verdict == "discontinuous" and sides:
         return f"The value of {what} jumps from {sides[0]:.7g} to {sides[1]:.7g}."

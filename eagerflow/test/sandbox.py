@@ -16,8 +16,8 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array.casting import BITCAST, STOP_GRADIENT
-from eagerflow.autodiff.custom import OVERRIDE
-from eagerflow.autodiff.journal import outputs_of
+from eagerflow.autodiff.custom import OVERRIDE, VariableWatcher
+from eagerflow.autodiff.journal import differentiated_now, outputs_of
 from eagerflow.core.devices import Kind
 from eagerflow.core.op import Op
 from eagerflow.core.recording import Recorder, quietly, threads
@@ -52,6 +52,14 @@ def wide_value(link: Tensor) -> np.ndarray:
     """The value of a tensor or handle on the host, in double precision."""
     array = link._array.read() if is_handle(link) else link._array
     return _converted(link._kind.device.backend.to_host(array), _wide(dtype_of(link)))
+
+
+def _is_in_a_custom_gradient(recorders: tuple[Recorder, ...]) -> bool:
+    """In such a function or its gradient, a `stop_gradient` says nothing about the true slope."""
+    forward = differentiated_now()
+    if forward is not None and forward.is_custom:
+        return True
+    return any(isinstance(recorder, VariableWatcher) for recorder in recorders)
 
 
 class Sandbox(Recorder):
@@ -116,7 +124,8 @@ class Sandbox(Recorder):
         thread = threads.state
         recorders, thread.recorders = thread.recorders, ()
         try:
-            output = self._run(op, inputs, attrs)
+            is_held = op is STOP_GRADIENT and not _is_in_a_custom_gradient(recorders)
+            output = self._run(op, (self._hold(inputs[0]),) if is_held else inputs, attrs)
         finally:
             thread.recorders = recorders
         thread.mode = self  # for the ops that forward mode runs now
@@ -129,8 +138,6 @@ class Sandbox(Recorder):
 
     def _run(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
         run: Callable[..., Any] = self._outer or Op.run
-        if op is STOP_GRADIENT and self._held is not None:
-            inputs = (self._hold(inputs[0], self._held),)
         if op is BITCAST or not self._widens:
             return run(op, tuple([self._narrow(x) for x in inputs]), attrs)
         wide_attrs = tuple([_wide(each) if type(each) is DType else each for each in attrs])
@@ -145,7 +152,9 @@ class Sandbox(Recorder):
             self._disguise(y, precision)
         return output
 
-    def _hold(self, x: Tensor, held: list[Tensor]) -> Tensor:
+    def _hold(self, x: Tensor) -> Tensor:
+        if (held := self._held) is None:
+            return x
         if self._stops == len(held):
             held.append(self._widened(x))
         earlier, self._stops = held[self._stops], self._stops + 1

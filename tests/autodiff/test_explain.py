@@ -122,7 +122,7 @@ def rounded(tape):
 def through_numpy(tape):
     w = tf.Variable([2.0, 3.0])
     with tape:
-        y = np.sin((w * w).numpy())
+        y = np.sin((w * w).numpy()).sum()
         return tf.reduce_sum(y), w
 
 
@@ -142,7 +142,7 @@ def updated_with_minus(tape):
         return w * w, w
 
 
-@case("replaced by a tensor", needs_debug=True)
+@case("outside the tape", needs_debug=True)
 def scaled_before(tape):
     w = tf.Variable(2.0)
     scaled = 0.1 * w
@@ -152,10 +152,12 @@ def scaled_before(tape):
 
 @case("unused", needs_debug=True)
 def only_logged(tape):
-    w = tf.Variable([2.0, 1.0])
+    w, u = tf.Variable([2.0, 1.0]), tf.Variable([1.0, 1.0])
     with tape:
-        w.numpy(), tf.stop_gradient(w)
-        return tf.Variable(1.0) * 3.0, w
+        repr(w), tf.stop_gradient(w * u)
+        u.assign(w)
+        u.assign([0.0, 0.0])
+        return u * [5.0, 6.0], w
 
 
 @case("unused")

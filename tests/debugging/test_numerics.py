@@ -53,11 +53,15 @@ def test_the_unused_branch_of_a_where():
         assert "unused branch" in failure(gradient, f, [0.0, 4.0])
     text = failure(gradient, lambda x: tf.where(x < 1, tf.sqrt(x), x), [0.0, 4.0])
     assert "safe =" not in text
+    text = failure(gradient, lambda x: tf.where(x > 0, s := tf.sqrt(x), 0.0) + s, [0.0, 4.0])
+    assert "safe =" not in text
     assert_equal(gradient(mended, [-1.0, 0.0, 4.0]), [0, 0, 0.25])
 
 
 def test_bad_data_writes_and_hidden_ops():
     assert "came in with data" in failure(tf.sin, [np.nan])
+    spoilt = tf.custom_gradient(lambda x: (x, lambda g: g.numpy() * np.nan))
+    assert "the gradient function of <lambda>" in failure(gradient, spoilt, [1.0])
     w = tf.Variable([1.0], name="w")
     optimizer = tf.optimizers.Adam(epsilon=0.0)
     assert "made 1 NaN in variable 'w:0'" in failure(optimizer.apply, [tf.zeros([1])], [w])

@@ -124,10 +124,10 @@ def hosts():
     """For each input of each op, a function of a row that uses it, and its inputs."""
     found = {}
     for depth, dtype in itertools.product(range(3), ["float64", "complex128"]):
-        for row in ROWS.values():
+        for row in [row for row in ROWS.values() if dtype in row.dtypes]:
             function, arrays = of_floats(row, arrays_of(row, dtype))
             is_small = 2 <= sum(x.size for x in arrays) <= 200
-            if row.has_gradient and dtype in row.dtypes and is_small:
+            if row.has_gradient and is_small:
                 for _ in range(depth):
                     function = slopes_of(function)
                 for name, position in recorded_ops(function, arrays) - found.keys():

@@ -96,6 +96,63 @@ def test_custom_gradients_through_numpy(precision):
     assert (report.verdict, report.culprit.name) == ("wrong", "my_sine")
 
 
+def with_slope(f, slope):
+    return tf.custom_gradient(lambda x: (f(x), lambda g: g * slope(x)))
+
+
+def test_a_forgotten_upstream_gradient():
+    hasty = tf.custom_gradient(lambda x: (tf.reduce_sum(x * x), lambda g: 2 * x))
+    assert "not proportional to the upstream" in str(check_gradients(hasty, [X]))
+
+
+def test_stop_gradient_inside_a_custom_gradient_is_not_held():
+    def stopped(x):
+        return tf.stop_gradient(tf.sin(x))
+
+    assert_gradients(with_slope(stopped, tf.cos), [X])
+    assert check_gradients(with_slope(stopped, tf.zeros_like), [X]).verdict == "wrong"
+    assert check_gradients(with_slope(tf.cos, lambda x: -stopped(x)), [X], 2).verdict == "wrong"
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_large_outputs_hide_nothing(mode):
+    faulty = with_slope(tf.exp, lambda x: tf.where(x < 0, 0.0, tf.exp(x)))
+    assert check_gradients(faulty, [tf.linspace(-3.0, 15.0, 24)], 1, mode).verdict == "wrong"
+    assert check_gradients(lambda x: [1e8 * x, sine(1.01)(x)], [0.3], 1, mode).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "verdicts"),
+    [
+        (lambda x: 1e17 + sine(-1.0)(x), 0.3, "wrong"),
+        (lambda x: 1e17 + tf.sin(x), 0.3, "inconclusive"),
+        (lambda x: 1 - tf.tanh(x), 15.0, "correct inconclusive"),
+        (lambda x: tf.math.log(1 + tf.exp(x)), -40.0, "correct inconclusive"),
+        (lambda x: (x + 1e12) - 1e12, 0.3, "correct inconclusive"),
+        (lambda x: tf.sin(2 * np.pi * x), 4096.0, "correct"),
+        (tf.sin, 1.7e9, "correct inconclusive"),
+        (lambda x: tf.round(1e6 * x), 0.3123412, "correct"),
+        (lambda x: tf.nn.relu(x) - tf.nn.relu(-x), 0.0, "kink"),
+    ],
+)
+def test_limits_of_finite_differences(f, x, verdicts):
+    assert check_gradients(f, [np.float64(x)]).verdict in verdicts.split()
+
+
+def test_saturated_logits():
+    for seed in range(20):
+        logits = np.random.default_rng(seed).normal(0, 20, (4, 4))
+        assert_gradients(tf.nn.sparse_softmax_cross_entropy_with_logits, [tf.range(4), logits])
+
+
+def test_a_first_draw_is_not_used_up_and_python_floats_adapt():
+    tf.random.set_seed(1)
+    expected = tf.random.normal([])
+    tf.random.set_seed(1)
+    assert_gradients(lambda x, r: x * r * tf.random.normal([], dtype=x.dtype), [np.ones(2), 0.5])
+    assert tf.random.normal([]) == expected
+
+
 def test_second_order():
     @tf.custom_gradient
     def cube(x):
