@@ -12,13 +12,15 @@ from eagerflow import dtypes, errors
 from eagerflow.core.devices import CPU, Device, Kind, transfer
 from eagerflow.core.recording import threads
 from eagerflow.core.tensor import Tensor, ids, wrap
-from eagerflow.kernels import Backend, Kernel
+from eagerflow.kernels import SMALL, Backend, Kernel
 from eagerflow.kernels.precision import in_float32
 
 # `derivative(gradient of the output, *kept values, *attrs)` is the gradient of one input.
 Derivative = Callable[..., Any]
 # `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
 Keeps = Callable[[tuple[Tensor, ...], Any], tuple[Any, ...]]
+# The kernels for a small first operand and for any other, and the kinds of their results.
+Plan = tuple[Kernel, Kernel, dict[np.dtype, Kind]]
 
 OPS: dict[str, Op] = {}
 _MOST_CACHED_OPERANDS = 256
@@ -144,7 +146,7 @@ class Op:
         self.widens = widens
         self.tangent = tangent
         self.elementwise = elementwise
-        self._plans: dict[Any, tuple[Kernel, dict[np.dtype, Kind]]] = {}
+        self._plans: dict[Any, Plan] = {}
 
     def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:
         """Runs the kernel, wraps its result, and tells the thread's recorders."""
@@ -160,21 +162,23 @@ class Op:
             if len(inputs) == 2:
                 x, y = inputs
                 key: Any = x._kind if x._kind is y._kind else (x._kind, y._kind)
-                kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
+                small, large, kinds = self._plans.get(key) or self._plan(key, inputs)
+                kernel = small if x._array.size < SMALL else large
                 if attrs:
                     result = thread.quietly(kernel, x._array, y._array, *attrs)
                 else:
                     result = thread.quietly(kernel, x._array, y._array)
             elif len(inputs) == 1:
                 x = inputs[0]
-                kernel, kinds = self._plans.get(x._kind) or self._plan(x._kind, inputs)
+                small, large, kinds = self._plans.get(x._kind) or self._plan(x._kind, inputs)
+                kernel = small if x._array.size < SMALL else large
                 if attrs:
                     result = thread.quietly(kernel, x._array, *attrs)
                 else:
                     result = thread.quietly(kernel, x._array)
             else:
                 key = tuple([x._kind for x in inputs])
-                kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
+                _, kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
                 result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
         except errors.KERNEL_ERRORS as error:
             raise errors.from_kernel_error(error, self._describe(inputs)) from None
@@ -192,7 +196,7 @@ class Op:
             recorder.record(self, inputs, output, attrs)
         return output
 
-    def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> tuple[Kernel, dict[np.dtype, Kind]]:
+    def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> Plan:
         """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
         chosen: dict[int, dtypes.DType] = {}
         for position, x in enumerate(inputs if self.accepts else ()):
@@ -207,7 +211,7 @@ class Op:
         kernel = self._kernel_for(worker.backend, inputs)
         if worker is not device or any(x._kind.device is not device for x in inputs):
             kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
-        plan = kernel, device.kinds
+        plan = getattr(kernel, "for_small", kernel), kernel, device.kinds
         if len(inputs) <= _MOST_CACHED_OPERANDS:
             self._plans[key] = plan
         return plan

@@ -29,7 +29,7 @@ class Resource:
     """
 
     __slots__ = ("__weakref__", "buffer", "device", "dtype", "lock", "name", "writers")
-    shape = ()  # that of its handle
+    shape, size = (), 1  # those of its handle
 
     def __init__(self, dtype: dtypes.DType, device: Device, name: str) -> None:
         self.dtype = dtype

@@ -16,6 +16,15 @@ Kernel: TypeAlias = Callable[..., Any]
 # call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.
 Prepare: TypeAlias = Callable[[Array, list[Array], Array, Array], Callable[[], None]]
 
+# Below this many elements NumPy's passes stay in the cache, and a script need not load Numba.
+SMALL = 1 << 13
+
+
+def with_shortcut(kernel: Any, for_small: Kernel) -> Kernel:
+    """Lets a caller skip `kernel`, if its first operand is `SMALL`, and save a Python call."""
+    kernel.for_small = for_small
+    return kernel
+
 
 class Backend(Protocol):
     """What a device provides."""

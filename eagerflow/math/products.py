@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from eagerflow.array.casting import cast, conj
@@ -24,6 +25,17 @@ def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
         raise
 
 
+def product_rule(op: Op) -> Callable[..., Tensor]:
+    """The `tangent` of an op that is linear in each of its two inputs."""
+
+    def tangent(moves: list[Any], a: Tensor, b: Tensor, *attrs: Any) -> Tensor:
+        pairs = (moves[0], b), (a, moves[1])
+        terms = [op.run((x, y), attrs) for x, y in pairs if x is not None and y is not None]
+        return terms[0] + terms[1] if len(terms) == 2 else terms[0]
+
+    return tangent
+
+
 def _product(op_name: str, broadcasts: bool) -> Op:
     def for_a(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((b, g), (flip_b, True)) if flip_a else op.run((g, b), (False, not flip_b))
@@ -31,13 +43,9 @@ def _product(op_name: str, broadcasts: bool) -> Op:
     def for_b(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
-    def tangent(moves: list[Any], a: Tensor, b: Tensor, *flips: bool) -> Tensor:
-        pairs = (moves[0], b), (a, moves[1])
-        terms = [op.run((x, y), flips) for x, y in pairs if x is not None and y is not None]
-        return terms[0] + terms[1] if len(terms) == 2 else terms[0]
-
     traits: dict[str, Any] = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
-    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, tangent=tangent, **traits)
+    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
+    op.tangent = product_rule(op)
     return op
 
 

@@ -17,6 +17,7 @@ from eagerflow.nn.activations import (
     softsign,
 )
 from eagerflow.nn.activations import silu as swish
+from eagerflow.nn.convolutions import conv1d, conv2d, conv2d_transpose, depthwise_conv2d
 from eagerflow.nn.embeddings import embedding_lookup
 from eagerflow.nn.losses import (
     compute_average_loss,
@@ -29,12 +30,20 @@ from eagerflow.nn.losses import (
     weighted_cross_entropy_with_logits,
 )
 from eagerflow.nn.normalization import batch_normalization, bias_add, dropout, moments
+from eagerflow.nn.pooling import avg_pool, avg_pool1d, avg_pool2d, max_pool, max_pool1d, max_pool2d
 
 __all__ = [
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
     "batch_normalization",
     "bias_add",
     "compute_average_loss",
+    "conv1d",
+    "conv2d",
+    "conv2d_transpose",
     "crelu",
+    "depthwise_conv2d",
     "dropout",
     "elu",
     "embedding_lookup",
@@ -45,6 +54,9 @@ __all__ = [
     "leaky_relu",
     "log_poisson_loss",
     "log_softmax",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
     "moments",
     "relu",
     "relu6",

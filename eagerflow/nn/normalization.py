@@ -2,20 +2,76 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+from typing import Any
 
 from eagerflow import dtypes, random
 from eagerflow.array.casting import cast
+from eagerflow.array.creation import ones_like
 from eagerflow.array.selecting import keep_where
-from eagerflow.array.shaping import reshape
+from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
+from eagerflow.core.op import Op, keep_inputs
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import normalization as kernels
+from eagerflow.math.arithmetic import add
+from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import rsqrt
-from eagerflow.math.reductions import reduce_mean
+from eagerflow.math.reductions import as_axes, reduce_mean, reduce_sum
 from eagerflow.math.statistics import reduce_variance
+
+Axes = tuple[int, ...]
+
+
+def _standardize_gradient(
+    g: Any, y: Tensor, variance: Tensor, axes: Axes, epsilon: float
+) -> Tensor:
+    """`g` has those for the standardised values, the mean and the variance. Any may be None."""
+    scale, count = rsqrt(variance + epsilon), y._array.size / max(variance._array.size, 1)
+    terms = [] if g[0] is None else [STANDARDIZE_GRAD.run((g[0], y, scale), (axes,))]
+    terms += [] if g[1] is None else [broadcast_to(g[1] / count, y.shape)]
+    terms += [] if g[2] is None else [y * (g[2] * (2 / max(count, 1)) / scale)]
+    return functools.reduce(add, terms)
+
+
+def _slope_in_y(h: Tensor, g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
+    return -scale * (h * reduce_mean(g * y, axes, True) + g * reduce_mean(h * y, axes, True))
+
+
+def _slope_in_scale(h: Tensor, g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
+    return reduce_sum(h * STANDARDIZE_GRAD.run((g, y, ones_like(scale)), (axes,)), axes, True)
+
+
+STANDARDIZE_GRAD: Op = Op(
+    "StandardizeGrad",
+    kernels.standardize_gradient,
+    [dtypes.FLOAT],
+    [
+        lambda h, g, y, scale, axes: STANDARDIZE_GRAD.run((h, y, scale), (axes,)),
+        _slope_in_y,
+        _slope_in_scale,
+    ],
+    keep_inputs,
+)
+STANDARDIZE = Op(
+    "Standardize",
+    kernels.standardize,
+    [dtypes.FLOAT],
+    [_standardize_gradient],
+    lambda inputs, output: (output[0], output[2]),
+)
+
+
+def standardized(x: Tensor, axes: Value, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 over `axes`, and its own mean and variance, in one op.
+
+    They keep those axes, and are of at least float32.
+    """
+    return STANDARDIZE.run((widened(x),), (as_axes(axes, x.ndim, STANDARDIZE.name), float(epsilon)))
 
 
 def bias_add(

@@ -18,8 +18,63 @@ def test_each_function_agrees_with_numpy(name):
     operands = [grid.ravel() for grid in np.meshgrid(*[SPECIAL] * function.nin)]
     with np.errstate(all="ignore"):
         expected = function(*operands).astype(float)
-    actual = elementwise.run_fused(function, tuple(operands), np.dtype(float))
-    np.testing.assert_allclose(actual, expected, rtol=1e-15)
+    state, rule = operands[0].copy(), Rule(lambda *args: function(*args[: function.nin]), 1, 0)
+    updates.updater(rule, Loop.DENSE, (state.dtype,) * 2)(
+        np.empty(0), [state], operands[-1], None
+    )()
+    np.testing.assert_allclose(state, expected, rtol=1e-15)
+    if name in source.VECTORISED:
+        actual = elementwise.run_fused(function, tuple(operands), np.dtype(float))
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("function", [np.exp, np.tanh])
+def test_polynomials_are_within_three_ulp(function):
+    x = np.random.default_rng(0).integers(0, 2**32, 10**6, np.uint32).view(np.float32)
+    x = np.concatenate([x, np.linspace(-105, 90, 10**6), SPECIAL], dtype=np.float32)
+    with np.errstate(all="ignore"):
+        exact = function(x.astype(np.float64)).astype(np.float32)
+    actual, is_number = elementwise.run_fused(function, (x,), x.dtype), ~np.isnan(exact)
+    assert np.array_equal(np.isnan(actual), ~is_number)
+    np.testing.assert_array_max_ulp(actual[is_number], exact[is_number], 3)
+
+
+VECTOR_KERNELS = """
+    import numpy as np
+    from eagerflow.kernels import normalization, softmax, windows
+    from eagerflow.kernels.cpu import elementwise, rows, windows as fast
+    rng = np.random.default_rng(0)
+    def normal(*shape):
+        return rng.normal(size=shape).astype("f")
+    def same(kernel, portable, *args):
+        results = kernel(*args), portable(*args)
+        for a, b in zip(*[each if type(each) is tuple else [each] for each in results]):
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5 * abs(b).max())
+    window = windows.Window((23, 20), (3, 2), (2, 1), (1, 2))
+    x, w, g = normal(70, 23, 20, 19), normal(3, 2, 19, 37), normal(70, *window.positions, 37)
+    pooled, winners = windows.max_pool(x, window)
+    for name, args in {
+        "convolve": (x, w), "convolve_for_input": (g, w), "convolve_for_filters": (x, g),
+        "depthwise": (x, w[..., 0]), "depthwise_for_input": (pooled, w[..., 0]),
+        "depthwise_for_filters": (x, pooled), "max_pool": (x,), "unpool": (pooled, winners),
+    }.items():
+        same(getattr(fast, name), getattr(windows, name), *args, window)
+    same(rows.softmax_of_rows, softmax.softmax, x * 30)
+    for axes in [(3,), (0, 1, 2), (0,)]:
+        same(rows.summed, lambda x, axes, keep: x.sum(axes, float, None, keep), x, axes, True)
+        same(rows.standardize, normalization.standardize, x, axes, 0.1)
+        scale = x.max(axes, keepdims=True)
+        same(rows.standardize_gradient, normalization.standardize_gradient, x, x * x, scale, axes)
+    repeated = np.broadcast_to(x[..., :1], x.shape)
+    for other in (x[0, 0], x[:, :1, :, :1], x[::-1, :, :, ::-1], repeated):
+        same(lambda *xs: elementwise.run_fused(np.subtract, xs, x.dtype), np.subtract, x, other)
+    print("same")
+"""
+
+
+@pytest.mark.parametrize("environment", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["native", "SSE"])
+def test_vector_kernels_agree_with_the_portable_ones(environment):
+    assert run_python(VECTOR_KERNELS, **environment) == "same"
 
 
 def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():

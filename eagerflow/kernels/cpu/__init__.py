@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from eagerflow.kernels import Kernel
-from eagerflow.kernels.cpu import cross_entropy, elementwise, updates
+from eagerflow.kernels.cpu import cross_entropy, elementwise, rows, updates, windows
 
-_OWN_KERNELS = {"SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy}
+_OWN_KERNELS: dict[str, Any] = {
+    "SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy,
+    **rows.KERNELS,
+    **windows.KERNELS,
+}
 
 
 # glibc gives freed memory back to the system, so that each step would fault it in again, until it

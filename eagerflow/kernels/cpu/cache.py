@@ -63,11 +63,10 @@ def _toolchain() -> str:
     import numba
     from numba.core.registry import cpu_target
 
-    from eagerflow.kernels.cpu import intrinsics
-
     processor = cpu_target.target_context.codegen().magic_tuple()
-    helpers = Path(intrinsics.__file__).read_text(encoding="utf-8")
-    return repr((sys.version, numba.__version__, processor, _OPTIONS, _HEADER, helpers))
+    helpers = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    facts = repr((sys.version, numba.__version__, processor)).encode()
+    return hashlib.sha256(b"".join([facts, *helpers])).hexdigest()
 
 
 def _from_disk(folder: Path, source: str) -> Callable[..., Any]:

@@ -2,47 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.source import NO_SCALARS, VECTORISED, as_numba_arrays, elementwise_source
+from eagerflow.kernels import SMALL, with_shortcut
+from eagerflow.kernels.cpu import loops
+from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.scalar import Program, float_program, trace
 
-# Below this size NumPy's passes stay in the cache, and a script need not load Numba.
-FUSE_FROM = 1 << 13
+# These are one pass in NumPy too, but on one thread, and slow where short rows broadcast.
+_BROADCASTING = ("add", "subtract", "multiply", "divide")
+_BEATS_ONE_PASS_FROM = 1 << 15
 
 
 def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Callable[..., Any]:
     """See `Backend.elementwise`."""
     dtype = operands[-1]
-    plain = formula
-    if dtypes.as_dtype(dtype) in dtypes.HALF:
-        plain = in_float32(formula, dtype, len(operands))
-    elif isinstance(formula, np.ufunc):
-        return formula
+    is_half = dtypes.as_dtype(dtype) in dtypes.HALF
+    plain = in_float32(formula, dtype, len(operands)) if is_half else formula
+    is_one_pass = isinstance(plain, np.ufunc)
+    if is_one_pass and formula.__name__ not in _BROADCASTING:
+        return plain
     program = float_program(formula, operands, VECTORISED)
     if program is None:
         return plain
-
-    if plain is formula:
+    if plain is formula and not is_one_pass:
         plain = _with_typed_constants(program, dtype)
+    least = _BEATS_ONE_PASS_FROM if is_one_pass else SMALL
 
     def kernel(*arrays: np.ndarray) -> Any:
-        first = arrays[0]
-        if first.size < FUSE_FROM:
+        if arrays[0].size < least > arrays[-1].size:
             return plain(*arrays)
-        for array in arrays:
-            if array.shape != first.shape or not array.flags.c_contiguous:
-                return plain(*arrays)
-        return run_fused(formula, arrays, dtype)
+        return run_fused(formula, arrays, dtype, plain)
 
-    return kernel
+    return with_shortcut(kernel, plain)
 
 
 def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., Any]:
@@ -64,18 +62,21 @@ def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., An
 
 
 @cache
-def _loop(formula: Callable[..., Any], *array_dtypes: np.dtype) -> Callable[..., None]:
-    from eagerflow.kernels.cpu.cache import compile_kernel
+def _program(formula: Callable[..., Any], count: int) -> Program:
+    return trace(formula, count)
 
-    return compile_kernel(elementwise_source(trace(formula, len(array_dtypes) - 1), array_dtypes))
+
+@lru_cache(maxsize=1024)
+def _loop(formula: Callable[..., Any], shapes: Any, array_dtypes: Any) -> loops.Loop | None:
+    if not loops.is_worthwhile(shapes):
+        return None
+    return loops.Loop(_program(formula, len(shapes)), shapes, array_dtypes)
 
 
 def run_fused(
-    formula: Callable[..., Any], arrays: tuple[np.ndarray, ...], dtype: np.dtype
+    formula: Callable[..., Any], arrays: Sequence[np.ndarray], dtype: np.dtype, plain: Any = None
 ) -> np.ndarray:
-    """The formula over float arrays of one shape, as `dtype`, in one pass."""
-    result = np.empty(arrays[0].shape, dtype)
-    flat = [array.ravel() for array in (*arrays, result)]
-    loop = _loop(formula, *[array.dtype for array in flat])
-    pool.split(loop, NO_SCALARS, as_numba_arrays(flat))()
-    return result
+    """The formula over float arrays, as `dtype`, in one pass; or `plain`, for very short rows."""
+    shapes = tuple([array.shape for array in arrays])
+    loop = _loop(formula, shapes, (*[array.dtype for array in arrays], dtype))
+    return (plain or formula)(*arrays) if loop is None else loop(*arrays)[0]

@@ -44,6 +44,8 @@ def _work(pieces: deque[Callable[[], None]]) -> None:
 
 def run_pieces(pieces: list[Callable[[], None]]) -> None:
     """Calls each piece once, in any order and on any thread."""
+    if len(pieces) == 1:
+        return pieces[0]()
     executor, count = _helpers()
     queue, futures = deque(pieces), []
     try:
@@ -56,6 +58,12 @@ def run_pieces(pieces: list[Callable[[], None]]) -> None:
         for future in futures:
             if not future.cancel():
                 future.result()
+
+
+def spans(length: int, elements: int) -> list[tuple[int, int]]:
+    """`range(length)` cut into pieces, where all of it covers this many elements."""
+    step = max(-(-length // max(elements // PIECE, 1)), 1)
+    return [(start, min(start + step, length)) for start in range(0, max(length, 1), step)]
 
 
 def split(kernel: Callable[..., None], scalars: Any, arrays: list[Any]) -> Callable[[], None]:

@@ -169,13 +169,6 @@ def as_numba_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [array.view(np.uint16) if array.itemsize == 2 else array for array in arrays]
 
 
-def elementwise_source(program: Program, dtypes: Sequence[np.dtype]) -> str:
-    """A loop over flat arrays: the program's elements, then one for each result."""
-    writer, inputs = _Writer(program, dtypes), program.num_elements
-    loop = _filled(_DENSE, body=writer.body(["i"] * inputs, inputs, "i"))
-    return writer.module({}, 1, range(inputs, len(dtypes)), loop)
-
-
 def _update_loop(writer: _Writer, loop: Loop) -> list[str]:
     states = range(len(writer.dtypes) - 1)
     if loop is Loop.DENSE:

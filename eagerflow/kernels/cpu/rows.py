@@ -1,0 +1,196 @@
+"""Sums, softmax and normalisation of large arrays, as matrices. NumPy is slow on short rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow.kernels import SMALL, normalization, softmax, with_shortcut
+from eagerflow.kernels.cpu import pool
+from eagerflow.kernels.cpu.elementwise import run_fused
+from eagerflow.kernels.cpu.vectorised import FLOATS, compiled
+from eagerflow.kernels.precision import accurate_sum
+
+Axes = tuple[int, ...]
+_BLOCK = 256  # rows that are added one by one
+_LONGEST_ROW = 8192  # a lane adds its share of a row term by term
+
+
+def _run(writer: Any, *matrices: np.ndarray) -> None:
+    """Calls `writer`'s kernel on spans of the rows of the last matrix."""
+    kernel = compiled(writer, matrices[0].dtype.name, "int int" + " real:2" * len(matrices))
+    spans = pool.spans(len(matrices[-1]), matrices[0].size)
+    pool.run_pieces([functools.partial(kernel, *span, *matrices) for span in spans])
+
+
+def _along_rows(x: np.ndarray, axes: Axes) -> bool:
+    is_large = x.size >= SMALL and x.dtype in FLOATS
+    return is_large and axes == (x.ndim - 1,) and 4 <= x.shape[-1] <= _LONGEST_ROW
+
+
+def _along_columns(x: np.ndarray, axes: Axes) -> bool:
+    is_large = x.size >= SMALL and x.dtype in FLOATS and x.flags.c_contiguous
+    return is_large and axes == tuple(range(len(axes))) and math.prod(x.shape[len(axes) :]) >= 4
+
+
+def _matrix(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x).reshape(-1, x.shape[-1])
+
+
+def _row_sum(code: Any, width: Any, term: Any) -> Any:
+    """The sum of `term(index, count)` over a row, in every lane."""
+    total = code.cell(0.0)
+    for c, count in code.vectors(width):
+        value = term(c, count)
+        total.value = total.value + (
+            value if count is None else np.where(code.first(count), value, 0.0)
+        )
+    return code.across(np.add, total.value)
+
+
+def write_column_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
+    """Each row of `sums`, which starts as zeros, gets a block of the rows of `x`."""
+    height, width = x.shape
+    for block in code.range(start, stop):
+        for row in code.range(block * _BLOCK, np.minimum((block + 1) * _BLOCK, height)):
+            for c, count in code.vectors(width):
+                total = sums + block * width
+                total.store(c, total.load(c, count) + x.load(row * width + c, count), count)
+
+
+def write_row_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
+    for row in code.range(start, stop):
+        sums[row] = _row_sum(code, x.shape[1], (x + row * x.shape[1]).load)
+
+
+def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
+    """See `accurate_sum`."""
+    if axes and _along_columns(x, axes):
+        matrix = x.reshape(-1, math.prod(x.shape[len(axes) :]))
+        sums = np.zeros((-(-len(matrix) // _BLOCK), matrix.shape[1]), x.dtype)
+        _run(write_column_sums, matrix, sums)
+        total = sums if len(sums) == 1 else accurate_sum(sums, (0,), False)
+        return total.reshape((1,) * (len(axes) * keepdims) + x.shape[len(axes) :])
+    if _along_rows(x, axes):
+        sums = np.empty((x.size // x.shape[-1], 1), x.dtype)
+        _run(write_row_sums, _matrix(x), sums)
+        return sums.reshape(x.shape[:-1] + (1,) * keepdims)
+    return accurate_sum(x, axes, keepdims)
+
+
+def write_softmax(code: Any, start: Any, stop: Any, x: Any, y: Any) -> None:
+    width = x.shape[1]
+    for row in code.range(start, stop):
+        logits, out, highest = x + row * width, y + row * width, code.cell(-math.inf)
+        for c, count in code.vectors(width):
+            seen = logits.load(c, count)
+            wins = seen > highest.value
+            wins = wins if count is None else wins & code.first(count)
+            highest.value = np.where(wins, seen, highest.value)
+        shift = code.across(lambda a, b: np.where(a > b, a, b), highest.value)
+
+        def exponential(
+            c: Any, count: Any, logits: Any = logits, out: Any = out, shift: Any = shift
+        ) -> Any:
+            out.store(c, value := np.exp(logits.load(c, count) - shift), count)
+            return value
+
+        scale = 1.0 / _row_sum(code, width, exponential)
+        for c, count in code.vectors(width):
+            out.store(c, out.load(c, count) * scale, count)
+
+
+def softmax_of_rows(x: np.ndarray) -> np.ndarray:
+    """See `kernels.softmax.softmax`."""
+    if x.dtype != np.float32 or not _along_rows(x, (x.ndim - 1,)):
+        return softmax.softmax(x)
+    y = np.empty(x.shape, x.dtype)
+    _run(write_softmax, _matrix(x), _matrix(y))
+    return y
+
+
+def _standardize_row(code: Any, x: Any, y: Any, width: Any, epsilon: Any) -> tuple[Any, Any]:
+    mean = _row_sum(code, width, x.load) / width
+    variance = _row_sum(code, width, lambda *at: np.square(x.load(*at) - mean)) / width
+    scale = 1.0 / np.sqrt(variance + epsilon)
+    for c, count in code.vectors(width):
+        y.store(c, (x.load(c, count) - mean) * scale, count)
+    return mean, variance
+
+
+def write_standardize(
+    code: Any, start: Any, stop: Any, x: Any, epsilon: Any, y: Any, means: Any, variances: Any
+) -> None:
+    width = x.shape[1]
+    for row in code.range(start, stop):
+        at = row * width
+        means[row], variances[row] = _standardize_row(code, x + at, y + at, width, epsilon[0])
+
+
+def _standardize_row_gradient(code: Any, g: Any, y: Any, dx: Any, width: Any, scale: Any) -> None:
+    mean = _row_sum(code, width, g.load) / width
+    along = _row_sum(code, width, lambda *at: g.load(*at) * y.load(*at)) / width
+    for c, count in code.vectors(width):
+        dx.store(c, (g.load(c, count) - mean - y.load(c, count) * along) * scale, count)
+
+
+def write_standardize_gradient(
+    code: Any, start: Any, stop: Any, g: Any, y: Any, scales: Any, dx: Any
+) -> None:
+    width = g.shape[1]
+    for row in code.range(start, stop):
+        at = row * width
+        _standardize_row_gradient(code, g + at, y + at, dx + at, width, scales[row])
+
+
+def _squared_distance(x: Any, mean: Any) -> Any:
+    return np.square(x - mean)
+
+
+def _shifted_and_scaled(x: Any, mean: Any, scale: Any) -> Any:
+    return (x - mean) * scale
+
+
+def _projected(g: Any, y: Any, mean: Any, along: Any, scale: Any) -> Any:
+    return (g - mean - y * along) * scale
+
+
+def standardize(x: np.ndarray, axes: Axes, epsilon: float) -> Any:
+    """See `kernels.normalization.standardize`."""
+    if _along_rows(x, axes):
+        results = [np.empty(shape, x.dtype) for shape in (x.shape, *[(*x.shape[:-1], 1)] * 2)]
+        _run(
+            write_standardize, _matrix(x), np.full((1, 1), epsilon, x.dtype), *map(_matrix, results)
+        )
+        return tuple(results)
+    if not _along_columns(x, axes):
+        return normalization.standardize(x, axes, epsilon)
+    count = math.prod(x.shape[: len(axes)])
+    mean = summed(x, axes, True) / count
+    variance = summed(run_fused(_squared_distance, (x, mean), x.dtype), axes, True) / count
+    scale = 1 / np.sqrt(variance + epsilon)
+    return run_fused(_shifted_and_scaled, (x, mean, scale), x.dtype), mean, variance
+
+
+def standardize_gradient(g: np.ndarray, y: np.ndarray, scale: np.ndarray, axes: Axes) -> Any:
+    """See `kernels.normalization.standardize_gradient`."""
+    if _along_rows(y, axes):
+        dx = np.empty(y.shape, y.dtype)
+        _run(write_standardize_gradient, *map(_matrix, (g, y, scale, dx)))
+        return dx
+    if not _along_columns(y, axes):
+        return normalization.standardize_gradient(g, y, scale, axes)
+    count, weighted = math.prod(y.shape[: len(axes)]), run_fused(np.multiply, (g, y), y.dtype)
+    means = [summed(each, axes, True) / count for each in (g, weighted)]
+    return run_fused(_projected, (g, y, *means, scale), y.dtype)
+
+
+KERNELS = {
+    "Sum": with_shortcut(summed, accurate_sum),
+    "Softmax": softmax_of_rows,
+    "Standardize": standardize,
+    "StandardizeGrad": standardize_gradient,
+}

@@ -1,0 +1,118 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from eagerflow.array.casting import cast
+from eagerflow.array.creation import filled
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import Op
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import FLOAT, INDEX
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import windows
+from eagerflow.kernels.windows import Window
+from eagerflow.math.clipping import widened
+from eagerflow.nn.convolutions import DEPTHWISE
+from eagerflow.nn.windows import Layout, padded
+
+
+def _keep_winners(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
+    return (output[1],) if type(output) is tuple else inputs[1:]
+
+
+def _at_winners(name: str, kernel: Any, derivative: Any) -> Op:
+    return Op(
+        name, kernel, [FLOAT, INDEX], [derivative, None], _keep_winners, linear=True, widens=True
+    )
+
+
+UNPOOL: Op = _at_winners(
+    "MaxPoolGradWithArgmax",
+    windows.unpool,
+    lambda g, winners, window: PICK.run((g, winners), (window,)),
+)
+PICK: Op = _at_winners(
+    "MaxPoolGradGradWithArgmax",
+    windows.pick,
+    lambda g, winners, window: UNPOOL.run((g, winners), (window,)),
+)
+MAX_POOL = Op(
+    "MaxPoolWithArgmax",
+    windows.max_pool,
+    [FLOAT],
+    [lambda g, winners, window: UNPOOL.run((g[0], winners), (window,))],
+    _keep_winners,
+    widens=True,
+)
+
+
+def _pool(
+    op_name: str, rank: int | None, input: Value, ksize: Value, strides: Value, *options: Any
+) -> Tensor:
+    x, (padding, data_format) = as_tensor(input), options
+    layout = Layout.of(op_name, x.ndim - 2 if rank is None else rank, data_format)
+    images = layout.images(x)
+    sizes = layout.pair(ksize, "ksize"), layout.pair(strides, "strides")
+    window = Window(images._array.shape[1:3], *sizes, (1, 1))
+    margins = layout.margins(padding, window)
+    if any(max(margin) >= size for margin, size in zip(margins, window.size, strict=True)):
+        raise InvalidArgumentError(f"{op_name}: the padding must be smaller than the window.")
+    attrs = (layout.widened(window, margins),)
+    if op_name == "MaxPool":
+        return layout.restored(MAX_POOL.run((padded(images, margins, -math.inf),), attrs)[0], x)
+
+    def window_sums(each: Tensor) -> Tensor:
+        ones = filled((*window.size, each._array.shape[3]), 1, each.dtype, each._kind.device)
+        return DEPTHWISE.run((padded(each, margins), ones), attrs)
+
+    images = widened(images)
+    counts = window_sums(filled((1, *window.image, 1), 1, images.dtype, images._kind.device))
+    return layout.restored(cast(window_sums(images) / counts, x.dtype), x)
+
+
+def max_pool(
+    input: Value,
+    ksize: Value,
+    strides: Value,
+    padding: Any,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The maximum of each window, over sequences or images. In a tie, the first one wins."""
+    return _pool("MaxPool", None, input, ksize, strides, padding, data_format)
+
+
+def avg_pool(
+    input: Value,
+    ksize: Value,
+    strides: Value,
+    padding: Any,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The mean of each window, over sequences or images. Padding does not count."""
+    return _pool("AvgPool", None, input, ksize, strides, padding, data_format)
+
+
+def _of_rank(op_name: str, rank: int, default_format: str) -> Any:
+    def pool(
+        input: Value,
+        ksize: Value,
+        strides: Value,
+        padding: Any,
+        data_format: str = default_format,
+        name: str | None = None,
+    ) -> Tensor:
+        return _pool(op_name, rank, input, ksize, strides, padding, data_format)
+
+    general = f"{op_name[:3].lower()}_pool"
+    pool.__doc__ = f"`{general}` for {('sequences', 'images')[rank - 1]}."
+    pool.__name__ = pool.__qualname__ = f"{general}{rank}d"
+    return pool
+
+
+max_pool1d, max_pool2d = _of_rank("MaxPool", 1, "NWC"), _of_rank("MaxPool", 2, "NHWC")
+avg_pool1d, avg_pool2d = _of_rank("AvgPool", 1, "NWC"), _of_rank("AvgPool", 2, "NHWC")

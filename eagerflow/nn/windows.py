@@ -1,0 +1,116 @@
+"""What convolution and pooling share: layouts, sizes and padding.
+
+Their ops see only images of `[batch, height, width, depth]` that are padded already.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from eagerflow.array.shaping import move_axis, reshape
+from eagerflow.array.tiling import pad
+from eagerflow.core.callers import expects_infinity
+from eagerflow.core.conversion import as_ints
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.errors import InvalidArgumentError, UnimplementedError
+from eagerflow.kernels.windows import Pair, Window
+
+_FORMATS = {1: ("NWC", "NCW", "NHWC", "NCHW"), 2: ("NHWC", "NCHW")}
+
+
+class Layout(NamedTuple):
+    """Where an op's operands have their axes. `rank` counts the spatial ones."""
+
+    op_name: str
+    rank: int
+    channels_first: bool
+
+    @classmethod
+    def of(cls, op_name: str, rank: int, data_format: str | None) -> Layout:
+        if rank not in _FORMATS:
+            raise UnimplementedError(f"{op_name} needs 1 or 2 spatial axes, not {rank}.")
+        if data_format is not None and data_format not in _FORMATS[rank]:
+            raise ValueError(f"{op_name}: data_format {data_format!r} is not in {_FORMATS[rank]}.")
+        return cls(op_name, rank, data_format is not None and data_format.startswith("NC"))
+
+    def spatial(self, each_axis: Any) -> Any:
+        """Of something for every axis, the spatial part."""
+        return each_axis[2:] if self.channels_first else each_axis[1:-1]
+
+    def pair(self, sizes: Value, what: str) -> Pair:
+        """Strides, dilations or sizes: one for all, one for each spatial axis, or for each axis."""
+        given = (1,) if sizes is None else as_ints(sizes)
+        if len(given) not in (1, self.rank, self.rank + 2):
+            raise ValueError(
+                f"{self.op_name}: {what} must have 1, {self.rank} or {self.rank + 2} values."
+            )
+        if min(given) < 1:
+            raise InvalidArgumentError(f"{self.op_name}: {what} must be positive, not {given}.")
+        if len(given) == self.rank + 2:
+            if (given[0], given[1 if self.channels_first else -1]) != (1, 1):
+                raise UnimplementedError(f"{self.op_name}: {what} must be 1 for batch and depth.")
+            given = self.spatial(given)
+        return (1, given[0]) if self.rank == 1 else (given[0], given[-1])
+
+    def images(self, x: Tensor) -> Tensor:
+        """`x` as the ops take it. Any further leading axes join the batch."""
+        if x.ndim < self.rank + 2:
+            raise InvalidArgumentError(
+                f"{self.op_name}({x._describe()}): it needs rank {self.rank + 2}."
+            )
+        moved = move_axis(x, -self.rank - 1, -1) if self.channels_first else x
+        if x.ndim == 4 and self.rank == 2:
+            return moved
+        shape = moved._array.shape
+        batch = math.prod(shape[: -self.rank - 1])
+        return reshape(moved, (batch, *[1] * (2 - self.rank), *shape[-self.rank - 1 :]))
+
+    def restored(self, y: Tensor, like: Tensor) -> Tensor:
+        """Undoes `images`, which was given `like`."""
+        if like.ndim != 4 or self.rank != 2:
+            y = reshape(y, like._array.shape[: -self.rank - 1] + y._array.shape[-self.rank - 1 :])
+        return move_axis(y, -1, -self.rank - 1) if self.channels_first else y
+
+    def margins(self, padding: Any, window: Window) -> list[Pair]:
+        """What to add before and after the height and the width."""
+        if isinstance(padding, str):
+            if padding not in ("SAME", "VALID"):
+                raise InvalidArgumentError(
+                    f"{self.op_name}: padding {padding!r} is not SAME or VALID."
+                )
+            totals = [
+                max((-(-length // stride) - 1) * stride + (size - 1) * dilation + 1 - length, 0)
+                for length, size, stride, dilation in zip(*window, strict=True)
+            ]
+            return [(n // 2, n - n // 2) if padding == "SAME" else (0, 0) for n in totals]
+        pairs: list[Any] = [as_ints(each) for each in padding]
+        if len(pairs) != self.rank + 2 or any(len(each) != 2 for each in pairs):
+            raise ValueError(f"{self.op_name}: padding needs a pair for each axis, not {padding}.")
+        if min(map(min, pairs)) < 0 or sum(map(sum, pairs)) != sum(map(sum, self.spatial(pairs))):
+            raise InvalidArgumentError(
+                f"{self.op_name}: padding must be 0 for batch and depth, and not negative."
+            )
+        return [(0, 0)] * (2 - self.rank) + self.spatial(pairs)
+
+    def widened(self, window: Window, margins: list[Pair]) -> Window:
+        """The window over the padded images."""
+        height, width = [
+            length + sum(each) for length, each in zip(window.image, margins, strict=True)
+        ]
+        padded = window._replace(image=(height, width))
+        for length, size, stride, dilation in zip(*padded, strict=True):
+            if length - (size - 1) * dilation - 1 + stride < 0 or size < 1:
+                raise InvalidArgumentError(
+                    f"{self.op_name}: a window of {list(window.size)} with dilations "
+                    f"{list(window.dilations)} does not fit images of {[height, width]}."
+                )
+        return padded
+
+
+@expects_infinity
+def padded(images: Tensor, margins: list[Pair], value: float = 0) -> Tensor:
+    """The images with their margins."""
+    if margins == [(0, 0), (0, 0)]:
+        return images
+    return pad(images, [(0, 0), *margins, (0, 0)], constant_values=value)
