@@ -1,0 +1,7 @@
+"""Input pipelines: see `Dataset`."""
+
+from eagerflow.data import experimental
+from eagerflow.data.dataset import AUTOTUNE, Dataset
+from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+
+__all__ = ["AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "Dataset", "experimental"]

@@ -1,0 +1,317 @@
+"""`Dataset` and its iterators: the arguments are checked here, and the stages do the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from eagerflow import dtypes, errors, nest
+from eagerflow.core.conversion import as_int, as_tensor
+from eagerflow.core.devices import CPU
+from eagerflow.core.placement import device
+from eagerflow.core.shapes import TensorSpec
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.data import ordering, saving, sources, transforms
+from eagerflow.data.elements import as_element, each, unrecorded
+from eagerflow.data.saving import State
+from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
+from eagerflow.random import streams
+
+AUTOTUNE = -1
+
+
+def _at_least(lowest: int, value: Value, name: str) -> int:
+    if (number := as_int(value)) < lowest:
+        raise errors.InvalidArgumentError(f"{name} must be at least {lowest}, not {number}.")
+    return number
+
+
+def _callable(function: Any, name: str) -> Callable[..., Any]:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, not {function!r:.80}.")
+    return function
+
+
+def _on_host(tensors: Any) -> Any:
+    with device(CPU.name):
+        return each(lambda value: np.asarray(as_tensor(value)), tensors)
+
+
+def _stage_of(dataset: Any) -> Stage:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"Expected a Dataset, got {dataset!r:.80}. Nest them in tuples or dicts.")
+    return dataset._stage
+
+
+class Dataset:
+    """A sequence of elements that can be iterated many times. Each method returns a new one.
+
+    An element is a tensor, or tuples and dicts of them. Everything runs in the thread that
+    iterates, when it asks, so the arguments that tune parallelism have no effect.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        if not isinstance(stage, Stage):
+            raise TypeError("Make a Dataset with from_tensor_slices, from_generator or the like.")
+        self._stage = stage
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any, name: str | None = None) -> Dataset:
+        """The rows of a tensor, or of tuples and dicts of equally long ones. Arrays are copied."""
+        return Dataset(sources.Slices(_on_host(tensors)))
+
+    @staticmethod
+    def from_tensors(tensors: Any, name: str | None = None) -> Dataset:
+        """A dataset of one element."""
+        return Dataset(sources.Slices(each(lambda array: array[None], _on_host(tensors))))
+
+    @staticmethod
+    def from_generator(
+        generator: Callable[..., Iterable[Any]],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Any = None,
+        output_signature: Any = None,
+        name: str | None = None,
+    ) -> Dataset:
+        """What `generator(*args)` yields, converted to the `TensorSpec`s of `output_signature`.
+
+        `output_types` and `output_shapes` are the older way to give those. The generator gets
+        `args` as NumPy values, and text as bytes.
+        """
+        _callable(generator, "generator")
+        signature = output_signature
+        if signature is None:
+            if output_types is None:
+                raise TypeError("from_generator needs output_signature or output_types.")
+            shapes = each(lambda _: None, output_types) if output_shapes is None else output_shapes
+            signature = each(lambda dtype, shape: TensorSpec(shape, dtype), output_types, shapes)
+        elif output_types is not None or output_shapes is not None:
+            raise TypeError("output_signature excludes output_types and output_shapes.")
+        if not all(nest.flatten(each(lambda spec: isinstance(spec, TensorSpec), signature))):
+            raise TypeError(f"Expected TensorSpecs in tuples or dicts, got {signature!r:.200}.")
+        given = [a.encode() if isinstance(a, str) else a for a in (() if args is None else args)]
+        values = [arg if isinstance(arg, bytes) else as_tensor(arg).numpy() for arg in given]
+        return Dataset(sources.Generated(lambda: generator(*values), signature))
+
+    @staticmethod
+    def range(*args: Value, output_type: Any = dtypes.int64, name: str | None = None) -> Dataset:
+        """The numbers of Python's `range(stop)` or `range(start, stop[, step])`."""
+        if not 1 <= len(args) <= 3:
+            raise ValueError(f"range takes one to three numbers, not {len(args)}.")
+        numbers = [int(as_tensor(as_int(arg), dtypes.int64)) for arg in args]
+        start, stop, step = [0, *numbers, 1] if len(args) == 1 else [*numbers, 1][:3]
+        if not step:
+            raise errors.InvalidArgumentError("The step of a range must not be 0.")
+        return Dataset(sources.Range(start, stop, step, dtypes.as_dtype(output_type)))
+
+    @staticmethod
+    def zip(*args: Any, datasets: Any = None, name: str | None = None) -> Dataset:
+        """An element of each dataset, nested as the datasets are, until the shortest ends."""
+        if bool(args) == (datasets is not None):
+            raise TypeError("zip takes its datasets either by position or as datasets=.")
+        structure = each(_stage_of, args[0] if len(args) == 1 else args or datasets)
+        if not (stages := nest.flatten(structure)) or None in stages:
+            raise TypeError("zip needs one or more datasets, and nothing else.")
+        return Dataset(transforms.Zip(structure))
+
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: Value = None,
+        deterministic: bool | None = None,
+        synchronous: bool | None = None,
+        use_unbounded_threadpool: bool = False,
+        name: str | None = None,
+    ) -> Dataset:
+        """The result of `map_func` for each element. A tuple is spread over its arguments.
+
+        It runs eagerly, once for each element, and no tape outside it records it.
+        """
+        return Dataset(transforms.Map(self._stage, _callable(map_func, "map_func")))
+
+    def filter(self, predicate: Callable[..., Any], name: str | None = None) -> Dataset:
+        """The elements for which `predicate`, called as by `map`, is true."""
+        return Dataset(transforms.Filter(self._stage, _callable(predicate, "predicate")))
+
+    def shuffle(
+        self,
+        buffer_size: Value,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool | None = True,
+        name: str | None = None,
+    ) -> Dataset:
+        """Draws each element from the next `buffer_size`; from all, for `UNKNOWN_CARDINALITY`.
+
+        The orders follow from `seed` and from `random.set_seed` as it is at this call.
+        """
+        if as_int(buffer_size) != UNKNOWN_CARDINALITY:
+            size = _at_least(1, buffer_size, "buffer_size")
+        elif self._stage.cardinality == INFINITE_CARDINALITY:
+            raise errors.InvalidArgumentError("Cannot shuffle the whole of an infinite dataset.")
+        else:
+            size = sources.ENDLESS
+        if seed is None:
+            entropy = streams._next_seed(None, "dataset", dtypes.int64).numpy().tolist()
+        else:
+            entropy = [streams._streams.global_seed, as_int(seed)]
+        key = int(streams._first_state("dataset", *entropy)[0])
+        reshuffles = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
+        return Dataset(ordering.Shuffle(self._stage, size, key, reshuffles))
+
+    def batch(
+        self,
+        batch_size: Value,
+        drop_remainder: Value = False,
+        num_parallel_calls: Value = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+    ) -> Dataset:
+        """Stacks consecutive elements. The last batch may be smaller, unless it is dropped."""
+        size = _at_least(1, batch_size, "batch_size")
+        return Dataset(transforms.Batch(self._stage, size, bool(drop_remainder)))
+
+    def unbatch(self, name: str | None = None) -> Dataset:
+        """The rows of each element in turn."""
+        return Dataset(transforms.Unbatch(self._stage))
+
+    def repeat(self, count: Value = None, name: str | None = None) -> Dataset:
+        """`count` passes in a row, or endless ones for None or -1."""
+        return Dataset(ordering.Repeat(self._stage, -1 if count is None else as_int(count)))
+
+    def take(self, count: Value, name: str | None = None) -> Dataset:
+        """The first `count` elements, or all for -1."""
+        limit = as_int(count)
+        return Dataset(self._stage if limit < 0 else ordering.Take(self._stage, limit))
+
+    def skip(self, count: Value, name: str | None = None) -> Dataset:
+        """All but the first `count` elements, or none for -1."""
+        return Dataset(ordering.Skip(self._stage, as_int(count)))
+
+    def shard(self, num_shards: Value, index: Value, name: str | None = None) -> Dataset:
+        """The elements whose position, modulo `num_shards`, is `index`."""
+        shards, index = _at_least(1, num_shards, "num_shards"), _at_least(0, index, "index")
+        if index >= shards:
+            raise errors.InvalidArgumentError(f"There is no shard {index} among {shards}.")
+        return Dataset(ordering.Shard(self._stage, shards, index))
+
+    def enumerate(self, start: Value = 0, name: str | None = None) -> Dataset:
+        """Pairs of a count from `start` and an element."""
+        return Dataset.zip(Dataset.range(start, sources.ENDLESS), self)
+
+    def concatenate(self, dataset: Dataset, name: str | None = None) -> Dataset:
+        """These elements, then those of a dataset with the same structure and dtypes."""
+        return Dataset(transforms.Concatenate(self._stage, _stage_of(dataset)))
+
+    def cache(self, filename: str = "", name: str | None = None) -> Dataset:
+        """Keeps the first complete pass in memory, and replays it from then on."""
+        if filename:
+            raise errors.UnimplementedError("A cache is kept in memory only: leave filename out.")
+        return Dataset(ordering.Cache(self._stage))
+
+    def prefetch(self, buffer_size: Value, name: str | None = None) -> Dataset:
+        """The same elements. Nothing is read ahead, so random draws and positions stay exact."""
+        if buffer_size is not None:
+            _at_least(AUTOTUNE, buffer_size, "buffer_size")
+        return Dataset(self._stage)
+
+    def reduce(
+        self, initial_state: Any, reduce_func: Callable[[Any, Any], Any], name: str | None = None
+    ) -> Any:
+        """The last of the states that `reduce_func(state, element)` gives, element by element."""
+
+        def like(old: Tensor, new: Value) -> Tensor:
+            if (new := as_tensor(new, old.dtype)).dtype is not old.dtype:
+                raise TypeError(f"The state is {old.dtype.name}, but became {new.dtype.name}.")
+            return new
+
+        state = as_element(initial_state)
+        for element in self:
+            result = unrecorded(reduce_func, state, element)
+            is_listed = isinstance(result, list) and isinstance(state, tuple)
+            state = each(like, state, tuple(result) if is_listed else result)
+        return state
+
+    def cardinality(self) -> Tensor:
+        """The number of elements, or `INFINITE_CARDINALITY`, or `UNKNOWN_CARDINALITY`."""
+        return as_tensor(self._stage.cardinality, dtypes.int64)
+
+    @property
+    def element_spec(self) -> Any:
+        """The `TensorSpec`s of an element. After a `map`, they come from trying the first one."""
+        return self._stage.spec()
+
+    def as_numpy_iterator(self) -> DatasetIterator:
+        """An iterator whose elements hold NumPy values."""
+        return DatasetIterator(self._stage, as_numpy=True)
+
+    def __iter__(self) -> DatasetIterator:
+        return DatasetIterator(self._stage)
+
+    def __len__(self) -> int:
+        if (length := self._stage.cardinality) < 0:
+            reason = "infinite" if length == INFINITE_CARDINALITY else "of unknown length"
+            raise TypeError(f"The dataset is {reason}.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._stage}>"
+
+    def _saved_state(self) -> State:
+        """What decides the later passes: the keys and counts of shuffles, and full caches."""
+        return saving.saved(self._stage)
+
+    def _restorer(self, state: State) -> Callable[[], None]:
+        """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
+        return saving.restorer(state, self._stage)
+
+
+class DatasetIterator:
+    """One pass over a dataset."""
+
+    def __init__(self, stage: Stage, as_numpy: bool = False) -> None:
+        self._cursor, self._as_numpy = Cursor(stage), as_numpy
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        for element in unrecorded(self._cursor.elements, 1):
+            # Its dicts are new, for the caller may change them, and a cache has the originals.
+            return each(Tensor.numpy if self._as_numpy else as_tensor, element)
+        raise StopIteration
+
+    def next(self) -> Any:
+        """The same as `next(iterator)`."""
+        return self.__next__()
+
+    def get_next(self) -> Any:
+        """The next element. Raises `OutOfRangeError` at the end."""
+        for element in self:
+            return element
+        raise errors.OutOfRangeError("End of sequence")
+
+    @property
+    def element_spec(self) -> Any:
+        """See `Dataset.element_spec`."""
+        return self._cursor.stage.spec()
+
+    def _saved_state(self) -> State:
+        """The state of the dataset, and the position in it."""
+        return saving.saved(self._cursor.stage, self._cursor)
+
+    def _restorer(self, state: State) -> Callable[[], None]:
+        """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
+        cursor = Cursor(self._cursor.stage)
+        set_stages = saving.restorer(state, cursor.stage, cursor)
+
+        def commit() -> None:
+            set_stages()
+            self._cursor = cursor
+
+        return commit

@@ -1,0 +1,172 @@
+"""The stages that select, repeat and reorder items without looking at them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from eagerflow.data.stage import INFINITE_CARDINALITY, Cursor, Items, Stage
+
+# The phases of a cursor in `Shuffle` and `Cache`.
+FRESH, FILLING, EMPTYING = range(3)
+
+
+def _discard(source: Cursor, count: int) -> None:
+    """Reads past `count` items, without holding many at once."""
+    most = 65536 if source.stage.tables else 1
+    while count > 0 and not source.ended:
+        count -= len(source.read(min(count, most)))
+
+
+class Take(Stage):
+    name = "take"
+
+    def __init__(self, source: Stage, limit: int) -> None:
+        super().__init__([source], limit)
+        self.limit, known = limit, source.cardinality
+        self.cardinality = limit if known == INFINITE_CARDINALITY else min(known, limit)
+
+    def read(self, at: Cursor, count: int) -> Items:
+        items = at.inputs[0].read(max(0, min(count, self.limit - at.position)))
+        at.position += len(items)
+        return items
+
+
+class Skip(Stage):
+    name = "skip"
+
+    def __init__(self, source: Stage, skipped: int) -> None:
+        super().__init__([source], skipped)
+        self.skipped = skipped
+        if self.cardinality > 0:
+            self.cardinality = 0 if skipped < 0 else max(0, self.cardinality - skipped)
+
+    def read(self, at: Cursor, count: int) -> Items:
+        if self.skipped < 0:
+            return self.nothing()
+        _discard(at.inputs[0], self.skipped - at.position)
+        at.position = self.skipped
+        return at.inputs[0].read(count)
+
+
+class Shard(Stage):
+    name = "shard"
+
+    def __init__(self, source: Stage, shards: int, index: int) -> None:
+        super().__init__([source], shards, index)
+        self.shards, self.index = shards, index
+        if self.cardinality > 0:
+            self.cardinality = len(range(index, self.cardinality, shards))
+
+    def read(self, at: Cursor, count: int) -> Items:
+        first = (self.index - at.position) % self.shards
+        items = at.inputs[0].read(min(first + (count - 1) * self.shards + 1, 2**63 - 1))
+        at.position += len(items)
+        return items[first :: self.shards]
+
+
+class Repeat(Stage):
+    name = "repeat"
+
+    def __init__(self, source: Stage, times: int) -> None:
+        super().__init__([source], times)
+        self.times, known = times, source.cardinality
+        if times == 0 or known == 0:
+            self.cardinality = 0
+        elif times < 0:
+            self.cardinality = INFINITE_CARDINALITY
+        elif known > 0:
+            self.cardinality = known * times
+
+    def read(self, at: Cursor, count: int) -> Items:
+        pieces = [self.nothing()]
+        while count and (self.times < 0 or at.phase < self.times):
+            pieces.append(at.inputs[0].read(count))
+            count -= len(pieces[-1])
+            at.position += len(pieces[-1])
+            if count:
+                if self.times < 0 and not at.position:
+                    break  # an empty input would keep us here for ever
+                at.inputs[0], at.phase, at.position = Cursor(self.inputs[0]), at.phase + 1, 0
+        return np.concatenate(pieces)
+
+
+def _random(seed: int, start: int, count: int) -> np.ndarray:
+    """Outputs of SplitMix64, less their last bit, from any place in its sequence.
+
+    So an order depends neither on how many items are read at a time, nor on NumPy's version.
+    Checkpoints rely on these very numbers.
+    """
+    x = np.arange(start + 1, start + count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15 + seed
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return ((x ^ (x >> 31)) >> 1).astype(np.int64)
+
+
+def _exchange(buffer: Items, slots: np.ndarray, incoming: Items) -> Items:
+    """Puts each incoming item into its slot, in turn, and returns the items that they displace."""
+    order = slots.argsort(kind="stable")
+    ordered = slots[order]
+    again = ordered[1:] == ordered[:-1]
+    displaced = buffer[slots]
+    displaced[order[1:][again]] = incoming[order[:-1][again]]
+    is_last = np.ones(len(slots), bool)
+    is_last[:-1] = ~again
+    buffer[ordered[is_last]] = incoming[order[is_last]]
+    return displaced
+
+
+class Shuffle(Stage):
+    """Yields a random item of a buffer, and fills the gap from the input."""
+
+    name = "shuffle"
+
+    def __init__(self, source: Stage, size: int, key: int, reshuffles: bool) -> None:
+        super().__init__([source], size, int(reshuffles))
+        self.size, self.key, self.reshuffles = size, key, reshuffles
+        self.passes = 0
+
+    def read(self, at: Cursor, count: int) -> Items:
+        source, items = at.inputs[0], self.nothing()
+        if at.phase == FRESH:
+            at.held = [source.read(self.size).copy()]  # a cache may own what we are given
+            at.seed = int(_random(self.key, self.passes if self.reshuffles else 0, 1)[0])
+            at.phase, self.passes = FILLING, self.passes + 1
+        buffer = at.held[0]
+        if at.phase == FILLING:
+            incoming = source.read(count)
+            slots = _random(at.seed, at.position, len(incoming)) % self.size
+            items = _exchange(buffer, slots, incoming)
+            at.position += len(items)
+            if len(items) == count:
+                return items
+            buffer = buffer[_random(at.seed, at.position, len(buffer)).argsort(kind="stable")]
+            at.phase = EMPTYING
+        count -= len(items)
+        at.held = [buffer[count:]]
+        return np.concatenate([items, buffer[:count]])
+
+
+class Cache(Stage):
+    """Replays the first pass that reached the end."""
+
+    name = "cache"
+
+    def __init__(self, source: Stage) -> None:
+        super().__init__([source])
+        self.items: Items | None = None
+
+    def read(self, at: Cursor, count: int) -> Items:
+        if at.phase == FRESH:
+            at.phase = FILLING if self.items is None else EMPTYING
+        if at.phase == EMPTYING and self.items is not None:
+            items = self.items[at.position : at.position + count]
+        else:
+            items = at.inputs[0].read(count)
+            at.held.append(items)
+        at.position += len(items)
+        # A reader that knows the length, such as `take`, never asks for what comes after the end.
+        if at.phase == FILLING and (len(items) < count or at.position == self.cardinality):
+            if self.items is None:
+                self.items = np.concatenate(at.held)
+            at.held, at.phase, at.position = [self.nothing()], EMPTYING, len(self.items)
+        return items

@@ -1,0 +1,210 @@
+"""The stages that look at elements, or make new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors, nest
+from eagerflow.array.joining import stack, unstack
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.data.elements import as_element, call, each, leaves, unrecorded
+from eagerflow.data.stage import (
+    INFINITE_CARDINALITY,
+    UNKNOWN_CARDINALITY,
+    Cursor,
+    Items,
+    Stage,
+    boxed,
+)
+from eagerflow.random.streams import _streams
+
+
+class Map(Stage):
+    name = "map"
+    runs_user_code = True
+
+    def __init__(self, source: Stage, function: Callable[..., Any]) -> None:
+        super().__init__([source])
+        self.function, self.tables = function, ()
+        self._spec: Any = None
+
+    def read(self, at: Cursor, count: int) -> Items:
+        results: list[Any] = []
+        # One at a time: the inputs, such as whole images, may be far larger than the results.
+        while len(results) < count and (found := at.inputs[0].elements(1)):
+            results.append(self._apply(found[0]))
+        return boxed(results)
+
+    def _apply(self, element: Any) -> Any:
+        result = call(self.function, element)
+        if result is None:
+            raise errors.InvalidArgumentError("The function given to map returned None.")
+        return as_element(tuple(result) if isinstance(result, list) else result)
+
+    def spec(self) -> Any:
+        if self._spec is None:
+            before, after = unrecorded(self._try_first)
+            # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
+            unknown = {
+                size
+                for spec, x in zip(leaves(self.inputs[0].spec()), leaves(before), strict=False)
+                for axis, size in enumerate(x.shape)
+                if spec.shape[axis] is None
+            }
+            self._spec = each(
+                lambda x: TensorSpec([None if n in unknown else n for n in x.shape], x.dtype), after
+            )
+        return self._spec
+
+    def _try_first(self) -> tuple[Any, Any]:
+        """The first input and its result. Shuffles, caches and random streams stay as they were."""
+        stages, streams = [(stage, dict(vars(stage))) for stage in self.walk()], dict(_streams)
+        _streams.clear()
+        try:
+            for element in Cursor(self.inputs[0]).elements(1):
+                return element, self._apply(element)
+            raise ValueError("The element_spec of a map is unknown when it has no elements.")
+        finally:
+            _streams.clear()
+            _streams.update(streams)
+            for stage, attributes in stages:
+                vars(stage).update(attributes)
+
+
+class Filter(Stage):
+    name = "filter"
+
+    def __init__(self, source: Stage, predicate: Callable[..., Any]) -> None:
+        super().__init__([source])
+        self.predicate, self.cardinality = predicate, UNKNOWN_CARDINALITY
+
+    def read(self, at: Cursor, count: int) -> Items:
+        pieces = [self.nothing()]
+        while len(pieces) <= count and len(item := at.inputs[0].read(1)):
+            verdict = as_tensor(call(self.predicate, self.elements(item)[0]))
+            if verdict.dtype is not dtypes.bool or verdict.ndim:
+                raise ValueError(f"A predicate must return one bool, not {verdict._describe()}.")
+            if verdict:
+                pieces.append(item)
+        return np.concatenate(pieces)
+
+
+class Batch(Stage):
+    name = "batch"
+
+    def __init__(self, source: Stage, size: int, drops: bool) -> None:
+        super().__init__([source], size, int(drops))
+        self.size, self.drops, self.tables = size, drops, ()
+        if self.cardinality > 0:
+            self.cardinality = (self.cardinality + (0 if drops else size - 1)) // size
+
+    def read(self, at: Cursor, count: int) -> Items:
+        source, fewest = self.inputs[0], self.size if self.drops else 1
+        batches: list[Any] = []
+        while len(batches) < count and len(items := at.inputs[0].read(self.size)) >= fewest:
+            batches.append(
+                source.gather(items) if source.tables else each(lambda *xs: stack(xs), *items)
+            )
+        return boxed(batches)
+
+    def spec(self) -> Any:
+        first = TensorShape([self.size if self.drops else None])
+        return each(lambda spec: TensorSpec(first + spec.shape, spec.dtype), super().spec())
+
+
+class Unbatch(Stage):
+    name = "unbatch"
+
+    def __init__(self, source: Stage) -> None:
+        super().__init__([source])
+        shapes = [spec.shape for spec in leaves(source.spec())] if source.has_static_spec() else []
+        if any(shape.rank == 0 for shape in shapes):
+            raise ValueError("unbatch needs elements with at least one dimension.")
+        self.tables, size = (), shapes[0][0] if shapes else None
+        if self.cardinality > 0:
+            self.cardinality = UNKNOWN_CARDINALITY if size is None else self.cardinality * size
+
+    def read(self, at: Cursor, count: int) -> Items:
+        ready = len(at.held[0])
+        while ready < count and (found := at.inputs[0].elements(1)):
+            sizes: set[Any] = {x.shape[0] if x.ndim else None for x in leaves(found[0])}
+            if len(sizes) != 1 or None in sizes:
+                raise errors.InvalidArgumentError(
+                    f"unbatch needs tensors with the same first dimension, got {sizes}."
+                )
+            at.held.append(_rows(found[0], sizes.pop()))
+            ready += len(at.held[-1])
+        items = np.concatenate(at.held) if len(at.held) > 1 else at.held[0]
+        at.held = [items[count:]]
+        return items[:count]
+
+    def spec(self) -> Any:
+        return each(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), super().spec())
+
+
+def _rows(batch: Any, size: int) -> Items:
+    columns = each(lambda x: iter(unstack(x) if size else ()), batch)
+    return boxed(each(next, columns) for _ in range(size))
+
+
+class Zip(Stage):
+    name = "zip"
+
+    def __init__(self, structure: Any) -> None:
+        super().__init__(nest.flatten(structure))
+        self.structure = structure
+        known = {source.cardinality for source in self.inputs} - {INFINITE_CARDINALITY}
+        self.cardinality = min(known, default=INFINITE_CARDINALITY)
+        tables = [source.tables for source in self.inputs]
+        self.tables = sum(tables, ()) if all(tables) else ()
+
+    def read(self, at: Cursor, count: int) -> Items:
+        columns = []
+        for source in at.inputs:
+            columns.append(source.read(count))
+            count = len(columns[-1])
+        if self.tables:
+            return np.concatenate([items[:count] for items in columns], axis=1)
+        parts = [s.elements(items[:count]) for s, items in zip(self.inputs, columns, strict=True)]
+        return boxed(nest.pack_sequence_as(self.structure, row) for row in zip(*parts, strict=True))
+
+    def gather(self, rows: np.ndarray) -> Any:
+        parts = []
+        for source in self.inputs:
+            parts.append(source.gather(rows[..., : len(source.tables)]))
+            rows = rows[..., len(source.tables) :]
+        return nest.pack_sequence_as(self.structure, parts)
+
+    def spec(self) -> Any:
+        return nest.pack_sequence_as(self.structure, [source.spec() for source in self.inputs])
+
+
+class Concatenate(Stage):
+    name = "concatenate"
+
+    def __init__(self, first: Stage, second: Stage) -> None:
+        super().__init__([first, second])
+        known = first.cardinality, second.cardinality
+        self.tables = ()
+        self.cardinality = sum(known) if min(known) >= 0 else max(n for n in known if n < 0)
+        if self.has_static_spec():
+            self.spec()  # raises if the two do not match
+
+    def read(self, at: Cursor, count: int) -> Items:
+        elements = at.inputs[0].elements(count)
+        return boxed(elements + at.inputs[1].elements(count - len(elements)))
+
+    def spec(self) -> Any:
+        def common(a: TensorSpec, b: Any) -> TensorSpec:
+            if not isinstance(b, TensorSpec) or a.dtype is not b.dtype:
+                raise TypeError(f"Cannot concatenate datasets of {a} and of {b}.")
+            if a.shape.rank is None or a.shape.rank != b.shape.rank:
+                return TensorSpec(None, a.dtype)
+            sizes = zip(a.shape, b.shape, strict=True)
+            return TensorSpec([m if m == n else None for m, n in sizes], a.dtype)
+
+        return each(common, *[source.spec() for source in self.inputs])
