@@ -1,0 +1,95 @@
+"""Finds the files of a dataset, or downloads them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from eagerflow.kernels.cpu.cache import cache_folder
+
+Split: TypeAlias = tuple[np.ndarray, np.ndarray]
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+_PATIENCE = 30  # seconds
+_MOST_BYTES = 2**27  # several times the largest file
+
+
+def places(folder: Folder, subfolder: str = "") -> list[Path]:
+    """Where to look, in order. Downloads go to the last."""
+    named = folder if folder is not None else os.environ.get("EAGERFLOW_DATA_DIR") or None
+    found = [] if named is None else [Path(named, subfolder), Path(named)]
+    if folder is None:
+        keras = os.environ.get("KERAS_HOME") or "~/.keras"
+        found += [Path(keras, "datasets", subfolder), cache_folder() / "datasets" / subfolder]
+    return [path.expanduser() for path in found]
+
+
+def fetch(checksums: dict[str, str], folders: list[Path], alias: str | None = None) -> list[Path]:
+    """The files of these names, all from one folder. `alias` is the local name of a single one."""
+    for folder in folders:
+        paths = [folder / (alias or name) for name in checksums]
+        if all(map(os.path.isfile, paths)):
+            return paths
+    import http.client
+    import urllib.error
+
+    for path, (name, checksum) in zip(paths, checksums.items(), strict=True):
+        try:
+            if not path.is_file():
+                _download(ORIGIN + name, checksum, path)
+        except (OSError, http.client.HTTPException) as error:
+            if isinstance(error, urllib.error.HTTPError):
+                error.close()  # it holds the connection
+            raise OSError(
+                f"Could not download {ORIGIN}{name}: {error}\n"
+                f"To work offline, put {', '.join(each.name for each in paths)} in {path.parent}, "
+                "or name their folder with load_data(folder=...) or EAGERFLOW_DATA_DIR."
+            ) from error
+    return paths
+
+
+def _download(url: str, checksum: str, path: Path) -> None:
+    """`path` appears whole and checked, or not at all."""
+    import urllib.request
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    digest = hashlib.sha256()
+    try:
+        with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, open(partial, "xb") as file:
+            while block := reply.read(2**18):
+                digest.update(block)
+                file.write(block)
+                if (done := file.tell()) > _MOST_BYTES:
+                    raise OSError("the file is far larger than it should be.")
+                total = done + (reply.length or 0)
+                bar = f"[{'=' * (30 * done // total):30}] {done / 1e6:.1f}/{total / 1e6:.1f} MB"
+                print(f"\r{path.name} {bar}", end="", file=sys.stderr, flush=True)
+            print(file=sys.stderr)
+            file.flush()
+            os.fsync(file.fileno())
+        if digest.hexdigest() != checksum:
+            raise OSError(f"its SHA-256 checksum is {digest.hexdigest()}, not {checksum}.")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def damaged(path: Path, reason: object) -> ValueError:
+    """The error for a file that is there, but cannot be used."""
+    return ValueError(f"{path} is damaged: {reason}. Replace it, or delete it to download it anew.")
+
+
+def labelled(images: np.ndarray, labels: np.ndarray, path: Path) -> Split:
+    """The two arrays, if they are images of 28 by 28 bytes and a byte for each."""
+    fits = labels.ndim == 1 and images.shape == (len(labels), 28, 28)
+    if not fits or images.dtype != np.uint8 or labels.dtype != np.uint8:
+        found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (images, labels))
+        raise damaged(path, f"{found} are not images with their labels")
+    return images, labels
