@@ -1,0 +1,26 @@
+"""Logs that TensorBoard shows. Writing them needs the `tensorboard` extra."""
+
+from eagerflow.summary import experimental
+from eagerflow.summary.values import histogram, image, scalar, text
+from eagerflow.summary.writers import (
+    SummaryWriter,
+    create_file_writer,
+    create_noop_writer,
+    flush,
+    record_if,
+    should_record_summaries,
+)
+
+__all__ = [
+    "SummaryWriter",
+    "create_file_writer",
+    "create_noop_writer",
+    "experimental",
+    "flush",
+    "histogram",
+    "image",
+    "record_if",
+    "scalar",
+    "should_record_summaries",
+    "text",
+]
