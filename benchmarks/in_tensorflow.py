@@ -49,6 +49,75 @@ class Programs:
 
         return lambda: step(*next(batches)), float
 
+    def _training(self, model: Any, batches: Any) -> Any:
+        tf = self.tf
+        batches = itertools.cycle([(tf.constant(x), tf.constant(y)) for x, y in batches])
+        optimizer = tf.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON)
+
+        @self.wrap
+        def step(x: Any, labels: Any) -> Any:
+            with tf.GradientTape() as tape:
+                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x))
+                loss = tf.reduce_mean(losses)
+            grads = tape.gradient(loss, model.trainable_variables)
+            optimizer.apply_gradients(zip(grads, model.trainable_variables, strict=True))
+            return loss
+
+        return lambda: step(*next(batches)), float
+
+    def _sequential(self, stack: list[Any], weights: Any, batches: Any) -> Any:
+        model = self.tf.keras.Sequential([self.tf.keras.Input(batches[0][0].shape[1:]), *stack])
+        model.set_weights(weights)
+        return self._training(model, batches)
+
+    def mlp_of_layers(self, weights: Any, batches: Any) -> Any:
+        dense, sizes = self.tf.keras.layers.Dense, [len(bias) for bias in weights[1::2]]
+        return self._sequential(
+            [*[dense(n, "relu") for n in sizes[:-1]], dense(sizes[-1])], weights, batches
+        )
+
+    def cnn(self, weights: Any, batches: Any) -> Any:
+        layers, stack = self.tf.keras.layers, []
+        for bias in weights[1:-2:2]:
+            stack += [layers.Conv2D(len(bias), 3, activation="relu"), layers.MaxPool2D()]
+        return self._sequential([*stack, layers.Flatten(), layers.Dense(10)], weights, batches)
+
+    def transformer(self, heads: int, table: Any, places: Any, kernels: Any, batches: Any) -> Any:
+        keras, width = self.tf.keras, table.shape[1]
+        layers = keras.layers
+
+        class Block(layers.Layer):
+            def __init__(self) -> None:
+                super().__init__()
+                self.attention = layers.MultiHeadAttention(heads, width // heads)
+                self.up, self.down = layers.Dense(4 * width, "relu"), layers.Dense(width)
+                self.norms = [layers.LayerNormalization(epsilon=1e-5) for _ in range(2)]
+
+            def call(self, x: Any) -> Any:
+                x = self.norms[0](x + self.attention(x, x, use_causal_mask=True))
+                return self.norms[1](x + self.down(self.up(x)))
+
+        class LanguageModel(keras.Model):
+            def __init__(self) -> None:
+                super().__init__()
+                self.places = self.add_weight(shape=places.shape)
+                self.table = self.add_weight(shape=table.shape)
+                blocks = [Block() for _ in range(len(kernels) // 6)]
+                self.stack = keras.Sequential([*blocks, layers.Dense(len(table))])
+
+            def call(self, tokens: Any) -> Any:
+                # Dense, as in PyTorch. Keras's Adam mishandles repeated sparse rows.
+                return self.stack(gather(self.table * 1.0, tokens) + self.places)
+
+        gather, model = self.tf.gather, LanguageModel()
+        model(batches[0][0])
+        matrices = [each for each in model.weights if "kernel" in each.path]
+        for variable, value in zip(
+            [model.places, model.table, *matrices], [places, table, *kernels], strict=True
+        ):
+            variable.assign(value.reshape(variable.shape))
+        return self._training(model, batches)
+
     def _tanh_network(self, weights: Any, x: Any) -> Any:
         for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
             x = self.tf.tanh(x @ w + b)

@@ -38,20 +38,63 @@ class Programs:
 
     def mlp(self, weights: Any, batches: Any) -> Any:
         weights = [_parameter(each.T) for each in weights]
-        batches = itertools.cycle([(torch.tensor(x), torch.tensor(y)) for x, y in batches])
+
+        def model(x: Any) -> Any:
+            for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+                x = torch.relu(functional.linear(x, w, b))
+            return functional.linear(x, *weights[-2:])
+
+        return self._training(model, weights, [tuple(map(torch.tensor, each)) for each in batches])
+
+    def _training(self, model: Any, weights: Any, batches: Any) -> Any:
+        batches = itertools.cycle(batches)
         optimizer = torch.optim.Adam(weights, LEARNING_RATE, eps=EPSILON, fused=True)
 
         def step() -> Any:
             x, labels = next(batches)
             optimizer.zero_grad()
-            for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-                x = torch.relu(functional.linear(x, w, b))
-            loss = functional.cross_entropy(functional.linear(x, *weights[-2:]), labels)
+            loss = functional.cross_entropy(model(x), labels)
             loss.backward()
             optimizer.step()
             return loss
 
         return step, lambda loss: loss.item()
+
+    def cnn(self, weights: Any, batches: Any) -> Any:
+        last = torch.channels_last
+        filters = [torch.tensor(w).permute(3, 2, 0, 1) for w in weights[:-2:2]]
+        filters = [w.contiguous(memory_format=last).requires_grad_() for w in filters]
+        biases, dense = [_parameter(b) for b in weights[1::2]], _parameter(weights[-2].T)
+
+        def model(x: Any) -> Any:
+            for w, b in zip(filters, biases, strict=False):
+                x = functional.max_pool2d(torch.relu(functional.conv2d(x, w, b)), 2)
+            return functional.linear(x.permute(0, 2, 3, 1).flatten(1), dense, biases[-1])
+
+        batches = [(torch.tensor(x).permute(0, 3, 1, 2), torch.tensor(y)) for x, y in batches]
+        return self._training(model, [*filters, *biases, dense], batches)
+
+    def transformer(self, heads: int, table: Any, places: Any, kernels: Any, batches: Any) -> Any:
+        table, places, width = _parameter(table), _parameter(places), table.shape[1]
+        dense = [(_parameter(w.T), _parameter(np.zeros(w.shape[1], "f"))) for w in kernels]
+        norms = [torch.nn.LayerNorm(width) for _ in range(len(kernels) // 3)]
+
+        def model(tokens: Any) -> Any:
+            x = functional.embedding(tokens, table) + places
+            for block in range(len(kernels) // 6):
+                *inward, out, up, down = dense[6 * block : 6 * block + 6]
+                parts = [functional.linear(x, *each).unflatten(2, (heads, -1)) for each in inward]
+                mixed = functional.scaled_dot_product_attention(
+                    *[each.transpose(1, 2) for each in parts], is_causal=True
+                )
+                x = norms[2 * block](x + functional.linear(mixed.transpose(1, 2).flatten(2), *out))
+                hidden = torch.relu(functional.linear(x, *up))
+                x = norms[2 * block + 1](x + functional.linear(hidden, *down))
+            return functional.linear(x, *dense[-1]).flatten(0, 1)
+
+        weights = [table, places, *itertools.chain(*dense, *[n.parameters() for n in norms])]
+        batches = [(torch.tensor(x), torch.tensor(y).flatten()) for x, y in batches]
+        return self._training(model, weights, batches)
 
     def physics(self, weights: Any, batches: Any) -> Any:
         weights = [_parameter(each.T) for each in weights]

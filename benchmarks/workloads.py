@@ -1,6 +1,7 @@
 """What is timed: the inputs, which every framework shares, and the targets."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ WORKLOADS = {
     "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6),
     "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 1.0),
     "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1),
+    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 1.2),
+    "transformer": Workload("transformer", (2, 64, 4, 32, 16), 1.2),
     "Adam 16M": Workload("adam", (1 << 24,), 1.0),
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
     "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
@@ -33,6 +36,8 @@ NEARBY = {
     "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6),
     "MLP 700-300-100-12, batch 100": Workload("mlp", ((700, 300, 100, 12), 100), 1.0),
     "MLP 900-1200-1000-20, batch 400": Workload("mlp", ((900, 1200, 1000, 20), 400), 1.1),
+    "CNN 3-24-48 on 32 x 32, batch 50": Workload("cnn", (32, (3, 24, 48), 50), 1.2),
+    "transformer 3 x 96 wide, 50 tokens": Workload("transformer", (3, 96, 6, 50, 12), 1.2),
     "Adam 10M": Workload("adam", (10_000_003,), 1.0),
     "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
     "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000), 1.0),
@@ -56,7 +61,32 @@ def mlp(sizes: tuple[int, ...], batch: int) -> tuple[Any, ...]:
     return weights, list(zip(normal(9, 16, batch, sizes[0]), labels, strict=True))
 
 
-physics = jacobian = mlp
+physics = jacobian = mlp_of_layers = mlp
+VOCABULARY = 256
+
+
+def cnn(side: int, depths: tuple[int, ...], batch: int) -> tuple[Any, ...]:
+    """Twice a 3 x 3 convolution, relu and 2 x 2 max pooling; then a dense layer for 10 classes."""
+    shapes, last = [(3, 3, *pair) for pair in itertools.pairwise(depths)], side
+    for _ in shapes:
+        last = (last - 2) // 2
+    weights = []
+    for seed, shape in enumerate([*shapes, (last * last * depths[-1], 10)]):
+        weights += [normal(seed, *shape) / math.prod(shape[:-1]) ** 0.5, np.zeros(shape[-1], "f")]
+    labels = np.random.default_rng(0).integers(0, 10, (4, batch))
+    return weights, list(zip(normal(9, 4, batch, side, side, depths[0]), labels, strict=True))
+
+
+def transformer(blocks: int, width: int, heads: int, length: int, batch: int) -> tuple[Any, ...]:
+    """A language model: embeddings, blocks with causal attention and relu, and a dense layer.
+
+    Each pair of sizes is a kernel and has a bias. Layer norms start as the identity.
+    """
+    block = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
+    shapes = [*block * blocks, (width, VOCABULARY)]
+    kernels = [normal(seed, *shape) / shape[0] ** 0.5 for seed, shape in enumerate(shapes)]
+    tokens = np.random.default_rng(0).integers(0, VOCABULARY, (8, 2, batch, length))
+    return heads, normal(98, VOCABULARY, width), normal(99, length, width), kernels, list(tokens)
 
 
 def adam(size: int) -> tuple[Any, ...]:

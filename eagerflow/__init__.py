@@ -3,6 +3,8 @@
 A name is public if it is in the `__all__` of this module, or of a module that this one lists.
 """
 
+from typing import TYPE_CHECKING
+
 from eagerflow import (
     autodiff,
     config,
@@ -10,7 +12,6 @@ from eagerflow import (
     dtypes,
     errors,
     experimental,
-    keras,
     linalg,
     math,
     nest,
@@ -19,7 +20,6 @@ from eagerflow import (
     optimizers,
     random,
     raw_ops,
-    test,
 )
 from eagerflow.array.casting import bitcast, cast, complex, ensure_shape, identity, stop_gradient
 from eagerflow.array.creation import (
@@ -155,8 +155,11 @@ from eagerflow.math import (
     truediv,
 )
 from eagerflow.math.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
+from eagerflow.namespaces import explain_missing_names
 from eagerflow.tensor_array import TensorArray
+from eagerflow.tracing import function
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
+from eagerflow.variables.module import Module
 from eagerflow.variables.variable import (
     Variable,
     VariableAggregation,
@@ -166,12 +169,22 @@ from eagerflow.variables.variable import (
 )
 from eagerflow.variables.variable import Variable as ResourceVariable
 
+if TYPE_CHECKING:
+    from eagerflow import data, keras, summary, test, train
+    from eagerflow.keras import initializers, losses, metrics
+    from eagerflow.keras.initializers import Constant as constant_initializer
+    from eagerflow.keras.initializers import Ones as ones_initializer
+    from eagerflow.keras.initializers import RandomNormal as random_normal_initializer
+    from eagerflow.keras.initializers import RandomUniform as random_uniform_initializer
+    from eagerflow.keras.initializers import Zeros as zeros_initializer
+
 __all__ = [
     "Assert",
     "DType",
     "GradientTape",
     "IndexedSlices",
     "MixedPrecisionVariable",
+    "Module",
     "ResourceVariable",
     "Tensor",
     "TensorArray",
@@ -217,11 +230,13 @@ __all__ = [
     "cond",
     "config",
     "constant",
+    "constant_initializer",
     "convert_to_tensor",
     "cos",
     "cosh",
     "cumsum",
     "custom_gradient",
+    "data",
     "debugging",
     "device",
     "divide",
@@ -242,6 +257,7 @@ __all__ = [
     "float64",
     "floor",
     "foldl",
+    "function",
     "gather",
     "gather_nd",
     "grad_pass_through",
@@ -249,6 +265,7 @@ __all__ = [
     "greater_equal",
     "half",
     "identity",
+    "initializers",
     "int8",
     "int16",
     "int32",
@@ -263,11 +280,13 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "losses",
     "map_fn",
     "math",
     "matmul",
     "maximum",
     "meshgrid",
+    "metrics",
     "minimum",
     "multiply",
     "name_scope",
@@ -279,12 +298,15 @@ __all__ = [
     "not_equal",
     "one_hot",
     "ones",
+    "ones_initializer",
     "ones_like",
     "optimizers",
     "pad",
     "pow",
     "print",
     "random",
+    "random_normal_initializer",
+    "random_uniform_initializer",
     "range",
     "rank",
     "raw_ops",
@@ -324,6 +346,7 @@ __all__ = [
     "stop_gradient",
     "strided_slice",
     "subtract",
+    "summary",
     "switch_case",
     "tan",
     "tanh",
@@ -335,6 +358,7 @@ __all__ = [
     "tensordot",
     "test",
     "tile",
+    "train",
     "transpose",
     "truediv",
     "uint8",
@@ -348,8 +372,20 @@ __all__ = [
     "while_loop",
     "zero_initializer",
     "zeros",
+    "zeros_initializer",
     "zeros_like",
 ]
 
 __version__ = "0.1.0"
 newaxis = None
+
+# These load at their first use, which keeps `import eagerflow` quick.
+explain_missing_names(
+    __name__,
+    {name: name for name in ("data", "keras", "summary", "test", "train")}
+    | {name: f"keras:{name}" for name in ("initializers", "losses", "metrics")}
+    | {
+        f"{name}_initializer": f"keras:initializers.{name}"
+        for name in ("constant", "ones", "random_normal", "random_uniform", "zeros")
+    },
+)

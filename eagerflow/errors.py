@@ -3,6 +3,7 @@
 from typing import Any
 
 __all__ = [
+    "DataLossError",
     "FailedPreconditionError",
     "InternalError",
     "InvalidArgumentError",
@@ -36,6 +37,10 @@ class FailedPreconditionError(OpError):
 
 class NotFoundError(OpError):
     """A resource does not exist."""
+
+
+class DataLossError(OpError):
+    """A file is truncated or damaged."""
 
 
 class OutOfRangeError(OpError):

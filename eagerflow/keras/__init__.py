@@ -3,10 +3,41 @@
 import sys
 
 from eagerflow import optimizers
-from eagerflow.keras import mixed_precision
+from eagerflow.keras import (
+    activations,
+    backend,
+    datasets,
+    initializers,
+    layers,
+    losses,
+    metrics,
+    mixed_precision,
+    models,
+    regularizers,
+    utils,
+)
+from eagerflow.keras.layers import Input, Layer
+from eagerflow.keras.models import Model, Sequential
+from eagerflow.namespaces import explain_missing_names
 
-__all__ = ["mixed_precision", "optimizers"]
+__all__ = [
+    "Input",
+    "Layer",
+    "Model",
+    "Sequential",
+    "activations",
+    "backend",
+    "datasets",
+    "initializers",
+    "layers",
+    "losses",
+    "metrics",
+    "mixed_precision",
+    "models",
+    "optimizers",
+    "regularizers",
+    "utils",
+]
 
-# So that `from eagerflow.keras.optimizers import Adam` finds the real modules.
-sys.modules[f"{__name__}.optimizers"] = optimizers
+explain_missing_names(__name__)
 sys.modules[f"{__name__}.optimizers.schedules"] = optimizers.schedules

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from eagerflow import dtypes, random
@@ -126,7 +127,11 @@ def dropout(
 
     Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
     """
-    x = as_tensor(x)
+    return thinned(as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed))
+
+
+def thinned(x: Tensor, rate: Value, noise_shape: Value, uniform: Callable[..., Tensor]) -> Tensor:
+    """`dropout`, with draws from `uniform(shape, dtype=...)`."""
     if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):
         raise ValueError(
             f"dropout needs floats and a rate in [0, 1), not {x._describe()} and {rate}."
@@ -141,9 +146,7 @@ def dropout(
     shape = [
         x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
     ]
-    kept = keep_where(
-        random.uniform(shape, dtype=wide, seed=seed) >= rate, x / cast(1.0 - rate, x.dtype)
-    )
+    kept = keep_where(uniform(shape, dtype=wide) >= rate, x / cast(1.0 - rate, x.dtype))
     if kept.shape != x.shape:
         raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {shape} does not fit.")
     return kept

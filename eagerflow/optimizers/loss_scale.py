@@ -114,6 +114,10 @@ class LossScaleOptimizer(Stepper):
         """The state of the scale, then that of the inner optimizer."""
         return [self.step_counter, self.dynamic_scale, *self.inner_optimizer.variables]
 
+    def _saved_children(self) -> Mapping[str, Any]:
+        names = "inner_optimizer", "step_counter", "dynamic_scale"
+        return {"skips": self._skips, **{name: getattr(self, name) for name in names}}
+
     def build(self, var_list: Iterable[Variable]) -> None:
         """Builds the inner optimizer."""
         self.inner_optimizer.build(var_list)

@@ -21,7 +21,8 @@ from eagerflow.optimizers.fusion import AVERAGE, Settings, fuse
 from eagerflow.optimizers.gradients import Gradient, as_variables, present
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
-from eagerflow.variables.variable import Variable
+from eagerflow.variables import late_restores
+from eagerflow.variables.variable import Variable, assign_all
 
 NUMBERS = (int, float, np.integer, np.floating)
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
@@ -69,13 +70,7 @@ class Stepper(ABC):
                 "It has all of them once it is built."
             )
         values = [convert_to_tensor(w, v.dtype) for w, v in zip(weights, variables, strict=True)]
-        for variable, value in zip(variables, values, strict=True):
-            if variable.shape != value.shape:
-                raise ValueError(
-                    f"{variable.name!r} has shape {variable.shape}, not {value.shape}."
-                )
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        assign_all(variables, values)
 
 
 class Optimizer(Stepper):
@@ -267,6 +262,7 @@ class Optimizer(Stepper):
             for variable in variables:
                 slots.resources(variable, names, self.initial_slot_values)
             self._slots = slots
+            late_restores.catch_up()
 
     def _built_slots(self) -> Slots:
         if self._slots is None:
@@ -326,10 +322,16 @@ class Optimizer(Stepper):
             if len(self._steps) >= _MOST_STEPS_KEPT:
                 self._steps.clear()
             step = self._steps[key] = Step(self, Settings(*settings), grads, variables)
+            late_restores.catch_up()  # it may have made slots
         if not self.use_locking:
             return step.run(self, grads, scale, proceed)
         with self._calls._handle._array.lock:  # so that no two steps get the same number
             return step.run(self, grads, scale, proceed)
+
+    def _saved_children(self) -> Mapping[str, Any]:
+        """See `Module`. The slots are found apart, by the paths of their variables."""
+        rate = self._learning_rate if isinstance(self._learning_rate, Variable) else None
+        return {"iterations": self._calls, "learning_rate": rate, "state": self._extra_state}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_steps": {}}

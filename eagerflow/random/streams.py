@@ -83,6 +83,9 @@ class Generator:
         """Starts again as `from_seed` would."""
         self.reset(_first_state(as_ints(seed)))
 
+    def _saved_children(self) -> dict[str, Variable]:
+        return {"state": self._state}
+
     def _next_seed(self) -> Tensor:
         return NEXT_SEED.run((self._state._handle,))
 
@@ -129,18 +132,24 @@ class Generator:
         return draws.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)
 
 
+_FOR_WEIGHTS = ("weights",)
+
+
 class _Streams(dict[tuple[Any, ...], Generator]):
     """The global streams, by op seed first. All start afresh when the global seed is set."""
 
     global_seed: int | None = None
 
     def __missing__(self, key: tuple[Any, ...]) -> Generator:
-        return self.setdefault(key, Generator(state=_first_state(self.global_seed, key[0])))
+        is_unseeded = key == _FOR_WEIGHTS and self.global_seed is None
+        start = _first_state() if is_unseeded else _first_state(self.global_seed, key[0])
+        return self.setdefault(key, Generator(state=start))
 
     def part_ways(self) -> None:
         """Without a seed, a forked child must not repeat its parent's numbers."""
         if self.global_seed is None:
             self.pop((None,), None)
+            self.pop(_FOR_WEIGHTS, None)
 
 
 _streams = _Streams()
@@ -152,6 +161,37 @@ def set_seed(seed: int | None) -> None:
     """Restarts every global stream from `seed`, or from fresh entropy for None."""
     _streams.global_seed = None if seed is None else as_int(seed)
     _streams.clear()
+
+
+def global_seed() -> int | None:
+    """What `set_seed` was last given."""
+    return _streams.global_seed
+
+
+def seed_for_weights() -> Tensor:
+    """The next seed of the stream that only initializers draw from."""
+    return _streams[_FOR_WEIGHTS]._next_seed()
+
+
+def saved_state() -> dict[str, np.ndarray]:
+    """For a checkpoint: each global stream but that of the initializers."""
+    _streams[None,]
+    return {
+        "global" if key == (None,) else f"{key[0]},{key[1]},{key[2].name}": stream.state.numpy()
+        for key, stream in _streams.items()
+        if key != _FOR_WEIGHTS
+    }
+
+
+def restore(states: dict[str, np.ndarray]) -> None:
+    """Undoes `saved_state`. Streams that were not in use then start afresh."""
+    for key in _streams.keys() - {_FOR_WEIGHTS}:
+        del _streams[key]
+    for name, state in states.items():
+        seed, _, rest = name.partition(",")
+        kind, _, dtype = rest.partition(",")
+        key = (int(seed), kind, dtypes.as_dtype(dtype)) if rest else (None,)
+        _streams[key] = Generator(state=state)
 
 
 @contextmanager

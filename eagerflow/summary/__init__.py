@@ -1,5 +1,6 @@
 """Logs that TensorBoard shows. Writing them needs the `tensorboard` extra."""
 
+from eagerflow.namespaces import explain_missing_names
 from eagerflow.summary import experimental
 from eagerflow.summary.values import histogram, image, scalar, text
 from eagerflow.summary.writers import (
@@ -24,3 +25,6 @@ __all__ = [
     "should_record_summaries",
     "text",
 ]
+
+
+explain_missing_names(__name__)

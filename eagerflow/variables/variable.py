@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 from eagerflow import dtypes, errors
@@ -17,6 +17,7 @@ from eagerflow.core.recording import threads
 from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand, Tensor, Value, shown
+from eagerflow.variables import late_restores
 from eagerflow.variables import resource_ops as ops
 
 # The latest results of `+ - * /` on a variable: their id, and its id, name and shape. A source that
@@ -116,6 +117,8 @@ class Variable(Operand):
         self.synchronization = VariableSynchronization(synchronization)
         self.aggregation = VariableAggregation(aggregation)
         self.assign(value)
+        if late_restores.waiting:
+            late_restores.before_first_use(self)
 
     def _declare(
         self, shape: TensorShape, dtype: dtypes.DType, trainable: bool, name: Any, constraint: Any
@@ -179,6 +182,15 @@ class Variable(Operand):
     def trainable(self) -> bool:
         """Whether tapes watch it unasked."""
         return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self._trainable = self._master_copy()._trainable = bool(trainable)
+
+    @property
+    def path(self) -> str:
+        """The name without `:0`, as Keras has it."""
+        return self.name.removesuffix(":0")
 
     @property
     def constraint(self) -> Callable[[Any], Value] | None:
@@ -348,6 +360,15 @@ class VariableSlice(Tensor):
         value = self._variable._operand(ops.ASSIGN_SLICE, val)
         ops.ASSIGN_SLICE.run((self._variable._handle, value), (self._key,))
         return self._variable
+
+
+def assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    """Gives each variable a value of its shape, or else none of them."""
+    for variable, value in zip(variables, values, strict=True):
+        if variable.shape != value.shape:
+            raise ValueError(f"{variable.name!r} has shape {variable.shape}, not {value.shape}.")
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
 
 
 def is_resource_variable(x: Any) -> bool:

@@ -1,0 +1,110 @@
+"""Activation functions, under Keras's names and with its arguments."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from eagerflow import nn
+from eagerflow.array.selecting import where
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras.lookup import by_name
+from eagerflow.math import exp as exponential
+from eagerflow.math import minimum, reduce_logsumexp
+from eagerflow.nn import gelu, log_softmax, relu6, selu, silu, softplus, softsign, swish, tanh
+
+__all__ = [
+    "elu",
+    "exponential",
+    "gelu",
+    "get",
+    "hard_sigmoid",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "swish",
+    "tanh",
+]
+
+# By the id of some probabilities, while they live: the function and the logits that made them.
+_origins: dict[int, tuple[Any, Any, Tensor]] = {}
+
+
+def _remembered(probabilities: Tensor, how: Any, logits: Tensor) -> Tensor:
+    key = probabilities._id
+    _origins[key] = weakref.ref(probabilities, lambda _: _origins.pop(key, None)), how, logits
+    return probabilities
+
+
+def logits_of(probabilities: Any, how: Any) -> Tensor | None:
+    """A cross-entropy is more accurate from these. `how` is "sigmoid", or the softmax's axis."""
+    _, made_by, logits = _origins.get(getattr(probabilities, "_id", -1), (None, None, None))
+    return logits if made_by == how else None
+
+
+def linear(x: Value) -> Value:
+    """`x` itself."""
+    return x
+
+
+def relu(
+    x: Value, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0
+) -> Tensor:
+    """`x` above the threshold, up to `max_value`, and `negative_slope * (x - threshold)` below."""
+    if negative_slope or threshold:
+        x = as_tensor(x)
+        y = where(x > threshold, x, negative_slope * (x - threshold))
+    else:
+        y = nn.relu(x)
+    return y if max_value is None else minimum(max_value, y)
+
+
+def leaky_relu(x: Value, negative_slope: float = 0.2) -> Tensor:
+    """`x` where positive, and `negative_slope * x` elsewhere."""
+    return nn.leaky_relu(x, negative_slope)
+
+
+def elu(x: Value, alpha: float = 1.0) -> Tensor:
+    """`x` where positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    y = nn.elu(x)
+    return y if alpha == 1 else where(y > 0.0, y, alpha * y)
+
+
+def sigmoid(x: Value) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    logits = as_tensor(x)
+    return _remembered(nn.sigmoid(logits), "sigmoid", logits)
+
+
+def softmax(x: Value, axis: Any = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 over an axis, or over several."""
+    logits = as_tensor(x)
+    if isinstance(axis, list | tuple):
+        return exponential(logits - reduce_logsumexp(logits, axis, keepdims=True))
+    return _remembered(nn.softmax(logits, axis), axis % logits.ndim, logits)
+
+
+def hard_sigmoid(x: Value) -> Tensor:
+    """`x / 6 + 1 / 2`, held between 0 and 1."""
+    return relu6(as_tensor(x) + 3.0) / 6.0
+
+
+def mish(x: Value) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return x * tanh(softplus(x))
+
+
+def get(identifier: Any) -> Callable[..., Any]:
+    """The activation of this name. None is `linear`."""
+    return by_name("linear" if identifier is None else identifier, globals(), "activation")

@@ -1,0 +1,114 @@
+"""`MultiHeadAttention`, on sequences of `[batch, time, depth]`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, errors, nn
+from eagerflow.array.casting import cast
+from eagerflow.array.selecting import where
+from eagerflow.array.shaping import reshape, transpose
+from eagerflow.core.conversion import as_ints, as_tensor
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.simple import Affine, Dropout, require_positive
+from eagerflow.math.products import matmul
+
+
+class _Projection(Affine):
+    """A dense layer from the last `rank` axes to several."""
+
+    def __init__(self, rank: int, sizes: tuple[int, ...], **options: Any) -> None:
+        super().__init__(**options)
+        self._rank, self._sizes = rank, sizes
+
+    def build(self, input_shape: Any) -> None:
+        self._add_weights((*input_shape[-self._rank :], *self._sizes), self._sizes)
+
+    def call(self, x: Tensor) -> Tensor:
+        leading, depth = x._array.shape[: -self._rank], math.prod(x._array.shape[-self._rank :])
+        kernel = reshape(self.kernel, (-1, math.prod(self._sizes)))
+        y = reshape(matmul(reshape(x, (math.prod(leading), depth)), kernel), leading + self._sizes)
+        return y if self.bias is None else y + self.bias
+
+
+class MultiHeadAttention(Layer):
+    """Scaled dot-product attention with `num_heads` heads. It also takes the options of `Dense`.
+
+    `attention_mask` is true where a query may see a key: `[batch, queries, keys]`, or broadcast.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        output_shape: Any = None,
+        *,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(num_heads=num_heads, key_dim=key_dim, value_dim=value_dim or key_dim)
+        shared = [name for name in kwargs if name.startswith(("kernel_", "bias_"))]
+        options = {name: kwargs.pop(name) for name in shared}
+        super().__init__(**kwargs)
+        options |= {"use_bias": use_bias, "dtype": self.dtype_policy, "trainable": self.trainable}
+        self._projection: Any = functools.partial(_Projection, **options)
+        self.num_heads, self.key_dim, self.value_dim = num_heads, key_dim, value_dim or key_dim
+        self._output_sizes = None if output_shape is None else as_ints(output_shape)
+        self.dropout = Dropout(dropout, seed=seed, dtype=self.dtype_policy)
+
+    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:  # type: ignore[override]
+        if len(query_shape) != 3 or len(value_shape) != 3:
+            raise errors.UnimplementedError(
+                f"{self.name!r} takes [batch, time, depth], not {query_shape} and {value_shape}."
+            )
+        keys, values = (self.num_heads, self.key_dim), (self.num_heads, self.value_dim)
+        for name, rank, sizes, shape in [
+            ("query", 1, keys, query_shape),
+            ("key", 1, keys, value_shape if key_shape is None else key_shape),
+            ("value", 1, values, value_shape),
+            ("attention_output", 2, self._output_sizes or (query_shape[-1],), values),
+        ]:
+            projection = self._projection(rank, sizes, name=f"{self.name}/{name}")
+            projection.trainable = self.trainable
+            projection.build(tuple(shape))
+            setattr(self, name, projection)
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        *,
+        attention_mask: Value = None,
+        return_attention_scores: bool = False,
+        training: Any = None,
+        use_causal_mask: bool = False,
+    ) -> Any:
+        q = self.query(query) * self.key_dim**-0.5
+        k, v = self.key(value if key is None else key), self.value(value)
+        q, k, v = (transpose(each, (0, 2, 1, 3)) for each in (q, k, v))
+        scores = matmul(q, k, transpose_b=True)
+        allowed = as_tensor(np.tri(*scores.shape[2:], dtype=bool)) if use_causal_mask else None
+        if attention_mask is not None:
+            given = cast(attention_mask, dtypes.bool)
+            given = given[:, None] if given.ndim == 3 else given
+            allowed = given if allowed is None else allowed & given
+        if allowed is not None:
+            scores = where(allowed, scores, -3e4 if scores.dtype is dtypes.float16 else -1e9)
+        weights = nn.softmax(scores)
+        mixed = matmul(self.dropout(weights, training=training), v)
+        result = self.attention_output(transpose(mixed, (0, 2, 1, 3)))
+        return (result, weights) if return_attention_scores else result
+
+    query: Layer
+    key: Layer
+    value: Layer
+    attention_output: Layer

@@ -1,0 +1,399 @@
+"""`Layer`: a module that makes its weights when it first sees an input."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.array.casting import cast
+from eagerflow.core.conversion import as_ints, as_tensor
+from eagerflow.core.recording import name_scope, threads
+from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.keras import backend, initializers, regularizers, symbols
+from eagerflow.keras.mixed_precision import as_policy
+from eagerflow.variables import late_restores
+from eagerflow.variables.mixed_precision import MixedPrecisionVariable
+from eagerflow.variables.module import Module, distinct, held_in, snake_case
+from eagerflow.variables.variable import Variable, assign_all
+
+_HOLDERS = (Variable, Module, list, tuple, Mapping)
+_call_numbers = itertools.count(1)
+
+
+class _Context:
+    """What a thread's innermost running layer passes on to those that it calls."""
+
+    __slots__ = ("dtype", "number", "training")
+
+    def __init__(self) -> None:
+        self.number = 0  # of the outermost call; 0 outside any
+        self.training: Any = None
+        self.dtype: dtypes.DType | None = None
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.current = _Context()
+
+
+_contexts = _Contexts()
+
+
+class _Weight(MixedPrecisionVariable):
+    """Reads in the compute dtype of the layer that is running, and otherwise as its master copy."""
+
+    @property
+    def _read_dtype(self) -> dtypes.DType:
+        running = _contexts.current.dtype
+        return running if running is not None and running.is_floating else self.dtype
+
+    @_read_dtype.setter
+    def _read_dtype(self, dtype: dtypes.DType) -> None:
+        """It is not fixed."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Weight, (self._master, self.dtype)
+
+
+@functools.cache
+def _training_position(call: Callable[..., Any]) -> int | None:
+    """Where `call` takes `training` among its arguments, if it does."""
+    parameters = list(inspect.signature(call).parameters.values())[1:]
+    for position, each in enumerate(parameters):
+        if each.name == "training":
+            return position if each.kind is each.POSITIONAL_OR_KEYWORD else 1 << 30
+    return None
+
+
+class Layer(Module):
+    """A subclass defines `call(inputs)`, and makes its weights in `build(input_shape)`.
+
+    Calling a layer builds it once, casts float inputs to its `compute_dtype`, and passes `training`
+    on to the layers that it calls.
+    """
+
+    _is_being_built = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        layer = super().__new__(cls)
+        # Here, so that a subclass may set attributes before it calls `__init__`.
+        vars(layer).update(_holders={}, _weights=[], _penalties=[], _losses=[], _called_in=0)
+        return layer
+
+    def __init__(
+        self,
+        *,
+        activity_regularizer: Any = None,
+        trainable: bool = True,
+        dtype: Any = None,
+        autocast: bool = True,
+        name: str | None = None,
+        input_shape: Any = None,
+        input_dim: int | None = None,
+    ) -> None:
+        self._name = name or backend.unique_name(snake_case(type(self).__name__))
+        self._scope = f"{self._name}/"
+        self.activity_regularizer = regularizers.get(activity_regularizer)
+        self.dtype_policy, self.autocast = as_policy(dtype), autocast
+        self._compute_dtype = dtypes.as_dtype(self.dtype_policy.compute_dtype)
+        self._trainable, self.built = trainable, False
+        self._declared_input = input_shape if input_dim is None else (input_dim,)
+        self._symbols: Any = None  # the first argument and the result of its first symbolic call
+        self._output_shapes: Any = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (build := vars(cls).get("build")) is not None:
+
+            @functools.wraps(build)
+            def building(self: Layer, *args: Any, **kwargs: Any) -> None:
+                build(self, *args, **kwargs)
+                self.built = True
+                late_restores.catch_up()
+
+            cls.build = building  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_plain = type(value) is tuple and not any(isinstance(x, _HOLDERS) for x in value)
+        if (
+            isinstance(value, _HOLDERS)
+            and not is_plain
+            and name not in ("_symbols", "_losses", "_output_shapes")
+        ):
+            self._holders[name] = value
+        else:
+            self._holders.pop(name, None)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._holders.pop(name, None)
+        super().__delattr__(name)
+
+    _called_in: int
+    _holders: dict[str, Any]
+    _weights: list[tuple[Variable, bool]]  # from `add_weight`, each with whether it may train
+    _penalties: list[tuple[Callable[..., Value], Variable]]
+    _losses: list[Tensor]
+
+    def _parts(self) -> tuple[list[Variable], list[Module]]:
+        variables = [variable for variable, trains in self._weights if trains]
+        variables += [variable for variable, trains in self._weights if not trains]
+        modules: list[Module] = []
+        for value in self._holders.values():
+            for each in (value,) if isinstance(value, (Variable, Module)) else held_in(value):
+                if isinstance(each, Variable):
+                    variables.append(each)
+                else:
+                    modules.append(each)
+        return variables, modules
+
+    def _saved_children(self) -> Mapping[str, Any]:
+        named = {id(each) for each in held_in(list(self._holders.values()))}
+        unnamed = [None if id(variable) in named else variable for variable, _ in self._weights]
+        streams = {name: x for name, x in vars(self).items() if hasattr(x, "_saved_children")}
+        return {**streams, **self._holders, "weights": unnamed}
+
+    def build(self, input_shape: Any) -> None:
+        """Makes the weights. It runs once, before the first `call`."""
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """The layer's computation."""
+        raise NotImplementedError(f"{type(self).__name__} must define call(inputs).")
+
+    def _build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if "_name" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__}.__init__ must call super().__init__().")
+        wanted = list(inspect.signature(self.build).parameters)
+        given = inspect.signature(self.call).bind_partial(*args, **kwargs).arguments
+        first = args[0] if args else next(iter(given.values()), None)
+        # With several parameters, `build` takes one for each argument, as in `query_shape`.
+        values = [given.get(name.removesuffix("_shape")) for name in wanted]
+        self._is_being_built = True
+        try:
+            self.build(
+                *map(symbols.shapes_of, values if len(wanted) > 1 else [first][: len(wanted)])
+            )
+        except BaseException:
+            self.built = False  # a base class's `build` may have got through
+            raise
+        finally:
+            self._is_being_built = False
+        self.built = True
+
+    def _converted(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray | np.generic):
+            is_cast = x.dtype.kind == "f" and self.autocast and self._compute_dtype.is_floating
+            return as_tensor(x, self._compute_dtype if is_cast else None)
+        if isinstance(x, Convertible):
+            is_cast = x.dtype.is_floating and self.autocast and self._compute_dtype.is_floating  # type: ignore[attr-defined]
+            return cast(x, self._compute_dtype) if is_cast else x
+        return nest.map_structure(self._converted, x) if nest.is_nested(x) else x
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else None
+        is_ready = type(first) is Tensor and first._kind.dtype is self._compute_dtype
+        if not is_ready or len(args) > 1 or len(kwargs) > ("training" in kwargs):
+            if symbols.symbols_in((args, kwargs)):
+                return self._call_on_symbols(args, kwargs)
+            args, kwargs = self._converted((args, kwargs))
+        context = _contexts.current
+        outer = context.number, context.training, context.dtype
+        position = _training_position(type(self).call)
+        if position is not None and position < len(args):
+            training = args[position]
+        else:
+            training = kwargs.pop("training", None)
+            training = context.training if training is None else training
+            if position is not None and training is not None:
+                kwargs["training"] = training
+        context.number = number = context.number or next(_call_numbers)
+        if self._called_in != number:
+            vars(self).update(_called_in=number, _losses=[])
+        try:
+            if not self.built:
+                context.dtype = None
+                self._build_for(args, kwargs)
+            context.training, context.dtype = training, self._compute_dtype
+            result = self.call(*args, **kwargs)
+        finally:
+            context.number, context.training, context.dtype = outer
+        if self.activity_regularizer is not None:
+            self._losses += [self.activity_regularizer(y) / len(y) for y in nest.flatten(result)]
+        if self._output_shapes is None:
+            self._output_shapes = symbols.shapes_of(result)
+        return result
+
+    def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.built:
+            self._build_for(args, kwargs)
+        result = symbols.call_on_symbols(self, args, kwargs)
+        for layer in self._layers_below():
+            layer._losses.clear()
+        if self._symbols is None:
+            self._symbols = args[0] if args else None, result
+            self._output_shapes = symbols.shapes_of(result)
+        return result
+
+    def _layers_below(self) -> list[Layer]:
+        return [module for module, _ in self._tree({}) if isinstance(module, Layer)]
+
+    def _symbol(self, which: int) -> Any:
+        if self._symbols is None:
+            raise ValueError(f"The layer {self.name!r} has not been called on an Input.")
+        return self._symbols[which]
+
+    @property
+    def input(self) -> Any:
+        """The symbols that it first got in a model made from `Input`."""
+        return self._symbol(0)
+
+    @property
+    def output(self) -> Any:
+        """The symbols that it gave for those."""
+        return self._symbol(1)
+
+    @property
+    def dtype(self) -> str:
+        """That of its weights."""
+        return self.dtype_policy.variable_dtype
+
+    variable_dtype = dtype
+
+    @property
+    def compute_dtype(self) -> str:
+        """That of its computation, in which `call` sees its inputs and its weights."""
+        return self.dtype_policy.compute_dtype
+
+    def add_weight(
+        self,
+        *args: Any,
+        shape: Any = None,
+        initializer: Any = None,
+        dtype: Any = None,
+        trainable: bool = True,
+        autocast: bool = True,
+        regularizer: Any = None,
+        constraint: Callable[[Any], Value] | None = None,
+        name: str | None = None,
+    ) -> Variable:
+        """A new variable. By position: `shape, initializer, dtype`, or `name, shape, dtype`."""
+        is_named = bool(args) and isinstance(args[0], str)
+        names = (
+            ("name", "shape", "dtype", "initializer")
+            if is_named
+            else ("shape", "initializer", "dtype")
+        )
+        if len(args) > len(names):
+            raise TypeError(f"add_weight takes at most {names} by position.")
+        given = {"name": name, "shape": shape, "initializer": initializer, "dtype": dtype}
+        given.update(zip(names, args, strict=False))
+        kind = dtypes.as_dtype(self.dtype if given["dtype"] is None else given["dtype"])
+        default = "glorot_uniform" if kind.is_floating else "zeros"
+        make: Any = initializers.get(
+            default if given["initializer"] is None else given["initializer"]
+        )
+        sizes = () if given["shape"] is None else as_ints(given["shape"])
+        thread = threads.state
+        recorders, thread.recorders = (
+            thread.recorders,
+            tuple([r for r in thread.recorders if r.observes]),
+        )
+        try:
+            with name_scope(self._scope):
+                value = cast(make(sizes, dtype=kind), kind)
+                variable = Variable(
+                    value,
+                    trainable and self._trainable,
+                    name=given["name"] or "variable",
+                    constraint=constraint,
+                    shape=sizes,
+                )
+        finally:
+            thread.recorders = recorders
+        if regularizer is not None:
+            self._penalties.append((regularizers.get(regularizer), variable))  # type: ignore[arg-type]
+        if (
+            autocast
+            and kind.is_floating
+            and kind is not self._compute_dtype
+            and self._compute_dtype.is_floating
+        ):
+            variable = _Weight(variable, self._compute_dtype)
+        self._weights.append((variable, trainable))
+        return variable
+
+    @property
+    def trainable(self) -> bool:
+        """Setting it to False freezes the weights of this layer and of all below it."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        for module, variables in self._tree({}):
+            declared = {id(v) for v, trains in vars(module).get("_weights", ()) if trains}
+            for variable in variables:  # those that were made untrainable stay so
+                if variable.trainable or id(variable) in declared or "_may_train" in vars(variable):
+                    variable.trainable, vars(variable)["_may_train"] = trainable, True
+            if isinstance(module, Layer):
+                module._trainable = bool(trainable)
+
+    @property
+    def weights(self) -> list[Variable]:
+        """Its own variables, the trainable ones first, and then those of each layer in it."""
+        tree = self._tree({})
+        return distinct([v for module, own in tree if module._holds_weights for v in own])
+
+    @property
+    def trainable_weights(self) -> list[Variable]:
+        """Those of `weights` that are trainable."""
+        return [variable for variable in self.weights if variable._trainable]
+
+    @property
+    def non_trainable_weights(self) -> list[Variable]:
+        """The rest of `weights`."""
+        return [variable for variable in self.weights if not variable._trainable]
+
+    variables, trainable_variables = weights, trainable_weights
+    non_trainable_variables = non_trainable_weights
+
+    def get_weights(self) -> list[np.ndarray]:
+        """A copy of each of `weights`."""
+        return [np.array(variable._master_copy()) for variable in self.weights]
+
+    def set_weights(self, weights: Sequence[Value]) -> None:
+        """Gives each of `weights` a value. If one does not fit, none is set."""
+        variables, given = self.weights, list(weights)
+        if len(given) != len(variables):
+            state = "" if self.built else " It is not built yet: call it once first."
+            raise ValueError(
+                f"{self.name!r} has {len(variables)} weights, not {len(given)}.{state}"
+            )
+        assign_all(variables, [cast(x, v.dtype) for x, v in zip(given, variables, strict=True)])
+
+    def count_params(self) -> int:
+        """The number of values in `weights`."""
+        return sum(math.prod(variable._dims()) for variable in self.weights)
+
+    def add_loss(self, loss: Value) -> None:
+        """Lists a tensor in `losses` until the next call of the model."""
+        if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
+            raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
+        self._losses += map(as_tensor, nest.flatten(loss))
+
+    @property
+    def losses(self) -> list[Tensor]:
+        """What `add_loss` got in the latest call, and the penalty on each trainable weight."""
+        layers = self._layers_below()
+        added = [x for each in layers if each._called_in >= self._called_in for x in each._losses]
+        return added + [f(v) for each in layers for f, v in each._penalties if v.trainable]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} name={self.name}, built={self.built}>"

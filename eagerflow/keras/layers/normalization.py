@@ -1,0 +1,129 @@
+"""Batch and layer normalisation. Both compute in at least float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eagerflow.array.casting import cast, stop_gradient
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_axis, as_ints
+from eagerflow.core.tensor import Tensor
+from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.simple import weight_options
+from eagerflow.math import rsqrt
+from eagerflow.math.clipping import widened
+from eagerflow.nn.normalization import standardized
+
+
+class LayerNormalization(Layer):
+    """Gives each example mean 0 and variance 1 over `axis`, then scales by gamma and adds beta."""
+
+    def __init__(
+        self,
+        axis: Any = -1,
+        epsilon: float = 0.001,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
+        self._beta = weight_options(
+            beta_initializer, beta_regularizer, beta_constraint, autocast=False
+        )
+        self._gamma = weight_options(
+            gamma_initializer, gamma_regularizer, gamma_constraint, autocast=False
+        )
+
+    def _axes(self, rank: int) -> list[int]:
+        return sorted([as_axis(axis, rank, self.name) for axis in as_ints(self.axis)])
+
+    def build(self, input_shape: Any) -> None:
+        self._sizes = tuple([input_shape[axis] for axis in self._axes(len(input_shape))])
+        self.gamma = self._gamma(self, "gamma", self._sizes) if self.scale else None
+        self.beta = self._beta(self, "beta", self._sizes) if self.center else None
+
+    def _prepared(self, inputs: Tensor) -> tuple[Tensor, list[int]]:
+        axes = self._axes(inputs.ndim)
+        if tuple([inputs._array.shape[axis] for axis in axes]) != self._sizes:
+            raise ValueError(
+                f"{self.name!r} was built for the sizes {self._sizes}, not {inputs.shape}."
+            )
+        return widened(cast(inputs, self.dtype)), axes
+
+    def _spread(self, weight: Any, x: Tensor, axes: list[int]) -> Tensor:
+        value = cast(weight, x.dtype)
+        if axes[0] == x.ndim - len(axes):
+            return value
+        return reshape(value, [size if axis in axes else 1 for axis, size in enumerate(x.shape)])
+
+    def _finished(self, y: Tensor, axes: list[int]) -> Tensor:
+        y = y if self.gamma is None else y * self._spread(self.gamma, y, axes)
+        y = y if self.beta is None else y + self._spread(self.beta, y, axes)
+        return cast(y, self._compute_dtype)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x, axes = self._prepared(inputs)
+        return self._finished(standardized(x, axes, self.epsilon)[0], axes)
+
+
+class BatchNormalization(LayerNormalization):
+    """Normalises each channel over all other axes.
+
+    In training, unless frozen, it uses the batch's mean and variance, and moves its own towards
+    them by `1 - momentum`. Otherwise it uses its own.
+    """
+
+    def __init__(
+        self,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 0.001,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        *options: Any,
+        **named_options: Any,
+    ) -> None:
+        super().__init__(
+            axis,
+            epsilon,
+            center,
+            scale,
+            beta_initializer,
+            gamma_initializer,
+            *options,
+            **named_options,
+        )
+        self.momentum = momentum
+        self._mean = weight_options(moving_mean_initializer, trainable=False, autocast=False)
+        self._variance = weight_options(
+            moving_variance_initializer, trainable=False, autocast=False
+        )
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.moving_mean = self._mean(self, "moving_mean", self._sizes)
+        self.moving_variance = self._variance(self, "moving_variance", self._sizes)
+
+    def call(self, inputs: Tensor, training: Any = None) -> Tensor:
+        x, axes = self._prepared(inputs)
+        averages = self.moving_mean, self.moving_variance
+        if not (self._trainable and training):
+            mean, variance = (self._spread(each, x, axes) for each in averages)
+            return self._finished((x - mean) * rsqrt(variance + self.epsilon), axes)
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        y, *moments = standardized(x, others, self.epsilon)
+        for average, moment in zip(averages, moments, strict=True):
+            latest = cast(reshape(stop_gradient(moment), self._sizes), average.dtype)
+            average.assign(average * self.momentum + latest * (1.0 - self.momentum))
+        return self._finished(y, axes)

@@ -1,0 +1,237 @@
+"""Convolution and pooling layers. Each moves the channels to the end, and back if need be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagerflow import nn
+from eagerflow.array.casting import cast
+from eagerflow.array.shaping import move_axis
+from eagerflow.core.conversion import as_ints
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.simple import Affine, is_channels_first, require_positive
+from eagerflow.math import reduce_max, reduce_mean, reduce_sum
+from eagerflow.math.arithmetic import divide_no_nan
+
+
+class _Spatial(Layer):
+    rank = 2
+    _channels_first: bool
+
+    def _sizes(self, name: str, given: Any) -> tuple[int, ...]:
+        require_positive(**{name: given})
+        sizes = as_ints(given) * (1 if isinstance(given, Sequence) else self.rank)
+        if len(sizes) != self.rank:
+            raise ValueError(f"{name} must be an integer or {self.rank} of them, not {given}.")
+        return sizes
+
+    def _padding(self, padding: str, *more: str) -> str:
+        if not isinstance(padding, str) or padding.lower() not in ("valid", "same", *more):
+            raise ValueError(
+                f"padding must be one of {('valid', 'same', *more)}, not {padding!r:.80}."
+            )
+        return padding.lower()
+
+    def _check_rank(self, shape: Any) -> None:
+        if len(shape) != self.rank + 2:
+            raise ValueError(
+                f"{self.name!r} needs a batch, {self.rank} spatial axes and channels, not {shape}."
+            )
+
+    def _depth_last(self, x: Tensor) -> Tensor:
+        self._check_rank(x._array.shape)
+        x = x if x._kind.differentiable else cast(x, self._compute_dtype)
+        return move_axis(x, 1, -1) if self._channels_first else x
+
+    def _depth_back(self, y: Tensor) -> Tensor:
+        return move_axis(y, -1, 1) if self._channels_first else y
+
+
+class Conv2D(Affine, _Spatial):
+    """`activation(conv2d(inputs, kernel) + bias)`. After `groups` come the options of `Dense`."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        groups: int = 1,
+        *options: Any,
+        **named_options: Any,
+    ) -> None:
+        require_positive(filters=filters, groups=groups)
+        super().__init__(*options, **named_options)
+        self.filters, self.groups = filters, groups
+        self.kernel_size = self._sizes("kernel_size", kernel_size)
+        self.strides = self._sizes("strides", strides)
+        self.dilation_rate = self._sizes("dilation_rate", dilation_rate)
+        self.padding = self._padding(padding, *["causal"] * (self.rank == 1))
+        self._channels_first = is_channels_first(data_format)
+
+    def _depth(self, input_shape: Any) -> Any:
+        self._check_rank(input_shape)
+        return input_shape[1 if self._channels_first else -1]
+
+    def build(self, input_shape: Any) -> None:
+        depth = self._depth(input_shape)
+        if depth is not None and (depth % self.groups or self.filters % self.groups):
+            raise ValueError(f"groups={self.groups} must divide {depth} and {self.filters}.")
+        self._depth_in = depth
+        self._add_weights(
+            (*self.kernel_size, depth and depth // self.groups, self.filters), (self.filters,)
+        )
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        return nn.conv2d(
+            x, self.kernel, self.strides, self.padding.upper(), dilations=self.dilation_rate
+        )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = self._depth_last(inputs)
+        if x._array.shape[-1] != self._depth_in:  # the op would take it for more groups
+            raise ValueError(
+                f"{self.name!r} was built for {self._depth_in} channels, not {inputs.shape}."
+            )
+        y = self._convolve(x)
+        return self.activation(self._depth_back(y if self.bias is None else y + self.bias))
+
+
+class Conv1D(Conv2D):
+    """`Conv2D` for sequences. With `padding="causal"`, no output depends on a later input."""
+
+    rank = 1
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        before = [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)]
+        padding = before if self.padding == "causal" else self.padding.upper()
+        return nn.conv1d(x, self.kernel, self.strides, padding, dilations=self.dilation_rate)
+
+
+class Conv2DTranspose(Conv2D):
+    """The transpose of `Conv2D`, which makes images `strides` times as large."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        output_padding: Any = None,
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        *options: Any,
+        **named_options: Any,
+    ) -> None:
+        geometry = strides, padding, data_format, dilation_rate, 1
+        super().__init__(filters, kernel_size, *geometry, *options, **named_options)
+        self.output_padding = None if output_padding is None else (as_ints(output_padding) * 2)[:2]
+
+    def build(self, input_shape: Any) -> None:
+        self._depth_in = self._depth(input_shape)
+        self._add_weights((*self.kernel_size, self.filters, self._depth_in), (self.filters,))
+
+    def _length(self, axis: int, length: int) -> int:
+        stride, span = (
+            self.strides[axis],
+            (self.kernel_size[axis] - 1) * self.dilation_rate[axis] + 1,
+        )
+        if self.output_padding is None:
+            return length * stride + (max(span - stride, 0) if self.padding == "valid" else 0)
+        trimmed = 2 * (span // 2) if self.padding == "same" else 0
+        return (length - 1) * stride + span - trimmed + self.output_padding[axis]
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        shape = len(x), *map(self._length, (0, 1), x._array.shape[1:3]), self.filters
+        padding = self.padding.upper()
+        return nn.conv2d_transpose(
+            x, self.kernel, shape, self.strides, padding, dilations=self.dilation_rate
+        )
+
+
+class MaxPooling2D(_Spatial):
+    """The maximum of each window. `strides` is `pool_size` by default."""
+
+    _pool: Any = staticmethod(nn.max_pool)
+
+    def __init__(
+        self,
+        pool_size: Any = 2,
+        strides: Any = None,
+        padding: str = "valid",
+        data_format: str | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.pool_size = self._sizes("pool_size", pool_size)
+        self.strides = self.pool_size if strides is None else self._sizes("strides", strides)
+        self.padding, self._channels_first = self._padding(padding), is_channels_first(data_format)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = self._depth_last(inputs)
+        return self._depth_back(self._pool(x, self.pool_size, self.strides, self.padding.upper()))
+
+
+class MaxPooling1D(MaxPooling2D):
+    """`MaxPooling2D` for sequences."""
+
+    rank = 1
+
+
+class AveragePooling2D(MaxPooling2D):
+    """The mean of each window. `strides` is `pool_size` by default."""
+
+    _pool = staticmethod(nn.avg_pool)
+
+
+class AveragePooling1D(AveragePooling2D):
+    """`AveragePooling2D` for sequences."""
+
+    rank = 1
+
+
+class GlobalMaxPooling2D(_Spatial):
+    """The maximum of each channel."""
+
+    _reduce: Any = staticmethod(reduce_max)
+
+    def __init__(
+        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._channels_first, self.keepdims = is_channels_first(data_format), keepdims
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = self._reduce(self._depth_last(inputs), (1, 2)[: self.rank], self.keepdims)
+        return self._depth_back(y)
+
+
+class GlobalMaxPooling1D(GlobalMaxPooling2D):
+    """`GlobalMaxPooling2D` for sequences."""
+
+    rank = 1
+
+
+class GlobalAveragePooling2D(GlobalMaxPooling2D):
+    """The mean of each channel."""
+
+    _reduce = staticmethod(reduce_mean)
+
+
+class GlobalAveragePooling1D(GlobalAveragePooling2D):
+    """`GlobalAveragePooling2D` for sequences. With a `mask`, only its true steps count."""
+
+    rank = 1
+
+    def call(self, inputs: Tensor, mask: Value = None) -> Tensor:
+        if mask is None:
+            return super().call(inputs)
+        x = self._depth_last(inputs)
+        weights = cast(mask, x.dtype)[..., None]
+        total, count = (reduce_sum(each, 1, self.keepdims) for each in (x * weights, weights))
+        return self._depth_back(divide_no_nan(total, count))

@@ -1,0 +1,306 @@
+"""Running averages for reports. Their state is variables, so they can be saved and traced."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from eagerflow import dtypes, nn
+from eagerflow.array.casting import cast
+from eagerflow.array.creation import zeros
+from eagerflow.array.shaping import broadcast_to, reshape
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras import backend, initializers
+from eagerflow.keras.loss_functions import (
+    alike,
+    binary_crossentropy,
+    categorical_crossentropy,
+    class_numbers,
+    mean_absolute_error,
+    mean_squared_error,
+    sparse_categorical_crossentropy,
+)
+from eagerflow.keras.losses import weights_for
+from eagerflow.math import argmax, divide_no_nan, reduce_mean, reduce_sum, sqrt
+from eagerflow.variables.module import Module, snake_case
+from eagerflow.variables.variable import Variable
+
+__all__ = [
+    "Accuracy",
+    "BinaryAccuracy",
+    "BinaryCrossentropy",
+    "CategoricalAccuracy",
+    "CategoricalCrossentropy",
+    "Mean",
+    "MeanAbsoluteError",
+    "MeanMetricWrapper",
+    "MeanSquaredError",
+    "Metric",
+    "Precision",
+    "Recall",
+    "RootMeanSquaredError",
+    "SparseCategoricalAccuracy",
+    "SparseCategoricalCrossentropy",
+    "SparseTopKCategoricalAccuracy",
+    "Sum",
+    "binary_accuracy",
+    "binary_crossentropy",
+    "categorical_accuracy",
+    "categorical_crossentropy",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "sparse_categorical_accuracy",
+    "sparse_categorical_crossentropy",
+    "sparse_top_k_categorical_accuracy",
+]
+
+
+class Metric(Module):
+    """The base class. A subclass makes its state with `add_weight`, and defines `update_state`
+    and `result`. Calling a metric does both.
+    """
+
+    _holds_weights = False  # so that a model's `get_weights` leaves its variables out
+
+    def __init__(self, dtype: Any = None, name: str | None = None) -> None:
+        self._name = name or snake_case(type(self).__name__)
+        self.dtype = dtypes.as_dtype(backend.floatx() if dtype is None else dtype).name
+        self._state: list[Variable] = []
+
+    def add_weight(
+        self, shape: Any = (), initializer: Any = None, dtype: Any = None, name: str | None = None
+    ) -> Variable:
+        """A new variable of the state, zero by default. The name may come first."""
+        if isinstance(shape, str):
+            name, shape = shape, ()
+        dtype = self.dtype if dtype is None else dtype
+        make: Any = initializers.get(initializer or "zeros")
+        self._state.append(variable := Variable(make(shape, dtype=dtype), False, name=name))
+        return variable
+
+    add_variable = add_weight
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """Takes one more batch into account."""
+        raise NotImplementedError(f"{type(self).__name__} must define update_state.")
+
+    def result(self) -> Tensor:
+        """The value for all batches since the last reset."""
+        raise NotImplementedError(f"{type(self).__name__} must define result.")
+
+    def reset_state(self) -> None:
+        """Sets the state to zeros."""
+        if type(self).reset_states is not Metric.reset_states:  # a subclass written for Keras 2
+            return self.reset_states()
+        for variable in self.variables:
+            variable.assign(zeros(variable.shape, variable.dtype))
+
+    def reset_states(self) -> None:
+        """Keras 2's name for `reset_state`."""
+        if type(self).reset_states is Metric.reset_states:
+            return self.reset_state()
+        for variable in self.variables:
+            variable.assign(zeros(variable.shape, variable.dtype))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.update_state(*args, **kwargs)
+        return self.result()
+
+
+def _per_sample(values: Value, sample_weight: Value, dtype: str) -> tuple[Tensor, Tensor | None]:
+    """Weighted values, with the axes that the weights lack averaged away, and the weights."""
+    x = cast(values, dtype)
+    weights = None if sample_weight is None else cast(sample_weight, dtype)
+    rank = 1 if weights is None else max(weights.ndim - (weights.shape[1:][-1:] == [1]), 1)
+    x = reduce_mean(x, list(range(rank, x.ndim))) if x.ndim > rank else x
+    if weights is None:
+        return x, None
+    weights = broadcast_to(weights_for(x, weights), x.shape)
+    return x * weights, weights
+
+
+class Sum(Metric):
+    """The weighted sum of all values."""
+
+    def __init__(self, name: str = "sum", dtype: Any = None) -> None:
+        super().__init__(dtype, name)
+        self.total = self.add_weight(name="total")
+
+    def update_state(self, values: Value, sample_weight: Value = None) -> None:
+        """Adds values."""
+        x = cast(values, self.dtype)
+        self.total.assign_add(
+            reduce_sum(x if sample_weight is None else x * weights_for(x, sample_weight))
+        )
+
+    def result(self) -> Tensor:
+        """The sum."""
+        return self.total.read_value()
+
+
+class Mean(Metric):
+    """The weighted mean of all values. Without weights, each row counts once, whatever its size."""
+
+    def __init__(self, name: str = "mean", dtype: Any = None) -> None:
+        super().__init__(dtype, name)
+        self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
+
+    def update_state(self, values: Value, sample_weight: Value = None) -> None:
+        """Adds values."""
+        x, weights = _per_sample(values, sample_weight, self.dtype)
+        self.total.assign_add(reduce_sum(x))
+        self.count.assign_add(x._array.size if weights is None else reduce_sum(weights))
+
+    def result(self) -> Tensor:
+        """The mean, or 0 before any value."""
+        return divide_no_nan(self.total, self.count)
+
+
+class MeanMetricWrapper(Mean):
+    """The mean of `fn(y_true, y_pred, **kwargs)`."""
+
+    def __init__(
+        self, fn: Callable[..., Value], name: str | None = None, dtype: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name or fn.__name__, dtype)
+        self._function = functools.partial(fn, **kwargs)
+
+    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:  # type: ignore[override]
+        """Adds a batch."""
+        y_pred = as_tensor(y_pred)
+        y_pred = cast(y_pred, self.dtype) if y_pred.dtype.is_floating else y_pred
+        super().update_state(self._function(as_tensor(y_true), y_pred), sample_weight)
+
+
+def _as_floats(matches: Tensor) -> Tensor:
+    return cast(matches, backend.floatx())
+
+
+def _accuracy(y_true: Value, y_pred: Value) -> Tensor:
+    y_true, y_pred = alike(y_true, cast(y_pred, dtypes.float64))
+    return _as_floats(y_true == y_pred)
+
+
+def binary_accuracy(y_true: Value, y_pred: Value, threshold: float = 0.5) -> Tensor:
+    """The share of the last axis in which `y_pred > threshold` equals the label."""
+    matches = _accuracy(y_true, as_tensor(y_pred) > threshold)
+    return reduce_mean(matches, -1) if matches.ndim > 1 else matches
+
+
+def sparse_categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
+    """1 where the highest prediction is that for the class number, and 0 elsewhere."""
+    labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
+    if labels.shape != scores.shape[:-1]:
+        raise ValueError(
+            f"Class numbers of {labels.shape} do not fit predictions of {scores.shape}."
+        )
+    return _as_floats(argmax(scores, -1, labels.dtype) == labels)
+
+
+def categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
+    """The same for one-hot labels."""
+    return sparse_categorical_accuracy(argmax(y_true, -1), y_pred)
+
+
+def sparse_top_k_categorical_accuracy(y_true: Value, y_pred: Value, k: int = 5) -> Tensor:
+    """1 where the class number is among the `k` highest predictions."""
+    labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
+    found = nn.in_top_k(reshape(labels, [-1]), reshape(scores, [-1, scores.shape[-1]]), k)
+    return _as_floats(reshape(found, labels.shape))
+
+
+def _mean_of(title: str, function: Callable[..., Tensor]) -> Any:
+    def __init__(
+        self: Any, name: str = snake_case(title), dtype: Any = None, **options: Any
+    ) -> None:
+        inspect.signature(function).bind(None, None, **options)
+        MeanMetricWrapper.__init__(self, function, name, dtype, **options)
+
+    doc = f"The mean of `{function.__name__.lstrip('_')}`, whose options it takes by keyword."
+    return type(
+        title, (MeanMetricWrapper,), {"__init__": __init__, "__doc__": doc, "__module__": __name__}
+    )
+
+
+Accuracy = _mean_of("Accuracy", _accuracy)
+BinaryAccuracy = _mean_of("BinaryAccuracy", binary_accuracy)
+CategoricalAccuracy = _mean_of("CategoricalAccuracy", categorical_accuracy)
+SparseCategoricalAccuracy = _mean_of("SparseCategoricalAccuracy", sparse_categorical_accuracy)
+MeanSquaredError = _mean_of("MeanSquaredError", mean_squared_error)
+MeanAbsoluteError = _mean_of("MeanAbsoluteError", mean_absolute_error)
+BinaryCrossentropy = _mean_of("BinaryCrossentropy", binary_crossentropy)
+CategoricalCrossentropy = _mean_of("CategoricalCrossentropy", categorical_crossentropy)
+
+
+class SparseCategoricalCrossentropy(MeanMetricWrapper):
+    """The mean of `sparse_categorical_crossentropy`."""
+
+    def __init__(
+        self,
+        name: str = "sparse_categorical_crossentropy",
+        dtype: Any = None,
+        from_logits: bool = False,
+        *,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(
+            sparse_categorical_crossentropy, name, dtype, from_logits=from_logits, axis=axis
+        )
+
+
+class SparseTopKCategoricalAccuracy(MeanMetricWrapper):
+    """The mean of `sparse_top_k_categorical_accuracy`."""
+
+    def __init__(
+        self, k: int = 5, name: str = "sparse_top_k_categorical_accuracy", dtype: Any = None
+    ) -> None:
+        super().__init__(sparse_top_k_categorical_accuracy, name, dtype, k=k)
+
+
+class RootMeanSquaredError(MeanMetricWrapper):
+    """The root of the mean squared error."""
+
+    def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
+        super().__init__(mean_squared_error, name, dtype)
+
+    def result(self) -> Tensor:
+        """The root."""
+        return sqrt(super().result())
+
+
+class Precision(Metric):
+    """Of the predictions above a threshold (0.5 by default), the share whose label is true."""
+
+    def __init__(
+        self, thresholds: float | None = None, *, name: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(dtype, name)
+        if not isinstance(thresholds, int | float | None):
+            raise ValueError(f"thresholds must be one number, not {thresholds!r:.80}.")
+        self.threshold = 0.5 if thresholds is None else thresholds
+        self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
+
+    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
+        return predicted
+
+    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:
+        """Adds a batch."""
+        y_true, y_pred = alike(y_true, cast(y_pred, self.dtype))
+        true, predicted = y_true != 0.0, y_pred > self.threshold
+        weights = 1.0 if sample_weight is None else weights_for(y_pred, sample_weight)
+        self.total.assign_add(reduce_sum(cast(true & predicted, self.dtype) * weights))
+        self.count.assign_add(reduce_sum(cast(self._among(true, predicted), self.dtype) * weights))
+
+    def result(self) -> Tensor:
+        """The share, or 0 of none."""
+        return divide_no_nan(self.total, self.count)
+
+
+class Recall(Precision):
+    """Of the true labels, the share whose prediction is above a threshold (0.5 by default)."""
+
+    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
+        return true

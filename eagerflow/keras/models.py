@@ -1,0 +1,227 @@
+"""`Model` and `Sequential`: layers that can describe, save and load themselves."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from eagerflow import errors, nest
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.shapes import TensorShape
+from eagerflow.keras import symbols
+from eagerflow.keras.graphs import Graph
+from eagerflow.keras.layers import Input, InputLayer, Layer
+from eagerflow.keras.symbols import KerasTensor
+from eagerflow.namespaces import SEE_ALSO
+from eagerflow.train import files
+from eagerflow.train.checkpoint import PathLike, save_object
+from eagerflow.train.restoring import Restore
+from eagerflow.variables import late_restores
+
+__all__ = ["Model", "Sequential"]
+
+
+class Model(Layer):
+    """Subclass it and define `call`, or give it the `inputs` and `outputs` of layers on `Input`."""
+
+    def __init__(
+        self, inputs: Any = None, outputs: Any = None, name: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self._graph = None if inputs is None and outputs is None else Graph(inputs, outputs)
+        if self._graph is not None:
+            self._holders["layers"] = self._graph.layers  # the name in checkpoints
+            self._symbols, self.built, self.autocast = (inputs, outputs), True, False
+
+    def call(self, inputs: Any, training: Any = None) -> Any:
+        """Runs the layers that lead from `inputs` to `outputs`."""
+        return super().call() if self._graph is None else self._graph.run(inputs)
+
+    def build(self, input_shape: Any) -> None:
+        """Builds the layers, by a trial run on inputs of this shape."""
+        if not self._is_being_built:  # otherwise it is about to run anyway
+            self.built = True
+            try:
+                self(symbols.symbols_for(input_shape, self.compute_dtype))
+            except BaseException:
+                self.built = False
+                raise
+
+    @property
+    def inputs(self) -> list[KerasTensor]:
+        """`input`, as a list."""
+        return nest.flatten(self.input)
+
+    @property
+    def outputs(self) -> list[KerasTensor]:
+        """`output`, as a list."""
+        return nest.flatten(self.output)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers right below this one."""
+        return list(
+            {id(each): each for each in self._parts()[1] if isinstance(each, Layer)}.values()
+        )
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        """One of `layers`, by its name or by its position."""
+        layers = self.layers
+        if (name is None) == (index is None):
+            raise ValueError("get_layer takes either a name or an index.")
+        found = [x for i, x in enumerate(layers) if x.name == name or index in (i, i - len(layers))]
+        if not found:
+            raise ValueError(f"There is no layer {name or index!r} in {[x.name for x in layers]}.")
+        return found[0]
+
+    def _rows(self, indent: str, expand: bool) -> Iterator[tuple[str, ...]]:
+        def shown(shapes: Any) -> str:
+            if isinstance(shapes, TensorShape):
+                return str((None, *shapes[1:]) if shapes.rank else ())
+            parts = shapes.values() if isinstance(shapes, dict) else shapes
+            return "?" if shapes is None else f"[{', '.join(map(shown, parts))}]"
+
+        for layer in self.layers:
+            count = f"{layer.count_params():,}" if layer.built else "0 (unbuilt)"
+            title = f"{indent}{layer.name} ({type(layer).__name__})"
+            yield title, shown(layer._output_shapes), count, "YN"[not layer.trainable]
+            if expand and isinstance(layer, Model):
+                yield from layer._rows(indent + "  ", expand)
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        *,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+    ) -> None:
+        """Prints each layer with the shape of its output and its number of parameters."""
+        rows = [
+            ("Layer (type)", "Output shape", "Params", "Trainable"),
+            *self._rows("", expand_nested),
+        ]
+        columns = list(zip(*rows, strict=True))[: 3 + show_trainable]
+        widths = [
+            max(max(map(len, each)) + 2, (line_length or 0) // len(columns)) for each in columns
+        ]
+        table = ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        total, trainable = (
+            self.count_params(),
+            sum(math.prod(v.shape) for v in self.trainable_weights),
+        )
+        rule = "-" * sum(widths)
+        lines = [
+            f'Model: "{self.name}"',
+            table[0],
+            rule,
+            *table[1:],
+            rule,
+            f"Total params: {total:,}",
+        ]
+        lines += [
+            f"Trainable params: {trainable:,}",
+            f"Non-trainable params: {total - trainable:,}",
+        ]
+        (print_fn or print)("\n".join(lines))
+
+    def predict(self, x: Any, batch_size: int | None = None, verbose: Any = "auto") -> Any:
+        """The outputs as NumPy arrays, for arrays of inputs, in batches. It prints nothing."""
+        whole, size = nest.map_structure(as_tensor, x), batch_size or 32
+        parts = [
+            self(nest.map_structure(operator.itemgetter(slice(i, i + size)), whole), training=False)
+            for i in range(0, max(len(nest.flatten(whole)[0]), 1), size)
+        ]
+        return nest.map_structure(lambda *each: np.concatenate(each), *parts)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
+        """Writes a checkpoint of this model to exactly this path, whatever its suffix."""
+        if not overwrite and os.path.exists(filepath):
+            raise FileExistsError(f"{filepath} exists, and overwrite is False.")
+        save_object(self, Path(filepath), with_random_state=False)
+
+    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
+        """Undoes `save_weights`. Layers that are not built yet get their weights when they are.
+
+        If a weight has no counterpart or another shape, it raises and changes nothing; with
+        `skip_mismatch`, it warns and loads the rest.
+        """
+        with files.opened(filepath) as reader:
+            restore = Restore(reader, self, skip_mismatch)
+            extra = restore.beyond_unbuilt_objects()
+            if restore.missing or extra:
+                text = (
+                    f"{reader.path} does not fit {self.name!r}: it has nothing that fits "
+                    f"{restore.missing[:20]}, and the model has no place for {extra[:20]}."
+                )
+                if not skip_mismatch:
+                    raise ValueError(text)
+                warnings.warn(text, stacklevel=2)
+            values = reader.read_all()
+            restore.commit({name: values[name] for name in values.keys() - extra})
+
+    def _left_out(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise errors.UnimplementedError(
+            "eagerflow has no compile, fit, evaluate or save. Write the training loop with a "
+            f"GradientTape, as its README shows, and use save_weights. {SEE_ALSO}"
+        )
+
+    compile = fit = evaluate = train_on_batch = save = _left_out
+
+
+class Sequential(Model):
+    """Layers, each of which takes the result of the one before."""
+
+    def __init__(
+        self, layers: Iterable[Any] | None = None, trainable: bool = True, name: Any = None
+    ) -> None:
+        super().__init__(name=name, autocast=False)
+        self._holders["layers"] = []
+        for layer in layers or ():
+            self.add(layer)
+        if not trainable:
+            self.trainable = False
+
+    def add(self, layer: Any, rebuild: bool = True) -> None:
+        """Appends a layer. After an `Input`, or a layer with `input_shape`, it is built at once."""
+        layers = self._holders["layers"]
+        layer = layer.output if isinstance(layer, InputLayer) else layer
+        if isinstance(layer, KerasTensor) and not layers and self._symbols is None:
+            self._symbols, self.built = (layer, layer), True
+            return
+        if not isinstance(layer, Layer):
+            raise ValueError(
+                f"Sequential takes layers, after at most one Input, not {layer!r:.80}."
+            )
+        if not layers and self._symbols is None and layer._declared_input is not None:
+            self.add(Input(layer._declared_input, dtype=layer.dtype))
+        if self._symbols is not None:
+            self._symbols = self.input, layer(self.output)
+        layers.append(layer)
+        late_restores.catch_up()
+
+    def pop(self, rebuild: bool = True) -> Layer:
+        """Removes the last layer, and returns it."""
+        layer = self._holders["layers"].pop()
+        if self._symbols is not None:
+            self._symbols = self.input, self.output._call.arguments[0][0]
+        return layer
+
+    def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._symbols is None and args:  # so that each layer has an `output` of its own
+            start = nest.map_structure(lambda x: Input(batch_shape=x.shape, dtype=x.dtype), args[0])
+            self._symbols, self.built = (start, self.call(start)), True
+        return super()._call_on_symbols(args, kwargs)
+
+    def call(self, inputs: Any, training: Any = None) -> Any:
+        """Runs the layers in order."""
+        for layer in self._holders["layers"]:
+            inputs = layer(inputs)
+        return inputs

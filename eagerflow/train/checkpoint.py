@@ -1,0 +1,157 @@
+"""`Checkpoint`: saves and restores all the state that some objects hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eagerflow import dtypes, errors
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.tensor import Tensor
+from eagerflow.random import streams
+from eagerflow.train import files, graph, index
+from eagerflow.train.restoring import RANDOM, Restore, Status, awaited_by
+from eagerflow.variables import late_restores
+from eagerflow.variables.variable import Variable
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+
+def save_object(root: Any, path: Path, with_random_state: bool) -> None:
+    """Writes the state below `root` to exactly this path."""
+    late_restores.catch_up()
+    aliases: dict[str, str] = {}
+    objects = list(graph.walk([("", root)], aliases))
+    paths = {each._handle._id: name for name, each in objects if isinstance(each, Variable)}
+    slots = [pair for name, each in objects for pair in graph.slots_of(name, each, paths)]
+    arrays: dict[str, np.ndarray] = {}
+    for name, each in objects + slots:
+        if isinstance(each, Variable):
+            arrays[name] = each._master_copy()._escape()  # a snapshot, not a copy
+        else:
+            parts = each._saved_state() if graph.is_pipeline(each) else awaited_by(each)
+            arrays.update({f"{name}/{key}" if name else key: x for key, x in parts.items()})
+    facts: dict[str, Any] = {"aliases": aliases}
+    if with_random_state:
+        arrays.update({RANDOM + name: x for name, x in streams.saved_state().items()})
+        facts["seed"] = streams.global_seed()
+    files.write(path, arrays, facts)
+
+
+def _refuse_options(options: Any) -> None:
+    if options is not None:
+        raise errors.UnimplementedError("Checkpoint options are not supported: leave them out.")
+
+
+class Checkpoint:
+    """Names variables, modules, optimizers, datasets, iterators, generators, or lists of them.
+
+    `Checkpoint(model=model, optimizer=optimizer)` has those as attributes, and more can be set.
+    What `root` holds is saved at the top level.
+    """
+
+    def __init__(self, root: Any = None, **kwargs: Any) -> None:
+        if root is not None and not hasattr(root, "_saved_children"):
+            raise ValueError(f"root must be a module, a layer or an optimizer, not {root!r:.80}.")
+        self._root = root
+        self._counter = Variable(0, False, name="save_counter", dtype=dtypes.int64)
+        for name, value in kwargs.items():
+            if not graph.holds_state(value) or hasattr(type(self), name) or name in vars(self):
+                raise ValueError(
+                    f"A checkpoint cannot hold {name}={value!r:.80}. It takes variables, modules, "
+                    "optimizers, datasets, iterators and generators, under names of their own."
+                )
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        late_restores.catch_up()
+
+    def _saved_children(self) -> Mapping[str, Any]:
+        own = {name: x for name, x in vars(self).items() if name not in ("_root", "_counter")}
+        own["save_counter"] = vars(self).get("_counter")
+        inherited = {} if self._root is None else self._root._saved_children()
+        if clashes := [name for name in own if inherited.get(name, own[name]) is not own[name]]:
+            raise ValueError(f"The checkpoint and its root both have {clashes}.")
+        return {**inherited, **own}
+
+    @property
+    def save_counter(self) -> Variable:
+        """The number of calls of `save`. It is saved too."""
+        return self._counter
+
+    def write(self, file_prefix: PathLike, options: None = None) -> str:
+        """Saves to `file_prefix` plus ".safetensors", and returns the prefix."""
+        _refuse_options(options)
+        save_object(self, Path(f"{os.fspath(file_prefix)}{files.SUFFIX}"), with_random_state=True)
+        return os.fspath(file_prefix)
+
+    @contextmanager
+    def _counted(self) -> Iterator[int]:
+        self._counter.assign_add(1)
+        try:
+            yield int(self._counter)
+        except BaseException:
+            self._counter.assign_sub(1)
+            raise
+
+    def save(self, file_prefix: PathLike, options: None = None) -> str:
+        """Saves under the prefix and the next number, as the latest checkpoint of its folder."""
+        with self._counted() as number:
+            path = Path(prefix := self.write(f"{os.fspath(file_prefix)}-{number}", options))
+            index.write(path.parent, [path.name])
+        return prefix
+
+    def restore(self, save_path: PathLike | None, options: None = None) -> Status:
+        """Gives each variable its saved value: now, or when it is made. None restores nothing.
+
+        If the file is damaged or does not fit, it raises, and nothing changes.
+        """
+        _refuse_options(options)
+        if save_path is None:
+            return Status(None)
+        with files.opened(save_path) as reader:
+            restore = Restore(reader, self)
+            theirs = {name.partition("/")[0] for name in reader.entries} - {
+                "save_counter",
+                RANDOM[:-1],
+            }
+            if restore.missing and theirs and theirs.isdisjoint(self._saved_children()):
+                raise ValueError(
+                    f"{reader.path} does not fit: it holds {sorted(theirs)[:20]}, and this "
+                    f"checkpoint has {restore.missing[:20]}."
+                )
+            restore.commit(reader.read_all())
+        return Status(restore)
+
+    read = restore
+
+
+def _file_in(place: PathLike) -> PathLike:
+    return (index.latest_checkpoint(place) if os.path.isdir(place) else None) or place
+
+
+def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
+    """The name and shape of each value in a checkpoint, or in the latest of a folder."""
+    with files.opened(_file_in(ckpt_dir_or_file)) as reader:
+        return [(name, list(shape)) for name, (_, shape) in sorted(reader.entries.items())]
+
+
+def load_variable(ckpt_dir_or_file: PathLike, name: str) -> np.ndarray:
+    """One value, by its name in `list_variables`."""
+    with files.opened(_file_in(ckpt_dir_or_file)) as reader:
+        if name not in reader.entries:
+            raise errors.NotFoundError(f"{reader.path} has no {name!r}. See train.list_variables.")
+        return reader.read(name)
+
+
+def load_tensors(path: PathLike) -> dict[str, Tensor]:
+    """All tensors of a safetensors file by name, whoever wrote it."""
+    with files.opened(_file_in(path)) as reader:
+        arrays = reader.read_all()
+    return {name: as_tensor(arrays.pop(name)) for name in list(arrays)}

@@ -1,0 +1,124 @@
+"""`Module`: an object that finds the variables in its attributes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from eagerflow.core.recording import name_scope, threads
+from eagerflow.variables import late_restores
+from eagerflow.variables.variable import Variable
+
+_CONTAINERS = (list, tuple, Mapping)
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+
+
+def snake_case(name: str) -> str:
+    """`MaxPooling2D` as `max_pooling2d`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def held_in(value: Any, seen: set[int] | None = None) -> Iterator[Variable | Module]:
+    """The variables and modules in a value, through lists, tuples and dictionaries."""
+    if isinstance(value, (Variable, Module)):
+        yield value
+    elif isinstance(value, _CONTAINERS) and id(value) not in (seen := seen or set()):
+        seen.add(id(value))
+        items = list(value.values()) if isinstance(value, Mapping) else value
+        if not _PLAIN.issuperset(map(type, items)):  # a long history of losses costs little
+            for item in items:
+                yield from held_in(item, seen)
+
+
+def distinct(variables: list[Variable]) -> list[Variable]:
+    """Each variable once, where it came first."""
+    return list({variable._handle._id: variable for variable in variables}.values())
+
+
+def _with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, Mapping) and type(value).__name__ != "OrderedDict":
+        return [value[key] for key in sorted(value, key=lambda key: (type(key).__name__, str(key)))]
+    return value
+
+
+class Module:
+    """Holds variables and other modules as attributes, also inside lists, tuples and dictionaries.
+
+    Variables are listed by the names of the attributes, a module's own before its submodules'.
+    """
+
+    _holds_weights = True  # whether its variables are among the `weights` of a layer that holds it
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None and not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"A module's name must be a Python identifier, not {name!r:.80}.")
+        self._name = name or snake_case(type(self).__name__)
+        self._scope = f"{threads.state.name_scope}{self._name}/"
+
+    @property
+    def name(self) -> str:
+        """The given name, or that of the class."""
+        return self._name
+
+    @property
+    def name_scope(self) -> name_scope:
+        """For a `with` block, in which the names of new variables start with this module's."""
+        return name_scope(self._scope)
+
+    @classmethod
+    def with_name_scope(cls, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates a method, so that it runs in `name_scope`."""
+
+        @functools.wraps(method)
+        def scoped(self: Module, *args: Any, **kwargs: Any) -> Any:
+            with self.name_scope:
+                return method(self, *args, **kwargs)
+
+        return scoped
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if late_restores.waiting and next(held_in(value), None) is not None:
+            late_restores.catch_up()
+
+    def _saved_children(self) -> Mapping[str, Any]:
+        """What a checkpoint looks into. The names are part of its format."""
+        return vars(self)
+
+    def _parts(self) -> tuple[list[Variable], list[Module]]:
+        """Its own variables, and the modules right below it."""
+        values = [_with_sorted_keys(value) for _, value in sorted(vars(self).items())]
+        found = list(held_in(values))
+        modules = [each for each in found if isinstance(each, Module)]
+        return [each for each in found if isinstance(each, Variable)], modules
+
+    def _tree(self, found: dict[int, tuple[Module, list[Variable]]]) -> Any:
+        """This module and all below it, each once, with their own variables."""
+        variables, children = self._parts()
+        found[id(self)] = self, variables
+        for child in children:
+            if id(child) not in found:
+                child._tree(found)
+        return found.values()
+
+    @property
+    def variables(self) -> Any:
+        """All variables, also those of submodules."""
+        return tuple(distinct([each for _, own in self._tree({}) for each in own]))
+
+    @property
+    def trainable_variables(self) -> Any:
+        """Those of `variables` that are trainable."""
+        return tuple([variable for variable in self.variables if variable.trainable])
+
+    @property
+    def non_trainable_variables(self) -> Any:
+        """The rest of `variables`."""
+        return tuple([variable for variable in self.variables if not variable.trainable])
+
+    @property
+    def submodules(self) -> tuple[Module, ...]:
+        """All modules below this one, at any depth."""
+        return tuple([module for module, _ in self._tree({})][1:])
