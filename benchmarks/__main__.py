@@ -50,8 +50,8 @@ def ratio_to(peer: str, times: Times) -> float:
     return statistics.median(map(operator.truediv, times["eagerflow"], times[peer]))
 
 
-def verdict(times: Times, target: float) -> list[str]:
-    ratio = ratio_to("PyTorch", times)
+def verdict(times: Times, target: float, peer: str = "PyTorch") -> list[str]:
+    ratio = ratio_to(peer, times)
     return [f"{ratio:.2f}", f"{target}{'' if ratio <= target else ' MISSED'}"]
 
 
@@ -80,6 +80,19 @@ def steps(
         row(
             name, *cells, shown(floor(workload, flops, bandwidth)), *verdict(times, workload.target)
         )
+
+
+def layers() -> None:
+    header("MLP", "of layers", "of ops", "ratio", "target")
+    for name in ("small MLP", "medium MLP"):
+        with Worker("eagerflow") as first, Worker("eagerflow") as second:
+            times: Times = {"eagerflow": [], "ops": []}
+            first.ask("mlp_of_layers", *WORKLOADS[name].args)
+            second.ask("mlp", *WORKLOADS[name].args)
+            for _ in range(15):
+                for label, worker in zip(times, (first, second), strict=True):
+                    times[label].append(worker.time(0.15))
+        row(name, *[typical(times, each) for each in times], *verdict(times, 1.15, "ops"))
 
 
 def imports() -> None:
@@ -132,7 +145,7 @@ def lazy() -> None:
 
 
 def main() -> None:
-    parts = ["steps", "nearby", "import", "kernels", "lazy"]
+    parts = ["steps", "nearby", "layers", "import", "kernels", "lazy"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
     parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
@@ -147,6 +160,8 @@ def main() -> None:
         steps(WORKLOADS, FRAMEWORKS[: 2 if options.torch_only else None], flops, bandwidth)
     if "nearby" in options.only:
         steps(NEARBY, FRAMEWORKS[:2], flops, bandwidth)
+    if "layers" in options.only:
+        layers()
     if "import" in options.only:
         imports()
     if "kernels" in options.only:

@@ -89,6 +89,11 @@ class Worker:
             raise SystemExit(f"{self.framework} failed. Set BENCH_VERBOSE=1 to see why.")
         return json.loads(answer)
 
+    def time(self, seconds: float) -> float:
+        """The median time of a step, over this long."""
+        time.sleep(0.15)  # the previous worker's threads spin for a while
+        return self.ask("time", seconds)
+
     def __enter__(self) -> Self:
         return self
 
@@ -113,8 +118,7 @@ def race(
     times: Times = {worker.framework: [] for worker in entered}
     for _ in range(rounds):
         for worker in entered:
-            time.sleep(0.15)  # the previous worker's threads spin for a while
-            times[worker.framework].append(worker.ask("time", seconds))
+            times[worker.framework].append(worker.time(seconds))
     return times
 
 

@@ -18,12 +18,13 @@ def sections(module: ModuleType, path: str) -> Iterator[str]:
     if names:
         yield textwrap.fill(f"**{path}**: {', '.join(names)}", 100)
     for name, value in members.items():
-        if inspect.ismodule(value) and f"{path}.{name}" != "tf.keras.optimizers":
+        if inspect.ismodule(value) and value.__name__ == f"{module.__name__}.{name}":
             yield from sections(value, f"{path}.{name}")
 
 
 def current_page() -> str:
-    note = "Written by `python docs/list_names.py`. `tf.keras.optimizers` is `tf.optimizers`."
+    note = "Written by `python docs/list_names.py`. `tf.keras.optimizers` is `tf.optimizers`, and\n"
+    note += "`tf.initializers`, `tf.losses` and `tf.metrics` are those of `tf.keras`."
     kept = PAGE.read_text().partition(HEADING)[0]
     return kept + "\n\n".join([HEADING.strip(), note, *sections(eagerflow, "tf")]) + "\n"
 

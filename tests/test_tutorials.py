@@ -58,6 +58,11 @@ def test_it_is_a_notebook_with_asserts(path):
 
 @each_tutorial
 def test_it_runs_and_draws(path, shown_figures, monkeypatch, tmp_path):
+    if (
+        "fashion_mnist" in path.read_text()
+        and not Path("/usr/share/datasets/fashion-mnist").is_dir()
+    ):
+        pytest.skip("it needs Debian's dataset-fashion-mnist: tests download nothing")
     monkeypatch.setenv("TUTORIAL_QUICK", "1")
     monkeypatch.chdir(tmp_path)
     try:

@@ -18,6 +18,7 @@ from eagerflow.core.shapes import TensorShape
 from eagerflow.keras import symbols
 from eagerflow.keras.graphs import Graph
 from eagerflow.keras.layers import Input, InputLayer, Layer
+from eagerflow.keras.layers.base import OwnList
 from eagerflow.keras.symbols import KerasTensor
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.train import files
@@ -37,7 +38,7 @@ class Model(Layer):
         super().__init__(name=name, **kwargs)
         self._graph = None if inputs is None and outputs is None else Graph(inputs, outputs)
         if self._graph is not None:
-            self._holders["layers"] = self._graph.layers  # the name in checkpoints
+            self._holders["layers"] = OwnList(self._graph.layers)  # the name in checkpoints
             self._symbols, self.built, self.autocast = (inputs, outputs), True, False
 
     def call(self, inputs: Any, training: Any = None) -> Any:
@@ -183,7 +184,7 @@ class Sequential(Model):
         self, layers: Iterable[Any] | None = None, trainable: bool = True, name: Any = None
     ) -> None:
         super().__init__(name=name, autocast=False)
-        self._holders["layers"] = []
+        self._holders["layers"] = OwnList()
         for layer in layers or ():
             self.add(layer)
         if not trainable:
@@ -205,11 +206,13 @@ class Sequential(Model):
         if self._symbols is not None:
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
+        self._note_a_change()
         late_restores.catch_up()
 
     def pop(self, rebuild: bool = True) -> Layer:
         """Removes the last layer, and returns it."""
         layer = self._holders["layers"].pop()
+        self._note_a_change()
         if self._symbols is not None:
             self._symbols = self.input, self.output._call.arguments[0][0]
         return layer

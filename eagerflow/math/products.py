@@ -12,17 +12,7 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.dtypes import NUMERIC
-from eagerflow.kernels import Array
-
-
-def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
-    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    try:
-        return a * b if a.shape[-1] == 1 == b.shape[-2] else a @ b  # NumPy's outer product is slow
-    except ValueError:
-        if a.shape[-1] != b.shape[-2]:
-            raise ValueError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} differ") from None
-        raise
+from eagerflow.kernels import matrices
 
 
 def product_rule(op: Op) -> Callable[..., Tensor]:
@@ -44,7 +34,7 @@ def _product(op_name: str, broadcasts: bool) -> Op:
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
     traits: dict[str, Any] = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
-    op = Op(op_name, _matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
+    op = Op(op_name, matrices.matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
     op.tangent = product_rule(op)
     return op
 

@@ -45,6 +45,22 @@ def test_modules_and_layers_find_each_others_variables():
     assert [v.path for v in model.non_trainable_weights] == ["b"]
 
 
+def test_weights_follow_every_change():
+    inner = layers.Layer()
+    model, counts = keras.Sequential([inner]), []
+    for change in [
+        lambda: inner.add_weight(),
+        lambda: setattr(inner, "v", tf.Variable(1.0)),
+        lambda: model.add(keras.Sequential([keras.Input((1,)), layers.Dense(1)])),
+        lambda: model.pop(),
+        lambda: setattr(inner, "v", []),
+        lambda: inner.v.append(tf.Variable(1.0)),
+    ]:
+        change()
+        counts.append(len(model.weights))
+    assert counts == [1, 2, 4, 2, 1, 2]
+
+
 def test_keras_2_spellings():
     class Old(layers.Layer):
         def build(self, input_shape):

@@ -42,7 +42,7 @@ def test_polynomials_are_within_three_ulp(function):
 VECTOR_KERNELS = """
     import numpy as np
     from eagerflow.kernels import normalization, softmax, windows
-    from eagerflow.kernels.cpu import elementwise, rows, windows as fast
+    from eagerflow.kernels.cpu import elementwise, products, rows, windows as fast
     rng = np.random.default_rng(0)
     def normal(*shape):
         return rng.normal(size=shape).astype("f")
@@ -59,6 +59,10 @@ VECTOR_KERNELS = """
         "depthwise_for_filters": (x, pooled), "max_pool": (x,), "unpool": (pooled, winners),
     }.items():
         same(getattr(fast, name), getattr(windows, name), *args, window)
+    for a, b in [(normal(101, 600), normal(600, 37)), (x[:, 1:3], x[:, 3:5].mT.copy())]:
+        same(lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b)
+        same(lambda a, b: products.matmul(a.mT.copy(), b.mT.copy(), True, True), np.matmul, a, b)
+    same(rows.select, np.where, x[0, 0] > 0, x, x[0, 0, 0, :1])
     same(rows.softmax_of_rows, softmax.softmax, x * 30)
     for axes in [(3,), (0, 1, 2), (0,)]:
         same(rows.summed, lambda x, axes, keep: x.sum(axes, float, None, keep), x, axes, True)

@@ -32,8 +32,10 @@ class _Projection(Affine):
     def call(self, x: Tensor) -> Tensor:
         leading, depth = x._array.shape[: -self._rank], math.prod(x._array.shape[-self._rank :])
         kernel = reshape(self.kernel, (-1, math.prod(self._sizes)))
-        y = reshape(matmul(reshape(x, (math.prod(leading), depth)), kernel), leading + self._sizes)
-        return y if self.bias is None else y + self.bias
+        y = matmul(reshape(x, (math.prod(leading), depth)), kernel)
+        return reshape(
+            y if self.bias is None else y + reshape(self.bias, -1), leading + self._sizes
+        )
 
 
 class MultiHeadAttention(Layer):

@@ -73,6 +73,10 @@ def _training_position(call: Callable[..., Any]) -> int | None:
     return None
 
 
+class OwnList(list[Any]):
+    """A list of layers that no user can reach."""
+
+
 class Layer(Module):
     """A subclass defines `call(inputs)`, and makes its weights in `build(input_shape)`.
 
@@ -81,6 +85,8 @@ class Layer(Module):
     """
 
     _is_being_built = False
+    _latest_change = object()  # to any layer. A training step asks for `weights` again and again
+    _known_weights: tuple[object, list[Variable]] = None, []
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         layer = super().__new__(cls)
@@ -129,12 +135,14 @@ class Layer(Module):
             and name not in ("_symbols", "_losses", "_output_shapes")
         ):
             self._holders[name] = value
-        else:
-            self._holders.pop(name, None)
+            self._note_a_change()
+        elif self._holders.pop(name, None) is not None:
+            self._note_a_change()
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         self._holders.pop(name, None)
+        self._note_a_change()
         super().__delattr__(name)
 
     _called_in: int
@@ -206,17 +214,13 @@ class Layer(Module):
             args, kwargs = self._converted((args, kwargs))
         context = _contexts.current
         outer = context.number, context.training, context.dtype
-        position = _training_position(type(self).call)
-        if position is not None and position < len(args):
-            training = args[position]
-        else:
-            training = kwargs.pop("training", None)
-            training = context.training if training is None else training
-            if position is not None and training is not None:
-                kwargs["training"] = training
+        training = context.training
+        if kwargs or len(args) > 1 or training is not None:
+            training = self._pass_on(training, args, kwargs)
         context.number = number = context.number or next(_call_numbers)
         if self._called_in != number:
-            vars(self).update(_called_in=number, _losses=[])
+            self.__dict__["_called_in"] = number
+            self._losses.clear()
         try:
             if not self.built:
                 context.dtype = None
@@ -230,6 +234,17 @@ class Layer(Module):
         if self._output_shapes is None:
             self._output_shapes = symbols.shapes_of(result)
         return result
+
+    def _pass_on(self, outer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The `training` of this call. It is left among the arguments if `call` takes it."""
+        position = _training_position(type(self).call)
+        if position is not None and position < len(args):
+            return args[position]
+        given = kwargs.pop("training", None)
+        training = outer if given is None else given
+        if position is not None and training is not None:
+            kwargs["training"] = training
+        return training
 
     def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.built:
@@ -328,6 +343,7 @@ class Layer(Module):
         ):
             variable = _Weight(variable, self._compute_dtype)
         self._weights.append((variable, trainable))
+        self._note_a_change()
         return variable
 
     @property
@@ -348,8 +364,20 @@ class Layer(Module):
     @property
     def weights(self) -> list[Variable]:
         """Its own variables, the trainable ones first, and then those of each layer in it."""
-        tree = self._tree({})
-        return distinct([v for module, own in tree if module._holds_weights for v in own])
+        if self._known_weights[0] is not Layer._latest_change:
+            change, tree = Layer._latest_change, self._tree({})
+            found = distinct([v for module, own in tree if module._holds_weights for v in own])
+            is_fixed = all(isinstance(each, Layer) and each._is_fixed() for each, _ in tree)
+            vars(self)["_known_weights"] = change if is_fixed else None, found
+        return self._known_weights[1][:]
+
+    def _is_fixed(self) -> bool:
+        """Whether its parts can only change through its methods: a plain list tells nobody."""
+        return all(isinstance(x, (Variable, Layer, OwnList)) for x in self._holders.values())
+
+    @staticmethod
+    def _note_a_change() -> None:
+        Layer._latest_change = object()
 
     @property
     def trainable_weights(self) -> list[Variable]:

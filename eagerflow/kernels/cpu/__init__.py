@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from eagerflow.kernels import Kernel
-from eagerflow.kernels.cpu import cross_entropy, elementwise, rows, updates, windows
+from eagerflow.kernels.cpu import cross_entropy, elementwise, products, rows, updates, windows
 
 _OWN_KERNELS: dict[str, Any] = {
     "SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy,
+    "GatherV2Grad": updates.gather_transposed,
+    "MatMul": products.matmul,
+    "BatchMatMulV2": products.matmul,
     **rows.KERNELS,
     **windows.KERNELS,
 }

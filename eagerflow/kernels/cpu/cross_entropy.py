@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import softmax
+from eagerflow.kernels import SMALL, softmax
+from eagerflow.kernels.cpu import rows
 from eagerflow.kernels.cpu.source import array_type
+from eagerflow.kernels.indexing import check_indices
 
-# Beyond these, NumPy's vectorised exponential wins.
-_MOST_CLASSES, _MOST_LOGITS = 24, 2048
+# Beyond these, vectors along the rows win.
+_MOST_CLASSES, _MOST_LOGITS = 12, 2048
 _SOURCE = """\
 SIGNATURE = types.boolean({logits}, {labels}, types.{real}[::1], types.{real}[:, ::1])
 def kernel(logits, labels, losses, slopes):
@@ -50,4 +52,10 @@ def sparse_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> Any:
         losses, slopes = np.empty(shape[0], dtype), np.empty(shape, dtype)
         if _loop(dtype, labels.dtype)(np.ascontiguousarray(logits), labels.ravel(), losses, slopes):
             return losses, slopes
+    if dtype == np.float32 and logits.size >= SMALL and 4 <= shape[-1] <= rows.LONGEST_ROW:
+        check_indices(labels, shape[-1], "labels")
+        slopes, highest, totals = rows.softmax_with_parts(logits)
+        chosen = np.arange(0, logits.size, shape[-1]) + labels.ravel()
+        slopes.ravel()[chosen] -= 1
+        return (np.log(totals) - (logits.take(chosen) - highest)).reshape(labels.shape), slopes
     return softmax.sparse_cross_entropy(logits, labels)  # which also reports a bad label

@@ -8,9 +8,10 @@ waits for a helper that has not found a free core.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,45 +20,68 @@ from typing import Any
 PIECE = 1 << 18
 
 
-@functools.cache
-def _helpers() -> tuple[Any, int]:
-    from concurrent.futures import ThreadPoolExecutor
+class _Job:
+    """Pieces, and a seat for each helper that may join. A seat is held while its helper works."""
 
+    def __init__(self, pieces: list[Callable[[], None]], helpers: int) -> None:
+        self.pieces = deque(pieces)
+        self.seats = [threading.Lock() for _ in range(helpers)]
+        self.errors: list[BaseException] = []
+
+    def work(self) -> None:
+        while self.pieces:
+            try:
+                piece = self.pieces.popleft()
+            except IndexError:
+                return
+            piece()
+
+
+def _help(invitations: queue.SimpleQueue[tuple[_Job, threading.Lock]]) -> None:
+    while True:
+        job, seat = invitations.get()
+        if seat.acquire(blocking=False):  # or else the job is over
+            try:
+                job.work()
+            except BaseException as error:
+                job.errors.append(error)
+            seat.release()
+        del job
+
+
+@functools.cache
+def _helpers() -> tuple[queue.SimpleQueue[Any], int]:
     from numba import config
 
-    count = config.NUMBA_NUM_THREADS - 1
-    return ThreadPoolExecutor(max(count, 1), "eagerflow"), count
+    invitations: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for count in range(config.NUMBA_NUM_THREADS - 1):
+        try:
+            threading.Thread(None, _help, "eagerflow", (invitations,), daemon=True).start()
+        except RuntimeError:  # no new threads, as while Python exits
+            return invitations, count
+    return invitations, config.NUMBA_NUM_THREADS - 1
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
-def _work(pieces: deque[Callable[[], None]]) -> None:
-    while True:
-        try:
-            piece = pieces.popleft()
-        except IndexError:
-            return
-        piece()
-
-
 def run_pieces(pieces: list[Callable[[], None]]) -> None:
     """Calls each piece once, in any order and on any thread."""
     if len(pieces) == 1:
         return pieces[0]()
-    executor, count = _helpers()
-    queue, futures = deque(pieces), []
+    invitations, count = _helpers()
+    job = _Job(pieces, min(count, len(pieces) - 1))
     try:
-        with contextlib.suppress(RuntimeError):  # no new threads, as while Python exits
-            for _ in range(min(count, len(pieces) - 1)):
-                futures.append(executor.submit(_work, queue))
-        _work(queue)
+        for seat in job.seats:
+            invitations.put((job, seat))
+        job.work()
     finally:
-        _work(queue)  # after Ctrl-C too: nothing is left half-written
-        for future in futures:
-            if not future.cancel():
-                future.result()
+        job.work()  # after Ctrl-C too: nothing is left half-written
+        for seat in job.seats:
+            seat.acquire()
+    if job.errors:
+        raise job.errors[0]
 
 
 def spans(length: int, elements: int) -> list[tuple[int, int]]:

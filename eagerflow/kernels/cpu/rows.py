@@ -16,23 +16,31 @@ from eagerflow.kernels.precision import accurate_sum
 
 Axes = tuple[int, ...]
 _BLOCK = 256  # rows that are added one by one
-_LONGEST_ROW = 8192  # a lane adds its share of a row term by term
+_AT_ONCE = 8  # rows for each store
+LONGEST_ROW = 8192  # a lane adds its share of a row term by term
+
+
+@functools.cache
+def _kernel(writer: Any, dtype: np.dtype, count: int) -> Any:
+    return compiled(writer, dtype.name, "int int" + " real:2" * count)
 
 
 def _run(writer: Any, *matrices: np.ndarray) -> None:
     """Calls `writer`'s kernel on spans of the rows of the last matrix."""
-    kernel = compiled(writer, matrices[0].dtype.name, "int int" + " real:2" * len(matrices))
-    spans = pool.spans(len(matrices[-1]), matrices[0].size)
+    kernel, size = _kernel(writer, matrices[0].dtype, len(matrices)), matrices[0].size
+    if size < pool.PIECE:
+        return kernel(0, len(matrices[-1]), *matrices)
+    spans = pool.spans(len(matrices[-1]), size)
     pool.run_pieces([functools.partial(kernel, *span, *matrices) for span in spans])
 
 
 def _along_rows(x: np.ndarray, axes: Axes) -> bool:
     is_large = x.size >= SMALL and x.dtype in FLOATS
-    return is_large and axes == (x.ndim - 1,) and 4 <= x.shape[-1] <= _LONGEST_ROW
+    return is_large and axes == (x.ndim - 1,) and 4 <= x.shape[-1] <= LONGEST_ROW
 
 
 def _along_columns(x: np.ndarray, axes: Axes) -> bool:
-    is_large = x.size >= SMALL and x.dtype in FLOATS and x.flags.c_contiguous
+    is_large = x.size >= SMALL and x.dtype in FLOATS and x.strides[-1] == x.itemsize
     return is_large and axes == tuple(range(len(axes))) and math.prod(x.shape[len(axes) :]) >= 4
 
 
@@ -55,10 +63,13 @@ def write_column_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> No
     """Each row of `sums`, which starts as zeros, gets a block of the rows of `x`."""
     height, width = x.shape
     for block in code.range(start, stop):
-        for row in code.range(block * _BLOCK, np.minimum((block + 1) * _BLOCK, height)):
+        last = np.minimum((block + 1) * _BLOCK, height)
+        for first in code.range(block * _BLOCK, last, _AT_ONCE):
             for c, count in code.vectors(width):
-                total = sums + block * width
-                total.store(c, total.load(c, count) + x.load(row * width + c, count), count)
+                total = code.cell(sums.load(block * width + c, count))
+                for row in code.range(first, np.minimum(first + _AT_ONCE, last)):
+                    total.value = total.value + x.load(row * width + c, count)
+                sums.store(block * width + c, total.value, count)
 
 
 def write_row_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
@@ -69,7 +80,7 @@ def write_row_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
 def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
     """See `accurate_sum`."""
     if axes and _along_columns(x, axes):
-        matrix = x.reshape(-1, math.prod(x.shape[len(axes) :]))
+        matrix = np.ascontiguousarray(x).reshape(-1, math.prod(x.shape[len(axes) :]))
         sums = np.zeros((-(-len(matrix) // _BLOCK), matrix.shape[1]), x.dtype)
         _run(write_column_sums, matrix, sums)
         total = sums if len(sums) == 1 else accurate_sum(sums, (0,), False)
@@ -81,35 +92,44 @@ def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
     return accurate_sum(x, axes, keepdims)
 
 
-def write_softmax(code: Any, start: Any, stop: Any, x: Any, y: Any) -> None:
-    width = x.shape[1]
+def _softmax_row(code: Any, x: Any, y: Any, width: Any) -> tuple[Any, Any]:
+    highest = code.cell(-math.inf)
+    for c, count in code.vectors(width):
+        wins = (seen := x.load(c, count)) > highest.value
+        wins = wins if count is None else wins & code.first(count)
+        highest.value = np.where(wins, seen, highest.value)
+    shift = code.across(lambda a, b: np.where(a > b, a, b), highest.value)
+
+    def exponential(c: Any, count: Any) -> Any:
+        y.store(c, value := np.exp(x.load(c, count) - shift), count)
+        return value
+
+    total = _row_sum(code, width, exponential)
+    scale = 1.0 / total
+    for c, count in code.vectors(width):
+        y.store(c, y.load(c, count) * scale, count)
+    return shift, total
+
+
+def write_softmax(
+    code: Any, start: Any, stop: Any, x: Any, y: Any, highest: Any, totals: Any
+) -> None:
     for row in code.range(start, stop):
-        logits, out, highest = x + row * width, y + row * width, code.cell(-math.inf)
-        for c, count in code.vectors(width):
-            seen = logits.load(c, count)
-            wins = seen > highest.value
-            wins = wins if count is None else wins & code.first(count)
-            highest.value = np.where(wins, seen, highest.value)
-        shift = code.across(lambda a, b: np.where(a > b, a, b), highest.value)
+        at = row * x.shape[1]
+        highest[row], totals[row] = _softmax_row(code, x + at, y + at, x.shape[1])
 
-        def exponential(
-            c: Any, count: Any, logits: Any = logits, out: Any = out, shift: Any = shift
-        ) -> Any:
-            out.store(c, value := np.exp(logits.load(c, count) - shift), count)
-            return value
 
-        scale = 1.0 / _row_sum(code, width, exponential)
-        for c, count in code.vectors(width):
-            out.store(c, out.load(c, count) * scale, count)
+def softmax_with_parts(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The softmax of float32; and for each row, the maximum and the sum of `exp(x - maximum)`."""
+    y, parts = np.empty(x.shape, x.dtype), np.empty((2, x.size // x.shape[-1], 1), x.dtype)
+    _run(write_softmax, _matrix(x), _matrix(y), *parts)
+    return y, parts[0, :, 0], parts[1, :, 0]
 
 
 def softmax_of_rows(x: np.ndarray) -> np.ndarray:
     """See `kernels.softmax.softmax`."""
-    if x.dtype != np.float32 or not _along_rows(x, (x.ndim - 1,)):
-        return softmax.softmax(x)
-    y = np.empty(x.shape, x.dtype)
-    _run(write_softmax, _matrix(x), _matrix(y))
-    return y
+    is_ours = x.dtype == np.float32 and _along_rows(x, (x.ndim - 1,))
+    return softmax_with_parts(x)[0] if is_ours else softmax.softmax(x)
 
 
 def _standardize_row(code: Any, x: Any, y: Any, width: Any, epsilon: Any) -> tuple[Any, Any]:
@@ -188,7 +208,19 @@ def standardize_gradient(g: np.ndarray, y: np.ndarray, scale: np.ndarray, axes: 
     return run_fused(_projected, (g, y, *means, scale), y.dtype)
 
 
+def _chosen(condition: Any, x: Any, y: Any) -> Any:
+    return np.where(condition, x, y)
+
+
+def select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`np.where`, which branches on each element."""
+    if x.dtype not in FLOATS or max(condition.size, x.size, y.size) < SMALL:
+        return np.where(condition, x, y)
+    return run_fused(_chosen, (condition, x, y), x.dtype)
+
+
 KERNELS = {
+    "SelectV2": select,
     "Sum": with_shortcut(summed, accurate_sum),
     "Softmax": softmax_of_rows,
     "Standardize": standardize,

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import Prepare
+from eagerflow.kernels import SMALL, Prepare, indexing
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import NO_SCALARS, array_type, as_numba_arrays, update_source
+from eagerflow.kernels.cpu.vectorised import FLOATS
 from eagerflow.kernels.rule import Loop, Rule
 
 # Numbers the distinct rows in order of first appearance, with a hash table: sorting is slower.
@@ -58,6 +59,21 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: Any) -> tuple[np.ndarray, 
         NO_SCALARS, numbers, sums, *as_numba_arrays([grad])
     )
     return distinct[:count], sums.astype(dtype, copy=False)
+
+
+def gather_transposed(
+    values: np.ndarray, indices: np.ndarray, shape: Any, *axes: int
+) -> np.ndarray:
+    """See `kernels.indexing.gather_transposed`."""
+    is_ours = values.size >= SMALL and values.dtype in FLOATS and not any(axes)
+    if not is_ours or values.shape != indices.shape + shape[1:]:
+        return indexing.gather_transposed(values, indices, shape, *axes)
+    indexing.check_indices(indices, shape[0])
+    rows = np.ascontiguousarray(indices.ravel(), np.int64)
+    rows, sums = _merge(rows, np.ascontiguousarray(values).reshape(len(rows), -1), values.dtype)
+    result = np.zeros(shape, values.dtype)
+    result.reshape(shape[0], -1)[rows] = sums
+    return result
 
 
 @lru_cache(maxsize=1024)

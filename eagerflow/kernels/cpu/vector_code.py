@@ -246,6 +246,22 @@ class Code:
             vector = function(vector, Value(self, swapped))
         return vector
 
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """The columns of a square of vectors, by interleaving the two halves again and again."""
+        half, vectors = self.lanes // 2, [row.ir for row in rows]
+        orders = [
+            ir.Constant(
+                self._of(_I32), [start + i // 2 + i % 2 * self.lanes for i in range(self.lanes)]
+            )
+            for start in (0, half)
+        ]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [
+                self.builder.shuffle_vector(*pair, order) for pair in pairs for order in orders
+            ]
+        return [Value(self, vector) for vector in vectors]
+
     def first(self, count: Any) -> Value:
         """True in the first `count` lanes."""
         builder, limit = self.builder, self.integer(np.minimum(count, self.lanes))
@@ -272,10 +288,6 @@ class Code:
 
     def vectors(self, length: Any, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
         """The index of each vector in a row, and the `count` to load and store it with."""
-        if registers()[0] == 64:  # masks cost nothing here, and the code is half as long
-            for index in self.range(start, length, self.lanes):
-                yield index, length - index
-            return
         whole = start + (length - start) // self.lanes * self.lanes
         for index in self.range(start, whole, self.lanes):
             yield index, None
@@ -306,9 +318,11 @@ def _reduced(code: Code, x: Any) -> tuple[Value, Value]:
 
 
 def _exp(code: Code, x: Any) -> Any:
-    n, rest = _reduced(code, np.where(x > -104.0, np.where(x < 89.0, x, 89.0), -104.0))
+    # What underflows is computed as `exp(0)`: arithmetic that ends in a subnormal number is slow.
+    n, rest = _reduced(code, np.where(x > -104.0, np.where(x < 89.0, x, 89.0), 0.0))
     half = np.floor(n * 0.5)  # two factors reach infinity and the subnormal numbers
-    return np.where(x == x, (rest + 1.0) * code.power_of_two(half) * code.power_of_two(n - half), x)
+    result = (rest + 1.0) * code.power_of_two(half) * code.power_of_two(n - half)
+    return np.where(x > -104.0, result, np.where(x == x, 0.0, x))
 
 
 def _tanh(code: Code, x: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from eagerflow.kernels import windows
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.products import product
+from eagerflow.kernels.cpu.products import gathered_product
 from eagerflow.kernels.cpu.vectorised import FLOATS, compiled
 from eagerflow.kernels.windows import Window
 
@@ -83,10 +83,10 @@ def _empty(like: np.ndarray, sizes: tuple[int, int], depth: int) -> np.ndarray:
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
     y, taps = _empty(x, window.positions, count), _taps(window, depth, depth)
-    kernel, matrix = product(x.dtype, count, False), filters.reshape(-1, count)
+    kernel, matrix = gathered_product(x.dtype, count), filters.reshape(-1, count)
 
     def work(corners: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        kernel(x, corners, taps, matrix, y, _steps(len(corners), count), len(taps))
+        kernel(x, corners, taps, matrix, y, _steps(len(corners), count), len(taps), 0)
 
     _in_pieces(work, window, y.size * (len(taps) + _ELEMENT), x, y)
     return y
@@ -98,13 +98,20 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
     dx = _empty(g, window.image, depth)
     run = window.size[1] if window.dilations[1] == 1 else 1  # taps that are adjacent in memory
     matrices = np.ascontiguousarray(filters.reshape(-1, run * depth, count).swapaxes(1, 2))
-    kernel, starts = product(g.dtype, run * depth, True), _taps(window, depth, 1)[::run].tolist()
+    kernel, starts = gathered_product(g.dtype, run * depth), _taps(window, depth, 1)[::run].tolist()
 
     def work(corners: np.ndarray, dx: np.ndarray, g: np.ndarray) -> None:
         dx.fill(0)
         for start, matrix in zip(starts, matrices, strict=True):
             kernel(
-                g, _steps(len(corners), count), _steps(count, 1), matrix, dx[start:], corners, count
+                g,
+                _steps(len(corners), count),
+                _steps(count, 1),
+                matrix,
+                dx[start:],
+                corners,
+                count,
+                1,
             )
 
     _in_pieces(work, window, g.size * filters.size // count, dx, g)
@@ -114,11 +121,11 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
 @_vectorised(windows.convolve_for_filters)
 def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     depth, count = x.shape[3], g.shape[3]
-    kernel, taps = product(x.dtype, count, True), _taps(window, depth, depth)
+    kernel, taps = gathered_product(x.dtype, count), _taps(window, depth, depth)
 
     def work(corners: np.ndarray, x: np.ndarray, g: np.ndarray) -> np.ndarray:
-        total, out_rows = np.zeros(len(taps) * count, x.dtype), _steps(len(taps), count)
-        kernel(x, taps, corners, g.reshape(-1, count), total, out_rows, _PIXELS_IN_CACHE)
+        total, out_rows = np.empty(len(taps) * count, x.dtype), _steps(len(taps), count)
+        kernel(x, taps, corners, g.reshape(-1, count), total, out_rows, _PIXELS_IN_CACHE, 0)
         return total
 
     cost = g.size * (len(taps) + _ELEMENT)

@@ -1,0 +1,13 @@
+"""The portable matrix product."""
+
+from eagerflow.kernels import Array
+
+
+def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    try:
+        return a * b if a.shape[-1] == 1 == b.shape[-2] else a @ b  # NumPy's outer product is slow
+    except ValueError:
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} differ") from None
+        raise
