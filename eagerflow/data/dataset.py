@@ -11,9 +11,11 @@ from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.placement import device
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.data import ordering, saving, sources, transforms
+from eagerflow.data.closures import frozen
 from eagerflow.data.elements import as_element, each, unrecorded
 from eagerflow.data.saving import State
 from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
@@ -130,11 +132,11 @@ class Dataset:
 
         It runs eagerly, once for each element, and no tape outside it records it.
         """
-        return Dataset(transforms.Map(self._stage, _callable(map_func, "map_func")))
+        return Dataset(transforms.Map(self._stage, frozen(_callable(map_func, "map_func"))))
 
     def filter(self, predicate: Callable[..., Any], name: str | None = None) -> Dataset:
         """The elements for which `predicate`, called as by `map`, is true."""
-        return Dataset(transforms.Filter(self._stage, _callable(predicate, "predicate")))
+        return Dataset(transforms.Filter(self._stage, frozen(_callable(predicate, "predicate"))))
 
     def shuffle(
         self,
@@ -154,9 +156,9 @@ class Dataset:
         else:
             size = sources.ENDLESS
         if seed is None:
-            entropy = streams._next_seed(None, "dataset", dtypes.int64).numpy().tolist()
+            entropy = streams.seed_for_datasets().numpy().tolist()
         else:
-            entropy = [streams._streams.global_seed, as_int(seed)]
+            entropy = [streams.global_seed(), as_int(seed)]
         key = int(streams._first_state("dataset", *entropy)[0])
         reshuffles = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         return Dataset(ordering.Shuffle(self._stage, size, key, reshuffles))
@@ -281,6 +283,7 @@ class DatasetIterator:
         return self
 
     def __next__(self) -> Any:
+        note_beyond_ops("it takes elements from a dataset")
         for element in unrecorded(self._cursor.elements, 1):
             # Its dicts are new, for the caller may change them, and a cache has the originals.
             return each(Tensor.numpy if self._as_numpy else as_tensor, element)

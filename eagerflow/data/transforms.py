@@ -50,13 +50,16 @@ class Map(Stage):
             before, after = unrecorded(self._try_first)
             # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
             unknown = {
-                size
+                (axis, size)
                 for spec, x in zip(leaves(self.inputs[0].spec()), leaves(before), strict=False)
                 for axis, size in enumerate(x.shape)
                 if spec.shape[axis] is None
             }
             self._spec = each(
-                lambda x: TensorSpec([None if n in unknown else n for n in x.shape], x.dtype), after
+                lambda x: TensorSpec(
+                    [None if (i, n) in unknown else n for i, n in enumerate(x.shape)], x.dtype
+                ),
+                after,
             )
         return self._spec
 

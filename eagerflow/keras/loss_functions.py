@@ -9,7 +9,7 @@ from eagerflow.array.shaping import move_axis, squeeze
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.keras.activations import logits_of
-from eagerflow.keras.backend import epsilon
+from eagerflow.keras.backend import epsilon, floatx
 from eagerflow.math import (
     abs,
     l2_normalize,
@@ -27,6 +27,7 @@ from eagerflow.math.clipping import clip_by_value
 def alike(y_true: Value, y_pred: Value) -> tuple[Tensor, Tensor]:
     """Both in the predictions' dtype. An extra last axis of size 1 does not broadcast."""
     y_pred = as_tensor(y_pred)
+    y_pred = y_pred if y_pred.dtype.is_floating else cast(y_pred, floatx())
     y_true = cast(y_true, y_pred.dtype)
     if y_true.ndim == y_pred.ndim + 1 and y_true.shape[-1] == 1:
         return (y_true, y_pred[..., None]) if y_pred.ndim == 1 else (y_true[..., 0], y_pred)

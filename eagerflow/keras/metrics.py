@@ -24,7 +24,7 @@ from eagerflow.keras.loss_functions import (
     sparse_categorical_crossentropy,
 )
 from eagerflow.keras.losses import weights_for
-from eagerflow.math import argmax, divide_no_nan, reduce_mean, reduce_sum, sqrt
+from eagerflow.math import argmax, divide_no_nan, reduce_mean, reduce_sum, sqrt, squared_difference
 from eagerflow.variables.module import Module, snake_case
 from eagerflow.variables.variable import Variable
 
@@ -184,10 +184,13 @@ def _accuracy(y_true: Value, y_pred: Value) -> Tensor:
     return _as_floats(y_true == y_pred)
 
 
+def _squared_error(y_true: Value, y_pred: Value) -> Tensor:
+    return squared_difference(*alike(y_true, y_pred))
+
+
 def binary_accuracy(y_true: Value, y_pred: Value, threshold: float = 0.5) -> Tensor:
-    """The share of the last axis in which `y_pred > threshold` equals the label."""
-    matches = _accuracy(y_true, as_tensor(y_pred) > threshold)
-    return reduce_mean(matches, -1) if matches.ndim > 1 else matches
+    """1 where `y_pred > threshold` equals the label, and 0 elsewhere."""
+    return _accuracy(y_true, as_tensor(y_pred) > threshold)
 
 
 def sparse_categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
@@ -264,7 +267,7 @@ class RootMeanSquaredError(MeanMetricWrapper):
     """The root of the mean squared error."""
 
     def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
-        super().__init__(mean_squared_error, name, dtype)
+        super().__init__(_squared_error, name, dtype)
 
     def result(self) -> Tensor:
         """The root."""

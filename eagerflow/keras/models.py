@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from eagerflow import errors, nest
-from eagerflow.core.conversion import as_tensor
-from eagerflow.core.shapes import TensorShape
+from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.tensor import Tensor
+from eagerflow.data import Dataset
 from eagerflow.keras import symbols
 from eagerflow.keras.graphs import Graph
 from eagerflow.keras.layers import Input, InputLayer, Layer
@@ -25,8 +26,14 @@ from eagerflow.train import files
 from eagerflow.train.checkpoint import PathLike, save_object
 from eagerflow.train.restoring import Restore
 from eagerflow.variables import late_restores
+from eagerflow.variables.module import snake_case, variables_in
 
 __all__ = ["Model", "Sequential"]
+
+
+def _tupled(x: Any) -> Any:
+    """To a dataset, a list is one tensor, and a tuple is several."""
+    return tuple(x) if isinstance(x, list) and all(hasattr(each, "shape") for each in x) else x
 
 
 class Model(Layer):
@@ -36,10 +43,26 @@ class Model(Layer):
         self, inputs: Any = None, outputs: Any = None, name: Any = None, **kwargs: Any
     ) -> None:
         super().__init__(name=name, **kwargs)
+        if isinstance(outputs, list | tuple) and len(outputs) == 1:
+            outputs = outputs[0]
+        if isinstance(inputs, list | tuple) and len(inputs) == 1:
+            inputs = inputs[0]
         self._graph = None if inputs is None and outputs is None else Graph(inputs, outputs)
         if self._graph is not None:
-            self._holders["layers"] = OwnList(self._graph.layers)  # the name in checkpoints
+            self._holders["layers"] = OwnList(self._graph.layers)
             self._symbols, self.built, self.autocast = (inputs, outputs), True, False
+            if not self.trainable:
+                self.trainable = False
+
+    def _saved_children(self) -> Mapping[str, Any]:
+        """Layers are numbered by class, so adding one without weights renames no other."""
+        counts: Counter[str] = Counter()
+        named = {}
+        for layer in self._holders.get("layers", ()):
+            kind = snake_case(type(layer).__name__)
+            named[f"{kind}.{counts[kind]}"] = layer
+            counts[kind] += 1
+        return {**super()._saved_children(), "layers": named}
 
     def call(self, inputs: Any, training: Any = None) -> Any:
         """Runs the layers that lead from `inputs` to `outputs`."""
@@ -134,19 +157,32 @@ class Model(Layer):
         (print_fn or print)("\n".join(lines))
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: Any = "auto") -> Any:
-        """The outputs as NumPy arrays, for arrays of inputs, in batches. It prints nothing."""
-        whole, size = nest.map_structure(as_tensor, x), batch_size or 32
+        """The outputs as NumPy arrays, for arrays of inputs or a dataset. It prints nothing."""
+        batches = (
+            x
+            if isinstance(x, Dataset)
+            else Dataset.from_tensor_slices((_tupled(x),)).batch(batch_size or 32)
+        )
         parts = [
-            self(nest.map_structure(operator.itemgetter(slice(i, i + size)), whole), training=False)
-            for i in range(0, max(len(nest.flatten(whole)[0]), 1), size)
+            self.predict_on_batch(each[0] if type(each) is tuple else each) for each in batches
         ]
         return nest.map_structure(lambda *each: np.concatenate(each), *parts)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        """The outputs as NumPy arrays, for one batch."""
+        return nest.map_structure(np.array, self(x, training=False))
+
+    def reset_states(self) -> None:
+        """Resets every stateful recurrent layer, as in Keras 2."""
+        for layer in self._layers_below():
+            if getattr(layer, "stateful", False):
+                layer.reset_state()  # type: ignore[attr-defined]
 
     def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Writes a checkpoint of this model to exactly this path, whatever its suffix."""
         if not overwrite and os.path.exists(filepath):
             raise FileExistsError(f"{filepath} exists, and overwrite is False.")
-        save_object(self, Path(filepath), with_random_state=False)
+        save_object(self, Path(filepath), weights_only=True)
 
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
         """Undoes `save_weights`. Layers that are not built yet get their weights when they are.
@@ -154,10 +190,13 @@ class Model(Layer):
         If a weight has no counterpart or another shape, it raises and changes nothing; with
         `skip_mismatch`, it warns and loads the rest.
         """
-        with files.opened(filepath) as reader:
-            restore = Restore(reader, self, skip_mismatch)
+        with files.opened(filepath, is_exact=True) as reader:
+            restore = Restore(reader, self, weights_only=True, skips_misfits=skip_mismatch)
             extra = restore.beyond_unbuilt_objects()
-            if restore.missing or extra:
+            unwanted = [
+                name for name in extra if name == "save_counter" or "seed_generator/" in name
+            ]
+            if restore.missing or extra != unwanted:
                 text = (
                     f"{reader.path} does not fit {self.name!r}: it has nothing that fits "
                     f"{restore.missing[:20]}, and the model has no place for {extra[:20]}."
@@ -179,6 +218,8 @@ class Model(Layer):
 
 class Sequential(Model):
     """Layers, each of which takes the result of the one before."""
+
+    _first_input: TensorSpec | None = None
 
     def __init__(
         self, layers: Iterable[Any] | None = None, trainable: bool = True, name: Any = None
@@ -207,7 +248,7 @@ class Sequential(Model):
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
         self._note_a_change()
-        late_restores.catch_up()
+        late_restores.catch_up(variables_in(layer))
 
     def pop(self, rebuild: bool = True) -> Layer:
         """Removes the last layer, and returns it."""
@@ -217,6 +258,11 @@ class Sequential(Model):
             self._symbols = self.input, self.output._call.arguments[0][0]
         return layer
 
+    def _symbol(self, which: int) -> Any:
+        if self._symbols is None and (spec := self._first_input) is not None:
+            self(KerasTensor(spec.shape, spec.dtype))
+        return super()._symbol(which)
+
     def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._symbols is None and args:  # so that each layer has an `output` of its own
             start = nest.map_structure(lambda x: Input(batch_shape=x.shape, dtype=x.dtype), args[0])
@@ -225,6 +271,8 @@ class Sequential(Model):
 
     def call(self, inputs: Any, training: Any = None) -> Any:
         """Runs the layers in order."""
+        if self._first_input is None and type(inputs) is Tensor:
+            self._first_input = TensorSpec((None, *inputs.shape[1:]), inputs.dtype)
         for layer in self._holders["layers"]:
             inputs = layer(inputs)
         return inputs

@@ -1,19 +1,21 @@
 """`KerasTensor`: what `Input` gives, and layers give for it, while a model is being described.
 
-To learn the shape of its result, a layer runs on zeros, twice, with other sizes for the unknown
-axes. Those runs change no variable that existed before.
+To learn the shape of its result, a layer runs on made-up values, twice, with other sizes for
+the unknown axes. Those runs change no variable that existed before.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.creation import zeros
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand
+from eagerflow.random import stateless_uniform
 from eagerflow.test.sandbox import Sandbox
 
 # Sizes to try for the unknown axes after the first, until a layer takes them.
@@ -50,6 +52,9 @@ class KerasTensor:
 
     __array__ = __bool__ = __iter__ = _refuse
 
+    def __hash__(self) -> int:
+        return id(self)  # no two are equal, so a dictionary never calls `==`, which is an op
+
     def __repr__(self) -> str:
         return f"<KerasTensor shape={self.shape}, dtype={self.dtype}, name={self.name}>"
 
@@ -59,33 +64,47 @@ def symbols_in(structure: Any) -> list[KerasTensor]:
     return [leaf for leaf in nest.flatten(structure) if isinstance(leaf, KerasTensor)]
 
 
-def _trial(function: Callable[..., Any], arguments: Any, batch: int, size: int) -> Any:
-    def sample(x: Any) -> Any:
-        if not isinstance(x, KerasTensor):
-            return x
-        return zeros(
-            [n if n is not None else size if i else batch for i, n in enumerate(x.shape)], x.dtype
-        )
-
-    args, kwargs = nest.map_structure(sample, arguments)
-    with Sandbox({}, None, widens=False).running():
-        return function(*args, **kwargs)
+def _sample(x: Any, batch: int, size: int) -> Any:
+    if not isinstance(x, KerasTensor):
+        return x
+    shape = [n if n is not None else size if i else batch for i, n in enumerate(x.shape)]
+    is_float = dtypes.as_dtype(x.dtype).is_floating  # zeros would make a matrix singular
+    return stateless_uniform(shape, [0, 0], dtype=x.dtype) if is_float else zeros(shape, x.dtype)
 
 
-def call_on_symbols(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The symbols for what `function` returns."""
+def _trials(function: Callable[..., Any], arguments: Any) -> list[Any]:
     failures: list[Exception] = []
-    has_free_axes = any(None in x.shape[1:] for x in symbols_in((args, kwargs)))
+    has_free_axes = any(None in x.shape[1:] for x in symbols_in(arguments))
     for sizes in _TRIAL_SIZES[: None if has_free_axes else 1]:
+        results = []
         try:
-            first, second = (
-                _trial(function, (args, kwargs), *each) for each in enumerate(sizes, 2)
-            )
-            break
+            for batch, size in enumerate(sizes, 2):
+                args, kwargs = nest.map_structure(
+                    partial(_sample, batch=batch, size=size), arguments
+                )
+                with Sandbox({}, None, widens=False).running():
+                    results.append(function(*args, **kwargs))
+            return results
         except (ValueError, errors.InvalidArgumentError) as failure:
             failures.append(failure)
-    else:
-        raise failures[0]
+    failures[0].add_note(
+        "That was a trial run, to find a shape. If this needs a certain batch, give Input a "
+        "batch_size; or give Lambda an output_shape, or the layer a compute_output_shape."
+    )
+    raise failures[0]
+
+
+def call_on_symbols(
+    function: Any, args: Any, kwargs: dict[str, Any], declared: Callable[[Any], Any] | None = None
+) -> Any:
+    """The symbols for what `function` returns. If no trial run works, the `declared` shapes."""
+    try:
+        first, second = _trials(function, (args, kwargs))
+    except (ValueError, errors.InvalidArgumentError):
+        if declared is None:
+            raise
+        shapes = nest.map_structure(operator.attrgetter("shape"), args[0])
+        first = second = symbols_for(declared(shapes), function.compute_dtype)
 
     def symbol(a: Any, b: Any) -> Any:
         if not isinstance(a, Operand):
@@ -121,7 +140,8 @@ def _operator(function: Callable[..., Any], order: int) -> Callable[..., Any]:
     return lambda *operands: call_on_symbols(function, operands[::order], {})
 
 
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "neg", "abs", "getitem"):
-    setattr(KerasTensor, f"__{_name}__", _operator(getattr(operator, _name), 1))
-    if _name not in ("neg", "abs", "getitem"):
-        setattr(KerasTensor, f"__r{_name}__", _operator(getattr(operator, _name), -1))
+_REFLECTED = ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or")
+for _name in (*_REFLECTED, *"neg abs invert getitem eq ne lt le gt ge".split()):
+    setattr(KerasTensor, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), 1))
+    if _name in _REFLECTED:
+        setattr(KerasTensor, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), -1))

@@ -20,11 +20,12 @@ from eagerflow.autodiff.custom import OVERRIDE, VariableWatcher
 from eagerflow.autodiff.journal import differentiated_now, outputs_of
 from eagerflow.core.devices import Kind
 from eagerflow.core.op import Op
-from eagerflow.core.recording import Recorder, quietly, threads
+from eagerflow.core.recording import Recorder, note_beyond_ops, quietly, threads
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, from_host, ids, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
+from eagerflow.variables import late_restores
 from eagerflow.variables.updates import updated_by
 
 
@@ -85,14 +86,17 @@ class Sandbox(Recorder):
     @contextmanager
     def running(self, *recorders: Recorder) -> Iterator[None]:
         """Takes over the thread. The caller's tapes see nothing of it."""
+        note_beyond_ops("it ran a function on trial", is_lasting=False)
         thread = threads.state
         before = thread.recorders, thread.mode, thread.backward_pass, thread.converting
         thread.recorders, thread.mode, thread.backward_pass = (self, *recorders), self, ((), ())
         thread.converting = self._converted_array if self._widens else None
+        building, late_restores.postponed.ids = late_restores.postponed.ids, None
         try:
             yield
         finally:
             thread.recorders, thread.mode, thread.backward_pass, thread.converting = before
+            late_restores.postponed.ids = building
             for reference in self._disguised:
                 if (kept := reference()) is not None:  # it must be a real tensor from now on
                     kept._array = _converted(kept._array, kept.dtype)
@@ -166,6 +170,11 @@ class Sandbox(Recorder):
             dtype = dtypes.complex64 if y.dtype.is_complex else precision
             y._kind = y._kind.device.kinds[numpy_dtype(dtype)]
             self._disguised.append(weakref.ref(y))
+
+    def protect_new_variables(self) -> None:
+        """From now on, the variables that this run has made are copied like any others."""
+        if not self._widens:
+            self._start = next(ids)
 
     def _is_new(self, handle: Tensor) -> bool:
         return handle._id > self._start

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _DRAFT = ".eagerflow-draft-"
+_THIS_RUN = os.urandom(4).hex()
 _STALE_SECONDS = 24 * 3600
 
 
@@ -25,6 +26,8 @@ def _sync(path: Path) -> None:
 
 def _is_abandoned(draft: Path) -> bool:
     owner = draft.name.removeprefix(_DRAFT).partition("-")[0]
+    if owner == str(os.getpid()):  # a restarted container has the number of the one before
+        return not draft.name.startswith(f"{_DRAFT}{owner}-{_THIS_RUN}-")
     try:
         if os.name == "posix" and owner.isdigit():
             os.kill(int(owner), 0)  # sends nothing
@@ -40,7 +43,7 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     for draft in filter(_is_abandoned, path.parent.glob(f"{_DRAFT}*")):
         shutil.rmtree(draft, ignore_errors=True)
-    folder = Path(tempfile.mkdtemp(prefix=f"{_DRAFT}{os.getpid()}-", dir=path.parent))
+    folder = Path(tempfile.mkdtemp(prefix=f"{_DRAFT}{os.getpid()}-{_THIS_RUN}-", dir=path.parent))
     try:
         (draft := folder / "file").touch()
         mode = draft.stat().st_mode  # the user's default, which a library may not keep

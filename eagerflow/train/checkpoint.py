@@ -12,21 +12,24 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.tensor import Tensor
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
 from eagerflow.train.restoring import RANDOM, Restore, Status, awaited_by
 from eagerflow.variables import late_restores
+from eagerflow.variables.module import variables_in
 from eagerflow.variables.variable import Variable
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 
-def save_object(root: Any, path: Path, with_random_state: bool) -> None:
+def save_object(root: Any, path: Path, weights_only: bool) -> None:
     """Writes the state below `root` to exactly this path."""
+    note_beyond_ops("it saves a checkpoint")
     late_restores.catch_up()
     aliases: dict[str, str] = {}
-    objects = list(graph.walk([("", root)], aliases))
+    objects = list(graph.walk([("", root)], aliases, weights_only))
     paths = {each._handle._id: name for name, each in objects if isinstance(each, Variable)}
     slots = [pair for name, each in objects for pair in graph.slots_of(name, each, paths)]
     arrays: dict[str, np.ndarray] = {}
@@ -34,10 +37,12 @@ def save_object(root: Any, path: Path, with_random_state: bool) -> None:
         if isinstance(each, Variable):
             arrays[name] = each._master_copy()._escape()  # a snapshot, not a copy
         else:
-            parts = each._saved_state() if graph.is_pipeline(each) else awaited_by(each)
+            parts = each._saved_state() if graph.is_pipeline(each) else {}
+            for owner in graph.root_of(each) if isinstance(each, Checkpoint) else [each]:
+                parts |= awaited_by(owner)
             arrays.update({f"{name}/{key}" if name else key: x for key, x in parts.items()})
     facts: dict[str, Any] = {"aliases": aliases}
-    if with_random_state:
+    if not weights_only:
         arrays.update({RANDOM + name: x for name, x in streams.saved_state().items()})
         facts["seed"] = streams.global_seed()
     files.write(path, arrays, facts)
@@ -70,7 +75,7 @@ class Checkpoint:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        late_restores.catch_up()
+        late_restores.catch_up(variables_in(value))
 
     def _saved_children(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("_root", "_counter")}
@@ -88,7 +93,7 @@ class Checkpoint:
     def write(self, file_prefix: PathLike, options: None = None) -> str:
         """Saves to `file_prefix` plus ".safetensors", and returns the prefix."""
         _refuse_options(options)
-        save_object(self, Path(f"{os.fspath(file_prefix)}{files.SUFFIX}"), with_random_state=True)
+        save_object(self, Path(f"{os.fspath(file_prefix)}{files.SUFFIX}"), weights_only=False)
         return os.fspath(file_prefix)
 
     @contextmanager
@@ -113,8 +118,9 @@ class Checkpoint:
         If the file is damaged or does not fit, it raises, and nothing changes.
         """
         _refuse_options(options)
-        if save_path is None:
-            return Status(None)
+        return Status(None) if save_path is None else self._restore(save_path, is_resuming=False)
+
+    def _restore(self, save_path: PathLike, is_resuming: bool) -> Status:
         with files.opened(save_path) as reader:
             restore = Restore(reader, self)
             theirs = {name.partition("/")[0] for name in reader.entries} - {
@@ -126,7 +132,7 @@ class Checkpoint:
                     f"{reader.path} does not fit: it holds {sorted(theirs)[:20]}, and this "
                     f"checkpoint has {restore.missing[:20]}."
                 )
-            restore.commit(reader.read_all())
+            restore.commit(reader.read_all(), is_resuming)
         return Status(restore)
 
     read = restore

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ FROM_TENSORFLOW = (
     "model.set_weights(list(numpy.load('weights.npz').values()))."
 )
 _FOREIGN_STARTS = (b"\x89HDF", b"PK\x03\x04")  # Keras's .h5 and .keras files
+_FOREIGN_NAMES = r"checkpoint|.*\.(index|pb|weights\.json|data-\d+-of-\d+)"
 _DTYPE_NAMES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint")
@@ -62,13 +64,18 @@ def write(path: Path, arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> N
             raise OSError(f"Could not write {path}: {error}") from None
 
 
-def find(name: str | os.PathLike[str]) -> Path:
+def is_from_tensorflow(folder: Path) -> bool:
+    """Whether a folder holds TensorFlow's checkpoints, or a SavedModel."""
+    return (folder / "saved_model.pb").exists() or any(folder.glob("*.data-?????-of-?????"))
+
+
+def find(name: str | os.PathLike[str], is_exact: bool) -> Path:
     """The file that a path stands for: itself, or the one that a save made of that prefix."""
     given = Path(name)
-    for path in (Path(f"{given}{SUFFIX}"), given):
-        if path.is_file() and not path.name.endswith(".index") and ".data-0" not in path.name:
+    for path in (Path(f"{given}{SUFFIX}"), given)[:: -1 if is_exact else 1]:
+        if path.is_file():
             return path
-    if given.is_file() or Path(f"{given}.index").exists() or (given / "saved_model.pb").exists():
+    if Path(f"{given}.index").exists() or is_from_tensorflow(given):
         raise errors.UnimplementedError(f"{given}: {FROM_TENSORFLOW}")
     hint = " It is a folder: see train.latest_checkpoint." if given.is_dir() else ""
     raise errors.NotFoundError(f"There is no checkpoint at {given}.{hint}")
@@ -132,11 +139,11 @@ class Reader:
 
 
 @contextmanager
-def opened(name: str | os.PathLike[str]) -> Iterator[Reader]:
+def opened(name: str | os.PathLike[str], is_exact: bool = False) -> Iterator[Reader]:
     """A reader for a checkpoint, or for any other safetensors file."""
     from safetensors import SafetensorError, safe_open
 
-    path = find(name)
+    path = find(name, is_exact)
     with path.open("rb") as raw:
         start = raw.read(9)
     if start.startswith(_FOREIGN_STARTS):
@@ -145,6 +152,8 @@ def opened(name: str | os.PathLike[str]) -> Iterator[Reader]:
         with safe_open(path, "numpy") as file:
             yield Reader(path, file)
     except SafetensorError as error:
+        if re.fullmatch(_FOREIGN_NAMES, path.name):
+            raise errors.UnimplementedError(f"{path}: {FROM_TENSORFLOW}") from None
         is_short = path.stat().st_size < 8 + int.from_bytes(
             start[:8], "little"
         ) or "incomplete" in str(error)

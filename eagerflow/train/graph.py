@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from eagerflow.variables.variable import Variable
@@ -37,7 +37,12 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
-def walk(roots: list[tuple[str, Any]], aliases: dict[str, str]) -> Iterator[tuple[str, Any]]:
+def walk(
+    roots: list[tuple[str, Any]],
+    aliases: dict[str, str],
+    weights_only: bool = False,
+    skipped: Container[int] = (),
+) -> Iterator[tuple[str, Any]]:
     """Each object below the roots once, with its shortest path.
 
     A path that `aliases` knows is replaced. Further paths to one object are added to it.
@@ -46,6 +51,8 @@ def walk(roots: list[tuple[str, Any]], aliases: dict[str, str]) -> Iterator[tupl
     seen: dict[Any, tuple[str, Any]] = {}
     while queue:
         path, value = queue.popleft()
+        if id(value) in skipped or (weights_only and not _may_hold_weights(value)):
+            continue
         path = aliases.get(path, path)
         key = value._handle._id if isinstance(value, Variable) else (id(value),)
         if key in seen:
@@ -59,6 +66,17 @@ def walk(roots: list[tuple[str, Any]], aliases: dict[str, str]) -> Iterator[tupl
         if len(set(names)) < len(names):
             raise ValueError(f"The keys of {path!r} must differ as text, to be saved.")
         queue += zip(names, [child for _, child in children if holds_state(child)], strict=True)
+
+
+def _may_hold_weights(value: Any) -> bool:
+    return isinstance(value, Variable | list | tuple | Mapping) or getattr(
+        value, "_holds_weights", False
+    )
+
+
+def root_of(value: Any) -> list[Any]:
+    """The root of a checkpoint, if it has one. Its parts have the checkpoint's own path."""
+    return [value._root] if hasattr(value, "save_counter") and value._root is not None else []
 
 
 def _is_plain(values: tuple[Any, ...]) -> bool:

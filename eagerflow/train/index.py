@@ -20,7 +20,7 @@ def read(folder: Path, name: str = NAME) -> list[str]:
         if not isinstance(listed, list) or any(Path(each).name != each for each in listed):
             raise ValueError("it must list plain names")
     except (FileNotFoundError, NotADirectoryError):
-        if (folder / "checkpoint").is_file() and any(folder.glob("*.index")):
+        if files.is_from_tensorflow(folder):
             raise errors.UnimplementedError(f"{folder}: {files.FROM_TENSORFLOW}") from None
         return []
     except (ValueError, KeyError, TypeError) as error:

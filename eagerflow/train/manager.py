@@ -89,7 +89,7 @@ class CheckpointManager:
     def restore_or_initialize(self) -> str | None:
         """Restores the latest checkpoint and returns its path, or else calls `init_fn`."""
         if (path := self.latest_checkpoint) is not None:
-            self.checkpoint.restore(path)
+            self.checkpoint._restore(path, is_resuming=True)
             self._last_step = None if self._step_counter is None else as_int(self._step_counter)
         elif self._init_fn is not None:
             self._init_fn()

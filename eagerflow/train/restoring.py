@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.random import streams
 from eagerflow.train import files, graph
 from eagerflow.variables import late_restores
@@ -32,10 +33,15 @@ def _below(values: dict[str, np.ndarray], path: str) -> dict[str, np.ndarray]:
 
 def awaited_by(owner: Any) -> dict[str, np.ndarray]:
     """The values that wait for an object to be built, so that a save does not lose them."""
-    if id(owner) not in _anchors or getattr(owner, "built", True):
+    if id(owner) not in _anchors:
         return {}
     _, path, restore = _anchors[id(owner)]
-    return _below(restore.unused, path)
+    # A module does not say whether it is built. Then it is, if leftovers were expected.
+    return {} if getattr(owner, "built", restore.is_quiet) else _below(restore.unused, path)
+
+
+def _is_unbuilt(owner: Any) -> bool:
+    return not getattr(owner, "built", True)
 
 
 def _warn_of_unused(path: Any, unused: dict[str, Any], is_quiet: list[bool]) -> None:
@@ -48,82 +54,98 @@ def _warn_of_unused(path: Any, unused: dict[str, Any], is_quiet: list[bool]) -> 
 
 
 class Restore:
-    """One file on its way into one object. It lives while any part of that object waits for it."""
+    """One file on its way into one object. It lives while any part of that object waits for it.
 
-    def __init__(self, reader: files.Reader, root: Any, skips_misfits: bool = False) -> None:
+    Args:
+        weights_only: Leave metrics and random state alone.
+        skips_misfits: A value of another shape or dtype counts as missing, and is no error.
+    """
+
+    def __init__(
+        self,
+        reader: files.Reader,
+        root: Any,
+        weights_only: bool = False,
+        skips_misfits: bool = False,
+    ) -> None:
         if not reader.is_checkpoint:
             raise ValueError(
                 f"{reader.path} is plain safetensors: read it with train.load_tensors."
             )
         self.path, self._manifest = reader.path, reader.manifest
         self._entries = {k: v for k, v in reader.entries.items() if not k.startswith(RANDOM)}
-        self._paths: dict[int, str] = {}  # by the id of its handle, of each variable so far
-        self._done: set[str] = set()
-        self._is_busy, self._skips_misfits = False, skips_misfits
+        self._weights_only, self._skips_misfits = weights_only, skips_misfits
+        self._paths: dict[int, str] = {}  # by the id of its handle, of each restored variable
+        self._judged: set[str] = {"save_counter"} - self._entries.keys()
+        self._ceded: set[int] = set()  # the ids of the objects that a later restore has taken
         self.missing: list[str] = []
         self.is_quiet: list[bool] = []  # a list, which the finalizer shares
         self.unused: dict[str, np.ndarray] = {}
-        self._found = list(self._matches([("", root)]))
+        self.has_matched = False
+        self._found = list(self._matches([("", root)], None))
 
     def beyond_unbuilt_objects(self) -> list[str]:
         """Before `commit`: the file's names that match nothing, and that no `build` can make."""
         found = {path for path, _ in self._found}
-        open_ends = [
-            p for p, x in self._found if graph.is_pipeline(x) or not getattr(x, "built", True)
-        ]
+        open_ends = [p for p, x in self._found if graph.is_pipeline(x) or _is_unbuilt(x)]
         prefixes = tuple([f"{path}/" if path else "" for path in open_ends])
         return [
             name for name in self._entries if name not in found and not name.startswith(prefixes)
         ]
 
-    @property
-    def has_matched(self) -> bool:
-        return not self._done.isdisjoint(self._entries.keys() - {"save_counter"})
-
-    def _matches(self, roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    def _matches(
+        self, roots: list[tuple[str, Any]], open_to: Container[int] | None
+    ) -> Iterator[tuple[str, Any]]:
         """The new variables and pipelines that the file has, and the objects that hold them."""
-        objects = list(graph.walk(roots, dict(self._manifest["aliases"])))
+        aliases = dict(self._manifest["aliases"])
+        objects = list(graph.walk(roots, aliases, self._weights_only, self._ceded))
         for path, each in objects:
-            if isinstance(each, Variable):
-                self._paths.setdefault(each._handle._id, path)
-        slots = [pair for path, each in objects for pair in graph.slots_of(path, each, self._paths)]
-        for path, each in objects + slots:
-            if isinstance(each, Variable):
-                if path not in self._done and self._fits(path, each):
-                    yield path, each
-            elif graph.is_pipeline(each):
-                if path not in self._done and any(k.startswith(f"{path}/") for k in self._entries):
-                    yield path, each
-                elif path not in self._done and path not in self.missing:
-                    self.missing.append(path)
-            elif hasattr(each, "_saved_children"):
+            if not isinstance(each, Variable) and hasattr(each, "_saved_children"):
                 yield path, each
+            elif path in self._judged or isinstance(each, list | tuple | Mapping):
+                continue
+            elif self._takes(path, each, open_to):
+                yield path, each
+            else:
+                self.missing.append(path)
+        for owner_path, owner in objects:  # a slot that the file lacks has not been used yet
+            for path, slot in graph.slots_of(owner_path, owner, self._paths):
+                if (
+                    path in self._entries
+                    and path not in self._judged
+                    and self._takes(path, slot, None)
+                ):
+                    yield path, slot
 
-    def _fits(self, path: str, variable: Variable) -> bool:
-        if path in self._entries:
-            dtype, shape = self._entries[path]
-            if dtype == variable.dtype.name and variable.shape.is_compatible_with(shape):
-                return True
-            if not self._skips_misfits:
-                raise ValueError(
-                    f"{self.path} does not fit: {path!r} is {dtype}{list(shape)} there, but "
-                    f"{variable.dtype.name}{variable.shape} here."
-                )
-        if path not in self.missing and path != "save_counter":
-            self.missing.append(path)
-        return False
+    def _takes(self, path: str, taker: Any, open_to: Container[int] | None) -> bool:
+        self._judged.add(path)
+        if graph.is_pipeline(taker):
+            return any(name.startswith(f"{path}/") for name in self._entries)
+        if path not in self._entries or (open_to is not None and taker._handle._id not in open_to):
+            return False
+        dtype, shape = self._entries[path]
+        if dtype == taker.dtype.name and taker.shape.is_compatible_with(shape):
+            self._paths[taker._handle._id] = path
+            return True
+        self.unused.pop(path, None)
+        if self._skips_misfits:
+            return False
+        raise ValueError(
+            f"{self.path} does not fit: {path!r} is {dtype}{list(shape)} there, but "
+            f"{taker.dtype.name}{taker.shape} here."
+        )
 
-    def commit(self, values: dict[str, np.ndarray]) -> None:
+    def commit(self, values: dict[str, np.ndarray], is_resuming: bool = False) -> None:
         """Writes all that matched, or nothing."""
+        note_beyond_ops("it restored a checkpoint", is_lasting=False)
         random = {name: values.pop(name) for name in list(values) if name.startswith(RANDOM)}
         self.unused.update(values)
         found, self._found = self._found, []
         self._write(found)
-        seed, is_training = (
-            self._manifest.get("seed"),
-            any(hasattr(x, "get_slot") for _, x in found),
-        )
-        if random and seed == streams.global_seed() and (is_training or seed is not None):
+        seed = self._manifest.get("seed")
+        if any(hasattr(each, "get_slot") for _, each in found):
+            is_resuming |= seed is not None or any(graph.is_pipeline(each) for _, each in found)
+        if random and is_resuming and seed == streams.global_seed():
             streams.restore(_below(random, RANDOM[:-1]))
         self.unused.pop("save_counter", None)
         weakref.finalize(self, _warn_of_unused, self.path, self.unused, self.is_quiet)
@@ -131,41 +153,63 @@ class Restore:
     def _write(self, found: list[tuple[str, Any]]) -> None:
         writes: list[Callable[[], Any]] = []
         used: list[str] = []
+        owners: list[tuple[str, Any]] = []
         for path, each in found:
             if isinstance(each, Variable):
-                writes.append(functools.partial(each.assign, as_tensor(self.unused[path])))
+                if path in self.unused:
+                    writes.append(functools.partial(each.assign, as_tensor(self.unused[path])))
                 used.append(path)
             elif graph.is_pipeline(each):
                 state = _below(self.unused, path)
                 writes.append(each._restorer(state))
-                used += [path, *[f"{path}/{name}" for name in state]]
+                used += [f"{path}/{name}" for name in state]
+            else:  # a checkpoint's root may outlive it
+                owners += [(path, owner) for owner in (each, *graph.root_of(each))]
         for write in writes:
+            note_beyond_ops("it restored a variable", is_lasting=False)
             write()
-        self._done.update(used)
+        self.has_matched |= bool(set(used) - {"save_counter"})
         for name in used:
             self.unused.pop(name, None)
-        for path, each in found:
-            if hasattr(each, "_saved_children"):
-                self._anchor(path, each)
-            if (root := getattr(each, "_root", None)) is not None and hasattr(each, "save_counter"):
-                self._anchor(path, root)  # it may outlive its checkpoint
-        (late_restores.waiting.add if self.unused else late_restores.waiting.discard)(self)
+        waits = bool(self.unused) or any(_is_unbuilt(owner) for _, owner in owners)
+        for path, owner in reversed(owners):
+            self._anchor(path, owner, waits)
+        (late_restores.waiting.add if waits else late_restores.waiting.discard)(self)
 
-    def _anchor(self, path: str, owner: Any) -> None:
+    def _anchor(self, path: str, owner: Any, waits: bool) -> None:
         key = id(owner)
-        _anchors.pop(key, None)  # a later restore replaces an earlier one
-        if self.unused:
+        _, old_path, earlier = _anchors.pop(key, (None, "", self))
+        if earlier is not self:
+            earlier._cede(key, old_path)
+        if waits:
             _anchors[key] = weakref.ref(owner, lambda _: _anchors.pop(key, None)), path, self
 
-    def catch_up(self) -> None:
-        """Restores what has been made since."""
-        if not self._is_busy:
-            self._is_busy = True
-            try:
-                mine = [(path, ref()) for ref, path, it in list(_anchors.values()) if it is self]
-                self._write(list(self._matches([pair for pair in mine if pair[1] is not None])))
-            finally:
-                self._is_busy = False
+    def _cede(self, key: int, path: str) -> None:
+        """Gives up an object, and the values for it, but not those for others that still wait."""
+        self._ceded.add(key)
+        others = [at for _, at, it in list(_anchors.values()) if it is self and len(at) > len(path)]
+        kept = tuple([f"{at}/" for at in others])
+        for name in list(self.unused):
+            if (not path or name.startswith(f"{path}/")) and not name.startswith(kept):
+                del self.unused[name]
+
+    def catch_up(self, open_to: Container[int]) -> None:
+        """Restores what has been made since. `open_to` has the handles that may take a value."""
+        mine = [(path, ref()) for ref, path, it in list(_anchors.values()) if it is self]
+        known, found = len(self.missing), []
+        try:
+            for pair in self._matches(
+                [pair for pair in mine[::-1] if pair[1] is not None], open_to
+            ):
+                found.append(pair)  # those before a misfit will not come up again
+        finally:
+            self._write(found)
+        if self.missing[known:] and not self.is_quiet:
+            warnings.warn(
+                f"{_listed(self.missing[known:])} got no values from {self.path}: it has none, or "
+                "they were in use before they were attached.",
+                stacklevel=2,
+            )
 
 
 class Status:
@@ -178,7 +222,7 @@ class Status:
         self._was_asked = True
         if self._restore is None:
             raise AssertionError("Nothing was restored: the path was None.")
-        self._restore.catch_up()
+        late_restores.catch_up()
         return self._restore
 
     def assert_existing_objects_matched(self) -> Self:

@@ -20,16 +20,27 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def held_in(value: Any, seen: set[int] | None = None) -> Iterator[Variable | Module]:
+def held_in(
+    value: Any, sorts: bool = False, seen: set[int] | None = None
+) -> Iterator[Variable | Module]:
     """The variables and modules in a value, through lists, tuples and dictionaries."""
     if isinstance(value, (Variable, Module)):
         yield value
     elif isinstance(value, _CONTAINERS) and id(value) not in (seen := seen or set()):
         seen.add(id(value))
-        items = list(value.values()) if isinstance(value, Mapping) else value
+        items = _values(value, sorts) if isinstance(value, Mapping) else value
         if not _PLAIN.issuperset(map(type, items)):  # a long history of losses costs little
             for item in items:
-                yield from held_in(item, seen)
+                yield from held_in(item, sorts, seen)
+
+
+def variables_in(value: Any) -> Iterator[Variable]:
+    """The variables in a value, also those of its modules."""
+    for each in held_in(value):
+        if isinstance(each, Variable):
+            yield each
+        else:
+            yield from [variable for _, own in each._tree({}) for variable in own]
 
 
 def distinct(variables: list[Variable]) -> list[Variable]:
@@ -37,10 +48,11 @@ def distinct(variables: list[Variable]) -> list[Variable]:
     return list({variable._handle._id: variable for variable in variables}.values())
 
 
-def _with_sorted_keys(value: Any) -> Any:
-    if isinstance(value, Mapping) and type(value).__name__ != "OrderedDict":
-        return [value[key] for key in sorted(value, key=lambda key: (type(key).__name__, str(key)))]
-    return value
+def _values(mapping: Mapping[Any, Any], sorts: bool) -> list[Any]:
+    try:
+        return [mapping[key] for key in (sorted(mapping) if sorts else mapping)]
+    except TypeError:
+        return list(mapping.values())
 
 
 class Module:
@@ -81,7 +93,7 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if late_restores.waiting and next(held_in(value), None) is not None:
-            late_restores.catch_up()
+            late_restores.catch_up(variables_in(value))
 
     def _saved_children(self) -> Mapping[str, Any]:
         """What a checkpoint looks into. The names are part of its format."""
@@ -89,8 +101,7 @@ class Module:
 
     def _parts(self) -> tuple[list[Variable], list[Module]]:
         """Its own variables, and the modules right below it."""
-        values = [_with_sorted_keys(value) for _, value in sorted(vars(self).items())]
-        found = list(held_in(values))
+        found = list(held_in(vars(self), sorts=True))
         modules = [each for each in found if isinstance(each, Module)]
         return [each for each in found if isinstance(each, Variable)], modules
 
@@ -121,4 +132,6 @@ class Module:
     @property
     def submodules(self) -> tuple[Module, ...]:
         """All modules below this one, at any depth."""
-        return tuple([module for module, _ in self._tree({})][1:])
+        # TensorFlow's order: all children, and then those of each in turn.
+        below = [child for module, _ in self._tree({}) for child in module._parts()[1]]
+        return tuple({id(each): each for each in below if each is not self}.values())

@@ -94,6 +94,10 @@ class UpdatePlan:
         """
         self.op.run(operands, (self, resources, locks))
 
+    def counts(self, resources: list[Resource]) -> bool:
+        """Whether the last of these counts the runs."""
+        return len(resources) > self._num_states
+
     def _change(self, buffers: list[Array], resources: list[Resource], operands: Any) -> None:
         position, writes = 0, []
         for prepare, span, is_sparse in self._parts:

@@ -13,7 +13,7 @@ from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import available, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import note_beyond_ops, threads
 from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand, Tensor, Value, shown
@@ -117,8 +117,7 @@ class Variable(Operand):
         self.synchronization = VariableSynchronization(synchronization)
         self.aggregation = VariableAggregation(aggregation)
         self.assign(value)
-        if late_restores.waiting:
-            late_restores.before_first_use(self)
+        late_restores.before_first_use(self)
 
     def _declare(
         self, shape: TensorShape, dtype: dtypes.DType, trainable: bool, name: Any, constraint: Any
@@ -205,6 +204,7 @@ class Variable(Operand):
         """Assigns `initializer(shape, dtype)`, for a variable made by `uninitialized`."""
         if self._initializer is None:
             raise errors.FailedPreconditionError(f"Variable {self.name!r} has no initializer.")
+        note_beyond_ops("it initialised a variable", is_lasting=False)
         self.assign(self._initializer(self._shape, self.dtype))
         return self
 

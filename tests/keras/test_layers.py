@@ -107,7 +107,39 @@ def test_mixed_precision_shows_only_inside_call(half, tmp_path):
     values = [*tape.gradient(y, model.trainable_weights), *map(tf.identity, model.weights)]
     assert {each.dtype.name for each in values + model.get_weights()} == {"float32"}
     model.save_weights(tmp_path / "w")
-    assert tf.train.load_tensors(tmp_path / "w")["layers/0/kernel"].dtype == tf.float32
+    assert tf.train.load_tensors(tmp_path / "w")["layers/dense.0/kernel"].dtype == tf.float32
+
+
+def test_what_ported_scripts_rely_on():
+    ids = keras.Input((3,), dtype="int32")
+    steps = layers.Embedding(3, 1, weights=[np.arange(3.0)[:, None]])(ids)
+    model = keras.Model([ids], [layers.GlobalAvgPool1D()(steps, mask=ids != 0)], trainable=False)
+    assert_equal(model(np.array([[1, 2, 0]])), [[1.5]])
+    assert (model.output_shape, model.trainable_weights) == ((None, 1), [])
+    assert model.predict(tf.data.Dataset.from_tensors(([[1, 1, 0]], 0))) == 1
+
+    noisy = layers.Lambda(lambda x: x + tf.zeros([128, 3]), output_shape=(3,))
+    assert noisy(keras.Input((3,))).shape == (None, 3)
+    stack = keras.Sequential([layers.Dense(2), layers.Dense(1)])
+    stack(X)
+    assert keras.Model(stack.inputs, stack.layers[0].output)(X).shape == (4, 2)
+
+    attention = layers.MultiHeadAttention(8, 32)
+    attention(*[tf.ones([1, 2, 256])] * 2)
+    assert_close([w.std() for w in attention.get_weights()[::2]], [1 / 16] * 4, 0.002)
+    assert keras.losses.mse([[1.5, 2.5]], [[2, 4]]) == 1.25
+
+
+def test_a_trial_run_leaves_new_layers_as_they_were_built():
+    class Always(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = layers.BatchNormalization()
+
+        def call(self, x):
+            return self.inner(x, training=True)
+
+    assert_equal(keras.Sequential([keras.Input((2,)), Always()]).weights[3], [1, 1])
 
 
 def test_floatx():

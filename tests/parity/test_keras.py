@@ -30,10 +30,15 @@ def subclassed(keras):
             self.parts = {"b": keras.layers.BatchNormalization(), "a": keras.layers.Dense(2)}
             self.count = self.add_weight(shape=(), trainable=False, initializer="zeros")
             self.gain = self.add_weight(shape=(2,), regularizer=keras.regularizers.L1L2(0.1, 0.2))
-            self.mean = keras.metrics.Mean()
+            self.mean, self.firsts, self.seconds = keras.metrics.Mean(), [], []
+            for width in (4, 3):
+                self.firsts.append(keras.layers.Dense(width))
+                self.seconds.append(keras.layers.LayerNormalization())
 
         def call(self, x):
             self.count.assign_add(1.0)
+            for first, second in zip(self.firsts, self.seconds, strict=True):
+                x = second(first(x))
             self.add_loss(x[0, 0] * 2.0)
             return self.parts["a"](self.parts["b"](self.z(x))) * self.gain
 
@@ -92,6 +97,10 @@ LAYERS = [
         "MultiHeadAttention(2, 3, 5, use_bias=False, output_shape=(2, 2))",
         "STEPS[:, :2], STEPS, STEPS * 2, attention_mask=MASK[:, None], "
         "return_attention_scores=True",
+    ),
+    (
+        "MultiHeadAttention(1, 2)",
+        "STEPS, STEPS, attention_mask=MASK[:, :, None], return_attention_scores=True",
     ),
     ("functional(keras)", "[ROWS[:2], STEPS]"),
     ("subclassed(keras)", "ROWS, training=True"),
@@ -186,6 +195,7 @@ def test_loss(make, arguments):
         ("SparseTopKCategoricalAccuracy(2)", [NUMBERS, ROWS]),
         ("MeanAbsoluteError()", [BITS, ROWS]),
         ("RootMeanSquaredError()", [BITS, ROWS]),
+        ("RootMeanSquaredError()", [NUMBERS, ROWS[:, 0]]),
         ("BinaryCrossentropy(from_logits=True)", [BITS, ROWS]),
         ("CategoricalCrossentropy()", [BITS, SHARES]),
         ("SparseCategoricalCrossentropy()", [NUMBERS, SHARES]),

@@ -127,6 +127,81 @@ def test_weights(tmp_path):
     assert_equal(rooted(x), expected)
 
 
+def scalar_model(*values, stack=()):
+    dense = [layers.Dense(1, None, False, tf.constant_initializer(v)) for v in values]
+    return tf.keras.Sequential([*stack, *dense])
+
+
+def saved(path, *values):
+    model = scalar_model(*values)
+    model(tf.ones([1, 1]))
+    model.save_weights(path)
+    return Checkpoint(model=model).write(path)
+
+
+def test_the_later_of_two_waiting_restores_wins(tmp_path):
+    model = scalar_model(0.0, stack=[layers.ReLU()])
+    checkpoint = Checkpoint(model=model)
+    for _ in range(2):
+        checkpoint.restore(saved(tmp_path / "a", 1.0))
+    model.load_weights(saved(tmp_path / "b.data-01", 2.0))
+    assert model(tf.ones([1, 1])) == 2
+
+
+def test_a_variable_that_is_in_use_is_not_overwritten(tmp_path):
+    path = Checkpoint(d={"w": tf.Variable(5.0)}).write(tmp_path / "a")
+    w, checkpoint = tf.Variable(0.0), Checkpoint(d={})
+    checkpoint.restore(path)
+    checkpoint.d["w"] = w.assign(100.0)
+    with pytest.warns(UserWarning, match="in use before"):
+        checkpoint.write(tmp_path / "b")
+    assert w == 100
+    with pytest.warns(UserWarning, match="never restored"):
+        del checkpoint
+        gc.collect()
+
+
+def test_late_misses_are_reported_once(tmp_path):
+    path, longer = saved(tmp_path / "a", 3.0), scalar_model(0.0, 2.0)
+    longer.load_weights(path)
+    with pytest.warns(UserWarning, match="dense.1/kernel"):
+        assert longer(tf.ones([1, 1])) == 6
+    (wider := scalar_model(0.0)).load_weights(path)
+    with pytest.raises(ValueError, match="does not fit"):
+        wider(tf.ones([1, 2]))
+    Checkpoint(v=tf.Variable(1.0)).write(tmp_path / "b")
+
+
+def test_a_save_keeps_all_that_a_model_holds_or_waits_for(tmp_path):
+    class Late(tf.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.optimizers, self.batches = (tf.optimizers.SGD(),), iter(tf.data.Dataset.range(3))
+
+        def build(self, shape):
+            self.inner = layers.LSTM(1)
+
+        def call(self, x):
+            return self.inner(x)
+
+    first, x = Late(), tf.ones([1, 2, 1])
+    expected, _ = first(x), next(first.batches)
+    first.optimizers[0].iterations.assign(7)
+    path = Checkpoint(first).write(tmp_path / "a")
+    for model in (Late(), Late()):
+        Checkpoint(model).restore(path)
+        path = Checkpoint(model).write(path + "a")
+        assert (model(x), next(model.batches), model.optimizers[0].iterations) == (expected, 1, 7)
+
+
+def test_loading_weights_does_not_rewind_random_numbers(tmp_path):
+    tf.random.set_seed(0)
+    checkpoint = Checkpoint(v=tf.Variable(1.0))
+    path, first = checkpoint.write(tmp_path / "a"), tf.random.normal([])
+    checkpoint.restore(path)
+    assert tf.random.normal([]) != first
+
+
 def test_any_damage_is_found_and_changes_nothing(tmp_path):
     variables = [tf.Variable([1.0, 2.0]), tf.Variable([3, 4])]
     checkpoint, file = Checkpoint(v=variables), tmp_path / "c.safetensors"
@@ -171,9 +246,9 @@ def test_other_formats(tmp_path):
     assert tf.train.list_variables(tmp_path / "plain") == [("w", [3])]
     with pytest.raises(ValueError, match="load_tensors"):
         Checkpoint().restore(tmp_path / "plain")
-    for name in ("checkpoint", "ckpt-1.index", "keras.weights.h5"):
-        (tmp_path / name).write_bytes(b"\x89HDF\r\n\x1a\n")
-    for name in ("ckpt-1", "ckpt-1.index", "keras.weights.h5"):
+    for name in ("checkpoint", "ckpt-1.index", "ckpt-1.data-00000-of-00001", "keras.weights.h5"):
+        (tmp_path / name).write_bytes(b"\x89HDF\r\n\x1a\n" if "h5" in name else b"something else")
+    for name in ("", "checkpoint", "ckpt-1", "ckpt-1.index", "keras.weights.h5"):
         with pytest.raises(tf.errors.UnimplementedError, match="To convert"):
             Checkpoint().restore(tmp_path / name)
     with pytest.raises(tf.errors.UnimplementedError, match="To convert"):

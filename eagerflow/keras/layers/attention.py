@@ -14,16 +14,24 @@ from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras import initializers
 from eagerflow.keras.layers.base import Layer
 from eagerflow.keras.layers.simple import Affine, Dropout, require_positive
 from eagerflow.math.products import matmul
+
+
+def _as_matrix(make: Any, rank: int, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return reshape(make((math.prod(shape[:rank]), math.prod(shape[rank:])), dtype), shape)
 
 
 class _Projection(Affine):
     """A dense layer from the last `rank` axes to several."""
 
     def __init__(self, rank: int, sizes: tuple[int, ...], **options: Any) -> None:
-        super().__init__(**options)
+        make: Any = initializers.get(options.pop("kernel_initializer", "glorot_uniform"))
+        if isinstance(make, initializers.VarianceScaling):  # it would see a convolution's filters
+            make = functools.partial(_as_matrix, make, rank)
+        super().__init__(kernel_initializer=make, **options)
         self._rank, self._sizes = rank, sizes
 
     def build(self, input_shape: Any) -> None:
@@ -106,6 +114,8 @@ class MultiHeadAttention(Layer):
         if allowed is not None:
             scores = where(allowed, scores, -3e4 if scores.dtype is dtypes.float16 else -1e9)
         weights = nn.softmax(scores)
+        if attention_mask is not None:  # a query that may see nothing attends to nothing
+            weights = where(allowed, weights, 0.0)
         mixed = matmul(self.dropout(weights, training=training), v)
         result = self.attention_output(transpose(mixed, (0, 2, 1, 3)))
         return (result, weights) if return_attention_scores else result

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,12 +20,16 @@ from eagerflow.core.recording import name_scope, threads
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.keras import backend, initializers, regularizers, symbols
 from eagerflow.keras.mixed_precision import as_policy
+from eagerflow.test.sandbox import Sandbox
 from eagerflow.variables import late_restores
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
-from eagerflow.variables.module import Module, distinct, held_in, snake_case
+from eagerflow.variables.module import Module, distinct, held_in, snake_case, variables_in
 from eagerflow.variables.variable import Variable, assign_all
 
 _HOLDERS = (Variable, Module, list, tuple, Mapping)
+_BOOKKEEPING = frozenset(
+    "_holders _known_weights _losses _output_shapes _penalties _symbols _times _weights".split()
+)
 _call_numbers = itertools.count(1)
 
 
@@ -73,6 +78,10 @@ def _training_position(call: Callable[..., Any]) -> int | None:
     return None
 
 
+def _is_traced() -> bool:
+    return any(recorder.traces for recorder in threads.state.recorders)
+
+
 class OwnList(list[Any]):
     """A list of layers that no user can reach."""
 
@@ -85,6 +94,7 @@ class Layer(Module):
     """
 
     _is_being_built = False
+    _traced_in: int | None = None
     _latest_change = object()  # to any layer. A training step asks for `weights` again and again
     _known_weights: tuple[object, list[Variable]] = None, []
 
@@ -92,6 +102,7 @@ class Layer(Module):
         layer = super().__new__(cls)
         # Here, so that a subclass may set attributes before it calls `__init__`.
         vars(layer).update(_holders={}, _weights=[], _penalties=[], _losses=[], _called_in=0)
+        vars(layer).update(_times={}, _made_at=next(_call_numbers))
         return layer
 
     def __init__(
@@ -121,20 +132,19 @@ class Layer(Module):
 
             @functools.wraps(build)
             def building(self: Layer, *args: Any, **kwargs: Any) -> None:
-                build(self, *args, **kwargs)
-                self.built = True
-                late_restores.catch_up()
+                with late_restores.postponing() as is_outermost:
+                    build(self, *args, **kwargs)
+                    self.built = True
+                    late_restores.catch_up(variables_in(self))
+                if is_outermost and isinstance(mode := threads.state.mode, Sandbox):
+                    mode.protect_new_variables()
 
             cls.build = building  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_plain = type(value) is tuple and not any(isinstance(x, _HOLDERS) for x in value)
-        if (
-            isinstance(value, _HOLDERS)
-            and not is_plain
-            and name not in ("_symbols", "_losses", "_output_shapes")
-        ):
-            self._holders[name] = value
+        if isinstance(value, _HOLDERS) and not is_plain and name not in _BOOKKEEPING:
+            self._holders[name], self._times[name] = value, next(_call_numbers)
             self._note_a_change()
         elif self._holders.pop(name, None) is not None:
             self._note_a_change()
@@ -146,6 +156,8 @@ class Layer(Module):
         super().__delattr__(name)
 
     _called_in: int
+    _made_at: int
+    _times: dict[str, int]  # when each of `_holders` was set
     _holders: dict[str, Any]
     _weights: list[tuple[Variable, bool]]  # from `add_weight`, each with whether it may train
     _penalties: list[tuple[Callable[..., Value], Variable]]
@@ -154,20 +166,22 @@ class Layer(Module):
     def _parts(self) -> tuple[list[Variable], list[Module]]:
         variables = [variable for variable, trains in self._weights if trains]
         variables += [variable for variable, trains in self._weights if not trains]
-        modules: list[Module] = []
-        for value in self._holders.values():
+        timed: list[tuple[int, Module]] = []
+        for name, value in self._holders.items():
+            # Keras lists layers as they were attached. One in a list was so after it was made.
+            time = self._times.get(name, 0)
             for each in (value,) if isinstance(value, (Variable, Module)) else held_in(value):
                 if isinstance(each, Variable):
                     variables.append(each)
                 else:
-                    modules.append(each)
-        return variables, modules
+                    timed.append((time := max(time, getattr(each, "_made_at", 0)), each))
+        return variables, [module for _, module in sorted(timed, key=operator.itemgetter(0))]
 
     def _saved_children(self) -> Mapping[str, Any]:
         named = {id(each) for each in held_in(list(self._holders.values()))}
         unnamed = [None if id(variable) in named else variable for variable, _ in self._weights]
-        streams = {name: x for name, x in vars(self).items() if hasattr(x, "_saved_children")}
-        return {**streams, **self._holders, "weights": unnamed}
+        public = {name: x for name, x in vars(self).items() if name not in _BOOKKEEPING}
+        return {**public, **self._holders, "weights": unnamed}
 
     def build(self, input_shape: Any) -> None:
         """Makes the weights. It runs once, before the first `call`."""
@@ -230,7 +244,7 @@ class Layer(Module):
         finally:
             context.number, context.training, context.dtype = outer
         if self.activity_regularizer is not None:
-            self._losses += [self.activity_regularizer(y) / len(y) for y in nest.flatten(result)]
+            self.add_loss([self.activity_regularizer(y) / len(y) for y in nest.flatten(result)])
         if self._output_shapes is None:
             self._output_shapes = symbols.shapes_of(result)
         return result
@@ -249,7 +263,7 @@ class Layer(Module):
     def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.built:
             self._build_for(args, kwargs)
-        result = symbols.call_on_symbols(self, args, kwargs)
+        result = symbols.call_on_symbols(self, args, kwargs, self._declared_shape())
         for layer in self._layers_below():
             layer._losses.clear()
         if self._symbols is None:
@@ -274,6 +288,34 @@ class Layer(Module):
     def output(self) -> Any:
         """The symbols that it gave for those."""
         return self._symbol(1)
+
+    @property
+    def input_shape(self) -> Any:
+        """The shape of `input`, with None for the batch."""
+        return nest.map_structure(operator.attrgetter("shape"), self.input)
+
+    @property
+    def output_shape(self) -> Any:
+        """The shape of `output`."""
+        return nest.map_structure(operator.attrgetter("shape"), self.output)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """The shape of the result, by a trial run. Define it for a layer that cannot run so."""
+        result = symbols.call_on_symbols(self, [symbols.symbols_for(input_shape, self.dtype)], {})
+        return nest.map_structure(operator.attrgetter("shape"), result)
+
+    def _declared_shape(self) -> Callable[[Any], Any] | None:
+        is_own = type(self).compute_output_shape is not Layer.compute_output_shape
+        return self.compute_output_shape if is_own else None
+
+    @property
+    def name(self) -> str:
+        """The given name, or one made from that of the class."""
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
 
     @property
     def dtype(self) -> str:
@@ -341,7 +383,7 @@ class Layer(Module):
             and kind is not self._compute_dtype
             and self._compute_dtype.is_floating
         ):
-            variable = _Weight(variable, self._compute_dtype)
+            late_restores.before_first_use(variable := _Weight(variable, self._compute_dtype))
         self._weights.append((variable, trainable))
         self._note_a_change()
         return variable
@@ -382,12 +424,14 @@ class Layer(Module):
     @property
     def trainable_weights(self) -> list[Variable]:
         """Those of `weights` that are trainable."""
-        return [variable for variable in self.weights if variable._trainable]
+        return [variable for variable in self.weights if variable._trainable and self._trainable]
 
     @property
     def non_trainable_weights(self) -> list[Variable]:
         """The rest of `weights`."""
-        return [variable for variable in self.weights if not variable._trainable]
+        return [
+            variable for variable in self.weights if not (variable._trainable and self._trainable)
+        ]
 
     variables, trainable_variables = weights, trainable_weights
     non_trainable_variables = non_trainable_weights
@@ -415,12 +459,19 @@ class Layer(Module):
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
         self._losses += map(as_tensor, nest.flatten(loss))
+        self._traced_in = self._called_in if _is_traced() else None
 
     @property
     def losses(self) -> list[Tensor]:
         """What `add_loss` got in the latest call, and the penalty on each trainable weight."""
         layers = self._layers_below()
-        added = [x for each in layers if each._called_in >= self._called_in for x in each._losses]
+        called = [each for each in layers if each._called_in >= self._called_in and each._losses]
+        if any(each._traced_in == each._called_in for each in called) and not _is_traced():
+            raise RuntimeError(
+                "These losses were added inside a `function`, and its replays do not renew them. "
+                "Read `losses` in that function, and return them."
+            )
+        added = [x for each in called for x in each._losses]
         return added + [f(v) for each in layers for f, v in each._penalties if v.trainable]
 
     def __repr__(self) -> str:

@@ -55,10 +55,12 @@ class InputLayer(Layer):
         *,
         batch_shape: Any = None,
         input_shape: Any = None,
+        batch_input_shape: Any = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         shape = input_shape if shape is None else shape
+        batch_shape = batch_shape or batch_input_shape
         if (shape is None) == (batch_shape is None):
             raise ValueError("An input takes either shape or batch_shape.")
         sizes = batch_shape or (batch_size, *([shape] if isinstance(shape, int) else shape))
@@ -106,6 +108,8 @@ class Affine(Layer):
         self._bias_options = weight_options(bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_weights(self, kernel_shape: Sequence[Any], bias_shape: Sequence[int]) -> None:
+        if "kernel" in vars(self):
+            raise ValueError(f"{self.name!r} is built already.")
         if None in kernel_shape:
             raise ValueError(f"{self.name!r} needs to know the depth of its input.")
         self.kernel = self._kernel_options(self, "kernel", kernel_shape)
@@ -273,7 +277,7 @@ class Softmax(Activation):
 
 
 class Lambda(Layer):
-    """Calls `function(inputs, **arguments)`. Its `output_shape` is found by running it."""
+    """Calls `function(inputs, **arguments)`. `output_shape` is needed if a trial run fails."""
 
     def __init__(
         self,
@@ -285,7 +289,12 @@ class Lambda(Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.function = functools.partial(function, **(arguments or {}))
+        self._output_shape = output_shape
         self._takes_training = "training" in inspect.signature(function).parameters
+
+    def _declared_shape(self) -> Any:
+        shape = self._output_shape
+        return shape if shape is None or callable(shape) else lambda _: (None, *shape)
 
     def call(self, inputs: Any, training: Any = False) -> Any:
         return self.function(inputs, **({"training": training} if self._takes_training else {}))
