@@ -35,8 +35,8 @@ def _programs(framework: str) -> Any:
         return importlib.import_module(f"benchmarks.{name}").Programs()
     from benchmarks.in_tensorflow import Programs
 
-    tf = importlib.import_module("eagerflow" if framework == "eagerflow" else "tensorflow")
-    return Programs(tf, compiled=framework == "tf.function")
+    tf = importlib.import_module("eagerflow" if framework.startswith("e") else "tensorflow")
+    return Programs(tf, compiled=framework.endswith(".function"))
 
 
 def _gpu_waiter(framework: str) -> Callable[[], None]:

@@ -157,7 +157,7 @@ from eagerflow.math import (
 from eagerflow.math.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
 from eagerflow.namespaces import explain_missing_names
 from eagerflow.tensor_array import TensorArray
-from eagerflow.tracing import function
+from eagerflow.tracing.functions import function
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
 from eagerflow.variables.module import Module
 from eagerflow.variables.variable import (

@@ -8,15 +8,18 @@ from types import ModuleType
 from typing import NamedTuple
 
 from eagerflow.core import devices
+from eagerflow.core.recording import function_settings
 from eagerflow.kernels import cuda
 
 __all__ = [
     "LogicalDevice",
     "PhysicalDevice",
     "experimental",
+    "functions_run_eagerly",
     "get_visible_devices",
     "list_logical_devices",
     "list_physical_devices",
+    "run_functions_eagerly",
     "set_soft_device_placement",
     "set_visible_devices",
 ]
@@ -83,6 +86,16 @@ def _choose_gpu(ordinal: int | None) -> None:
 def set_soft_device_placement(enabled: bool) -> None:
     """Whether `device` warns and uses the CPU for a device that is missing, or raises."""
     devices.settings.soft_placement = bool(enabled)
+
+
+def run_functions_eagerly(run_eagerly: bool) -> None:
+    """Whether `function` just calls what it decorates, as a debugger needs."""
+    function_settings.run_eagerly = bool(run_eagerly)
+
+
+def functions_run_eagerly() -> bool:
+    """What `run_functions_eagerly` last set."""
+    return function_settings.run_eagerly
 
 
 def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:

@@ -86,6 +86,16 @@ def unique_with_counts(
     return UniqueWithCounts(y, idx, GATHER_GRAD.run((ones_like(idx), idx), ((len(y),), 0, 0)))
 
 
+# Unlike `Unique`, it gives a shape that no value affects, so `function` can replay it.
+UNIQUE_POSITIONS = Op("UniquePositions", lambda x: _unique(x, dtypes.int64)[1], [dtypes.INTEGER])
+
+
+def summed_rows(values: Tensor, indices: Tensor) -> Tensor:
+    """The values of `merge_rows`, and then rows of zeros, up to the shape of `values`."""
+    positions = UNIQUE_POSITIONS.run((indices,))
+    return GATHER_GRAD.run((values, positions), (values._array.shape, 0, 0))
+
+
 def merge_rows(slices: IndexedSlices) -> IndexedSlices:
     """The same dense tensor, with each index just once."""
     rows, positions = unique(slices.indices)

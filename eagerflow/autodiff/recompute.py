@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import nest
-from eagerflow.array.casting import identity
+from eagerflow.array.casting import IDENTITY, identity
 from eagerflow.autodiff.custom import OVERRIDE, Override, with_gradient
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.op import Op
@@ -119,7 +119,10 @@ class _Recomputation:
             earlier = queues[key].popleft()
             output = wrap(earlier._array, earlier._kind)
             for recorder in threads.state.recorders:
-                recorder.record(op, inputs, output, attrs)
+                if recorder.observes:  # it heard of the real read, in the first run
+                    recorder.record(IDENTITY, (earlier,), output, ())
+                else:
+                    recorder.record(op, inputs, output, attrs)
             return output
 
         sources = [x for x, needed in zip(self._inputs, wanted, strict=True) if needed]

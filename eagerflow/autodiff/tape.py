@@ -241,6 +241,8 @@ class GradientTape(Recorder):
         thread, journal = threads.state, self._journal
         if not thread.recorders and journal is None:
             return backward(records, kept, self._tracked, self._watched, seeds, sources)
+        for recorder in thread.recorders:
+            recorder.differentiates(self._switches[0])
         if journal is not None:
             sources = sources | depending_on(sources, records, self._tracked)
         outer, thread.backward_pass = thread.backward_pass, (records, kept)

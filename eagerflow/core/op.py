@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import CPU, Device, Kind, transfer
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import note_beyond_ops, threads
 from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import SMALL, Backend, Kernel
 from eagerflow.kernels.precision import in_float32
@@ -180,7 +180,11 @@ class Op:
                 key = tuple([x._kind for x in inputs])
                 _, kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
                 result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
+        except errors.OpError:
+            note_beyond_ops(f"it caught an error of {self.name}")
+            raise
         except errors.KERNEL_ERRORS as error:
+            note_beyond_ops(f"it caught an error of {self.name}")
             raise errors.from_kernel_error(error, self._describe(inputs)) from None
         except RuntimeError as error:
             if "cannot enter context" not in str(error):
@@ -196,6 +200,12 @@ class Op:
             recorder.record(self, inputs, output, attrs)
         return output
 
+    def kernel_for(self, inputs: tuple[Tensor, ...]) -> Kernel:
+        """The kernel that `run` calls on the arrays of these inputs."""
+        key = tuple([x._kind for x in inputs])
+        small, large, _ = self._plans.get(key) or self._plan(key, inputs)
+        return small if len(inputs) in (1, 2) and inputs[0]._array.size < SMALL else large
+
     def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> Plan:
         """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
         chosen: dict[int, dtypes.DType] = {}
@@ -208,7 +218,7 @@ class Op:
                 raise ValueError(f"input {position} is {x.dtype.name}, not one of {names}")
         device = self._device_for(inputs)
         worker = CPU if device.backend.runs_on_host(self.name) else device
-        kernel = self._kernel_for(worker.backend, inputs)
+        kernel = self._device_kernel(worker.backend, inputs)
         if worker is not device or any(x._kind.device is not device for x in inputs):
             kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
         plan = getattr(kernel, "for_small", kernel), kernel, device.kinds
@@ -224,7 +234,7 @@ class Op:
             return inputs[0]._kind.device
         return next((x._kind.device for x in inputs if x._kind.device is not CPU), CPU)
 
-    def _kernel_for(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
+    def _device_kernel(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
         if self.elementwise:
             return backend.elementwise(self.kernel, tuple([x._array.dtype for x in inputs]))
         kernel = backend.kernel(self.name, self.kernel)
@@ -249,7 +259,7 @@ def _with_transfers(kernel: Kernel, kinds: list[Kind], worker: Device, home: Dev
     def returned(result: Any) -> Any:
         if isinstance(result, tuple):
             return tuple(map(returned, result))
-        return result if result is None else transfer(_as_array(result), worker, home)
+        return result if result is None else transfer(as_array(result), worker, home)
 
     def moving(*args: Any) -> Any:
         arrays = [
@@ -265,9 +275,10 @@ def _wrap(result: Any, kinds: dict[np.dtype, Kind]) -> Any:
     if result is None:
         return None
     if isinstance(result, tuple):
-        return tuple([wrap(_as_array(part), kinds[part.dtype]) for part in result])
-    return wrap(_as_array(result), kinds[result.dtype])
+        return tuple([wrap(as_array(part), kinds[part.dtype]) for part in result])
+    return wrap(as_array(result), kinds[result.dtype])
 
 
-def _as_array(result: Any) -> Any:
+def as_array(result: Any) -> Any:
+    """A kernel's result as an array: for rank 0, NumPy gives a scalar."""
     return np.asarray(result) if isinstance(result, np.generic) else result

@@ -60,6 +60,8 @@ def device(device_name: str | None) -> Iterator[None]:
         output = run(op, tuple(map(placed, inputs)), attrs)
         return placed(output) if type(output) is Tensor else output
 
+    if outer_mode is None or hasattr(outer_mode, "only_places"):
+        placing.only_places = True  # type: ignore[attr-defined]  # so `function` can replay it
     if len(devices.available()) > 1:
         thread.mode = placing
     try:

@@ -39,6 +39,7 @@ class Recorder:
     __slots__ = ()
     runs_ops = False  # such a recorder comes last: the others must hear of an op before its sequel
     observes = False  # such a recorder hears even of the ops that are hidden from tapes
+    traces = False  # such a recorder means to replay them
 
     def record(
         self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
@@ -53,6 +54,25 @@ class Recorder:
 
     def imported(self, tensor: Tensor) -> None:
         """`tensor` was made from NumPy data. Only a recorder that `observes` hears of it."""
+
+    def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
+        """Something happened that ops do not show. Unless `is_lasting`, it may not happen again."""
+
+    def differentiates(self, first_id: int) -> None:
+        """A backward pass starts, for a tape that began just before the tensor with this id."""
+
+
+def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
+    """Tells this thread's recorders: see `Recorder.beyond_ops`."""
+    for recorder in threads.state.recorders:
+        recorder.beyond_ops(reason, is_lasting)
+
+
+class _FunctionSettings:
+    run_eagerly = False
+
+
+function_settings = _FunctionSettings()
 
 
 class ThreadState:

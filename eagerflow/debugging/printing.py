@@ -34,7 +34,7 @@ def _print(*args: Any) -> None:
         with open(stream.removeprefix("file://"), "a", encoding="utf-8") as file:
             builtins.print(*filled, sep=sep, end=end, file=file)
     else:
-        builtins.print(*filled, sep=sep, end=end, file=stream)
+        builtins.print(*filled, sep=sep, end=end, file=stream or sys.stderr)
 
 
 PRINT = Op("PrintV2", _print, ())
@@ -58,8 +58,5 @@ def print(
         )
     tensors = [as_tensor(leaf) for leaf in nest.flatten(inputs) if isinstance(leaf, Convertible)]
     template = nest.map_structure(lambda x: PRINT if isinstance(x, Convertible) else x, inputs)
-    attrs = template, output_stream or sys.stderr, 3 if summarize is None else summarize, sep, end
-    if tensors:
-        PRINT.run(tuple(tensors), attrs)
-    else:
-        _print(*attrs)
+    attrs = template, output_stream, 3 if summarize is None else summarize, sep, end
+    PRINT.run(tuple(tensors), attrs)

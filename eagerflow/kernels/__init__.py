@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import Program
 
 # An array of some device: NumPy's, or one that NumPy's functions dispatch to.
 Array: TypeAlias = Any
@@ -52,6 +53,22 @@ class Backend(Protocol):
 
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
+
+    def fusable(self, real: np.dtype) -> Container[str]:
+        """The functions that `fused` can compute in this precision."""
+
+    def fused(
+        self,
+        program: Program,
+        shapes: Sequence[tuple[int, ...]],
+        dtypes: Sequence[np.dtype],
+        reused: Sequence[int | None],
+    ) -> Kernel | None:
+        """A kernel from arrays of these shapes to a list of results, or None if it would not pay.
+
+        `dtypes` has the elements' and then the results'. For each result, `reused` may give an
+        element that nobody needs afterwards, and whose memory it can take.
+        """
 
     def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
         """Compiles a rule for states, and then a gradient, of these dtypes."""

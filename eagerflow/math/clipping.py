@@ -8,7 +8,7 @@ from typing import Any
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import drop_where, where
-from eagerflow.array.sorting import merge_rows
+from eagerflow.array.sorting import merge_rows, summed_rows
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_inputs
@@ -36,7 +36,7 @@ def root_with_zero_slope(x: Tensor) -> Tensor:
 
 def squared_norm(t: Value) -> Tensor:
     """The sum of the squares of the dense form of `t`, in at least float32."""
-    x = merge_rows(t._with_values(widened(t.values))).values if isinstance(t, IndexedSlices) else t
+    x = summed_rows(widened(t.values), t.indices) if isinstance(t, IndexedSlices) else t
     return L2_LOSS.run((widened(as_tensor(x)),)) * 2.0
 
 

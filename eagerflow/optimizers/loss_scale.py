@@ -16,7 +16,9 @@ from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
+from eagerflow.core.resource import Resource
 from eagerflow.core.tensor import Tensor, Value
+from eagerflow.dtypes import RESOURCE
 from eagerflow.kernels import Array
 from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
 from eagerflow.math.clipping import widened
@@ -41,6 +43,29 @@ def _all_finite(*arrays: Array) -> Array:
 
 
 ALL_FINITE = Op("AllFinite", _all_finite, ())
+
+
+class _SkipWatch:
+    """Warns of a long run of skipped steps. It is an op's kernel, so that replays do so too."""
+
+    def __init__(self) -> None:
+        self._steps, self._has_warned = 0, False
+
+    def poll(self, skips: Resource, scale: Resource) -> None:
+        self._steps += 1
+        if self._steps % _POLL_EVERY == 0:
+            count = int(skips.read())
+            if count >= _POLL_EVERY and not self._has_warned:
+                warnings.warn(
+                    f"The last {count} steps were skipped for gradients that are not finite, and "
+                    f"the loss scale is down to {float(scale.read()):g}. Scaling is not the cause: "
+                    "look for NaN or infinity in the inputs or the forward pass.",
+                    stacklevel=6,
+                )
+            self._has_warned = count >= _POLL_EVERY
+
+
+POLL_SKIPS = Op("PollSkips", lambda skips, scale, watch: watch.poll(skips, scale), [RESOURCE])
 
 
 def _values(grad: Any) -> Tensor:
@@ -81,8 +106,7 @@ class LossScaleOptimizer(Stepper):
             float(initial_scale), False, name=f"{self.name}/dynamic_scale"
         )
         self._skips = Variable(0, False, name=f"{self.name}/skips_in_a_row")
-        self._steps_asked = 0
-        self._has_warned = False
+        self._watch = _SkipWatch()
         self._unscaled: dict[int, set[int]] = {}  # by thread: the ids of the scaled originals
 
     @property
@@ -159,9 +183,7 @@ class LossScaleOptimizer(Stepper):
             finite = ALL_FINITE.run(values)
             inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
             self._adjust(finite)
-        self._steps_asked += 1
-        if self._steps_asked % _POLL_EVERY == 0:
-            self._warn_of_skips()
+        POLL_SKIPS.run((self._skips._handle, self.dynamic_scale._handle), (self._watch,))
 
     def _adjust(self, finite: Tensor) -> None:
         scale, run = self.loss_scale, self.step_counter + 1
@@ -170,17 +192,6 @@ class LossScaleOptimizer(Stepper):
         self.dynamic_scale.assign(where(finite, higher, maximum(scale * 0.5, _LOWEST_SCALE)))
         self.step_counter.assign(where(finite & ~grows, run, 0))
         self._skips.assign(where(finite, 0, self._skips + 1))
-
-    def _warn_of_skips(self) -> None:
-        skips = int(self._skips)
-        if skips >= _POLL_EVERY and not self._has_warned:
-            warnings.warn(
-                f"The last {skips} steps were skipped for gradients that are not finite, and the "
-                f"loss scale is down to {float(self.dynamic_scale):g}. Scaling is not the cause: "
-                "look for NaN or infinity in the inputs or the forward pass.",
-                stacklevel=4,
-            )
-        self._has_warned = skips >= _POLL_EVERY
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, as plain values."""

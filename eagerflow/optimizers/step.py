@@ -9,7 +9,7 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros
 from eagerflow.array.selecting import where
-from eagerflow.array.sorting import merge_rows
+from eagerflow.array.sorting import summed_rows
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.resource import Resource
@@ -141,7 +141,7 @@ class Step:
             grad = earlier + (grad if divisor is None else grad / cast(divisor, earlier.dtype))
             divisor = given["@period"]
         elif isinstance(grad, IndexedSlices):
-            grad = merge_rows(grad._with_values(widened(grad.values))).values
+            grad = summed_rows(widened(grad.values), grad.indices)
         squares = SQUARED_NORM.run((widened(grad),))
         return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
 

@@ -19,6 +19,7 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.op import Op
 from eagerflow.core.placement import device
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.random import draws
@@ -132,24 +133,26 @@ class Generator:
         return draws.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)
 
 
-_FOR_WEIGHTS = ("weights",)
+_FOR_WEIGHTS, _FOR_DATASETS = ("weights",), ("datasets",)
 
 
 class _Streams(dict[tuple[Any, ...], Generator]):
     """The global streams, by op seed first. All start afresh when the global seed is set."""
 
     global_seed: int | None = None
+    epoch = 0  # changes when streams are replaced, which a recording that draws must notice
 
     def __missing__(self, key: tuple[Any, ...]) -> Generator:
-        is_unseeded = key == _FOR_WEIGHTS and self.global_seed is None
+        is_unseeded = key in (_FOR_WEIGHTS, _FOR_DATASETS) and self.global_seed is None
         start = _first_state() if is_unseeded else _first_state(self.global_seed, key[0])
         return self.setdefault(key, Generator(state=start))
 
     def part_ways(self) -> None:
         """Without a seed, a forked child must not repeat its parent's numbers."""
         if self.global_seed is None:
-            self.pop((None,), None)
-            self.pop(_FOR_WEIGHTS, None)
+            for key in ((None,), _FOR_WEIGHTS, _FOR_DATASETS):
+                self.pop(key, None)
+            self.epoch += 1
 
 
 _streams = _Streams()
@@ -161,6 +164,13 @@ def set_seed(seed: int | None) -> None:
     """Restarts every global stream from `seed`, or from fresh entropy for None."""
     _streams.global_seed = None if seed is None else as_int(seed)
     _streams.clear()
+    _streams.epoch += 1
+    note_beyond_ops("it sets the global seed")
+
+
+def epoch() -> int:
+    """A number that changes whenever the global streams are replaced."""
+    return _streams.epoch
 
 
 def global_seed() -> int | None:
@@ -173,11 +183,18 @@ def seed_for_weights() -> Tensor:
     return _streams[_FOR_WEIGHTS]._next_seed()
 
 
+def seed_for_datasets() -> Tensor:
+    """The same for shuffled datasets, so that making one after a restore shifts no other draw."""
+    return _streams[_FOR_DATASETS]._next_seed()
+
+
 def saved_state() -> dict[str, np.ndarray]:
     """For a checkpoint: each global stream but that of the initializers."""
     _streams[None,]
     return {
-        "global" if key == (None,) else f"{key[0]},{key[1]},{key[2].name}": stream.state.numpy()
+        (key[0] or "global")
+        if len(key) == 1
+        else f"{key[0]},{key[1]},{key[2].name}": stream.state.numpy()
         for key, stream in _streams.items()
         if key != _FOR_WEIGHTS
     }
@@ -187,10 +204,15 @@ def restore(states: dict[str, np.ndarray]) -> None:
     """Undoes `saved_state`. Streams that were not in use then start afresh."""
     for key in _streams.keys() - {_FOR_WEIGHTS}:
         del _streams[key]
+    _streams.epoch += 1
     for name, state in states.items():
         seed, _, rest = name.partition(",")
         kind, _, dtype = rest.partition(",")
-        key = (int(seed), kind, dtypes.as_dtype(dtype)) if rest else (None,)
+        key = (
+            (int(seed), kind, dtypes.as_dtype(dtype))
+            if rest
+            else (None if seed == "global" else seed,)
+        )
         _streams[key] = Generator(state=state)
 
 

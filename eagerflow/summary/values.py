@@ -19,7 +19,7 @@ def _write(
     plugin: str, name: str, step: Value, description: str | None, make: Callable[[], np.ndarray]
 ) -> Tensor:
     """`make` runs only if the summary is wanted, so one that is not costs no copy from the GPU."""
-    if current.writer is None or not should_record_summaries():
+    if not should_record_summaries() or current.writer is None:
         return as_tensor(False)
     step = current.step if step is None else step
     if step is None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.tensor import Tensor, Value
 
 
@@ -140,6 +141,7 @@ def record_if(condition: Any) -> Iterator[None]:
 
 def should_record_summaries() -> Tensor:
     """Whether a summary would be written now."""
+    note_beyond_ops("it writes summaries")
     if current.writer is None:
         return as_tensor(False)
     condition = current.condition

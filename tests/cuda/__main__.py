@@ -14,7 +14,12 @@ import pytest
 
 from eagerflow.kernels.cuda import count_gpus
 
-ON_THE_GPU = ["tests/op_table/test_ops.py", "tests/variables", "tests/cuda/test_backend.py"]
+ON_THE_GPU = [
+    "tests/op_table/test_ops.py",
+    "tests/variables",
+    "tests/tracing/test_replay.py",
+    "tests/cuda/test_backend.py",
+]
 WITHOUT_A_GPU = ["tests/cuda/test_sources.py"]
 
 arguments = sys.argv[1:]

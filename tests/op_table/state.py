@@ -114,6 +114,13 @@ row(
     lambda: np.array([[2, 1 / 3], [1, 2 / 3], [1, 1 / 4], [0, 0.77374], [1 / 2, 1 / 12]]),
     dtypes=["bfloat16"],  # for its tolerance
 )
+row(
+    "norm of repeated rows",
+    lambda tf, x: tf.linalg.global_norm([tf.IndexedSlices(x, tf.constant([2, 0, 2]), [3, 2])]),
+    lambda x: np.linalg.norm([x[0] + x[2], x[1]]),
+    real(3, 2),
+    unlike_tensorflow="it does not sum repeated rows",
+)
 row("scaled step", scaled_step, lambda: np.array([0.5, 1]), dtypes=["float32"])
 
 

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from eagerflow.kernels import Kernel
-from eagerflow.kernels.cpu import cross_entropy, elementwise, products, rows, updates, windows
+from eagerflow.kernels.cpu import (
+    cross_entropy,
+    elementwise,
+    loops,
+    products,
+    rows,
+    updates,
+    windows,
+)
 
 _OWN_KERNELS: dict[str, Any] = {
     "SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy,
@@ -29,6 +37,7 @@ class CpuBackend:
 
     dlpack_type, ordinal = 1, 0
     elementwise = staticmethod(elementwise.kernel_for)
+    fusable, fused = staticmethod(loops.functions_for), staticmethod(loops.loop_for)
     updater = staticmethod(updates.updater)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:

@@ -67,10 +67,8 @@ def _program(formula: Callable[..., Any], count: int) -> Program:
 
 
 @lru_cache(maxsize=1024)
-def _loop(formula: Callable[..., Any], shapes: Any, array_dtypes: Any) -> loops.Loop | None:
-    if not loops.is_worthwhile(shapes):
-        return None
-    return loops.Loop(_program(formula, len(shapes)), shapes, array_dtypes)
+def _loop(formula: Callable[..., Any], shapes: Any, array_dtypes: Any) -> Any:
+    return loops.loop_for(_program(formula, len(shapes)), shapes, array_dtypes)
 
 
 def run_fused(

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from eagerflow.kernels import SMALL
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.cpu.vectorised import compiled
@@ -19,9 +20,9 @@ Shape = tuple[int, ...]
 _SHORTEST_ROW = 4
 
 
-def functions_for(real: str) -> frozenset[str]:
+def functions_for(real: np.dtype) -> frozenset[str]:
     """What a loop can compute. All but exp and tanh, within 3 ulp, round exactly as NumPy does."""
-    return frozenset(VECTORISED).union(("exp", "tanh") if real == "float32" else ())
+    return frozenset(VECTORISED).union(("exp", "tanh") if real == np.float32 else ())
 
 
 def write_loop(
@@ -66,44 +67,44 @@ def _merged(shapes: Sequence[Shape], shape: Shape) -> tuple[Shape, list[str]]:
     return tuple([size for _, size in groups]), patterns
 
 
-def is_worthwhile(shapes: Sequence[Shape]) -> bool:
-    """Whether the rows are long enough for vectors."""
-    sizes = _merged(shapes, np.broadcast_shapes(*shapes))[0]
-    return sizes[-1] >= _SHORTEST_ROW or len(sizes) == 1
+def loop_for(
+    program: Program,
+    shapes: Sequence[Shape],
+    dtypes: Sequence[np.dtype],
+    reused: Sequence[int | None] = (None,),
+) -> Callable[..., list[np.ndarray]] | None:
+    """See `Backend.fused`. Shapes that do not broadcast are a `ValueError`."""
+    shape = np.broadcast_shapes(*shapes)
+    sizes, patterns = _merged([*shapes, *[shape] * len(program.results)], shape)
+    if len(sizes) > 1 and sizes[-1] < _SHORTEST_ROW and math.prod(sizes) >= SMALL:
+        return None
+    views = [
+        tuple([1 if mark == "-" else size for mark, size in zip(each, sizes, strict=True)])
+        for each in patterns
+    ]
+    names = [dtype.name for dtype in dtypes]
+    parameters = " ".join(["int int", *[f"{name}:{len(sizes)}" for name in names]])
+    real = "float64" if "float64" in names else "float32"
+    kernel = compiled(write_loop, real, parameters, program, tuple(patterns))
+    spans = pool.spans(sizes[0], math.prod(sizes))
+    outputs = list(zip(reused, dtypes[len(shapes) :], strict=True))
 
-
-class Loop:
-    """A program compiled for some shapes and dtypes: those of its elements, then of its results."""
-
-    def __init__(
-        self, program: Program, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]
-    ) -> None:
-        self.shape = np.broadcast_shapes(*shapes)
-        self.sizes, patterns = _merged([*shapes, *[self.shape] * len(program.results)], self.shape)
-        self._result_dtypes = dtypes[len(shapes) :]
-        self.views = [
-            tuple([1 if mark == "-" else size for mark, size in zip(each, self.sizes, strict=True)])
-            for each in patterns
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        results = [
+            np.empty(shape, dtype) if i is None or not arrays[i].flags.c_contiguous else arrays[i]
+            for i, dtype in outputs
         ]
-        names = [dtype.name for dtype in dtypes]
-        parameters = " ".join(["int int", *[f"{name}:{len(self.sizes)}" for name in names]])
-        real = "float64" if "float64" in names else "float32"
-        self.kernel = compiled(write_loop, real, parameters, program, tuple(patterns))
-        self.spans = pool.spans(self.sizes[0], math.prod(self.sizes))
-
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        results = [np.empty(self.shape, dtype) for dtype in self._result_dtypes]
-        self.run(*map(along_memory, (*arrays, *results), self.views))
+        operands = list(map(_along_memory, (*arrays, *results), views))
+        if len(spans) == 1:
+            kernel(0, sizes[0], *operands)
+        else:
+            pool.run_pieces([functools.partial(kernel, *span, *operands) for span in spans])
         return results
 
-    def run(self, *views: np.ndarray) -> None:
-        """On arrays that went through `along_memory`. A result may be one of the elements."""
-        if len(self.spans) == 1:
-            return self.kernel(*self.spans[0], *views)
-        pool.run_pieces([functools.partial(self.kernel, *span, *views) for span in self.spans])
+    return run
 
 
-def along_memory(array: np.ndarray, shape: Shape) -> np.ndarray:
+def _along_memory(array: np.ndarray, shape: Shape) -> np.ndarray:
     """The array in this shape, with rows that vectors can be loaded from."""
     view = array.reshape(shape)
     if view.strides[-1] != view.itemsize and shape[-1] > 1:

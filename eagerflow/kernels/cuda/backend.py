@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import cupy
@@ -11,14 +11,16 @@ import numpy as np
 
 from eagerflow.kernels import Array, Kernel, Prepare, indexing
 from eagerflow.kernels.cuda import fused
+from eagerflow.kernels.cuda.source import FUNCTIONS
 from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import Program
 
 # CuPy lacks these, or cannot give TensorFlow's errors for them. docs/gpu.md lists them.
 THROUGH_HOST = frozenset(
     "Assert BesselIe Cholesky Cofactors LogMatrixDeterminant MatrixDeterminant MatrixExponential "
     "MatrixInverse MatrixSolve Multinomial Pinv PinvTruncationGrad Polygamma PrintV2 Qr "
     "RandomPermutation RandomStandardNormal RandomUniform RandomUniformInt SelfAdjointEigV2 Svd "
-    "TruncatedNormal Unique Zeta".split()
+    "TruncatedNormal Unique UniquePositions Zeta".split()
 )
 
 
@@ -94,6 +96,12 @@ class CudaBackend:
 
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         return self._here(fused.elementwise(formula, operands))
+
+    def fusable(self, real: np.dtype) -> Container[str]:
+        return FUNCTIONS
+
+    def fused(self, program: Program, shapes: Any, dtypes: Any, reused: Any) -> Kernel:
+        return self._here(fused.program_kernel(program, dtypes, reused))
 
     def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
         prepare = self._here(fused.updater(rule, loop, dtypes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from eagerflow.kernels.cuda.launch import prepare_launch
 from eagerflow.kernels.cuda.source import FUNCTIONS, elementwise_source, update_source
 from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import float_program
+from eagerflow.kernels.scalar import Program, float_program
 
 
 @lru_cache(maxsize=1024)
@@ -45,13 +45,25 @@ def elementwise(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> 
     program = float_program(formula, operands, FUNCTIONS)
     if program is None:
         return plain
-    source = elementwise_source(program, (*operands, dtype))
+    run = program_kernel(program, (*operands, dtype), [None])
+    return lambda *arrays: run(*arrays)[0]
 
-    def kernel(*arrays: Array) -> Array:
+
+def program_kernel(
+    program: Program, array_dtypes: Sequence[np.dtype], reused: Sequence[int | None]
+) -> Kernel:
+    """See `Backend.fused`."""
+    source = elementwise_source(program, array_dtypes)
+    outputs = list(zip(reused, array_dtypes[program.num_elements :], strict=True))
+
+    def kernel(*arrays: Array) -> list[Array]:
         shape = np.broadcast_shapes(*[array.shape for array in arrays])
+        results = [
+            cupy.empty(shape, dtype) if i is None or not arrays[i].flags.c_contiguous else arrays[i]
+            for i, dtype in outputs
+        ]
         arrays = tuple([x if x.shape == shape else cupy.broadcast_to(x, shape) for x in arrays])
-        result = cupy.empty(shape, dtype)
-        prepare_launch(source, result.size, *arrays, result)()
-        return result
+        prepare_launch(source, results[0].size, *arrays, *results)()
+        return results
 
     return kernel

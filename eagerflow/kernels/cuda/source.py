@@ -52,6 +52,7 @@ FUNCTIONS = {
     **{name: f"{name}({{0}})" for name in _NAMED_ALIKE.split()},
 }
 C_TYPES = {
+    "bool": "bool",
     "float16": "unsigned short",
     "bfloat16": "unsigned short",
     "float32": "float",

@@ -1,0 +1,285 @@
+"""`function`: decides, for each call, whether to replay it, record it, or just run it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.recording import function_settings, threads
+from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.random import streams
+from eagerflow.tracing import fusion, keys, passes
+from eagerflow.tracing.replay import Replay
+from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Trace
+from eagerflow.tracing.tracer import Tracer
+from eagerflow.variables.variable import Variable
+
+_TENSORS = frozenset({Tensor})
+_MOST_KEYS = 64
+_MOST_BRANCHES = 4  # recordings for one key, which differ in their guards
+_FREE_ATTEMPTS = 4  # recordings in a row that were never replayed; after those, ever fewer are made
+_EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
+_PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
+
+
+def _as_results(result: Any) -> Any:
+    """As in TensorFlow, numbers, arrays and variables come back as tensors."""
+    if type(result) is Tensor or result is None:
+        return result
+    kinds = int | float | complex | np.ndarray | np.number | np.bool_ | Variable
+    return nest.map_structure(lambda y: as_tensor(y) if isinstance(y, kinds) else y, result)
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    return wrap(np.empty(0), tensor._kind)
+
+
+class _Recording:
+    """A trace, and what must still hold for it to be replayed. It is compiled at its first use."""
+
+    def __init__(self, tracer: Tracer, trace: Trace, result: Any) -> None:
+        self._trace = trace
+        self._template = keys.refilled(result, _hollow)
+        self._kinds = [trace.specs[value].kind for value in trace.results]
+        self._resources, self._dims = list(tracer.dims), list(tracer.dims.values())
+        self._epoch = streams.epoch() if tracer.draws else None
+        self.guards = [node.note for node in trace.nodes if node.name in (GUARD, SHAPE_GUARD)]
+        self.num_ops, self.replays = len(trace.nodes), 0
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay(fusion.fused(passes.simplified(self._trace)))
+
+    def staleness(self) -> str:
+        if self._epoch is not None and self._epoch != streams.epoch():
+            return "the random streams were seeded or restored"
+        dims = [getattr(resource.buffer, "shape", None) for resource in self._resources]
+        return "" if dims == self._dims else "a variable changed its shape"
+
+    def wrapped(self, arrays: list[Any]) -> Any:
+        self.replays += 1
+        if type(self._template) is Tensor:
+            return wrap(arrays[0], self._kinds[0])
+        tensors = map(wrap, arrays, self._kinds)
+        return keys.refilled(self._template, lambda _: next(tensors))
+
+
+class _Entry:
+    """All that is known of the calls with one key."""
+
+    def __init__(self, reason: str) -> None:
+        self.recordings: tuple[_Recording, ...] = ()
+        self.reason = reason  # for the next recording
+        self.obstacle = ""  # why they all run eagerly
+        self.misses = 0  # calls since the last replay
+
+
+class Function:
+    """What `function` returns."""
+
+    def __init__(self, python_function: Callable[..., Any], input_signature: Any) -> None:
+        functools.update_wrapper(self, python_function, updated=())
+        self.python_function, self.input_signature = python_function, input_signature
+        self._entries: OrderedDict[Any, _Entry] = OrderedDict()
+        self._bound: dict[int, Function] = {}
+        self._log: deque[str] = deque(maxlen=12)
+        self._lock = threading.RLock()  # so that two first calls do not both make the variables
+        self._num_recordings = self._overflows = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it has recordings for each instance, which go when that does."""
+        if instance is None:
+            return self
+        try:
+            reference = weakref.ref(instance)
+        except TypeError:
+            return types.MethodType(self, instance)
+        if (bound := self._bound.get(id(instance))) is None:
+            method = self.python_function
+
+            @functools.wraps(method)
+            def on_the_instance(*args: Any, **kwargs: Any) -> Any:
+                return method(reference(), *args, **kwargs)
+
+            on_the_instance.__signature__ = inspect.signature(types.MethodType(method, instance))  # type: ignore[attr-defined]
+            bound = self._bound.setdefault(
+                id(instance), Function(on_the_instance, self.input_signature)
+            )
+            weakref.finalize(instance, self._bound.pop, id(instance), None).atexit = False
+        return _Method(bound, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without recordings, which hold the variables of the original."""
+        return Function, (self.python_function, self.input_signature)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if function_settings.run_eagerly:
+            return self.python_function(*args, **kwargs)
+        if self.input_signature is not None:
+            args, kwargs = keys.fitted(self.input_signature, self.python_function, args, kwargs)
+        thread = threads.state
+        if kwargs or not _TENSORS.issuperset(map(type, args)):
+            args, kwargs = keys.with_tensors((args, kwargs))
+        if thread.recorders or (
+            thread.mode is not None and not hasattr(thread.mode, "only_places")
+        ):
+            if not any(recorder.traces for recorder in thread.recorders):
+                self._note("ran eagerly: a tape, or another check, was following its ops")
+            return _as_results(self.python_function(*args, **kwargs))
+        tensors: list[Tensor] = []
+        try:
+            parts = [keys.key_of(each, tensors) for each in args]
+            key = (
+                (tuple, None, *parts),
+                keys.key_of(kwargs, tensors) if kwargs else None,
+                thread.device,
+            )
+        except keys.Unrecordable as reason:
+            self._note(f"ran eagerly: {reason}")
+            return _as_results(self.python_function(*args, **kwargs))
+        entry = self._entries.get(key) or self._new_entry(key)
+        if entry is not None and not entry.obstacle:
+            for recording in entry.recordings:
+                if reason_to_drop := recording.staleness():
+                    entry.recordings, entry.reason = (), reason_to_drop
+                    break
+                if (arrays := recording.replay([tensor._array for tensor in tensors])) is not None:
+                    entry.misses = 0
+                    return recording.wrapped(arrays)
+            if self._is_worth_recording(entry):
+                with self._lock:
+                    return self._record(entry, args, kwargs)
+        return _as_results(self.python_function(*args, **kwargs))
+
+    def _note(self, event: str) -> None:
+        if event not in self._log:
+            self._log.append(event)
+
+    def _new_entry(self, key: Any) -> _Entry | None:
+        with self._lock:
+            if len(self._entries) >= _MOST_KEYS:
+                self._overflows += 1
+                self._note(f"ran eagerly: it has had more than {_MOST_KEYS} kinds of arguments")
+                if self._overflows % _EVICT_EVERY:
+                    return None
+                self._entries.popitem(last=False)
+            last = next(reversed(self._entries), None)
+            reason = "the first call" if last is None else keys.difference(last, key)
+            return self._entries.setdefault(key, _Entry(reason))
+
+    def _is_worth_recording(self, entry: _Entry) -> bool:
+        entry.misses += 1
+        if entry.recordings:
+            if not (guards := entry.recordings[0].guards):
+                return False  # an op raised
+            entry.reason = f"a guard failed: {guards[0]}" + " or a later one" * (len(guards) > 1)
+            if len(entry.recordings) >= _MOST_BRANCHES:
+                entry.obstacle, entry.recordings = f"{guards[0]} keeps changing", ()
+                return False
+        return entry.misses <= _FREE_ATTEMPTS or entry.misses.bit_count() == 1
+
+    def _record(self, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer, thread = Tracer(), threads.state
+        args, kwargs = keys.refilled((args, kwargs), tracer.argument)
+        self._num_recordings += 1
+        self._note(f"recorded: {entry.reason}")
+        thread.push(tracer)
+        try:
+            result = _as_results(self.python_function(*args, **kwargs))
+        finally:
+            thread.remove(tracer)
+        tensors: list[Tensor] = []
+        for leaf in nest.flatten(result):
+            if not isinstance(leaf, _PLAIN_RESULTS):
+                tracer.beyond_ops(f"it returns a {type(leaf).__name__}, which may hold tensors")
+        keys.refilled(result, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        trace = tracer.finished(tensors)
+        if tracer.upset:  # a first call may do things that no later one does
+            entry.reason = f"the last recording was discarded, because {tracer.upset}"
+        elif tracer.obstacle:
+            entry.obstacle, entry.recordings = tracer.obstacle, ()
+        else:
+            entry.recordings += (_Recording(tracer, trace, result),)
+        return result
+
+    def experimental_get_tracing_count(self) -> int:
+        """How many calls were recorded."""
+        return self._num_recordings
+
+    def explain(self) -> Text:
+        """Why it recorded or ran eagerly, and the program that it replays for each kind of call."""
+        lines = [f"function {getattr(self, '__name__', type(self.python_function).__name__)}"]
+        lines += [f"  {event}" for event in self._log] or ["  It has not been called."]
+        for (args, kwargs, _), entry in list(self._entries.items()):
+            lines.append(
+                f"For {keys.described(args)}{f' and {keys.described(kwargs)}' if kwargs else ''}:"
+            )
+            if not entry.recordings:
+                lines.append(f"  It runs eagerly: {entry.obstacle or entry.reason}.")
+            for recording in entry.recordings:
+                trace = recording.replay.trace
+                counts = f"{recording.num_ops} ops became {len(trace.nodes)} steps"
+                lines.append(f"  {counts}, replayed {recording.replays} times:")
+                lines += [f"    {line}" for line in trace.listing()]
+        return Text("\n".join(lines))
+
+
+class Text(str):
+    """A string that a notebook or a prompt shows as it is."""
+
+    __repr__ = str.__str__
+
+
+class _Method(functools.partial[Any]):
+    """Keeps an instance alive while its `Function` is called."""
+
+    def __new__(cls, bound: Function, instance: Any) -> Any:
+        method = super().__new__(cls, bound)
+        vars(method)["__self__"] = instance
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+
+def function(
+    func: Callable[..., Any] | None = None,
+    input_signature: Sequence[Any] | None = None,
+    autograph: bool = True,
+    jit_compile: bool | None = None,
+    reduce_retracing: bool = False,
+    *,
+    experimental_relax_shapes: bool | None = None,
+    experimental_compile: bool | None = None,
+) -> Any:
+    """Decorates a function, so that calls like an earlier one replay its ops as fused kernels.
+
+    Calls are alike if their structure, shapes, dtypes, devices, Python values and variables are.
+    Whatever else the function reads in Python is frozen, and plain Python side effects are not
+    replayed. A call that a replay could get wrong runs eagerly; `explain()` says why.
+
+    `input_signature` has a `TensorSpec` for each argument, which is converted and checked. The
+    other options do not affect results, and change nothing here.
+    """
+    if input_signature is not None and not (
+        isinstance(input_signature, list | tuple)
+        and all(isinstance(spec, TensorSpec) for spec in nest.flatten(input_signature))
+    ):
+        raise TypeError(f"input_signature must list TensorSpecs, not {input_signature!r:.80}.")
+    if func is None:
+        return functools.partial(function, input_signature=input_signature)
+    if not callable(func):
+        raise TypeError(f"function needs something to call, not {func!r:.80}.")
+    return Function(func, input_signature)

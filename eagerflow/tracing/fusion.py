@@ -1,0 +1,170 @@
+"""Joins elementwise ops of one shape into one kernel, which may write over a dead input."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.kernels import SMALL, scalar
+from eagerflow.kernels.scalar import Program, Step
+from eagerflow.tracing.trace import FUSED, Node, Trace
+
+_MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
+_MOST_OPERANDS = 64
+# 16-bit floats round after each op, which a fused kernel would not.
+_DTYPES = frozenset({dtypes.bool, dtypes.float32, dtypes.float64})
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "SelectV2": np.where,
+    "Cast": lambda x: x * 1.0,
+    "AddN": lambda *terms: _in_pairs(terms),
+}
+# The result of each of these is new memory, and it keeps no view of its inputs.
+_FRESH = frozenset(
+    "BatchMatMulV2 Conv2D Conv2DBackpropFilter Conv2DBackpropInput MatMul MaxPoolGradWithArgmax "
+    f"MaxPoolWithArgmax Mean Softmax Standardize StandardizeGrad Sum {FUSED}".split()
+)
+
+
+def _in_pairs(terms: Any) -> Any:
+    half = len(terms) // 2
+    return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _program_of(formula: Callable[..., Any], count: int) -> Program | None:
+    try:
+        return scalar.trace(formula, count)
+    except TypeError:  # it uses something that only arrays have
+        return None
+
+
+def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
+    """If the node can be fused: which nodes with, and its program."""
+    formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.name)
+    kinds = {trace.specs[value].kind for value in node.inputs + node.outputs}
+    floats = {kind.dtype for kind in kinds} - {dtypes.bool}
+    if (
+        formula is None
+        or len(floats) > 1
+        or not floats <= _DTYPES
+        or len({k.device for k in kinds}) > 1
+    ):
+        return None
+    shape, kind = trace.specs[node.outputs[0]]
+    real, program = next(iter(floats), dtypes.float32), _program_of(formula, len(node.inputs))
+    if program is None or 0 in shape:
+        return None
+    supported = kind.device.backend.fusable(dtypes.numpy_dtype(real))
+    return (
+        ((shape, real, kind.device), program)
+        if all(step.function in supported for step in program.steps)
+        else None
+    )
+
+
+def _joined(pieces: list[tuple[Node, Program]], inputs: list[int], outputs: list[int]) -> Program:
+    names: dict[int, str | float] = {value: f"x{i}" for i, value in enumerate(inputs)}
+    steps: list[Step] = []
+    for node, program in pieces:
+        local: dict[Any, Any] = {f"x{i}": names[value] for i, value in enumerate(node.inputs)}
+        for step in program.steps:
+            local[step.name] = f"t{len(steps)}"
+            args = tuple([local.get(arg, arg) for arg in step.args])
+            steps.append(Step(local[step.name], step.function, args, False))
+        names[node.outputs[0]] = local.get(program.results[0], program.results[0])
+    return Program(len(inputs), 0, tuple(steps), tuple([names[value] for value in outputs]))
+
+
+def _groups(trace: Trace) -> Iterator[list[tuple[Node, Any]]]:
+    """The nodes in an order that is as good, with those that can share a kernel together.
+
+    A group stays open until something needs one of its values. No group is open across an effect:
+    it might hold a read, which would make the write copy its variable.
+    """
+    opened: dict[Any, list[tuple[Node, Program]]] = {}
+    owners: dict[int, Any] = {}
+
+    def closed(keys: Any) -> Iterator[list[tuple[Node, Program]]]:
+        for key in [key for key in opened if key in keys]:
+            for node, _ in opened[key]:
+                del owners[node.outputs[0]]
+            yield opened.pop(key)
+
+    for node in trace.nodes:
+        key, program = _piece(trace, node) or (None, None)
+        needed = {owners[value] for value in node.inputs if value in owners} - {key}
+        is_full = len(opened.get(key, ())) >= _MOST_OPS
+        yield from closed(set(opened) if node.is_effect else needed | {key} if is_full else needed)
+        if program is None:
+            yield [(node, None)]
+        else:
+            opened.setdefault(key, []).append((node, program))
+            owners[node.outputs[0]] = key
+    yield from closed(set(opened))
+
+
+class _Fuser:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._uses_left = Counter(value for node in trace.nodes for value in node.inputs)
+        self._uses_left.update(trace.results)
+        self._unshared: set[int] = set()  # values whose memory no other value can be a view of
+
+    def nodes(self) -> Iterator[Node]:
+        for group in _groups(self._trace):
+            yield from self._emitted(group)
+
+    def _emitted(self, group: list[tuple[Node, Any]]) -> Iterator[Node]:
+        uses = Counter(value for node, _ in group for value in node.inputs)
+        made = dict.fromkeys(value for node, _ in group for value in node.outputs)
+        inputs = [value for value in uses if value not in made]
+        outputs = [value for value in made if self._uses_left[value] > uses[value]]
+        if len(group) > 1 and len(inputs) + len(outputs) > _MOST_OPERANDS:
+            yield from self._emitted(group[: len(group) // 2])
+            yield from self._emitted(group[len(group) // 2 :])
+            return
+        self._uses_left.subtract(uses)
+        fused = None if group[0][1] is None else self._fused(group, inputs, outputs)
+        for node in [fused] if fused else [node for node, _ in group]:
+            is_ufunc = node.op is not None and isinstance(node.op.kernel, np.ufunc)
+            if node.name in _FRESH or is_ufunc:
+                self._unshared.update(node.outputs)
+            else:
+                self._unshared.difference_update(node.inputs)
+            yield node
+
+    def _fused(
+        self, group: list[tuple[Node, Program]], inputs: list[int], outputs: list[int]
+    ) -> Node | None:
+        specs = self._trace.specs
+        free = [x for x in inputs if x in self._unshared and not self._uses_left[x]]
+        reused: list[int | None] = []
+        for output in outputs:
+            alike = [x for x in free if specs[x] == specs[output] and inputs.index(x) not in reused]
+            reused.append(inputs.index(alike[0]) if alike else None)
+        shape, kind = specs[outputs[0]]
+        if len(group) == 1 and (reused == [None] or np.prod(shape) < SMALL):
+            return None
+        operands = [specs[value] for value in inputs + outputs]
+        kernel = kind.device.backend.fused(
+            _joined(group, inputs, outputs),
+            [each.shape for each in operands[: len(inputs)]],
+            [dtypes.numpy_dtype(each.kind.dtype) for each in operands],
+            reused,
+        )
+        counts = Counter(node.name for node, _ in group)
+        note = ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
+        note += ", in place" * any(each is not None for each in reused)
+        return kernel and Node(
+            FUSED, kernel, tuple(inputs), tuple(outputs), gives_tuple=True, note=note
+        )
+
+
+def fused(trace: Trace) -> Trace:
+    """The pass. It needs a trace without dead ops."""
+    return trace._replace(nodes=tuple(_Fuser(trace).nodes()))

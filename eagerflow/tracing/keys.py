@@ -1,0 +1,157 @@
+"""Decides which calls can share a recording."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.core.conversion import as_tensor, convert_to_tensor, dtype_of
+from eagerflow.core.devices import Kind
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.tensor import Tensor
+from eagerflow.tensor_array import TensorArray
+from eagerflow.variables.variable import Variable
+
+_BY_VALUE = (type(None), bool, int, str, bytes, range, enum.Enum, dtypes.DType, TensorSpec)
+
+
+class Unrecordable(Exception):
+    """The arguments or results hold tensors where a replay could not put others."""
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps alive so that its id is not used again."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.value is self.value
+
+    def __repr__(self) -> str:
+        return f"the {type(self.value).__name__} at {id(self.value):#x}"
+
+
+def with_tensors(value: Any) -> Any:
+    """The arguments with NumPy's arrays as tensors, as TensorFlow passes them."""
+    if isinstance(value, np.ndarray | np.generic):
+        return as_tensor(value) if value.dtype.kind not in "OSU" else value
+    if type(value) is not Tensor and not isinstance(value, range) and nest.is_nested(value):
+        children = nest._children(value)
+        converted = list(map(with_tensors, children))
+        if any(a is not b for a, b in zip(children, converted, strict=True)):
+            return nest._rebuild(value, converted)
+    return value
+
+
+def key_of(value: Any, tensors: list[Tensor]) -> Any:
+    """All about a value that a recording may depend on. Its tensors are appended to `tensors`."""
+    if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
+        tensors.append(value)
+        return value._kind, value._array.shape
+    if isinstance(value, _BY_VALUE):
+        return type(value), value
+    if isinstance(value, float | complex | TensorShape):
+        return type(value), repr(value)  # NaN equals itself here, and -0.0 is not 0.0
+    if isinstance(value, Variable):
+        return Variable, value.name, value._handle._id, dtype_of(value), value.trainable
+    if isinstance(value, IndexedSlices):
+        return IndexedSlices, value._dense_shape, key_of([value.values, value.indices], tensors)
+    if nest.is_nested(value):
+        names = tuple(value) if isinstance(value, Mapping) else None
+        return type(value), names, *[key_of(child, tensors) for child in nest._children(value)]
+    if inspect.ismethod(value):
+        return _Identity(value.__func__), _Identity(value.__self__)
+    parts: Any = list(vars(value).values()) if isinstance(value, TensorArray) else ()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif isinstance(value, set | frozenset):
+        return type(value), frozenset(value)
+    hidden: list[Tensor] = []
+    key = _Identity(value), key_of(parts, hidden)
+    if hidden or any(isinstance(part, np.ndarray) for part in parts):
+        raise Unrecordable(f"an argument is a {type(value).__name__} with tensors or arrays in it")
+    return key
+
+
+def refilled(value: Any, take: Callable[[Tensor], Tensor]) -> Any:
+    """The value with `take(tensor)` for each tensor that `key_of` finds, in that order."""
+    if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
+        return take(value)
+    if isinstance(value, IndexedSlices):
+        return IndexedSlices(take(value.values), take(value.indices), value._dense_shape)
+    if nest.is_nested(value) and not isinstance(value, range):
+        return nest._rebuild(value, [refilled(child, take) for child in nest._children(value)])
+    return value
+
+
+def difference(old: Any, new: Any) -> str:
+    """In words, the first thing in which two keys differ."""
+    if type(old) is tuple is type(new) and len(old) == len(new):
+        is_leaf = (len(new) == 2 and isinstance(new[0], Kind | type)) or new[:1] == (Variable,)
+        if (not is_leaf and old[:1] == new[:1]) or not isinstance(new[0], Kind | type):
+            return next((difference(a, b) for a, b in zip(old, new, strict=True) if a != b), "")
+    return f"{described(old)} became {described(new)}"
+
+
+def described(key: Any) -> str:
+    """A key, or a part of one, for a person."""
+    if type(key) is not tuple or not key:
+        return getattr(key, "short_name", None) or repr(key)
+    if isinstance(key[0], Kind):
+        place = "" if key[0].device.short_name == "CPU:0" else f" on {key[0].device.short_name}"
+        return f"{key[0].dtype.name}{list(key[1])}{place}"
+    if key[0] is Variable:
+        return f"variable {key[1]!r} number {key[2]}"
+    if isinstance(key[0], type) and nest._nests(key[0], False) and key[0] is not range:
+        labels = [f"{name}=" for name in sorted(key[1])] if key[1] else [""] * len(key)
+        return f"({', '.join(a + described(b) for a, b in zip(labels, key[2:], strict=False))})"
+    if isinstance(key[0], type):
+        return f"{key[1]!r:.40}" if key[0] is str else f"{key[1]!s:.40}"
+    return described(key[0])
+
+
+def fitted(signature: Sequence[Any], function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments as tensors that fit an `input_signature`."""
+    if kwargs or len(args) != len(signature):
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        given = len(bound.args), len(bound.kwargs)
+        bound.apply_defaults()
+        if len(bound.args) < len(signature) or given[0] > len(signature) or given[1]:
+            raise TypeError(f"The input_signature is for {len(signature)} positional arguments.")
+        args = bound.args[: len(signature)]
+
+    def fit(spec: Any, value: Any) -> Any:
+        if nest.is_nested(spec):
+            if (
+                not nest.is_nested(value)
+                or len(spec) != len(value)
+                or (
+                    isinstance(spec, Mapping)
+                    and (not isinstance(value, Mapping) or spec.keys() != value.keys())
+                )
+            ):
+                raise TypeError(f"{value!r:.80} is not nested as the input_signature's {spec}.")
+            return nest._rebuild(value, list(map(fit, nest._children(spec), nest._children(value))))
+        try:
+            tensor = convert_to_tensor(value, spec.dtype)
+            tensor.shape.assert_is_compatible_with(spec.shape)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"An argument does not fit the input_signature's {spec}: {error}"
+            ) from None
+        return tensor
+
+    return tuple(map(fit, signature, args)), {}

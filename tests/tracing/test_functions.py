@@ -1,0 +1,223 @@
+import copy
+import dataclasses
+import gc
+import re
+import weakref
+
+import numpy as np
+import pytest
+
+import eagerflow as tf
+from eagerflow.core import tensor as tensors
+from tests.helpers import address, assert_close, assert_equal, in_threads, peak_bytes
+
+X = tf.constant([1.0, 2.0])
+
+
+def test_the_key_has_structure_shapes_dtypes_values_and_variables():
+    f = tf.function(lambda x, k=1: tf.nest.flatten(x)[0] * k)
+    v, w = tf.Variable(X), tf.Variable(-X)
+    calls = [(X,), (X[:1],), (tf.cast(X, tf.float64),), ([X],), ({"a": X},), (v,), (w,)]
+    calls += [(X, 2), (X, 2.0), (X, 0.0), (X, -0.0), (X, float("nan"))]
+    for args in calls * 3:
+        assert f(*args).numpy().tobytes() == f.python_function(*args).numpy().tobytes()
+    assert f.experimental_get_tracing_count() == len(calls)
+    assert_equal(f(np.array([3, 4], "f")), [3, 4])
+    assert f.experimental_get_tracing_count() == len(calls)
+    assert "float32[2] became float32[1]" in f.explain() and "2 became 2.0" in f.explain()
+
+
+def test_arguments_that_were_the_same_or_captured_stay_apart():
+    f = tf.function(lambda a, b: a - 2 * b + X)
+    assert_equal(f(X, X), [0, 0])
+    assert_equal(f(X * 10, X * 3), [5, 10])
+
+
+def test_python_is_frozen_but_print_is_replayed(capsys):
+    scale, calls = np.array(2.0), []
+
+    @tf.function(jit_compile=True, reduce_retracing=True)
+    def f(x):
+        calls.append(1)
+        tf.print("plain")
+        tf.print(x[0])
+        return x * scale, 3, None, "text"
+
+    f(X)
+    scale += 1
+    assert [np.asarray(each).tolist() for each in f(X + 1)] == [[4, 6], 3, None, "text"]
+    assert (len(calls), capsys.readouterr().err) == (1, "plain\n1\nplain\n2\n")
+    tf.config.run_functions_eagerly(True)
+    try:
+        assert_equal(f(X)[0], [3, 6])
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+
+def test_methods_lazy_variables_and_nesting():
+    class Counter(tf.Module):
+        total = None
+
+        @tf.function(input_signature=[tf.TensorSpec([None])])
+        def add(self, x):
+            if self.total is None:
+                self.total = tf.Variable(100.0)
+            return self.total.assign_add(tf.function(tf.reduce_sum)(x))
+
+    a, b = Counter(), Counter()
+    assert [float(each.add(x=[1, 2])) for each in (a, a, a, b)] == [103, 106, 109, 103]
+    assert "discarded, because it made a variable" in a.add.explain()
+    assert (copy.deepcopy(a).add([1]), a.total, Counter().add([5])) == (110, 109, 105)
+    for wrong in ([[1.0]], tf.constant([1])):
+        with pytest.raises(TypeError, match="input_signature"):
+            a.add(wrong)
+    gone = weakref.ref(a.total.handle._array)
+    del a
+    gc.collect()
+    assert gone() is None
+
+
+def test_guards_come_before_effects_or_it_runs_eagerly():
+    count = tf.Variable(0)
+
+    @tf.function
+    def guarded(x):
+        y = x * 2 if x > 0 else -x
+        count.assign_add(1)
+        return y
+
+    @tf.function
+    def late(x):
+        count.assign_add(1)
+        return x * 2 if x > 0 else -x
+
+    for f in (guarded, late):
+        assert [float(f(tf.constant(x))) for x in (1.0, -2.0, 3.0, -4.0, 5.0)] == [2, 2, 6, 4, 10]
+    assert count == 10 and guarded.experimental_get_tracing_count() == 2
+    assert "a guard failed" in guarded.explain() and "replayed 2 times" in guarded.explain()
+    assert "runs eagerly: it uses the value of a bool[]" in late.explain()
+    changing = tf.function(lambda x: x * x.numpy())
+    assert [float(changing(tf.constant(x + 0.0))) for x in range(9)] == [x * x for x in range(9)]
+    assert "keeps changing" in changing.explain()
+
+
+def test_indices_are_checked_with_each_effect_once():
+    count = tf.Variable(0)
+
+    @tf.function
+    def f(i):
+        count.assign_add(1)
+        tf.gather(X, i)
+        count.assign_add(10)
+
+    @tf.function
+    def catching(i):
+        try:
+            return tf.gather(X, i)
+        except tf.errors.InvalidArgumentError:
+            return -1.0
+
+    f(tf.constant(0)), f(tf.constant(1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Gather.*2 is not in"):
+        f(tf.constant(2))
+    assert count == 23
+    assert [float(catching(tf.constant(i))) for i in (0, 1, 5, 0)] == [1, 2, -1, 1]
+
+
+def test_what_ops_do_not_show_is_never_replayed(tmp_path):
+    @dataclasses.dataclass
+    class Box:
+        x: tf.Tensor
+
+    numbers, box, w = iter(tf.data.Dataset.range(9)), Box(X), tf.Variable(1.0)
+    take, unbox, boxed = (
+        tf.function(lambda: next(numbers)),
+        tf.function(lambda b: b.x),
+        tf.function(Box),
+    )
+    tape = tf.GradientTape()
+    slope, squared = tf.function(lambda: tape.gradient(y, w)), tf.function(lambda: tape_inside())
+    path = tf.train.Checkpoint(w=w).write(tmp_path / "c")
+    restored = tf.function(lambda: (tf.train.Checkpoint(w=w).restore(path), w + 0)[1])
+
+    def tape_inside():
+        with tape:
+            return w * w
+
+    for i in range(1, 5):
+        box.x = X * i
+        assert (take(), unbox(box)[0], boxed(X * i).x[0]) == (i - 1, i, i)
+        w.assign(i)
+        y = squared()
+        assert slope() == 2 * i and restored() == 1
+
+
+def test_seeds_and_shapes_of_variables_are_noticed():
+    draw, v = tf.function(lambda: tf.random.normal([])), tf.Variable([1.0], shape=[None])
+    mean = tf.function(lambda: tf.reduce_sum(v) / len(v.read_value()))
+    for size in range(1, 4):
+        tf.random.set_seed(size)
+        expected = [float(tf.random.normal([])) for _ in range(4)]
+        tf.random.set_seed(size)
+        assert [float(draw()) for _ in range(4)] == expected
+        v.assign([2.0] * size)
+        assert mean() == mean() == 2
+
+
+def test_gradients_of_any_order_flow_through_a_call():
+    w = tf.Variable([0.5, 0.7])
+    f = tf.function(lambda x: tf.sin(x * w) * x)
+    f(X), f(X)
+    tf.test.assert_gradients(f, [X], order=2)
+
+
+def test_added_losses_cannot_be_read_stale():
+    layer = tf.keras.layers.Dense(1, activity_regularizer="l2")
+    tf.function(layer)(X[None])
+    with pytest.raises(RuntimeError, match="inside a `function`"):
+        _ = layer.losses
+
+
+def test_threads():
+    total, made = tf.Variable(0.0), []
+
+    @tf.function
+    def f(x):
+        if not made:
+            made.append(tf.Variable(2.0))
+        total.assign_add(1.0)
+        return tf.tanh(x * made[0] + 1.0) * x
+
+    results = in_threads(*[lambda k=k: [f(X * k) for _ in range(200)] for k in range(4)])
+    for k, each in enumerate(results):
+        assert_close(np.array(each), np.tile(np.tanh(X * k * 2 + 1) * X * k, (200, 1)))
+    assert total == 800 and len(made) == 1
+
+
+def test_the_cache_is_bounded():
+    f = tf.function(lambda x, k: x + k)
+    assert [float(f(X, k)[0]) for k in range(1000)] == list(range(1, 1001))
+    assert len(f._entries) == 64 and f.experimental_get_tracing_count() < 100
+
+
+def test_the_program_is_optimised_and_makes_no_tensors():
+    w, optimizer = tf.Variable(tf.ones([1 << 18])), tf.optimizers.SGD()
+
+    @tf.function
+    def step(x):
+        tf.sin(x)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(w * x) * tf.tanh(w * x) * tf.sqrt(4.0))
+        optimizer.apply([tape.gradient(loss, w)], [w])
+        return loss
+
+    x = tf.ones(w.shape)
+    step(x), step(x), step(x)
+    text, place, first = step.explain(), address(w), next(tensors.ids)
+    assert (
+        len(re.findall(r" Tanh\b", text)) == text.count("ReadVariableOp") == 1 and "fused(" in text
+    )
+    assert "Sin" not in text and "Sqrt" not in text
+    step(x)
+    assert next(tensors.ids) == first + 2 and address(w) == place
+    assert peak_bytes(lambda: step(x)) < 2.2 * 4 * len(x)
