@@ -148,7 +148,10 @@ class _Fuser:
             alike = [x for x in free if specs[x] == specs[output] and inputs.index(x) not in reused]
             reused.append(inputs.index(alike[0]) if alike else None)
         shape, kind = specs[outputs[0]]
-        if len(group) == 1 and (reused == [None] or np.prod(shape) < SMALL):
+        # One pass of NumPy is as good, unless it would allocate much.
+        if len(group) == 1 == len(group[0][1].steps) and (
+            reused == [None] or np.prod(shape) < SMALL
+        ):
             return None
         operands = [specs[value] for value in inputs + outputs]
         kernel = kind.device.backend.fused(

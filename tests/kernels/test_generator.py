@@ -59,7 +59,7 @@ VECTOR_KERNELS = """
         "depthwise_for_filters": (x, pooled), "max_pool": (x,), "unpool": (pooled, winners),
     }.items():
         same(getattr(fast, name), getattr(windows, name), *args, window)
-    for a, b in [(normal(101, 600), normal(600, 37)), (x[:, 1:3], x[:, 3:5].mT.copy())]:
+    for a, b in [(normal(301, 600), normal(600, 137)), (x[:, 1:3], x[:, 3:5].mT.copy())]:
         same(lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b)
         same(lambda a, b: products.matmul(a.mT.copy(), b.mT.copy(), True, True), np.matmul, a, b)
     same(rows.select, np.where, x[0, 0] > 0, x, x[0, 0, 0, :1])

@@ -28,7 +28,7 @@ from eagerflow.kernels.cpu.intrinsics import *
 
 """
 # "numpy" lets a division by zero give infinity; with a test for it, no loop would vectorise.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -47,15 +47,17 @@ def cache_folder() -> Path:
 
 @functools.cache
 def compile_kernel(source: str) -> Callable[..., Any]:
-    """The function `kernel` of `source`, compiled for its `SIGNATURE`."""
+    """The function `kernel` of `source`, compiled for its `SIGNATURE`, which is not checked."""
     with _lock:
         name = "eagerflow_" + hashlib.sha256((_toolchain() + source).encode()).hexdigest()[:32]
         # Numba links cached code by function name, so no two kernels may share one.
         source = _HEADER + source.replace("def kernel(", f"def {name}(")
         try:
-            return _from_disk(cache_folder() / name, source)
+            dispatcher: Any = _from_disk(cache_folder() / name, source)
         except (OSError, RuntimeError):  # RuntimeError: no home, or Numba found nowhere to write
-            return _compile(name, source, None)
+            dispatcher = _compile(name, source, None)
+    # Past the dispatcher, which takes longer to tell the arguments' types than a small loop runs.
+    return next(iter(dispatcher.overloads.values())).entry_point
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -26,10 +25,11 @@ def functions_for(real: np.dtype) -> frozenset[str]:
 
 
 def write_loop(
-    code: Any, program: Program, patterns: tuple[str, ...], start: Any, stop: Any, *arrays: Any
+    code: Any, program: Program, patterns: tuple[str, ...], piece: Any, step: Any, *arrays: Any
 ) -> None:
-    """Over `start:stop` of the first axis. A pattern has "-" for each axis that is broadcast."""
+    """Over a piece of the first axis. A pattern has "-" for each axis that is broadcast."""
     sizes = arrays[-1].shape
+    start, stop = piece * step, np.minimum((piece + 1) * step, sizes[0])
 
     def nest(axis: int, pointers: Sequence[Any]) -> None:
         low, high = (start, stop) if axis == 0 else (0, sizes[axis])
@@ -83,30 +83,25 @@ def loop_for(
         for each in patterns
     ]
     names = [dtype.name for dtype in dtypes]
-    parameters = " ".join(["int int", *[f"{name}:{len(sizes)}" for name in names]])
+    parameters = " ".join(["shared int", *[f"{name}:{len(sizes)}" for name in names]])
     real = "float64" if "float64" in names else "float32"
     kernel = compiled(write_loop, real, parameters, program, tuple(patterns))
-    spans = pool.spans(sizes[0], math.prod(sizes))
-    outputs = list(zip(reused, dtypes[len(shapes) :], strict=True))
-
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        results = [
-            np.empty(shape, dtype) if i is None or not arrays[i].flags.c_contiguous else arrays[i]
-            for i, dtype in outputs
-        ]
-        operands = list(map(_along_memory, (*arrays, *results), views))
-        if len(spans) == 1:
-            kernel(0, sizes[0], *operands)
-        else:
-            pool.run_pieces([functools.partial(kernel, *span, *operands) for span in spans])
-        return results
-
-    return run
-
-
-def _along_memory(array: np.ndarray, shape: Shape) -> np.ndarray:
-    """The array in this shape, with rows that vectors can be loaded from."""
-    view = array.reshape(shape)
-    if view.strides[-1] != view.itemsize and shape[-1] > 1:
-        view = view.copy()
-    return view.view(np.uint16) if view.itemsize == 2 else view
+    count, step = pool.shares(sizes[0], math.prod(sizes))
+    # Written out, because loops over the operands would take longer than a small kernel.
+    scope = {"np": np, "kernel": kernel, "board": pool.board, "dtypes": dtypes}
+    arrays = [f"a{i}" for i in range(len(dtypes))]
+    lines = [f"def run({', '.join(arrays[: len(shapes)])}):"]
+    for i, j in enumerate(reused, len(shapes)):
+        old = "" if j is None else f"a{j} if a{j}.flags.c_contiguous else "
+        lines.append(f" a{i} = {old}np.empty({shape}, dtypes[{i}])")
+    for i, (view, dtype) in enumerate(zip(views, dtypes, strict=True)):
+        lines.append(
+            f" b{i} = a{i}" + f".reshape({view})" * (view != (*shapes, *[shape] * len(reused))[i])
+        )
+        if view[-1] > 1 and i < len(shapes):  # vectors are read along memory
+            lines.append(f" if b{i}.strides[-1] != {dtype.itemsize}: b{i} = b{i}.copy()")
+        lines += [f" b{i} = b{i}.view(np.uint16)"] * (dtype.itemsize == 2)
+    operands = ", ".join(f"b{i}" for i in range(len(dtypes)))
+    lines.append(f" kernel(board({count}), {count}, {step}, {operands})")
+    exec("\n".join([*lines, f" return [{', '.join(arrays[len(shapes) :])}]"]), scope)
+    return scope["run"]  # type: ignore[return-value]

@@ -1,23 +1,37 @@
 """Spreads a long loop over the cores.
 
-Kernels are serial and release the GIL; plain threads run them on pieces. Numba's own parallel
-layers are avoided: their workers spin against those of BLAS, die in a forked child, or abort when
-two threads call them. These threads sleep when idle, and the caller takes pieces too, so it never
-waits for a helper that has not found a free core.
+Kernels release the GIL, and plain threads help with their pieces. Numba's own parallel layers are
+avoided: their workers spin against those of BLAS, die in a forked child, or abort when two threads
+call them. Here the caller takes pieces too, so it never waits for a helper without a free
+core, and helpers sleep after a fraction of a millisecond without work.
+
+Pieces are Python calls (`run_pieces`), or parts of one vector kernel (`board`), which costs a
+fiftieth as much to hand over.
 """
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-# Elements in a piece. Waking a thread costs about as much as updating a fifth of one.
+import numpy as np
+
+# Elements in a piece that is a Python call. Waking a thread takes a fifth as long as one.
 PIECE = 1 << 18
+_SHARED_PIECE = 1 << 15
+
+
+class Board:
+    """Positions in the array through which vector kernels share pieces: see `sharing`."""
+
+    TAKEN, FUNCTION, ARGUMENTS, LEFT, UNFINISHED, RECALLED, SIZE = range(7)
 
 
 class _Job:
@@ -36,45 +50,91 @@ class _Job:
                 return
             piece()
 
-
-def _help(invitations: queue.SimpleQueue[tuple[_Job, threading.Lock]]) -> None:
-    while True:
-        job, seat = invitations.get()
+    def join(self, seat: threading.Lock) -> None:
         if seat.acquire(blocking=False):  # or else the job is over
             try:
-                job.work()
+                self.work()
             except BaseException as error:
-                job.errors.append(error)
+                self.errors.append(error)
             seat.release()
-        del job
 
 
-@functools.cache
-def _helpers() -> tuple[queue.SimpleQueue[Any], int]:
-    from numba import config
+class _Pool:
+    def __init__(self) -> None:
+        from numba import config
 
-    invitations: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for count in range(config.NUMBA_NUM_THREADS - 1):
+        self.board = np.zeros(Board.SIZE, np.int64)
+        self.tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.size = 0
+        self.watchers: list[None] = []  # one entry for each helper that is asked to watch the board
         try:
-            threading.Thread(None, _help, "eagerflow", (invitations,), daemon=True).start()
+            for _ in range(config.NUMBA_NUM_THREADS - 1):
+                threading.Thread(None, self._help, "eagerflow", daemon=True).start()
+                self.size += 1
         except RuntimeError:  # no new threads, as while Python exits
-            return invitations, count
-    return invitations, config.NUMBA_NUM_THREADS - 1
+            pass
+
+    def _help(self) -> None:
+        while True:
+            self.tasks.get()()
+
+    @functools.cached_property
+    def watching(self) -> Callable[[], None]:
+        from eagerflow.kernels.cpu.sharing import write_helper
+        from eagerflow.kernels.cpu.vectorised import compiled
+
+        kernel = compiled(write_helper, "float32", "int64:1")
+
+        def watch() -> None:
+            kernel(self.board)
+            self.watchers.pop()
+
+        return watch
 
 
+_pool = functools.cache(_Pool)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.cache_clear)
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+@atexit.register
+def _recall() -> None:
+    """No helper may still be in compiled code when Numba frees it."""
+    if _pool.cache_info().currsize and _pool().watchers:
+        _pool().board[Board.RECALLED] = 1
+        time.sleep(0.005)
+
+
+def board(pieces: int) -> np.ndarray:
+    """What a shared kernel takes first. Helpers are woken for that many pieces."""
+    pool = _pool()
+    while pieces > 1 and len(pool.watchers) < min(pool.size, pieces - 1):
+        task, pool.board[Board.RECALLED] = pool.watching, 0
+        pool.watchers.append(None)
+        pool.tasks.put(task)
+    return pool.board
+
+
+def threads() -> int:
+    """How many can work at once."""
+    return _pool().size + 1
+
+
+def shares(length: int, elements: int) -> tuple[int, int]:
+    """How many pieces to cut `range(length)` into, and their length, for this many elements."""
+    step = max(-(-length // max(elements // _SHARED_PIECE, 1)), 1)
+    return -(-length // step), step
 
 
 def run_pieces(pieces: list[Callable[[], None]]) -> None:
     """Calls each piece once, in any order and on any thread."""
     if len(pieces) == 1:
         return pieces[0]()
-    invitations, count = _helpers()
-    job = _Job(pieces, min(count, len(pieces) - 1))
+    pool = _pool()
+    job, pool.board[Board.RECALLED] = _Job(pieces, min(pool.size, len(pieces) - 1)), 1
     try:
         for seat in job.seats:
-            invitations.put((job, seat))
+            pool.tasks.put(functools.partial(job.join, seat))
         job.work()
     finally:
         job.work()  # after Ctrl-C too: nothing is left half-written
@@ -82,12 +142,6 @@ def run_pieces(pieces: list[Callable[[], None]]) -> None:
             seat.acquire()
     if job.errors:
         raise job.errors[0]
-
-
-def spans(length: int, elements: int) -> list[tuple[int, int]]:
-    """`range(length)` cut into pieces, where all of it covers this many elements."""
-    step = max(-(-length // max(elements // PIECE, 1)), 1)
-    return [(start, min(start + step, length)) for start in range(0, max(length, 1), step)]
 
 
 def split(kernel: Callable[..., None], scalars: Any, arrays: list[Any]) -> Callable[[], None]:

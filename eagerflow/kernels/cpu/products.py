@@ -2,14 +2,14 @@
 
 One form finds its left operand and its result through tables of offsets. With the right tables it
 is a convolution, or either of its gradients, and no patch is ever copied. The other takes the place
-of BLAS for products of a middle size. BLAS would wake its threads for those, and they then spin for
-milliseconds on the cores that the next convolution needs.
+of BLAS, whose threads spin for milliseconds after a product, on the cores that the next op needs.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ from eagerflow.kernels import matrices
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.vectorised import FLOATS, compiled, vector_size
 
-_LEAST, _MOST = 1 << 18, 1 << 24  # multiply-adds in one product
-_PER_ELEMENT = 8  # multiply-adds that take as long as one element of an update
-_DEPTH_IN_CACHE = 512
+# In multiply-adds. Without AVX-512, this has only been measured to match BLAS up to `_MOST`.
+_LEAST, _MOST, _PIECE = 1 << 18, 1 << 24, 1 << 20
+_PANEL_DEPTH = 512  # rows of the right operand that are copied side by side at a time
+_FAR_APART = 1 << 17  # elements of a left operand whose columns no longer stay in the cache
 
 
 class Tile(NamedTuple):
@@ -43,7 +44,7 @@ def _tile_for(dtype: np.dtype, width: int) -> tuple[Any, ...]:
 def _write_tiles(
     code: Any, tile: Tile, sizes: Any, a: Any, columns: Any, b: Any, out: Any, adds: Any
 ) -> None:
-    """`out(i)[j] = sum(a(i)[columns(k)] * b[k, j] for k in first:last)`, or `+=`."""
+    """`out(i)[j] = sum(a(i)[columns(k)] * b(k, j) for k in first:last)`, or `+=`."""
     count, first, last, width = sizes
     for j in code.range(0, width, tile.vectors * code.lanes):
         starts = [j + v * code.lanes for v in range(tile.vectors)]
@@ -52,7 +53,7 @@ def _write_tiles(
             lines = [a(np.minimum(i + r, count - 1)) for r in range(tile.height)]
             cells = [[code.cell(0.0) for _ in places] for _ in lines]
             for k in code.range(first, last):
-                column, right = columns(k), [(b + k * b.strides[-2]).load(*at) for at in places]
+                column, right = columns(k), [b(k, *at) for at in places]
                 for line, sums in zip(lines, cells, strict=True):
                     left = line[column]
                     for cell, vector in zip(sums, right, strict=True):
@@ -80,9 +81,13 @@ def write_gathered(
 ) -> None:
     """`out[out_rows[i] + j] = sum(a[rows[i] + columns[k]] * b[k, j] for k)`, or `+=`."""
     (count,), (depth, width) = rows.shape, b.shape
+
+    def right(k: Any, *at: Any) -> Any:
+        return (b + k * b.strides[0]).load(*at)
+
     for first in code.range(0, depth, block):
         sizes = count, first, np.minimum(first + block, depth), width
-        finders = lambda i: a + rows[i], columns.__getitem__, b, lambda i: out + out_rows[i]
+        finders = lambda i: a + rows[i], columns.__getitem__, right, lambda i: out + out_rows[i]
         _write_tiles(code, Tile(*tile), sizes, *finders, first + adds > 0)
 
 
@@ -93,69 +98,104 @@ def gathered_product(dtype: np.dtype, width: int) -> Callable[..., None]:
     return compiled(write_gathered, dtype.name, parameters, _tile_for(dtype, width))
 
 
-def _each_matrix(code: Any, write: Callable[..., None], *arrays: Any, axis: int = 0) -> None:
-    if axis == len(arrays[0].shape) - 2:
-        return write(*arrays)
-    for index in code.range(0, arrays[0].shape[axis]):
-        _each_matrix(code, write, *[x + index * x.strides[axis] for x in arrays], axis=axis + 1)
+def _write_transposed(
+    code: Any, x: Any, stride: Any, sizes: Any, out: Any, out_stride: Any
+) -> None:
+    """`out[j, i] = x[i, j]`, a square of vectors at a time."""
+    height, width = sizes
+    for i in code.range(0, height, code.lanes):
+        for j in code.range(0, width, code.lanes):
+            rows = [x + np.minimum(i + r, height - 1) * stride for r in range(code.lanes)]
+            for r, vector in enumerate(code.transposed([row.load(j, width - j) for row in rows])):
+                with code.when(j + r < width):
+                    out.store((j + r) * out_stride + i, vector, height - i)
 
 
-def write_matmul(code: Any, tile: Any, *arrays: Any) -> None:
-    """`out = a @ b`, where `a` may have any strides."""
-
-    def write(a: Any, b: Any, out: Any) -> None:
-        (count, depth), (down, across) = a.shape[-2:], a.strides[-2:]
-        finders = lambda i: a + i * down, lambda k: k * across, b, lambda i: out + i * b.shape[-1]
-        for first in code.range(0, depth, _DEPTH_IN_CACHE):
-            sizes = count, first, np.minimum(first + _DEPTH_IN_CACHE, depth), b.shape[-1]
-            _write_tiles(code, Tile(*tile), sizes, *finders, first > 0)
-
-    _each_matrix(code, write, *arrays)
+def write_transpose(code: Any, piece: Any, step: Any, x: Any, out: Any) -> None:
+    (height, width), start = x.shape, piece * step
+    sizes = height, np.minimum(step, width - start)
+    _write_transposed(code, x + start, x.strides[0], sizes, out + start * height, height)
 
 
-def write_transpose(code: Any, *arrays: Any) -> None:
-    """`out = x.mT`, a square of vectors at a time."""
+def write_matmul(code: Any, tile: Any, flipped: bool, piece: Any, step: Any, *arrays: Any) -> None:
+    """A piece of `out = a @ b`: `step` rows of one matrix, and one tile's width of its columns.
 
-    def write(x: Any, out: Any) -> None:
-        height, width = x.shape[-2:]
-        for i in code.range(0, height, code.lanes):
-            for j in code.range(0, width, code.lanes):
-                rows = [
-                    x + np.minimum(i + r, height - 1) * x.strides[-2] for r in range(code.lanes)
-                ]
-                square = code.transposed([row.load(j, width - j) for row in rows])
-                for r, vector in enumerate(square):
-                    with code.when(j + r < width):
-                        out.store((j + r) * height + i, vector, height - i)
+    `a` may have any strides. `b` runs along memory in its rows, or if `flipped` in its columns.
+    """
+    tile, (count, depth), width = Tile(*tile), arrays[0].shape[-2:], arrays[1].shape[-1]
+    span, places = tile.vectors * code.lanes, []
+    for size in [(count + step - 1) // step, (width + span - 1) // span, *arrays[0].shape[-3::-1]]:
+        places.append(piece - piece // size * size)
+        piece = piece // size
+    row, column, *batch = places
+    a, b, out = (x + sum(map(operator.mul, batch, x.strides[-3::-1]), 0 * row) for x in arrays)
+    (down, across), panel = a.strides[-2:], code.scratch(_PANEL_DEPTH * tile.vectors)
+    a, b = a + row * step * down, b + column * span * b.strides[-1]
+    out = out + (row * step * width + column * span)
+    height, used = np.minimum(step, count - row * step), np.minimum(span, width - column * span)
+    with code.when(used < span):  # what is not used must not be slow to compute with
+        for index in code.range(0, _PANEL_DEPTH * span, code.lanes):
+            panel.store(index, 0.0)
+    for first in code.range(0, depth, _PANEL_DEPTH):
+        length, part = np.minimum(_PANEL_DEPTH, depth - first), b + first * b.strides[-2]
+        if flipped:
+            _write_transposed(code, part, b.strides[-1], (used, length), panel, span)
+        for k in () if flipped else code.range(0, length):
+            for j in range(0, span, code.lanes):
+                panel.store(k * span + j, part.load(k * b.strides[-2] + j, used - j))
+        left = a + first * across
+        _write_tiles(
+            code,
+            tile,
+            (height, 0, length, used),
+            lambda i, left=left: left + i * down,
+            lambda k: k * across,
+            lambda k, j, _: panel.load(k * span + j),
+            lambda i: out + i * width,
+            first > 0,
+        )
 
-    _each_matrix(code, write, *arrays)
+
+@functools.lru_cache(maxsize=1024)
+def _plan(dtype: np.dtype, shape: tuple[int, ...], width: int, flipped: bool) -> Any:
+    """The kernel for a left operand of this shape, the number of pieces, and the rows of each."""
+    *batch, count, _ = shape
+    (lanes, _), (height, vectors, _) = vector_size(dtype), _tile_for(dtype, width)
+    panels = math.prod(batch) * -(-width // (vectors * lanes))
+    work = math.prod(shape) * width
+    if lanes * dtype.itemsize < 64 and work > _MOST * math.prod(batch):
+        return None
+    # Each piece copies its panel, which some dozens of rows must pay for.
+    blocks = max(min(work // _PIECE // panels, 4 * pool.threads() // panels, count // 48), 1)
+    step = -(-count // (blocks * height)) * height
+    parameters = "shared int" + f" real:{len(shape)}" * 3
+    kernel = compiled(write_matmul, dtype.name, parameters, (height, vectors, True), flipped)
+    return kernel, panels * -(-count // step), step
 
 
-@functools.cache
-def _kernel(dtype: np.dtype, rank: int, width: int | None) -> Callable[..., None]:
-    if width is None:
-        return compiled(write_transpose, dtype.name, f"real:{rank} " * 2)
-    return compiled(write_matmul, dtype.name, f"real:{rank} " * 3, _tile_for(dtype, width))
+def _with_rows_along_memory(x: np.ndarray) -> np.ndarray:
+    result, step = np.empty(x.shape, x.dtype), 64
+    count, kernel = (
+        -(-len(x) // step),
+        compiled(write_transpose, x.dtype.name, "shared int real:2 real:2"),
+    )
+    kernel(pool.board(count), count, step, x.T, result)
+    return result
 
 
 def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> np.ndarray:
     """See `kernels.matrices.matmul`."""
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
-    *batch, depth, width = right.shape
-    work = a.size * width
-    if work <= _LEAST and not batch and depth == left.shape[-1] != 1:
+    if b.ndim == 2 and a.size * right.shape[1] <= _LEAST and len(right) == left.shape[-1] != 1:
         return left @ right
-    is_ours = work > _LEAST and work <= _MOST * math.prod(batch) and a.dtype in FLOATS
-    if not is_ours or left.shape != (*batch, left.shape[-2], depth) or width < 4:
-        return matrices.matmul(left, right, False, False)
-    if right.strides[-1] != right.itemsize:
-        source, right = right.mT, np.empty(right.shape, right.dtype)
-        if source.strides[-1] == source.itemsize:
-            _kernel(a.dtype, a.ndim, None)(source, right)
-        else:
-            right[...] = source.mT
-    out = np.empty((*left.shape[:-1], width), a.dtype)
-    kernel, spans = _kernel(a.dtype, a.ndim, width), pool.spans(len(out), work // _PER_ELEMENT)
-    parts = [(left[i:j], right[i:j] if batch else right, out[i:j]) for i, j in spans]
-    pool.run_pieces([functools.partial(kernel, *part) for part in parts])
-    return out
+    *batch, depth, width = right.shape
+    is_ours = a.size * width > _LEAST and a.dtype in FLOATS and min(width, left.shape[-2]) >= 4
+    if is_ours and left.shape == (*batch, left.shape[-2], depth):
+        right = right if a.itemsize in right.strides[-2:] else right.copy()
+        if plan := _plan(a.dtype, left.shape, width, right.strides[-1] != a.itemsize):
+            if not batch and a.size >= _FAR_APART and left.strides[0] == a.itemsize and width > 64:
+                left = _with_rows_along_memory(left)
+            (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), a.dtype)
+            kernel(pool.board(count), count, step, left, right, out)
+            return out
+    return matrices.matmul(left, right, False, False)

@@ -20,18 +20,20 @@ _AT_ONCE = 8  # rows for each store
 LONGEST_ROW = 8192  # a lane adds its share of a row term by term
 
 
+def write_in_pieces(code: Any, name: str, piece: Any, step: Any, *matrices: Any) -> None:
+    stop = np.minimum((piece + 1) * step, matrices[-1].shape[0])
+    globals()[name](code, piece * step, stop, *matrices)
+
+
 @functools.cache
 def _kernel(writer: Any, dtype: np.dtype, count: int) -> Any:
-    return compiled(writer, dtype.name, "int int" + " real:2" * count)
+    return compiled(write_in_pieces, dtype.name, "shared int" + " real:2" * count, writer.__name__)
 
 
 def _run(writer: Any, *matrices: np.ndarray) -> None:
     """Calls `writer`'s kernel on spans of the rows of the last matrix."""
-    kernel, size = _kernel(writer, matrices[0].dtype, len(matrices)), matrices[0].size
-    if size < pool.PIECE:
-        return kernel(0, len(matrices[-1]), *matrices)
-    spans = pool.spans(len(matrices[-1]), size)
-    pool.run_pieces([functools.partial(kernel, *span, *matrices) for span in spans])
+    count, step = pool.shares(len(matrices[-1]), matrices[0].size)
+    _kernel(writer, matrices[0].dtype, len(matrices))(pool.board(count), count, step, *matrices)
 
 
 def _along_rows(x: np.ndarray, axes: Axes) -> bool:

@@ -88,7 +88,9 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     def prepare(scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: None) -> Any:
         arrays = [*states, grad]
         if grad.ndim != 1 or not grad.flags.c_contiguous:
-            arrays = [array.ravel() for array in arrays]
+            arrays = list(map(np.ndarray.ravel, arrays))
+        if grad.size < pool.PIECE and not has_halves:
+            return partial(kernel, scalars, *arrays)
         return pool.split(kernel, scalars, as_numba_arrays(arrays) if has_halves else arrays)
 
     return prepare

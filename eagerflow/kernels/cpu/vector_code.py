@@ -7,7 +7,6 @@ Numba's own loops leave it to LLVM whether to vectorise, which fails on short ro
 
 from __future__ import annotations
 
-import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +21,8 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from eagerflow.kernels.cpu import intrinsics
+from eagerflow.kernels.cpu import intrinsics, sharing
+from eagerflow.kernels.cpu.vector_math import COMPOSITES
 
 _I1, _I16, _I32, _I64 = map(ir.IntType, (1, 16, 32, 64))
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
@@ -89,17 +89,17 @@ class Pointer:
     """A place in an array. `shape` and `strides` are the array's; both count elements."""
 
     def __init__(self, code: Code, address: Any, dtype: str, shape: Any, strides: Any) -> None:
-        self._code, self._address, self.dtype = code, address, dtype
+        self._code, self.address, self.dtype = code, address, dtype
         self.shape, self.strides = shape, strides
 
     def __add__(self, offset: Any) -> Pointer:
-        address = self._code.builder.gep(self._address, [self._code.integer(offset)])
+        address = self._code.builder.gep(self.address, [self._code.integer(offset)])
         return Pointer(self._code, address, self.dtype, self.shape, self.strides)
 
     def __getitem__(self, index: Any) -> Value:
         """An int64, or any other number in every lane."""
         code = self._code
-        element = code.builder.load((self + index)._address)
+        element = code.builder.load((self + index).address)
         if self.dtype == "int64":
             return Value(code, element)
         return code.decoded(code.splat(element), self.dtype)
@@ -108,11 +108,11 @@ class Pointer:
         """Stores the first lane."""
         code = self._code
         element = code.builder.extract_element(code.encoded(vector, self.dtype), _I32(0))
-        code.builder.store(element, (self + index)._address)
+        code.builder.store(element, (self + index).address)
 
     def _typed(self, index: Any) -> tuple[Any, ir.VectorType]:
-        kind = ir.VectorType(self._address.type.pointee, self._code.lanes)
-        return self._code.builder.bitcast((self + index)._address, kind.as_pointer()), kind
+        kind = ir.VectorType(self.address.type.pointee, self._code.lanes)
+        return self._code.builder.bitcast((self + index).address, kind.as_pointer()), kind
 
     def load(self, index: Any, count: Any = None) -> Value:
         """A vector. With `count`, lanes from that one on are zero, and their memory is not read."""
@@ -198,8 +198,8 @@ class Code:
             isinstance(arg, float) for arg in args
         ):
             return Value(self, self._on_integers(function, *map(self.integer, args)))
-        if function in _COMPOSITES:
-            return _COMPOSITES[function](self, *[self._as_value(arg) for arg in args])
+        if function in COMPOSITES:
+            return COMPOSITES[function](self, *[self._as_value(arg) for arg in args])
         return Value(self, self._on_vectors(function, *args))
 
     def _as_value(self, arg: Any) -> Value:
@@ -277,6 +277,12 @@ class Code:
         bits = builder.shl(exponent, ir.Constant(integers, [23] * self.lanes))
         return Value(self, builder.bitcast(bits, self.vector))
 
+    def scratch(self, vectors: int) -> Pointer:
+        """Room for this many vectors, on the stack."""
+        place = cgutils.alloca_once(self.builder, self.vector, size=vectors)
+        address = self.builder.bitcast(place, self.vector.element.as_pointer())
+        return Pointer(self, address, "float64" if self.is_double else "float32", (), ())
+
     def cell(self, first: Any) -> Cell:
         return Cell(self, first)
 
@@ -300,76 +306,49 @@ class Code:
             yield
 
 
-def _polynomial(code: Code, x: Value, *coefficients: float) -> Any:
-    """From the highest power down."""
-    result: Any = coefficients[0]
-    for coefficient in coefficients[1:]:
-        result = code.multiply_add(result, x, coefficient)
-    return result
+def _operands(
+    context: Any, code: Code, packed: Any, kinds: Any, dtypes: list[str]
+) -> Iterator[Any]:
+    builder = code.builder
+    for value, kind, dtype in zip(
+        cgutils.unpack_tuple(builder, packed), kinds, dtypes, strict=True
+    ):
+        if not isinstance(kind, types.Array):
+            yield Value(code, value)
+            continue
+        array = context.make_array(kind)(context, builder, value)
+        shape, strides = (
+            [Value(code, each) for each in cgutils.unpack_tuple(builder, part, kind.ndim)]
+            for part in (array.shape, array.strides)
+        )
+        size = getattr(kind.dtype, "bitwidth", 8) // 8
+        yield Pointer(code, array.data, dtype, shape, [stride // size for stride in strides])
 
 
-def _reduced(code: Code, x: Any) -> tuple[Value, Value]:
-    """`n` and `expm1(r)` for `x = n * log(2) + r`, by Taylor's series. For float32."""
-    n = np.floor(code.multiply_add(x, 1 / math.log(2), 0.5))
-    high = 0.693359375  # few enough bits that its product with `n` is exact
-    r = code.multiply_add(n, high - math.log(2), code.multiply_add(n, -high, x))
-    series = _polynomial(code, r, *[1 / math.factorial(power) for power in range(7, 1, -1)])
-    return n, code.multiply_add(r * r, series, r)
+def staged(writer: Any, real: str, dtypes: list[str], is_shared: bool, *constants: Any) -> Any:
+    """An intrinsic that takes a tuple of arrays and integers, and runs what `writer` writes.
 
-
-def _exp(code: Code, x: Any) -> Any:
-    # What underflows is computed as `exp(0)`: arithmetic that ends in a subnormal number is slow.
-    n, rest = _reduced(code, np.where(x > -104.0, np.where(x < 89.0, x, 89.0), 0.0))
-    half = np.floor(n * 0.5)  # two factors reach infinity and the subnormal numbers
-    result = (rest + 1.0) * code.power_of_two(half) * code.power_of_two(n - half)
-    return np.where(x > -104.0, result, np.where(x == x, 0.0, x))
-
-
-def _tanh(code: Code, x: Any) -> Any:
-    n, rest = _reduced(code, np.where(abs(x) < 10.0, abs(x), 10.0) * 2.0)
-    scale = code.power_of_two(n)
-    grown = code.multiply_add(rest, scale, scale - 1.0)
-    size = grown / (grown + 2.0)
-    return np.where(x > 0.0, size, np.where(x < 0.0, -size, x))
-
-
-_COMPOSITES: dict[str, Callable[..., Any]] = {
-    "negative": lambda code, x: Value(code, code.builder.fneg(x.ir)),
-    "positive": lambda code, x: x,
-    "square": lambda code, x: x * x,
-    "reciprocal": lambda code, x: 1.0 / x,
-    "sign": lambda code, x: np.where(x > 0.0, 1.0, np.where(x < 0.0, -1.0, abs(x))),
-    "maximum": lambda code, x, y: np.where((x > y) | (x != x), x, y),
-    "minimum": lambda code, x, y: np.where((x < y) | (x != x), x, y),
-    "isnan": lambda code, x: x != x,
-    "isinf": lambda code, x: abs(x) == math.inf,
-    "isfinite": lambda code, x: abs(x) < math.inf,
-    "exp": _exp,
-    "tanh": _tanh,
-}
-
-
-def staged(writer: Callable[..., None], real: str, dtypes: list[str], *constants: Any) -> Any:
-    """An intrinsic that takes a tuple of arrays and integers, and runs what `writer` writes."""
+    If `is_shared`, the first two are the board and the number of pieces. The writer gets the
+    number of a piece in their place.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        code = Code(builder, real)
-        operands: list[Value | Pointer] = []
-        values = cgutils.unpack_tuple(builder, args[0])
-        for value, kind, dtype in zip(values, signature.args[0], dtypes, strict=True):
-            if not isinstance(kind, types.Array):
-                operands.append(Value(code, value))
-                continue
-            array = context.make_array(kind)(context, builder, value)
-            shape, strides = (
-                [Value(code, each) for each in cgutils.unpack_tuple(builder, part, kind.ndim)]
-                for part in (array.shape, array.strides)
-            )
-            steps = [
-                stride // max(getattr(kind.dtype, "bitwidth", 8) // 8, 1) for stride in strides
-            ]
-            operands.append(Pointer(code, array.data, dtype, shape, steps))
-        writer(code, *constants, *operands)
+        code, (packed,), (kinds,) = Code(builder, real), args, signature.args
+        operands = list(_operands(context, code, packed, kinds, dtypes))
+        if not is_shared:
+            writer(code, *constants, *operands)
+            return context.get_dummy_value()
+        function = ir.Function(builder.module, sharing.PIECE_FUNCTION, "piece")
+        function.linkage = "internal"
+        inner = Code(ir.IRBuilder(function.append_basic_block()), real)
+        given = inner.builder.load(
+            inner.builder.bitcast(function.args[0], packed.type.as_pointer())
+        )
+        rest = list(_operands(context, inner, given, kinds, dtypes))[2:]
+        writer(inner, *constants, Value(inner, function.args[1]), *rest)
+        inner.builder.ret_void()
+        arguments = cgutils.alloca_once_value(builder, packed)
+        sharing.write_job(builder, operands[0].address, operands[1].ir, function, arguments)
         return context.get_dummy_value()
 
     return intrinsic(lambda typing, operands: (types.void(operands), emit))

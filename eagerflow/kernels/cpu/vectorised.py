@@ -15,7 +15,7 @@ from eagerflow.kernels.cpu.vector_code import staged
 from eagerflow.kernels.scalar import Program, Step
 from {module} import {writer} as writer
 
-body = staged(writer, {real!r}, {dtypes!r}, *{constants!r})
+body = staged(writer, {real!r}, {dtypes!r}, {is_shared}, *{constants!r})
 SIGNATURE = types.void({signature})
 def kernel({names}):
     body(({names},))
@@ -29,10 +29,13 @@ def compiled(
     """The kernel that `writer(code, *constants, *parameters)` writes, computing in `real`.
 
     `parameters` has a word for each: "int", or an array's dtype ("real" for that one), a colon and
-    its rank. Arrays may have any strides, but vectors are read along memory.
+    its rank. Arrays may have any strides, but vectors are read along memory. After a first
+    word "shared", the kernel takes `pool.board(count), count`, and the writer the piece's number.
     """
     from eagerflow.kernels.cpu.cache import compile_kernel
 
+    is_shared = parameters.startswith("shared")
+    parameters = parameters.replace("shared", "int64:1 int")
     words = [word.replace("real", real).partition(":") for word in parameters.split()]
     elements = {"float16": "uint16", "bfloat16": "uint16", "bool": "boolean"}
     signature: Sequence[str] = [
@@ -45,14 +48,13 @@ def compiled(
         module=writer.__module__,
         writer=writer.__name__,
         real=real,
+        is_shared=is_shared,
         dtypes=[dtype for dtype, _, _ in words],
         constants=constants,
         signature=", ".join(signature),
         names=", ".join(f"a{i}" for i in range(len(words))),
     )
-    # Past the dispatcher, which takes longer to tell the arguments' types than a small loop runs.
-    dispatcher: Any = compile_kernel(source)
-    return next(iter(dispatcher.overloads.values())).entry_point
+    return compile_kernel(source)
 
 
 def vector_size(dtype: np.dtype) -> tuple[int, int]:
