@@ -8,6 +8,7 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 
 import threadpoolctl
@@ -16,7 +17,7 @@ from benchmarks import limits, workloads
 from benchmarks.worker import Times, Worker, race
 from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
 
-FRAMEWORKS = ["eagerflow", "PyTorch", "TF eager", "tf.function", "jax.jit"]
+FRAMEWORKS = ["eagerflow", "PyTorch", "ef.function", "TF eager", "tf.function", "jax.jit"]
 PACKAGES = {
     "eagerflow": "eagerflow",
     "PyTorch": "torch",
@@ -45,13 +46,15 @@ def typical(times: Times, framework: str) -> str:
     return shown(statistics.median(times[framework])) if framework in times else ""
 
 
-def ratio_to(peer: str, times: Times) -> float:
+def ratio_to(peer: str, times: Times, ours: str = "eagerflow") -> float:
     """Round by round, because a shared machine's speed drifts over seconds."""
-    return statistics.median(map(operator.truediv, times["eagerflow"], times[peer]))
+    return statistics.median(map(operator.truediv, times[ours], times[peer]))
 
 
-def verdict(times: Times, target: float, peer: str = "PyTorch") -> list[str]:
-    ratio = ratio_to(peer, times)
+def verdict(
+    times: Times, target: float, peer: str = "PyTorch", ours: str = "eagerflow"
+) -> list[str]:
+    ratio = ratio_to(peer, times, ours)
     return [f"{ratio:.2f}", f"{target}{'' if ratio <= target else ' MISSED'}"]
 
 
@@ -67,19 +70,59 @@ def floor(workload: Workload, flops: float, bandwidth: float) -> float | None:
 
 
 def steps(
-    table: dict[str, Workload], frameworks: list[str], flops: float, bandwidth: float
+    table: dict[str, Workload],
+    frameworks: list[str],
+    flops: float,
+    bandwidth: float,
+    with_peers: bool,
 ) -> None:
     header("workload", *frameworks, "floor", "÷ PyTorch", "target")
+    replayed = []
     for name, workload in table.items():
         # Keras's sparse result is not comparable: it mishandles repeated rows.
         sparse = workload.program == "sparse_adagrad"
         with contextlib.ExitStack() as stack:
-            workers = [stack.enter_context(Worker(f)) for f in frameworks[: 2 if sparse else None]]
+            entered = frameworks[: 3 if sparse else None]
+            entered += (
+                [workload.peer[0]]
+                if workload.peer and workload.peer[0] not in entered and with_peers
+                else []
+            )
+            workers = [stack.enter_context(Worker(each)) for each in entered]
             times = race(workers, workload.program, workload.args)
         cells = [typical(times, framework) for framework in frameworks]
+        peer, target = workload.peer or ("", 0)
+        against = (
+            [peer, typical(times, peer), *verdict(times, target, peer, "ef.function")]
+            if peer in times
+            else [""] * 4
+        )
+        gain = f"{ratio_to('eagerflow', times, 'ef.function'):.2f}"
+        replayed.append([name, typical(times, "ef.function"), gain, *against])
         row(
             name, *cells, shown(floor(workload, flops, bandwidth)), *verdict(times, workload.target)
         )
+    header("with `function`", "time", "÷ eager", "peer", "its time", "÷ peer", "target")
+    for cells in replayed:
+        row(*cells)
+
+
+def first_calls() -> None:
+    """The calls up to and including the first replay, in a new process, which loads Numba too."""
+    header("first three calls with `function`", "cold cache", "target", "warm cache", "target")
+    for name in ("small MLP", "medium MLP", "large MLP"):
+        cold, warm = [], []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                for times in (cold, warm):
+                    with Worker("ef.function", EAGERFLOW_CACHE_DIR=folder) as worker:
+                        times.append(worker.ask("first_calls", "mlp", WORKLOADS[name].args))
+        medians = statistics.median(cold), statistics.median(warm)
+        cells = [
+            (f"{t:.2f} s", f"{most} s{' MISSED' * (t > most)}")
+            for t, most in zip(medians, (3, 1), strict=True)
+        ]
+        row(name, *cells[0], *cells[1])
 
 
 def layers() -> None:
@@ -145,7 +188,7 @@ def lazy() -> None:
 
 
 def main() -> None:
-    parts = ["steps", "nearby", "layers", "import", "kernels", "lazy"]
+    parts = ["steps", "nearby", "layers", "first", "import", "kernels", "lazy"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
     parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
@@ -157,11 +200,19 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
     print(f"BLAS {blas}: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s.")
     if "steps" in options.only:
-        steps(WORKLOADS, FRAMEWORKS[: 2 if options.torch_only else None], flops, bandwidth)
+        steps(
+            WORKLOADS,
+            FRAMEWORKS[: 3 if options.torch_only else None],
+            flops,
+            bandwidth,
+            not options.torch_only,
+        )
     if "nearby" in options.only:
-        steps(NEARBY, FRAMEWORKS[:2], flops, bandwidth)
+        steps(NEARBY, FRAMEWORKS[:3], flops, bandwidth, not options.torch_only)
     if "layers" in options.only:
         layers()
+    if "first" in options.only:
+        first_calls()
     if "import" in options.only:
         imports()
     if "kernels" in options.only:

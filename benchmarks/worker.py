@@ -60,6 +60,11 @@ def serve(framework: str) -> None:
         command, *args = json.loads(line)
         if command == "time":
             answer = median_seconds(step if wait is None else partial(_waited, step, wait), *args)
+        elif command == "first_calls":
+            step, _ = getattr(programs, args[0])(*getattr(workloads, args[0])(*args[1]))
+            start = time.perf_counter()
+            step(), step(), step()
+            answer = time.perf_counter() - start
         elif hasattr(programs, command):
             step, check = getattr(programs, command)(*getattr(workloads, command)(*args))
             answer = float(check([step() for _ in range(5)][-1]))
@@ -71,14 +76,16 @@ def serve(framework: str) -> None:
 class Worker:
     """The driver's end."""
 
-    def __init__(self, framework: str, on_gpu: bool = False) -> None:
+    def __init__(self, framework: str, on_gpu: bool = False, **environment: str) -> None:
         self.framework = framework
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", framework],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("BENCH_VERBOSE") else subprocess.DEVNULL,
-            env=os.environ | ({"BENCH_GPU": "1"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+            env=os.environ
+            | environment
+            | ({"BENCH_GPU": "1"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
             text=True,
         )
 

@@ -16,14 +16,15 @@ class Workload(NamedTuple):
     program: str
     args: tuple[Any, ...]
     target: float  # our time over PyTorch's
+    peer: tuple[str, float] | None = None  # for `function`: whose time, and our target over it
 
 
 WORKLOADS = {
-    "chain": Workload("chain", (100, 16), 0.9),
-    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6),
-    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 1.0),
-    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1),
-    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 1.2),
+    "chain": Workload("chain", (100, 16), 0.9, ("tf.function", 0.25)),
+    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6, ("jax.jit", 1.0)),
+    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 1.0, ("jax.jit", 0.8)),
+    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1, ("jax.jit", 1.0)),
+    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 1.2, ("tf.function", 0.8)),
     "transformer": Workload("transformer", (2, 64, 4, 32, 16), 1.2),
     "Adam 16M": Workload("adam", (1 << 24,), 1.0),
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
@@ -32,11 +33,17 @@ WORKLOADS = {
 }
 # The targets must hold for other shapes too.
 NEARBY = {
-    "chain 60 x 50": Workload("chain", (60, 50), 0.9),
-    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6),
-    "MLP 700-300-100-12, batch 100": Workload("mlp", ((700, 300, 100, 12), 100), 1.0),
-    "MLP 900-1200-1000-20, batch 400": Workload("mlp", ((900, 1200, 1000, 20), 400), 1.1),
-    "CNN 3-24-48 on 32 x 32, batch 50": Workload("cnn", (32, (3, 24, 48), 50), 1.2),
+    "chain 60 x 50": Workload("chain", (60, 50), 0.9, ("tf.function", 0.25)),
+    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6, ("jax.jit", 1.0)),
+    "MLP 700-300-100-12, batch 100": Workload(
+        "mlp", ((700, 300, 100, 12), 100), 1.0, ("jax.jit", 0.8)
+    ),
+    "MLP 900-1200-1000-20, batch 400": Workload(
+        "mlp", ((900, 1200, 1000, 20), 400), 1.1, ("jax.jit", 1.0)
+    ),
+    "CNN 3-24-48 on 32 x 32, batch 50": Workload(
+        "cnn", (32, (3, 24, 48), 50), 1.2, ("tf.function", 0.8)
+    ),
     "transformer 3 x 96 wide, 50 tokens": Workload("transformer", (3, 96, 6, 50, 12), 1.2),
     "Adam 10M": Workload("adam", (10_000_003,), 1.0),
     "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),

@@ -61,9 +61,10 @@ def _write_tiles(
             for r, sums in enumerate(cells):
                 with code.when(i + r < count):
                     target = out(i + r)
+                    with code.when(adds):
+                        for cell, place in zip(sums, places, strict=True):
+                            cell.value = cell.value + target.load(*place)
                     for cell, (start, lanes) in zip(sums, places, strict=True):
-                        with code.when(adds):
-                            cell.value = cell.value + target.load(start, lanes)
                         target.store(start, cell.value, lanes)
 
 
@@ -105,10 +106,16 @@ def _write_transposed(
     height, width = sizes
     for i in code.range(0, height, code.lanes):
         for j in code.range(0, width, code.lanes):
-            rows = [x + np.minimum(i + r, height - 1) * stride for r in range(code.lanes)]
-            for r, vector in enumerate(code.transposed([row.load(j, width - j) for row in rows])):
-                with code.when(j + r < width):
-                    out.store((j + r) * out_stride + i, vector, height - i)
+            square = code.scratch(code.lanes)  # loops over it compile faster than unrolled code
+            places = range(0, code.lanes**2, code.lanes)
+            for r in code.range(0, np.minimum(code.lanes, height - i)):
+                square.store(r * code.lanes, x.load((i + r) * stride + j, width - j))
+            for at, column in zip(
+                places, code.transposed(list(map(square.load, places))), strict=True
+            ):
+                square.store(at, column)
+            for r in code.range(0, np.minimum(code.lanes, width - j)):
+                out.store((j + r) * out_stride + i, square.load(r * code.lanes), height - i)
 
 
 def write_transpose(code: Any, piece: Any, step: Any, x: Any, out: Any) -> None:
@@ -173,12 +180,14 @@ def _plan(dtype: np.dtype, shape: tuple[int, ...], width: int, flipped: bool) ->
     return kernel, panels * -(-count // step), step
 
 
+@functools.cache
+def _transposer(dtype: np.dtype) -> Callable[..., None]:
+    return compiled(write_transpose, dtype.name, "shared int real:2 real:2")
+
+
 def _with_rows_along_memory(x: np.ndarray) -> np.ndarray:
     result, step = np.empty(x.shape, x.dtype), 64
-    count, kernel = (
-        -(-len(x) // step),
-        compiled(write_transpose, x.dtype.name, "shared int real:2 real:2"),
-    )
+    count, kernel = -(-len(x) // step), _transposer(x.dtype)
     kernel(pool.board(count), count, step, x.T, result)
     return result
 
@@ -192,7 +201,10 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     is_ours = a.size * width > _LEAST and a.dtype in FLOATS and min(width, left.shape[-2]) >= 4
     if is_ours and left.shape == (*batch, left.shape[-2], depth):
         right = right if a.itemsize in right.strides[-2:] else right.copy()
-        if plan := _plan(a.dtype, left.shape, width, right.strides[-1] != a.itemsize):
+        is_flipped = right.strides[-1] != a.itemsize
+        if plan := _plan(a.dtype, left.shape, width, is_flipped and bool(batch)):
+            if is_flipped and not batch:  # as fast, and one kernel less to compile
+                right = _with_rows_along_memory(right)
             if not batch and a.size >= _FAR_APART and left.strides[0] == a.itemsize and width > 64:
                 left = _with_rows_along_memory(left)
             (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), a.dtype)
