@@ -170,7 +170,7 @@ from eagerflow.variables.variable import (
 from eagerflow.variables.variable import Variable as ResourceVariable
 
 if TYPE_CHECKING:
-    from eagerflow import data, keras, summary, test, train
+    from eagerflow import data, distributed, keras, summary, test, train
     from eagerflow.keras import initializers, losses, metrics
     from eagerflow.keras.initializers import Constant as constant_initializer
     from eagerflow.keras.initializers import Ones as ones_initializer
@@ -239,6 +239,7 @@ __all__ = [
     "data",
     "debugging",
     "device",
+    "distributed",
     "divide",
     "double",
     "dtypes",
@@ -382,7 +383,7 @@ newaxis = None
 # These load at their first use, which keeps `import eagerflow` quick.
 explain_missing_names(
     __name__,
-    {name: name for name in ("data", "keras", "summary", "test", "train")}
+    {name: name for name in ("data", "distributed", "keras", "summary", "test", "train")}
     | {name: f"keras:{name}" for name in ("initializers", "losses", "metrics")}
     | {
         f"{name}_initializer": f"keras:initializers.{name}"

@@ -32,7 +32,7 @@ SELECT: Op = Op(
     broadcasts=True,
     widens=True,  # CuPy's `where` has no loop for bfloat16
 )
-WHERE = Op("Where", np.argwhere, [dtypes.ANY])
+WHERE = Op("Where", np.argwhere, [dtypes.ANY], shape_varies=True)
 ONE_HOT = Op("OneHot", _one_hot, [dtypes.INTEGER])
 
 

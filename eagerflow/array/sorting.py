@@ -68,7 +68,9 @@ def _search(sequences: Array, values: Array, side: Any) -> Array:
     return places
 
 
-UNIQUE = Op("Unique", _unique, [REAL | BOOL], [not_implemented("Unique")], widens=True)
+UNIQUE = Op(
+    "Unique", _unique, [REAL | BOOL], [not_implemented("Unique")], widens=True, shape_varies=True
+)
 ARGSORT = Op("ArgSort", _order, [REAL], widens=True)
 SEARCH = Op("SearchSorted", _search, [REAL], widens=True)
 

@@ -99,6 +99,8 @@ class Op:
         tangent: `tangent(the inputs' tangents, *inputs, *attrs)` for forward mode. Linear and
             elementwise ops need none, and without one the derivatives are transposed.
         elementwise: The kernel is a formula over scalars. See `core.elementwise`.
+        has_effect: It returns something, and also changes state: each run must happen, once.
+        shape_varies: The shape of its first output depends on the inputs' values.
 
     There are no subclasses: Python's attribute caches in `run` would miss on every other op.
     """
@@ -109,11 +111,13 @@ class Op:
         "broadcasts",
         "derivatives",
         "elementwise",
+        "has_effect",
         "holomorphic",
         "keeps",
         "kernel",
         "linear",
         "name",
+        "shape_varies",
         "tangent",
         "widens",
     )
@@ -132,6 +136,8 @@ class Op:
         widens: bool = False,
         tangent: Callable[..., Tensor] | None = None,
         elementwise: bool = False,
+        has_effect: bool = False,
+        shape_varies: bool = False,
     ) -> None:
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"There is an op named {name} already.")
@@ -146,6 +152,7 @@ class Op:
         self.widens = widens
         self.tangent = tangent
         self.elementwise = elementwise
+        self.has_effect, self.shape_varies = has_effect, shape_varies
         self._plans: dict[Any, Plan] = {}
 
     def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:

@@ -58,6 +58,9 @@ class Recorder:
     def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
         """Something happened that ops do not show. Unless `is_lasting`, it may not happen again."""
 
+    def rows_vary(self, *tensors: Tensor) -> None:
+        """These would not have the same number of rows in another run."""
+
     def differentiates(self, first_id: int) -> None:
         """A backward pass starts, for a tape that began just before the tensor with this id."""
 

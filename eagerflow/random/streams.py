@@ -32,7 +32,12 @@ def _take_seed(buffers: list[np.ndarray]) -> np.ndarray:
     return seed
 
 
-NEXT_SEED = Op("RngReadAndSkip", lambda state: write((state,), True, _take_seed), [dtypes.RESOURCE])
+NEXT_SEED = Op(
+    "RngReadAndSkip",
+    lambda state: write((state,), True, _take_seed),
+    [dtypes.RESOURCE],
+    has_effect=True,
+)
 
 
 def _first_state(*seeds: Any) -> np.ndarray:

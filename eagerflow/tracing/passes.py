@@ -52,8 +52,10 @@ def with_constants_folded(trace: Trace) -> Trace:
     constants = dict(trace.constants)
 
     def folded(node: Node) -> Any:
-        if not node.outputs or not all(
-            x in constants and not trace.is_handle(x) for x in node.inputs
+        if (
+            node.is_effect
+            or not node.outputs
+            or not all(x in constants and not trace.is_handle(x) for x in node.inputs)
         ):
             return None
         result = quietly(node.kernel, *map(constants.get, node.inputs), *node.attrs)

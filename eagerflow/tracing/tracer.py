@@ -6,8 +6,6 @@ import functools
 import weakref
 from typing import Any
 
-from eagerflow.array.selecting import WHERE
-from eagerflow.array.sorting import UNIQUE
 from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.journal import outputs_of
 from eagerflow.autodiff.tape import GradientTape
@@ -20,8 +18,7 @@ from eagerflow.kernels import Array
 from eagerflow.random.streams import NEXT_SEED
 from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Node, Spec, Trace
 from eagerflow.variables import resource_ops
-
-_SHAPE_FROM_VALUES = (WHERE, UNIQUE)
+from eagerflow.variables.updates import updated_by
 
 
 def _is_unchanged(to_host: Any, expected: bytes, array: Array) -> bool:
@@ -44,6 +41,7 @@ class Tracer(Recorder):
         self._specs: dict[int, Spec] = {}
         self._constants: dict[int, Any] = {}
         self._varying: set[int] = set()  # the values that may differ in another call
+        self._loose: set[int] = set()  # those with any number of rows, which only updates can take
         self._first_effect = ""
         self._listeners: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.dims: dict[Resource, Any] = {}  # of each variable that is read
@@ -73,7 +71,7 @@ class Tracer(Recorder):
         self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
     ) -> None:
         outputs, used = outputs_of(output), tuple(map(self._used, inputs))
-        is_effect = output is None or op is NEXT_SEED
+        is_effect = output is None or op.has_effect
         made = tuple(map(self._made, outputs))
         self._nodes.append(
             Node(
@@ -94,6 +92,8 @@ class Tracer(Recorder):
                 if isinstance(each, GradientTape | ForwardAccumulator)
             ]
         )
+        if not (self._loose.isdisjoint(used) or updated_by(attrs) or op.name == "AllFinite"):
+            self.beyond_ops(f"{op.name} takes a sparse gradient whose length other ranks decide")
         if is_effect:
             self._first_effect = self._first_effect or op.name
             self.draws |= op is NEXT_SEED
@@ -103,9 +103,9 @@ class Tracer(Recorder):
             for resource in [x._array for x in inputs if is_handle(x)]:
                 if self.dims.setdefault(resource, resource.dims) != resource.dims:
                     self.beyond_ops(f"it changes the shape of {resource.name!r}")
-        if not self._varying.isdisjoint(used):
+        if op.has_effect or not self._varying.isdisjoint(used):
             self._varying.update(made)
-            if op in _SHAPE_FROM_VALUES:
+            if op.shape_varies:
                 check = functools.partial(_has_shape, outputs[0]._array.shape)
                 self._guard(SHAPE_GUARD, check, made[0], f"the shape that {op.name} gives")
 
@@ -114,6 +114,9 @@ class Tracer(Recorder):
             to_host = tensor._kind.device.backend.to_host
             check = functools.partial(_is_unchanged, to_host, to_host(tensor._array).tobytes())
             self._guard(GUARD, check, tensor._id, f"the value of a {tensor._describe()} in Python")
+
+    def rows_vary(self, *tensors: Tensor) -> None:
+        self._loose.update([tensor._id for tensor in tensors])
 
     def _guard(self, name: str, check: Any, value: int, what: str) -> None:
         what = f"{what} ({user_line()})"

@@ -72,7 +72,9 @@ def test_every_op_has_a_row():
     with listening() as heard:
         for row in ROWS.values():
             gradients_of(row, arrays_of(row, row.dtypes[-1]))
-    # The apply ops have a table of their own, in tests/variables. Copy is in tests/cuda.
-    assert {name for name in OPS if "Apply" not in name and name != "Copy"} - set(
+    # The apply ops have a table of their own, in tests/variables. Copy is in tests/cuda, and
+    # the collectives are in tests/distributed.
+    elsewhere = {"Copy", "Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
+    assert {name for name in OPS if "Apply" not in name and name not in elsewhere} - set(
         heard.names
     ) == set()

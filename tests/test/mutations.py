@@ -175,5 +175,12 @@ def names_the_op(report, case):
     return name == case.op_name or (case.op_name == "CustomGradient" and name not in {*OPS, None})
 
 
-# The first needs a second device, and the others only raise LookupError.
-NEVER_BROKEN = {"Copy", "Unique", "PinvTruncationGrad"}
+# The first two need a second device or rank, and the others only raise LookupError.
+NEVER_BROKEN = {
+    "Copy",
+    "Allreduce",
+    "Allgather",
+    "AllreduceGradients",
+    "Unique",
+    "PinvTruncationGrad",
+}

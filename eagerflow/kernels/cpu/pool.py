@@ -15,6 +15,7 @@ import atexit
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -60,6 +61,8 @@ class _Job:
 
 
 class _Pool:
+    most_threads = sys.maxsize
+
     def __init__(self) -> None:
         from numba import config
 
@@ -68,7 +71,7 @@ class _Pool:
         self.size = 0
         self.watchers: list[None] = []  # one entry for each helper that is asked to watch the board
         try:
-            for _ in range(config.NUMBA_NUM_THREADS - 1):
+            for _ in range(min(config.NUMBA_NUM_THREADS, _Pool.most_threads) - 1):
                 threading.Thread(None, self._help, "eagerflow", daemon=True).start()
                 self.size += 1
         except RuntimeError:  # no new threads, as while Python exits
@@ -113,6 +116,13 @@ def board(pieces: int) -> np.ndarray:
         pool.watchers.append(None)
         pool.tasks.put(task)
     return pool.board
+
+
+def limit_threads(count: int) -> None:
+    """From now on, at most this many work on a kernel."""
+    _Pool.most_threads = count
+    if _pool.cache_info().currsize:
+        _pool().size = min(_pool().size, count - 1)
 
 
 def threads() -> int:

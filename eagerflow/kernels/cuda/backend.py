@@ -17,6 +17,7 @@ from eagerflow.kernels.scalar import Program
 
 # CuPy lacks these, or cannot give TensorFlow's errors for them. docs/gpu.md lists them.
 THROUGH_HOST = frozenset(
+    "Allgather Allreduce AllreduceGradients Broadcast "
     "Assert BesselIe Cholesky Cofactors LogMatrixDeterminant MatrixDeterminant MatrixExponential "
     "MatrixInverse MatrixSolve Multinomial Pinv PinvTruncationGrad Polygamma PrintV2 Qr "
     "RandomPermutation RandomStandardNormal RandomUniform RandomUniformInt SelfAdjointEigV2 Svd "

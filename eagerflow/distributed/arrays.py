@@ -1,0 +1,70 @@
+"""Collectives on host arrays, for ranks that have agreed on their dtypes and shapes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from eagerflow.distributed.world import world
+
+_BUFFER = 1 << 23  # elements that are sent together, unless one array has more
+
+
+def described(arrays: Sequence[np.ndarray]) -> str:
+    """For `World.agree`."""
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+
+
+def _sent_as(dtype: np.dtype) -> np.dtype:
+    """16-bit floats add up in float32."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind in "fV" else dtype
+
+
+def _buffers(arrays: Sequence[np.ndarray]) -> Iterator[list[int]]:
+    """The positions of the arrays that share each buffer."""
+    for dtype in dict.fromkeys(_sent_as(x.dtype) for x in arrays):
+        positions = [i for i, x in enumerate(arrays) if _sent_as(x.dtype) == dtype]
+        ends = dict(
+            zip(positions, itertools.accumulate(arrays[i].size for i in positions), strict=True)
+        )
+        for _, group in itertools.groupby(positions, lambda i, ends=ends: ends[i] // _BUFFER):  # type: ignore[misc]
+            yield list(group)
+
+
+def summed(arrays: Sequence[np.ndarray], divisor: int) -> list[np.ndarray]:
+    """For each array, the sum of all ranks' over `divisor`."""
+    job, results = world(), list(arrays)
+    for positions in _buffers(arrays):
+        ends = np.cumsum([arrays[i].size for i in positions])
+        buffer = np.empty(ends[-1], _sent_as(arrays[positions[0]].dtype))
+        for i, part in zip(positions, np.split(buffer, ends[:-1]), strict=True):
+            results[i] = part.reshape(arrays[i].shape)
+            if divisor == 1:
+                results[i][...] = arrays[i]
+            else:  # first, so that the sum cannot overflow
+                np.multiply(arrays[i], 1 / divisor, out=results[i], dtype=buffer.dtype)
+        job.peers.Allreduce(job.mpi.IN_PLACE, buffer, job.mpi.SUM)
+    return [y.astype(x.dtype, copy=False) for x, y in zip(arrays, results, strict=True)]
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def gathered(array: np.ndarray) -> np.ndarray:
+    """All ranks' rows, in the order of the ranks. Each may have any number."""
+    job = world()
+    counts = np.empty(job.size, np.int64)
+    job.peers.Allgather(np.array([len(array)]), counts)
+    result = np.empty((counts.sum(), *array.shape[1:]), array.dtype)
+    sizes = counts * (result.nbytes // max(len(result), 1))
+    job.peers.Allgatherv(_as_bytes(np.ascontiguousarray(array)), (_as_bytes(result), sizes))
+    return result
+
+
+def broadcast(array: np.ndarray, root: int) -> np.ndarray:
+    """The root's array."""
+    world().peers.Bcast(_as_bytes(result := np.array(array, order="C")), root)
+    return result

@@ -1,0 +1,96 @@
+"""Collective ops on tensors. Every rank must call the same ones, in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.array.casting import identity
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.op import Op, not_implemented
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.distributed import arrays
+from eagerflow.distributed.world import world
+from eagerflow.variables.variable import Variable
+
+Average, Sum = "average", "sum"
+
+
+def divisor_for(op: str) -> int:
+    """What the sum over the ranks is divided by."""
+    if op not in (Average, Sum):
+        raise ValueError(f"op must be distributed.Average or distributed.Sum, not {op!r:.80}.")
+    return world().size if op == Average else 1
+
+
+def _allreduce(x: np.ndarray, divisor: int) -> np.ndarray:
+    world().agree(f"allreduce of {arrays.described([x])} over {divisor}")
+    return arrays.summed([x], divisor)[0]
+
+
+def _allgather(x: np.ndarray) -> np.ndarray:
+    world().agree(f"allgather of rows of {x.dtype}{list(x.shape[1:])}")
+    return arrays.gathered(x)
+
+
+def _broadcast(*args: Any) -> tuple[np.ndarray, ...]:
+    *values, root = args
+    world().agree(f"broadcast from rank {root} of {len(values)}: {arrays.described(values)}")
+    return tuple([arrays.broadcast(x, root) for x in values])
+
+
+ALLREDUCE: Op = Op(
+    "Allreduce",
+    _allreduce,
+    [dtypes.NUMERIC],
+    [lambda g, divisor: ALLREDUCE.run((g,), (divisor,))],
+    linear=True,
+    has_effect=True,
+)
+ALLGATHER = Op(
+    "Allgather",
+    _allgather,
+    [dtypes.ANY],
+    [not_implemented("allgather")],
+    has_effect=True,
+    shape_varies=True,
+)
+BROADCAST = Op("Broadcast", _broadcast, (), has_effect=True)
+
+
+def allreduce(tensor: Value, *, op: str = Average, name: str | None = None) -> Any:
+    """The mean or the sum of all ranks' tensors. An `IndexedSlices` stays sparse."""
+    divisor = divisor_for(op)
+    if isinstance(tensor, IndexedSlices):
+        values = tensor.values if divisor == 1 else tensor.values / divisor
+        return IndexedSlices(allgather(values), allgather(tensor.indices), tensor._dense_shape)
+    x = as_tensor(tensor)
+    if op == Average and not x._kind.differentiable:
+        raise TypeError(f"A mean of {x._describe()} would be rounded. Cast it, or use op=Sum.")
+    return ALLREDUCE.run((x,), (divisor,)) if world().size > 1 else identity(x)
+
+
+def allgather(tensor: Value, name: str | None = None) -> Tensor:
+    """All ranks' tensors, joined along the first axis, in which they may differ."""
+    x = as_tensor(tensor)
+    x = x if x.ndim else x[None]
+    return ALLGATHER.run((x,)) if world().size > 1 else identity(x)
+
+
+def broadcast_variables(variables: Iterable[Variable], root_rank: int = 0) -> None:
+    """Gives every rank's variables the values of those of `root_rank`."""
+    listed = nest.flatten(
+        variables
+        if isinstance(variables, Variable) or nest.is_nested(variables)
+        else list(variables)
+    )
+    if not 0 <= root_rank < world().size or not all(isinstance(x, Variable) for x in listed):
+        raise ValueError(f"broadcast_variables takes variables, and a rank below {world().size}.")
+    if world().size > 1:
+        values = tuple([variable._master_copy().read_value() for variable in listed])
+        for variable, value in zip(listed, BROADCAST.run(values, (root_rank,)), strict=True):
+            variable.assign(value)
