@@ -73,6 +73,8 @@ def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
 
 class _FunctionSettings:
     run_eagerly = False
+    # What running layers pass on to those that they call, on which a recording depends too.
+    context: Callable[[], Any] = type(None)
 
 
 function_settings = _FunctionSettings()

@@ -162,6 +162,7 @@ def _class_for(title: str, function: Callable[..., Tensor], order: str, base: ty
         vars(self).update({option: given[option] for option in options})
 
     def call(self: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        """The loss of each example."""
         return function(y_true, y_pred, **{option: getattr(self, option) for option in options})
 
     doc = f"`{function.__name__}`, weighted and reduced."

@@ -208,6 +208,7 @@ class Model(Layer):
             restore.commit({name: values[name] for name in values.keys() - extra})
 
     def _left_out(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Left out: write the loop with a tape."""
         raise errors.UnimplementedError(
             "eagerflow has no compile, fit, evaluate or save. Write the training loop with a "
             f"GradientTape, as its README shows, and use save_weights. {SEE_ALSO}"

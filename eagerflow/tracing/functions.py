@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 import types
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from eagerflow import dtypes, nest
+from eagerflow import dtypes, errors, nest
+from eagerflow.array.casting import identity
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.recording import function_settings, threads
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.namespaces import SEE_ALSO
 from eagerflow.random import streams
 from eagerflow.tracing import fusion, keys, passes
-from eagerflow.tracing.replay import Replay
+from eagerflow.tracing.replay import EarlyError, Replay
 from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Trace
 from eagerflow.tracing.tracer import Tracer
 from eagerflow.variables.variable import Variable
@@ -50,7 +53,7 @@ class _Recording:
     """A trace, and what must still hold for it to be replayed. It is compiled at its first use."""
 
     def __init__(self, tracer: Tracer, trace: Trace, result: Any) -> None:
-        self._trace = trace
+        self._trace, self._listeners = trace, tracer.replay_listeners
         self._template = keys.refilled(result, _hollow)
         self._kinds = [trace.specs[value].kind for value in trace.results]
         self._resources, self._dims = list(tracer.dims), list(tracer.dims.values())
@@ -70,6 +73,8 @@ class _Recording:
 
     def wrapped(self, arrays: list[Any]) -> Any:
         self.replays += 1
+        for tell in self._listeners:
+            tell()
         if type(self._template) is Tensor:
             return wrap(arrays[0], self._kinds[0])
         tensors = map(wrap, arrays, self._kinds)
@@ -97,6 +102,7 @@ class Function:
         self._log: deque[str] = deque(maxlen=12)
         self._lock = threading.RLock()  # so that two first calls do not both make the variables
         self._num_recordings = self._overflows = 0
+        _LIVE.add(self)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has recordings for each instance, which go when that does."""
@@ -137,7 +143,7 @@ class Function:
         ):
             if not any(recorder.traces for recorder in thread.recorders):
                 self._note("ran eagerly: a tape, or another check, was following its ops")
-            return _as_results(self.python_function(*args, **kwargs))
+            return self._eagerly(args, kwargs)
         tensors: list[Tensor] = []
         try:
             parts = [keys.key_of(each, tensors) for each in args]
@@ -145,23 +151,39 @@ class Function:
                 (tuple, None, *parts),
                 keys.key_of(kwargs, tensors) if kwargs else None,
                 thread.device,
+                function_settings.context(),
             )
         except keys.Unrecordable as reason:
             self._note(f"ran eagerly: {reason}")
-            return _as_results(self.python_function(*args, **kwargs))
+            return self._eagerly(args, kwargs)
         entry = self._entries.get(key) or self._new_entry(key)
         if entry is not None and not entry.obstacle:
             for recording in entry.recordings:
                 if reason_to_drop := recording.staleness():
                     entry.recordings, entry.reason = (), reason_to_drop
                     break
-                if (arrays := recording.replay([tensor._array for tensor in tensors])) is not None:
+                try:
+                    arrays = recording.replay([tensor._array for tensor in tensors])
+                except EarlyError:
+                    return self._eagerly(args, kwargs)
+                if arrays is not None:
                     entry.misses = 0
                     return recording.wrapped(arrays)
             if self._is_worth_recording(entry):
                 with self._lock:
                     return self._record(entry, args, kwargs)
+        return self._eagerly(args, kwargs)
+
+    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As in a recording, a tensor that is passed twice is two, to a tape inside."""
+        given = [x._id for x in nest.flatten((args, kwargs)) if type(x) is Tensor]
+        if len(set(given)) < len(given):
+            args, kwargs = keys.refilled((args, kwargs), identity)
         return _as_results(self.python_function(*args, **kwargs))
+
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Left out: a recording is no graph, and cannot be exported."""
+        raise errors.UnimplementedError(f"There are no concrete functions. Call it. {SEE_ALSO}")
 
     def _note(self, event: str) -> None:
         if event not in self._log:
@@ -182,8 +204,7 @@ class Function:
     def _is_worth_recording(self, entry: _Entry) -> bool:
         entry.misses += 1
         if entry.recordings:
-            if not (guards := entry.recordings[0].guards):
-                return False  # an op raised
+            guards = entry.recordings[0].guards
             entry.reason = f"a guard failed: {guards[0]}" + " or a later one" * (len(guards) > 1)
             if len(entry.recordings) >= _MOST_BRANCHES:
                 entry.obstacle, entry.recordings = f"{guards[0]} keeps changing", ()
@@ -222,7 +243,7 @@ class Function:
         """Why it recorded or ran eagerly, and the program that it replays for each kind of call."""
         lines = [f"function {getattr(self, '__name__', type(self.python_function).__name__)}"]
         lines += [f"  {event}" for event in self._log] or ["  It has not been called."]
-        for (args, kwargs, _), entry in list(self._entries.items()):
+        for (args, kwargs, *_), entry in list(self._entries.items()):
             lines.append(
                 f"For {keys.described(args)}{f' and {keys.described(kwargs)}' if kwargs else ''}:"
             )
@@ -234,6 +255,19 @@ class Function:
                 lines.append(f"  {counts}, replayed {recording.replays} times:")
                 lines += [f"    {line}" for line in trace.listing()]
         return Text("\n".join(lines))
+
+
+_LIVE: weakref.WeakSet[Function] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the thread that was recording."""
+    for each in _LIVE:
+        each._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class Text(str):
@@ -261,6 +295,7 @@ def function(
     jit_compile: bool | None = None,
     reduce_retracing: bool = False,
     *,
+    experimental_autograph_options: Any = None,
     experimental_relax_shapes: bool | None = None,
     experimental_compile: bool | None = None,
 ) -> Any:

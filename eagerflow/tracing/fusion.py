@@ -30,6 +30,10 @@ _FRESH = frozenset(
 )
 
 
+def _is_true(x: Any) -> Any:
+    return x != 0
+
+
 def _in_pairs(terms: Any) -> Any:
     half = len(terms) // 2
     return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
@@ -47,6 +51,8 @@ def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
     """If the node can be fused: which nodes with, and its program."""
     formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.name)
     kinds = {trace.specs[value].kind for value in node.inputs + node.outputs}
+    if node.name == "Cast" and node.attrs[0] is dtypes.bool:
+        formula = _is_true
     floats = {kind.dtype for kind in kinds} - {dtypes.bool}
     if (
         formula is None

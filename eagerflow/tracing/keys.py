@@ -80,7 +80,8 @@ def key_of(value: Any, tensors: list[Tensor]) -> Any:
     elif isinstance(value, set | frozenset):
         return type(value), frozenset(value)
     hidden: list[Tensor] = []
-    key = _Identity(value), key_of(parts, hidden)
+    held = [x._id for x in getattr(value, "__dict__", {}).values() if type(x) is Tensor]
+    key = _Identity(value), key_of(parts, hidden), *held
     if hidden or any(isinstance(part, np.ndarray) for part in parts):
         raise Unrecordable(f"an argument is a {type(value).__name__} with tensors or arrays in it")
     return key

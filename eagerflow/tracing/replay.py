@@ -13,23 +13,30 @@ from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Node, Trace
 from eagerflow.variables.updates import updated_by
 
 
+class EarlyError(Exception):
+    """An op raised, and nothing has changed yet."""
+
+
 class Replay:
     """Call it with the arguments' arrays. It returns those of the results.
 
-    It returns None if a guard fails, or an op raises before any effect. Nothing has changed then,
-    so the call can still run eagerly, where the user's own code may catch that error.
+    It returns None if a guard fails, and raises `EarlyError` if an op does before any effect has
+    happened. The call can then still run eagerly, where the user's own code may catch that error.
     """
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._names: dict[str, Any] = {f"v{value}": x for value, x in trace.constants.items()}
-        self._nodes: dict[int, Node] = {}  # by the number of their line, from the first effect on
+        self._nodes: dict[int, Node] = {}  # by line number, those that come too late to go back
         lines = [f"def replay({', '.join(f'v{value}' for value in trace.arguments)}):"]
+        has_acted = False
         last_uses = {x: i for i, node in enumerate(trace.nodes) for x in node.outputs + node.inputs}
         for position, node in enumerate(trace.nodes):
             lines += [f" {self._call(position, node)}"]
-            if node.is_effect or self._nodes:
+            # A write checks all before it changes anything. A collective has involved others.
+            if has_acted or (node.is_effect and node.outputs):
                 self._nodes[len(lines)] = node
+            has_acted |= node.is_effect
             lines += [f" {line}" for line in self._after(node, position, last_uses)]
         lines.append(f" return [{', '.join(f'v{value}' for value in trace.results)}]")
         self._names["as_array"] = as_array
@@ -80,7 +87,7 @@ class Replay:
             while place is not None and place.tb_frame.f_code is not self._function.__code__:
                 place = place.tb_next
             if (node := self._nodes.get(place.tb_lineno if place else 0)) is None:
-                return None
+                raise EarlyError from None
             if isinstance(error, errors.OpError):
                 raise
             operands = ", ".join(str(self.trace.specs[value]) for value in node.inputs[:8])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from eagerflow.autodiff.forward import ForwardAccumulator
@@ -46,6 +47,7 @@ class Tracer(Recorder):
         self._listeners: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.dims: dict[Resource, Any] = {}  # of each variable that is read
         self.draws = False
+        self.replay_listeners: list[Callable[[], None]] = []
         self.obstacle = self.upset = ""
 
     def argument(self, tensor: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -173,9 +174,52 @@ def test_gradients_of_any_order_flow_through_a_call():
 
 def test_added_losses_cannot_be_read_stale():
     layer = tf.keras.layers.Dense(1, activity_regularizer="l2")
-    tf.function(layer)(X[None])
-    with pytest.raises(RuntimeError, match="inside a `function`"):
-        _ = layer.losses
+    f = tf.function(layer)
+    for _ in range(4):
+        f(X[None])
+        with pytest.raises(RuntimeError, match="inside a `function`"):
+            _ = layer.losses
+        layer(X[None])
+        assert len(layer.losses) == 1
+
+
+def test_an_inherited_training_flag_is_part_of_the_key():
+    dropout = tf.keras.layers.Dropout(0.5)
+    model = tf.keras.layers.Lambda(tf.function(lambda x: dropout(x)))
+    flags = [True, True, True, False, False, True]
+    assert [not np.all(model(tf.ones([100]), training=each)) for each in flags] == flags
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_fused_casts(dtype):
+    f = tf.function(lambda x: tf.cast(tf.cast(x, tf.bool), dtype) + tf.cast(x > 1, dtype))
+    for _ in range(2):
+        assert_equal(f(tf.constant([0, 5, -2, np.nan], dtype)), [0, 2, 1, 1])
+
+
+def test_a_tensor_passed_twice_is_two_under_a_tape_too():
+    @tf.function
+    def slope(a, b):
+        with tf.GradientTape() as tape:
+            tape.watch(a)
+            y = a * b
+        return tape.gradient(y, a)
+
+    with tf.GradientTape():
+        assert_equal(slope(X, X), X)
+
+
+def test_an_error_in_the_first_write_can_be_caught():
+    w = tf.Variable([0.0])
+
+    @tf.function
+    def add(i):
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            w.scatter_nd_add(i, [1.0])
+
+    for i in (0, 0, 7, 0):
+        add(tf.constant([[i]]))
+    assert w == 3 and "replayed 2 times" in add.explain()
 
 
 def test_threads():

@@ -17,6 +17,7 @@ OPS = {
     "sum": lambda a, b: tf.reduce_sum(a) - b,
     "view": lambda a, b: tf.reshape(tf.transpose(a), a.shape),
     "product": lambda a, b: tf.tanh(tf.broadcast_to(a, [4, 4]) @ tf.broadcast_to(b, [4, 4])),
+    "truth": lambda a, b: tf.cast(tf.cast(tf.nn.relu(a - 0.1), tf.bool) | (b > 0.2), a.dtype) * b,
     "stop": lambda a, b: tf.stop_gradient(a) + b,
     "mask": lambda a, b: (
         tf.reduce_sum(tf.boolean_mask(tf.reshape(a, [-1]), tf.reshape(a, [-1]) > 0.1)) + b

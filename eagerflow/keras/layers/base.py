@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.recording import name_scope, threads
+from eagerflow.core.recording import function_settings, name_scope, threads
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.keras import backend, initializers, regularizers, symbols
 from eagerflow.keras.mixed_precision import as_policy
@@ -52,6 +53,14 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
+def _passed_on() -> str:
+    context = _contexts.current
+    return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
+
+
+function_settings.context = _passed_on
+
+
 class _Weight(MixedPrecisionVariable):
     """Reads in the compute dtype of the layer that is running, and otherwise as its master copy."""
 
@@ -78,8 +87,13 @@ def _training_position(call: Callable[..., Any]) -> int | None:
     return None
 
 
-def _is_traced() -> bool:
-    return any(recorder.traces for recorder in threads.state.recorders)
+def _tracers() -> list[Any]:
+    return [recorder for recorder in threads.state.recorders if recorder.traces]
+
+
+def _mark_stale(reference: weakref.ref[Layer]) -> None:
+    if (layer := reference()) is not None:
+        layer._traced_at = next(_call_numbers)
 
 
 class OwnList(list[Any]):
@@ -94,7 +108,7 @@ class Layer(Module):
     """
 
     _is_being_built = False
-    _traced_in: int | None = None
+    _traced_at = 0  # when a `function` last added a loss to it, or would have
     _latest_change = object()  # to any layer. A training step asks for `weights` again and again
     _known_weights: tuple[object, list[Variable]] = None, []
 
@@ -459,14 +473,18 @@ class Layer(Module):
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
         self._losses += map(as_tensor, nest.flatten(loss))
-        self._traced_in = self._called_in if _is_traced() else None
+        for tracer in _tracers():
+            tracer.replay_listeners.append(
+                stale := functools.partial(_mark_stale, weakref.ref(self))
+            )
+            stale()
 
     @property
     def losses(self) -> list[Tensor]:
         """What `add_loss` got in the latest call, and the penalty on each trainable weight."""
         layers = self._layers_below()
         called = [each for each in layers if each._called_in >= self._called_in and each._losses]
-        if any(each._traced_in == each._called_in for each in called) and not _is_traced():
+        if any(each._traced_at > self._called_in for each in layers) and not _tracers():
             raise RuntimeError(
                 "These losses were added inside a `function`, and its replays do not renew them. "
                 "Read `losses` in that function, and return them."

@@ -17,14 +17,14 @@ from eagerflow.math.arithmetic import divide_no_nan
 
 
 class _Spatial(Layer):
-    rank = 2
+    _rank = 2
     _channels_first: bool
 
     def _sizes(self, name: str, given: Any) -> tuple[int, ...]:
         require_positive(**{name: given})
-        sizes = as_ints(given) * (1 if isinstance(given, Sequence) else self.rank)
-        if len(sizes) != self.rank:
-            raise ValueError(f"{name} must be an integer or {self.rank} of them, not {given}.")
+        sizes = as_ints(given) * (1 if isinstance(given, Sequence) else self._rank)
+        if len(sizes) != self._rank:
+            raise ValueError(f"{name} must be an integer or {self._rank} of them, not {given}.")
         return sizes
 
     def _padding(self, padding: str, *more: str) -> str:
@@ -35,9 +35,9 @@ class _Spatial(Layer):
         return padding.lower()
 
     def _check_rank(self, shape: Any) -> None:
-        if len(shape) != self.rank + 2:
+        if len(shape) != self._rank + 2:
             raise ValueError(
-                f"{self.name!r} needs a batch, {self.rank} spatial axes and channels, not {shape}."
+                f"{self.name!r} needs a batch, {self._rank} spatial axes and channels, not {shape}."
             )
 
     def _depth_last(self, x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Conv2D(Affine, _Spatial):
         self.kernel_size = self._sizes("kernel_size", kernel_size)
         self.strides = self._sizes("strides", strides)
         self.dilation_rate = self._sizes("dilation_rate", dilation_rate)
-        self.padding = self._padding(padding, *["causal"] * (self.rank == 1))
+        self.padding = self._padding(padding, *["causal"] * (self._rank == 1))
         self._channels_first = is_channels_first(data_format)
 
     def _depth(self, input_shape: Any) -> Any:
@@ -104,7 +104,7 @@ class Conv2D(Affine, _Spatial):
 class Conv1D(Conv2D):
     """`Conv2D` for sequences. With `padding="causal"`, no output depends on a later input."""
 
-    rank = 1
+    _rank = 1
 
     def _convolve(self, x: Tensor) -> Tensor:
         before = [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)]
@@ -180,7 +180,7 @@ class MaxPooling2D(_Spatial):
 class MaxPooling1D(MaxPooling2D):
     """`MaxPooling2D` for sequences."""
 
-    rank = 1
+    _rank = 1
 
 
 class AveragePooling2D(MaxPooling2D):
@@ -192,7 +192,7 @@ class AveragePooling2D(MaxPooling2D):
 class AveragePooling1D(AveragePooling2D):
     """`AveragePooling2D` for sequences."""
 
-    rank = 1
+    _rank = 1
 
 
 class GlobalMaxPooling2D(_Spatial):
@@ -207,14 +207,14 @@ class GlobalMaxPooling2D(_Spatial):
         self._channels_first, self.keepdims = is_channels_first(data_format), keepdims
 
     def call(self, inputs: Tensor) -> Tensor:
-        y = self._reduce(self._depth_last(inputs), (1, 2)[: self.rank], self.keepdims)
+        y = self._reduce(self._depth_last(inputs), (1, 2)[: self._rank], self.keepdims)
         return self._depth_back(y)
 
 
 class GlobalMaxPooling1D(GlobalMaxPooling2D):
     """`GlobalMaxPooling2D` for sequences."""
 
-    rank = 1
+    _rank = 1
 
 
 class GlobalAveragePooling2D(GlobalMaxPooling2D):
@@ -226,7 +226,7 @@ class GlobalAveragePooling2D(GlobalMaxPooling2D):
 class GlobalAveragePooling1D(GlobalAveragePooling2D):
     """`GlobalAveragePooling2D` for sequences. With a `mask`, only its true steps count."""
 
-    rank = 1
+    _rank = 1
 
     def call(self, inputs: Tensor, mask: Value = None) -> Tensor:
         if mask is None:

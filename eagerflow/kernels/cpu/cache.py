@@ -47,17 +47,15 @@ def cache_folder() -> Path:
 
 @functools.cache
 def compile_kernel(source: str) -> Callable[..., Any]:
-    """The function `kernel` of `source`, compiled for its `SIGNATURE`, which is not checked."""
+    """The function `kernel` of `source`, compiled for its `SIGNATURE`."""
     with _lock:
         name = "eagerflow_" + hashlib.sha256((_toolchain() + source).encode()).hexdigest()[:32]
         # Numba links cached code by function name, so no two kernels may share one.
         source = _HEADER + source.replace("def kernel(", f"def {name}(")
         try:
-            dispatcher: Any = _from_disk(cache_folder() / name, source)
+            return _from_disk(cache_folder() / name, source)
         except (OSError, RuntimeError):  # RuntimeError: no home, or Numba found nowhere to write
-            dispatcher = _compile(name, source, None)
-    # Past the dispatcher, which takes longer to tell the arguments' types than a small loop runs.
-    return next(iter(dispatcher.overloads.values())).entry_point
+            return _compile(name, source, None)
 
 
 @functools.cache

@@ -54,7 +54,9 @@ def compiled(
         signature=", ".join(signature),
         names=", ".join(f"a{i}" for i in range(len(words))),
     )
-    return compile_kernel(source)
+    # Past the dispatcher, which takes longer to tell the arguments' types than a small loop runs.
+    dispatcher: Any = compile_kernel(source)
+    return next(iter(dispatcher.overloads.values())).entry_point
 
 
 def vector_size(dtype: np.dtype) -> tuple[int, int]:
