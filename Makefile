@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity bench check-cuda test-gpu bench-gpu
+.PHONY: demo test lint parity bench check-cuda check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -26,6 +26,9 @@ bench: .venv/has-bench
 
 check-cuda: .venv/has-test .venv/has-cuda-checks
 	$(BIN)/python -m tests.cuda --stand-in
+
+check-wheel:
+	$(PYTHON) tests/wheel.py
 
 test-gpu: .venv/has-test .venv/has-$(CUDA)
 	$(BIN)/python -m tests.cuda

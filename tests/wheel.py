@@ -1,0 +1,38 @@
+"""Installs the package into a clean environment, and runs the README's example there.
+
+python tests/wheel.py          from a wheel
+python tests/wheel.py --git    from this repository's URL, at its last commit
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)[1]
+CHECKS = """
+import pathlib
+assert abs(w.numpy().ravel() - [1, -2, 0.5]).max() < 0.02
+assert "site-packages" in tf.__file__ and pathlib.Path(tf.__file__).with_name("py.typed").exists()
+assert all(hasattr(tf, name) for name in tf.__all__)
+model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(1)])
+model.save_weights("weights")
+model.load_weights("weights")
+"""
+
+with tempfile.TemporaryDirectory() as folder:
+    venv.create(Path(folder, "venv"), with_pip=True)
+
+    def python(*arguments):
+        subprocess.run([Path(folder, "venv", "bin", "python"), *arguments], cwd=folder, check=True)
+
+    source = f"git+{ROOT.as_uri()}"
+    if "--git" not in sys.argv:
+        python("-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
+        (source,) = Path(folder).glob("*.whl")
+    python("-m", "pip", "install", "--quiet", source)
+    python("-c", EXAMPLE + CHECKS)
+print(f"The README's example runs from {Path(source).name} on Python {sys.version.split()[0]}.")
