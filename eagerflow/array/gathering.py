@@ -15,9 +15,7 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_indices
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import ANY, INDEX, INTEGER
-from eagerflow.kernels import indexing
-
-Shape = tuple[int, ...]
+from eagerflow.kernels import Shape, indexing
 
 
 def gather_gradient(g: Tensor, shape: Shape, indices: Tensor, axis: int, batch_dims: int) -> Any:

@@ -12,9 +12,8 @@ from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.op import Op, keep_shape, passthrough
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import ANY
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Shape
 
-Shape = tuple[int, ...]
 _ON_HOST = (np.ndarray, np.generic)
 _SMALL = 4096  # elements that are quicker to copy than to view with zero strides
 

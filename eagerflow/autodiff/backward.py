@@ -10,9 +10,9 @@ from eagerflow.autodiff.sums import GradientSum
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Derivative, Joint, Op, passthrough
 from eagerflow.core.tensor import Tensor
+from eagerflow.kernels import Shape
 from eagerflow.math.reductions import unbroadcast
 
-Shape = tuple[int, ...]
 # The op, its inputs' ids, and its output's id and shape (tuples, unless it has just one).
 Record = tuple[Op, tuple[int, ...], Any, Any]
 Gradient = Tensor | IndexedSlices

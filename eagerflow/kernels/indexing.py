@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Shape
 from eagerflow.kernels.rule import Loop
 
-Shape = tuple[int, ...]
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
 ROW_WRITERS: dict[type, Callable[..., None]] = {}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

@@ -14,11 +14,9 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_shape
 from eagerflow.core.tensor import Tensor, Value
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Shape
 from eagerflow.math.products import matmul
 from eagerflow.math.reductions import reduce_sum
-
-Shape = tuple[int, ...]
 
 
 def _on_diagonal(values: Array, offset: int, shape: Shape) -> Array:

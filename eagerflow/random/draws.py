@@ -19,8 +19,7 @@ from eagerflow.core.op import Op
 from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import DType, numpy_dtype
-
-Shape = tuple[int, ...]
+from eagerflow.kernels import Shape
 
 
 def digest(data: bytes, size: int) -> int:

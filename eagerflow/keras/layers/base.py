@@ -7,7 +7,6 @@ import inspect
 import itertools
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,13 +16,13 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.recording import function_settings, name_scope, threads
+from eagerflow.core.recording import name_scope, threads
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.keras import backend, initializers, regularizers, symbols
+from eagerflow.keras.layers.context import Weight, contexts, pass_on_training
 from eagerflow.keras.mixed_precision import as_policy
 from eagerflow.test.sandbox import Sandbox
 from eagerflow.variables import late_restores
-from eagerflow.variables.mixed_precision import MixedPrecisionVariable
 from eagerflow.variables.module import Module, distinct, held_in, snake_case, variables_in
 from eagerflow.variables.variable import Variable, assign_all
 
@@ -32,59 +31,6 @@ _BOOKKEEPING = frozenset(
     "_holders _known_weights _losses _output_shapes _penalties _symbols _times _weights".split()
 )
 _call_numbers = itertools.count(1)
-
-
-class _Context:
-    """What a thread's innermost running layer passes on to those that it calls."""
-
-    __slots__ = ("dtype", "number", "training")
-
-    def __init__(self) -> None:
-        self.number = 0  # of the outermost call; 0 outside any
-        self.training: Any = None
-        self.dtype: dtypes.DType | None = None
-
-
-class _Contexts(threading.local):
-    def __init__(self) -> None:
-        self.current = _Context()
-
-
-_contexts = _Contexts()
-
-
-def _passed_on() -> str:
-    context = _contexts.current
-    return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
-
-
-function_settings.context = _passed_on
-
-
-class _Weight(MixedPrecisionVariable):
-    """Reads in the compute dtype of the layer that is running, and otherwise as its master copy."""
-
-    @property
-    def _read_dtype(self) -> dtypes.DType:
-        running = _contexts.current.dtype
-        return running if running is not None and running.is_floating else self.dtype
-
-    @_read_dtype.setter
-    def _read_dtype(self, dtype: dtypes.DType) -> None:
-        """It is not fixed."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Weight, (self._master, self.dtype)
-
-
-@functools.cache
-def _training_position(call: Callable[..., Any]) -> int | None:
-    """Where `call` takes `training` among its arguments, if it does."""
-    parameters = list(inspect.signature(call).parameters.values())[1:]
-    for position, each in enumerate(parameters):
-        if each.name == "training":
-            return position if each.kind is each.POSITIONAL_OR_KEYWORD else 1 << 30
-    return None
 
 
 def _tracers() -> list[Any]:
@@ -240,11 +186,11 @@ class Layer(Module):
             if symbols.symbols_in((args, kwargs)):
                 return self._call_on_symbols(args, kwargs)
             args, kwargs = self._converted((args, kwargs))
-        context = _contexts.current
+        context = contexts.current
         outer = context.number, context.training, context.dtype
         training = context.training
         if kwargs or len(args) > 1 or training is not None:
-            training = self._pass_on(training, args, kwargs)
+            training = pass_on_training(type(self).call, training, args, kwargs)
         context.number = number = context.number or next(_call_numbers)
         if self._called_in != number:
             self.__dict__["_called_in"] = number
@@ -262,17 +208,6 @@ class Layer(Module):
         if self._output_shapes is None:
             self._output_shapes = symbols.shapes_of(result)
         return result
-
-    def _pass_on(self, outer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The `training` of this call. It is left among the arguments if `call` takes it."""
-        position = _training_position(type(self).call)
-        if position is not None and position < len(args):
-            return args[position]
-        given = kwargs.pop("training", None)
-        training = outer if given is None else given
-        if position is not None and training is not None:
-            kwargs["training"] = training
-        return training
 
     def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.built:
@@ -397,7 +332,7 @@ class Layer(Module):
             and kind is not self._compute_dtype
             and self._compute_dtype.is_floating
         ):
-            late_restores.before_first_use(variable := _Weight(variable, self._compute_dtype))
+            late_restores.before_first_use(variable := Weight(variable, self._compute_dtype))
         self._weights.append((variable, trainable))
         self._note_a_change()
         return variable

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import SMALL
+from eagerflow.kernels import SMALL, Shape
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.cpu.vectorised import compiled
 from eagerflow.kernels.scalar import Program
 
-Shape = tuple[int, ...]
 _SHORTEST_ROW = 4
 
 

@@ -1,0 +1,80 @@
+"""What a running layer passes on: `training`, and the dtype in which weights are read."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from eagerflow import dtypes
+from eagerflow.core.recording import function_settings
+from eagerflow.variables.mixed_precision import MixedPrecisionVariable
+
+
+class _Context:
+    """What a thread's innermost running layer passes on to those that it calls."""
+
+    __slots__ = ("dtype", "number", "training")
+
+    def __init__(self) -> None:
+        self.number = 0  # of the outermost call; 0 outside any
+        self.training: Any = None
+        self.dtype: dtypes.DType | None = None
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.current = _Context()
+
+
+contexts = _Contexts()
+
+
+def _passed_on() -> str:
+    context = contexts.current
+    return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
+
+
+function_settings.context = _passed_on
+
+
+class Weight(MixedPrecisionVariable):
+    """Reads in the compute dtype of the layer that is running, and otherwise as its master copy."""
+
+    @property
+    def _read_dtype(self) -> dtypes.DType:
+        running = contexts.current.dtype
+        return running if running is not None and running.is_floating else self.dtype
+
+    @_read_dtype.setter
+    def _read_dtype(self, dtype: dtypes.DType) -> None:
+        """It is not fixed."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weight, (self._master, self.dtype)
+
+
+@functools.cache
+def _training_position(call: Callable[..., Any]) -> int | None:
+    """Where `call` takes `training` among its arguments, if it does."""
+    parameters = list(inspect.signature(call).parameters.values())[1:]
+    for position, each in enumerate(parameters):
+        if each.name == "training":
+            return position if each.kind is each.POSITIONAL_OR_KEYWORD else 1 << 30
+    return None
+
+
+def pass_on_training(
+    call: Callable[..., Any], outer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The `training` of this call. It is left among the arguments if `call` takes it."""
+    position = _training_position(call)
+    if position is not None and position < len(args):
+        return args[position]
+    given = kwargs.pop("training", None)
+    training = outer if given is None else given
+    if position is not None and training is not None:
+        kwargs["training"] = training
+    return training
