@@ -32,6 +32,7 @@ extern "C" void launch(unsigned int blocks, unsigned int threads, {parameters}) 
 }}
 """
 NUMPY_TYPES = {
+    "bool": ["bool"],
     "unsigned short": ["float16", "bfloat16"],
     "float": ["float32"],
     "double": ["float64"],

@@ -13,7 +13,7 @@ from eagerflow.core.op import OPS
 from eagerflow.kernels.cpu import source as cpu_source
 from eagerflow.kernels.cuda import launch, source
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.kernels.scalar import float_program
+from eagerflow.kernels.scalar import float_program, trace
 from eagerflow.optimizers.fusion import Settings, fuse
 from eagerflow.variables.apply_ops import FORMULAS
 from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
@@ -101,3 +101,11 @@ def test_each_function_compiles_and_agrees_with_numpy(name):
     gpu.updater(rule, Loop.DENSE, dtypes)(gpu.zeros((0,), dtypes[0]), [state], grad, None)()
     with np.errstate(all="ignore"):
         assert_close(gpu.to_host(state), function(*operands[: function.nin]), 1e-14)
+
+
+def test_a_fused_program_with_bools_and_several_results_compiles():
+    def formula(mask, x):
+        return np.where(mask, np.tanh(x), 0) * (x > 1), (x != 0) & mask
+
+    dtypes = [np.dtype(name) for name in ("bool", "float32", "float32", "bool")]
+    assert_compiles(source.elementwise_source(trace(formula, 2), dtypes).code)
