@@ -58,9 +58,6 @@ class Recorder:
     def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
         """Something happened that ops do not show. Unless `is_lasting`, it may not happen again."""
 
-    def rows_vary(self, *tensors: Tensor) -> None:
-        """These would not have the same number of rows in another run."""
-
     def differentiates(self, first_id: int) -> None:
         """A backward pass starts, for a tape that began just before the tensor with this id."""
 
@@ -73,6 +70,8 @@ def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
 
 class _FunctionSettings:
     run_eagerly = False
+    # Whether a replay must have the bits of an eager call, since other ranks may be making that.
+    rounds_exactly = False
     # What running layers pass on to those that they call, on which a recording depends too.
     context: Callable[[], Any] = type(None)
 

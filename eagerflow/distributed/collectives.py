@@ -15,6 +15,7 @@ from eagerflow.core.op import Op, not_implemented
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.distributed import arrays
 from eagerflow.distributed.world import world
+from eagerflow.variables import late_restores
 from eagerflow.variables.variable import Variable
 
 Average, Sum = "average", "sum"
@@ -39,7 +40,10 @@ def _allgather(x: np.ndarray) -> np.ndarray:
 
 def _broadcast(*args: Any) -> tuple[np.ndarray, ...]:
     *values, root = args
-    world().agree(f"broadcast from rank {root} of {len(values)}: {arrays.described(values)}")
+    # Such values would reach that rank's variables later, and no other's.
+    waits = any(restore.unused and not restore.is_quiet for restore in late_restores.waiting)
+    state = "with a restore that waits for variables, " * waits
+    world().agree(f"{state}broadcast from rank {root} of {len(values)}: {arrays.described(values)}")
     return tuple([arrays.broadcast(x, root) for x in values])
 
 
@@ -66,6 +70,8 @@ def allreduce(tensor: Value, *, op: str = Average, name: str | None = None) -> A
     """The mean or the sum of all ranks' tensors. An `IndexedSlices` stays sparse."""
     divisor = divisor_for(op)
     if isinstance(tensor, IndexedSlices):
+        if world().size > 1:
+            world().agree(f"allreduce of slices of {tensor.shape} over {divisor}")
         values = tensor.values if divisor == 1 else tensor.values / divisor
         return IndexedSlices(allgather(values), allgather(tensor.indices), tensor._dense_shape)
     x = as_tensor(tensor)
@@ -90,6 +96,8 @@ def broadcast_variables(variables: Iterable[Variable], root_rank: int = 0) -> No
     )
     if not 0 <= root_rank < world().size or not all(isinstance(x, Variable) for x in listed):
         raise ValueError(f"broadcast_variables takes variables, and a rank below {world().size}.")
+    if not listed:
+        raise ValueError("There are no variables to broadcast. Build the model first.")
     if world().size > 1:
         values = tuple([variable._master_copy().read_value() for variable in listed])
         for variable, value in zip(listed, BROADCAST.run(values, (root_rank,)), strict=True):

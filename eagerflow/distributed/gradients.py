@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from eagerflow import dtypes, nest
-from eagerflow.autodiff.links import link_of
+from eagerflow.autodiff.links import filled_like, link_of
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Joint, Op, not_implemented
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.distributed import arrays
@@ -31,10 +31,7 @@ class _Source(NamedTuple):
 
 
 def _averaged(*args: Any) -> tuple[np.ndarray, ...]:
-    """How each was sent; then each gradient, as one array if it was dense here, and else as two.
-
-    So the results' structure follows from this rank's gradients alone, as a replay needs.
-    """
+    """How each was sent; then each gradient, as one array if it was dense here, and else as two."""
     (*given, sources, divisor), job = args, world()
     listed = ", ".join(f"{each.dtype.name}{list(each.shape)}" for each in sources)
     job.agree(f"gradients over {divisor}, for {listed}")
@@ -102,8 +99,7 @@ def _mean_over_ranks(gradients: list[Any], values: list[Any], divisor: int) -> l
         if source.form != _DENSE:
             form = _SPARSE if source.form == _SPARSE else forms._escape()[position]
             slices = IndexedSlices(result, next(parts), source.shape)
-            for recorder in threads.state.recorders:
-                recorder.rows_vary(slices.values, slices.indices)
+            note_beyond_ops("other ranks decide the form of a gradient that is sparse or None")
             result = (None, slices, result)[form]
         results.append(result)
     return results
@@ -113,7 +109,7 @@ class DistributedGradientTape:
     """Wraps a tape, so that `gradient` gives every rank the mean, or the sum, of all ranks'.
 
     A gradient that is None on only some ranks counts as zero there. Sparse ones stay sparse,
-    unless `sparse_as_dense`. All else is the tape's own.
+    unless `sparse_as_dense`. All else, `jacobian` included, is the tape's own.
     """
 
     def __init__(
@@ -146,9 +142,15 @@ class DistributedGradientTape:
     ) -> Any:
         """See `GradientTape.gradient`. Every rank must call it, for sources of the same shapes."""
         flat = nest.flatten(sources)
-        gradients = self._tape.gradient(target, flat, output_gradients, unconnected_gradients)
+        unconnected = UnconnectedGradients(unconnected_gradients)
+        gradients = self._tape.gradient(target, flat, output_gradients)
         if self._sparse_as_dense:
             gradients = [None if each is None else each._as_tensor() for each in gradients]
         if world().size > 1:
             gradients = _mean_over_ranks(gradients, flat, self._divisor)
+        if unconnected is UnconnectedGradients.RAISE:
+            self._tape._require_all(gradients, target, flat)
+        if unconnected is UnconnectedGradients.ZERO:  # only now: zeros would make the mean dense
+            pairs = zip(flat, gradients, strict=True)
+            gradients = [filled_like(source, 0) if g is None else g for source, g in pairs]
         return nest.pack_sequence_as(sources, gradients)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import errors
+from eagerflow.core.recording import function_settings
 from eagerflow.kernels.cpu import pool
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -111,6 +112,7 @@ def init() -> None:
     _joined.append(World(MPI if MPI.COMM_WORLD.size > 1 else None))
     if _joined[0].size > 1:
         _joined[0].guard()
+        function_settings.rounds_exactly = True
 
 
 def world() -> World:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes
+from eagerflow.core.recording import function_settings
 from eagerflow.kernels import SMALL, scalar
 from eagerflow.kernels.scalar import Program, Step
 from eagerflow.tracing.trace import FUSED, Node, Trace
@@ -64,6 +65,9 @@ def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
     shape, kind = trace.specs[node.outputs[0]]
     real, program = next(iter(floats), dtypes.float32), _program_of(formula, len(node.inputs))
     if program is None or 0 in shape:
+        return None
+    functions = {node.name, *[step.function for step in program.steps]}
+    if function_settings.rounds_exactly and not functions.isdisjoint(("AddN", "exp", "tanh")):
         return None
     supported = kind.device.backend.fusable(dtypes.numpy_dtype(real))
     return (

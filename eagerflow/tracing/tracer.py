@@ -19,7 +19,6 @@ from eagerflow.kernels import Array
 from eagerflow.random.streams import NEXT_SEED
 from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Node, Spec, Trace
 from eagerflow.variables import resource_ops
-from eagerflow.variables.updates import updated_by
 
 
 def _is_unchanged(to_host: Any, expected: bytes, array: Array) -> bool:
@@ -42,7 +41,6 @@ class Tracer(Recorder):
         self._specs: dict[int, Spec] = {}
         self._constants: dict[int, Any] = {}
         self._varying: set[int] = set()  # the values that may differ in another call
-        self._loose: set[int] = set()  # those with any number of rows, which only updates can take
         self._first_effect = ""
         self._listeners: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.dims: dict[Resource, Any] = {}  # of each variable that is read
@@ -94,8 +92,6 @@ class Tracer(Recorder):
                 if isinstance(each, GradientTape | ForwardAccumulator)
             ]
         )
-        if not (self._loose.isdisjoint(used) or updated_by(attrs) or op.name == "AllFinite"):
-            self.beyond_ops(f"{op.name} takes a sparse gradient whose length other ranks decide")
         if is_effect:
             self._first_effect = self._first_effect or op.name
             self.draws |= op is NEXT_SEED
@@ -116,9 +112,6 @@ class Tracer(Recorder):
             to_host = tensor._kind.device.backend.to_host
             check = functools.partial(_is_unchanged, to_host, to_host(tensor._array).tobytes())
             self._guard(GUARD, check, tensor._id, f"the value of a {tensor._describe()} in Python")
-
-    def rows_vary(self, *tensors: Tensor) -> None:
-        self._loose.update([tensor._id for tensor in tensors])
 
     def _guard(self, name: str, check: Any, value: int, what: str) -> None:
         what = f"{what} ({user_line()})"

@@ -42,9 +42,13 @@ def train(mode="eager", folder=None, fault=None):
             total = tf.reduce_sum((scores - 0.5) ** 2) * boost
             total += tf.reduce_sum(scores[0] * rare) if mode == "eager" and rank == 0 else 0.0
             loss = optimizer.scale_loss(total * size / ROWS)
-        gradients = distributed.DistributedGradientTape(tape).gradient(loss, weights)
-        assert isinstance(gradients[0], tf.IndexedSlices)
+        gradients = distributed.DistributedGradientTape(
+            tape, sparse_as_dense=mode != "eager"
+        ).gradient(loss, weights)
+        assert isinstance(gradients[0], tf.IndexedSlices) == (mode == "eager")
         assert mode != "eager" or gradients.pop() is None
+        # After the exchange, a rank that replays must round as one that records does.
+        gradients[1] = gradients[1] * tf.exp(-(tf.tanh(gradients[1]) ** 2))
         optimizer.apply(gradients, weights[: len(gradients)])
 
     step, start = tf.function(step) if mode == "function" else step, int(done)
@@ -81,6 +85,9 @@ def collectives():
         y = tf.gather(x, [1]) if rank else x * 10
     total = tf.function(lambda: distributed.allreduce(1, op=distributed.Sum))
     sparse = distributed.allreduce(tf.IndexedSlices([2.0], [rank], [3]))
+    with distributed.DistributedGradientTape(tf.GradientTape()) as on_one:
+        z = tf.gather(x, [1]) if rank else tf.constant(0.0)
+    assert isinstance(on_one.gradient(z, x, unconnected_gradients="zero"), tf.IndexedSlices)
     results = {
         "mean": mean,
         "slope": tape.gradient(mean, x),
@@ -95,6 +102,16 @@ def collectives():
         ),
     }
     report(**{name: np.asarray(value).tolist() for name, value in results.items()})
+
+
+def restored_alone(folder):
+    w, optimizer = tf.Variable([1.0]), tf.optimizers.Adam()
+    optimizer.build([w])
+    path = tf.train.Checkpoint(w=w, o=optimizer).write(f"{folder}/{distributed.rank()}")
+    optimizer = tf.optimizers.Adam()
+    if distributed.rank() == 0:
+        tf.train.Checkpoint(w=w, o=optimizer).restore(path)
+    distributed.broadcast_variables([w, *optimizer.variables])
 
 
 def misfit():

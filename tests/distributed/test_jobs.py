@@ -66,3 +66,8 @@ def test_ranks_that_disagree_on_shapes_get_an_error():
     assert done.returncode != 0
     assert "rank 0: gradients over 2, for float32[3, 2]" in done.stderr
     assert "rank 1: gradients over 2, for float32[2, 3]" in done.stderr
+
+
+def test_slots_that_only_one_rank_would_restore_are_an_error(tmp_path):
+    done = launch(2, "restored_alone", tmp_path)
+    assert done.returncode != 0 and "rank 0: with a restore that waits" in done.stderr
