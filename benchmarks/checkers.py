@@ -34,7 +34,8 @@ def gradcheck_passes(function: Callable[..., Any], arrays: list[np.ndarray]) -> 
             found = context.tape.gradient(context.total, context.inputs, g.numpy(), "zero")
             return tuple(torch.tensor(tf.convert_to_tensor(each).numpy()) for each in found)
 
-    inputs = [torch.tensor(x, requires_grad=True) for x in arrays]
+    # Through `ravel`, since gradcheck refuses the zero strides of an empty array.
+    inputs = [torch.tensor(x.ravel()).reshape(x.shape).requires_grad_() for x in arrays]
     return torch.autograd.gradcheck(Wrapped.apply, inputs, raise_exception=False)
 
 
