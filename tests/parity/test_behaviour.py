@@ -36,6 +36,37 @@ def test_expression(expression):
             assert repr(actual) == repr(expected)
 
 
+def module_tree(tf):
+    class Node(tf.Module):
+        def __init__(self, name, *children):
+            super().__init__(name)
+            self.children = list(children)
+            self.grow()
+
+        @tf.Module.with_name_scope
+        def grow(self):
+            self.weight = tf.Variable(1.0, name="weight")
+            self.count = tf.Variable(0, trainable=False, name="count")
+
+    shared = Node("shared")
+    root = Node("root", Node("left", Node("deep", shared)), Node("right", shared, Node("leaf")))
+    lists = root.submodules, root.variables, root.trainable_variables, root.non_trainable_variables
+    return [[each.name for each in listed] for listed in lists]
+
+
+def test_the_names_and_order_in_a_tree_of_modules():
+    assert module_tree(eagerflow) == module_tree(tensorflow)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tf", [eagerflow, tensorflow], ids=["eagerflow", "tensorflow"])
+def test_a_nontrivial_match(tf, tmp_path):
+    path = tf.train.Checkpoint(a=tf.Variable(1.0), b=tf.Variable(2.0)).write(str(tmp_path / "c"))
+    tf.train.Checkpoint(a=tf.Variable(0.0)).read(path).expect_partial().assert_nontrivial_match()
+    with pytest.raises(AssertionError):
+        tf.train.Checkpoint().read(path).expect_partial().assert_nontrivial_match()
+
+
 # TensorFlow hides their keywords behind **kwargs.
 WITH_KWARGS = {"nest.map_structure", "einsum", "linalg.einsum", "meshgrid", "print"}
 
