@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagerflow import nest
-from eagerflow.autodiff.links import link_of
+from eagerflow.autodiff.links import dtype_of, link_of
 from eagerflow.autodiff.paths import Cut, Paths
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
+from eagerflow.dtypes import INEXACT
 from eagerflow.variables.variable import Variable, arithmetic_results
 
 if TYPE_CHECKING:
@@ -83,8 +84,7 @@ def _described(link: Tensor) -> str:
 
 
 def _has_floats(link: Tensor) -> bool:
-    dtype = link._array.dtype if is_handle(link) else link.dtype
-    return dtype.is_floating or dtype.is_complex
+    return dtype_of(link) in INEXACT
 
 
 class _Case:

@@ -11,6 +11,7 @@ from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
+from eagerflow.dtypes import DType
 from eagerflow.variables.variable import Variable
 
 
@@ -23,6 +24,11 @@ def link_of(value: Any, role: str) -> Tensor:
     if isinstance(value, IndexedSlices):
         return value.values
     raise TypeError(f"A {role} of a gradient must be a tensor or a variable, not {value!r:.80}.")
+
+
+def dtype_of(link: Tensor) -> DType:
+    """The dtype of a tensor, or of the variable behind a handle."""
+    return link._array.dtype if is_handle(link) else link.dtype
 
 
 def filled_like(value: Any, number: int) -> Tensor:

@@ -227,12 +227,7 @@ class GradientTape(Recorder):
 
         gradients = list(map(found.get, source_ids))
         if unconnected is not UnconnectedGradients.NONE:
-            if unconnected is UnconnectedGradients.RAISE:
-                self._require_all(gradients, target, flat_sources)
-            gradients = [
-                filled_like(source, 0) if gradient is None else gradient
-                for source, gradient in zip(flat_sources, gradients, strict=True)
-            ]
+            gradients = self._without_none(gradients, target, flat_sources, unconnected)
         return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
 
     def _backward(
@@ -254,6 +249,14 @@ class GradientTape(Recorder):
             journal.targets, journal.sources = [key for key, _ in seeds], sources
             journal.gradients = found
         return found
+
+    def _without_none(
+        self, gradients: list[Any], target: Any, sources: list[Any], how: UnconnectedGradients
+    ) -> list[Any]:
+        if how is UnconnectedGradients.RAISE:
+            self._require_all(gradients, target, sources)
+        pairs = zip(sources, gradients, strict=True)
+        return [filled_like(source, 0) if g is None else g for source, g in pairs]
 
     def _require_all(self, gradients: list[Any], target: Any, sources: list[Any]) -> None:
         if any(gradient is None for gradient in gradients):

@@ -68,6 +68,17 @@ def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
         recorder.beyond_ops(reason, is_lasting)
 
 
+def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function whose ops no tape hears of."""
+    thread = threads.state
+    outer = thread.recorders
+    thread.recorders = tuple([recorder for recorder in outer if recorder.observes])
+    try:
+        return function(*args)
+    finally:
+        thread.recorders = outer
+
+
 class _FunctionSettings:
     run_eagerly = False
     # Whether a replay must have the bits of an eager call, since other ranks may be making that.

@@ -11,12 +11,12 @@ from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.placement import device
-from eagerflow.core.recording import note_beyond_ops
+from eagerflow.core.recording import note_beyond_ops, unrecorded
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.data import ordering, saving, sources, transforms
 from eagerflow.data.closures import frozen
-from eagerflow.data.elements import as_element, each, unrecorded
+from eagerflow.data.elements import as_element, each
 from eagerflow.data.saving import State
 from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
 from eagerflow.random import streams

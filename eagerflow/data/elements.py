@@ -7,7 +7,6 @@ from typing import Any
 
 from eagerflow import nest
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import threads
 from eagerflow.core.tensor import wrap
 
 
@@ -47,14 +46,3 @@ def call(function: Callable[..., Any], element: Any) -> Any:
         return function(*element) if type(element) is tuple else function(element)
     except StopIteration as error:  # it would pass for the end of the dataset
         raise RuntimeError("A function in the pipeline raised StopIteration.") from error
-
-
-def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function whose ops no tape hears of."""
-    thread = threads.state
-    outer = thread.recorders
-    thread.recorders = tuple([recorder for recorder in outer if recorder.observes])
-    try:
-        return function(*args)
-    finally:
-        thread.recorders = outer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from eagerflow import dtypes, nest
-from eagerflow.autodiff.links import filled_like, link_of
+from eagerflow.autodiff.links import link_of
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Joint, Op, not_implemented
@@ -148,9 +148,6 @@ class DistributedGradientTape:
             gradients = [None if each is None else each._as_tensor() for each in gradients]
         if world().size > 1:
             gradients = _mean_over_ranks(gradients, flat, self._divisor)
-        if unconnected is UnconnectedGradients.RAISE:
-            self._tape._require_all(gradients, target, flat)
-        if unconnected is UnconnectedGradients.ZERO:  # only now: zeros would make the mean dense
-            pairs = zip(flat, gradients, strict=True)
-            gradients = [filled_like(source, 0) if g is None else g for source, g in pairs]
+        if unconnected is not UnconnectedGradients.NONE:  # not before: zeros would make it dense
+            gradients = self._tape._without_none(gradients, target, flat, unconnected)
         return nest.pack_sequence_as(sources, gradients)

@@ -13,6 +13,7 @@ from eagerflow.kernels.scalar import Program
 # An array of some device: NumPy's, or one that NumPy's functions dispatch to.
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
 Kernel: TypeAlias = Callable[..., Any]
 # `prepare(scalars, states, grad, indices or None)` allocates what an update needs, and returns the
 # call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.

@@ -6,10 +6,8 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Axes
 from eagerflow.kernels.precision import accurate_sum
-
-Axes = tuple[int, ...]
 
 
 def _mean(x: Array, axes: Axes) -> Array:

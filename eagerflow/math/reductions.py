@@ -15,11 +15,9 @@ from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.op import Derivative, Op, keep_all, keep_inputs, keep_shape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import BOOL, NUMERIC, REAL
-from eagerflow.kernels import Array, Shape
+from eagerflow.kernels import Array, Axes, Shape
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
-
-Axes = tuple[int, ...]
 
 
 class Reduction(Protocol):

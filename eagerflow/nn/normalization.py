@@ -18,14 +18,13 @@ from eagerflow.core.op import Op, keep_inputs
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
+from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
 from eagerflow.math.arithmetic import add
 from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import rsqrt
 from eagerflow.math.reductions import as_axes, reduce_mean, reduce_sum
 from eagerflow.math.statistics import reduce_variance
-
-Axes = tuple[int, ...]
 
 
 def _standardize_gradient(

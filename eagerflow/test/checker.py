@@ -10,6 +10,7 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import STOP_GRADIENT
 from eagerflow.autodiff.custom import VariableWatcher
+from eagerflow.autodiff.links import dtype_of
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor, ids
@@ -18,7 +19,7 @@ from eagerflow.test.culprits import Inquiry, Suspect
 from eagerflow.test.probes import VERDICTS, Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in
 from eagerflow.test.report import Report
-from eagerflow.test.sandbox import Sandbox, dtype_of, wide_value
+from eagerflow.test.sandbox import Sandbox, wide_value
 from eagerflow.variables.variable import Variable
 
 _NEGLIGIBLE = 1e-15

@@ -18,6 +18,7 @@ from eagerflow import dtypes
 from eagerflow.array.casting import BITCAST, STOP_GRADIENT
 from eagerflow.autodiff.custom import OVERRIDE, VariableWatcher
 from eagerflow.autodiff.journal import differentiated_now, outputs_of
+from eagerflow.autodiff.links import dtype_of
 from eagerflow.core.devices import Kind
 from eagerflow.core.op import Op
 from eagerflow.core.recording import Recorder, note_beyond_ops, quietly, threads
@@ -27,11 +28,6 @@ from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
 from eagerflow.variables import late_restores
 from eagerflow.variables.updates import updated_by
-
-
-def dtype_of(link: Tensor) -> DType:
-    """The dtype of a tensor, or of the variable behind a handle."""
-    return link._array.dtype if is_handle(link) else link.dtype
 
 
 def _wide(dtype: DType) -> DType:

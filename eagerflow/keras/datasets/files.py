@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow.kernels.cpu.cache import cache_folder
+from eagerflow.train.atomic import replacing
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 Folder: TypeAlias = str | os.PathLike[str] | None
@@ -58,11 +59,9 @@ def _download(url: str, checksum: str, path: Path) -> None:
     """`path` appears whole and checked, or not at all."""
     import urllib.request
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     digest = hashlib.sha256()
-    try:
-        with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, open(partial, "xb") as file:
+    with replacing(path) as draft:
+        with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, open(draft, "wb") as file:
             while block := reply.read(2**18):
                 digest.update(block)
                 file.write(block)
@@ -72,13 +71,8 @@ def _download(url: str, checksum: str, path: Path) -> None:
                 bar = f"[{'=' * (30 * done // total):30}] {done / 1e6:.1f}/{total / 1e6:.1f} MB"
                 print(f"\r{path.name} {bar}", end="", file=sys.stderr, flush=True)
             print(file=sys.stderr)
-            file.flush()
-            os.fsync(file.fileno())
         if digest.hexdigest() != checksum:
             raise OSError(f"its SHA-256 checksum is {digest.hexdigest()}, not {checksum}.")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def damaged(path: Path, reason: object) -> ValueError:

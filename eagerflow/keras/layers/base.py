@@ -16,7 +16,7 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.recording import name_scope, threads
+from eagerflow.core.recording import name_scope, threads, unrecorded
 from eagerflow.core.tensor import Convertible, Tensor, Value
 from eagerflow.keras import backend, initializers, regularizers, symbols
 from eagerflow.keras.layers.context import Weight, contexts, pass_on_training
@@ -307,23 +307,16 @@ class Layer(Module):
             default if given["initializer"] is None else given["initializer"]
         )
         sizes = () if given["shape"] is None else as_ints(given["shape"])
-        thread = threads.state
-        recorders, thread.recorders = (
-            thread.recorders,
-            tuple([r for r in thread.recorders if r.observes]),
-        )
-        try:
-            with name_scope(self._scope):
-                value = cast(make(sizes, dtype=kind), kind)
-                variable = Variable(
-                    value,
+        with name_scope(self._scope):
+            variable = unrecorded(
+                lambda: Variable(
+                    cast(make(sizes, dtype=kind), kind),
                     trainable and self._trainable,
                     name=given["name"] or "variable",
                     constraint=constraint,
                     shape=sizes,
                 )
-        finally:
-            thread.recorders = recorders
+            )
         if regularizer is not None:
             self._penalties.append((regularizers.get(regularizer), variable))  # type: ignore[arg-type]
         if (

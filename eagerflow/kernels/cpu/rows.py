@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, normalization, softmax, with_shortcut
+from eagerflow.kernels import SMALL, Axes, normalization, softmax, with_shortcut
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.cpu.vectorised import FLOATS, compiled
 from eagerflow.kernels.precision import accurate_sum
 
-Axes = tuple[int, ...]
 _BLOCK = 256  # rows that are added one by one
 _AT_ONCE = 8  # rows for each store
 LONGEST_ROW = 8192  # a lane adds its share of a row term by term
