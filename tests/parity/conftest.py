@@ -9,3 +9,6 @@ with warnings.catch_warnings():
     import tensorflow
 
     tensorflow.keras.optimizers.SGD()
+
+# With its graph optimizer on, TensorFlow gives another curve in about one GAN run in ten.
+tensorflow.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
