@@ -36,6 +36,7 @@ from eagerflow.array.creation import (
     zeros_like,
 )
 from eagerflow.array.gathering import boolean_mask, gather, gather_nd, scatter_nd
+from eagerflow.array.grids import linspace, meshgrid, sequence_mask
 from eagerflow.array.joining import concat, split, stack, unstack
 from eagerflow.array.scattering import (
     tensor_scatter_nd_add,
@@ -49,16 +50,7 @@ from eagerflow.array.shaping import broadcast_to, expand_dims, reshape, squeeze,
 from eagerflow.array.slicing import slice_by_size as slice
 from eagerflow.array.slicing import strided_slice
 from eagerflow.array.sorting import argsort, searchsorted, sort, unique, unique_with_counts
-from eagerflow.array.tiling import (
-    linspace,
-    meshgrid,
-    pad,
-    repeat,
-    reverse,
-    roll,
-    sequence_mask,
-    tile,
-)
+from eagerflow.array.tiling import pad, repeat, reverse, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
 from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
@@ -66,7 +58,8 @@ from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.placement import device
-from eagerflow.core.recording import executing_eagerly, name_scope
+from eagerflow.core.recording import executing_eagerly
+from eagerflow.core.scopes import name_scope
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor, is_tensor
 from eagerflow.debugging import (

@@ -48,9 +48,8 @@ def main() -> None:
     try:
         runpy.run_path(script, run_name="__main__")
     except ImportError as error:
-        if (error.name or "").startswith(("eagerflow", "tensorflow")) and SEE_ALSO not in str(
-            error
-        ):
+        is_ours = (error.name or "").startswith(("eagerflow", "tensorflow"))
+        if is_ours and SEE_ALSO not in str(error):
             error.add_note(SEE_ALSO)
         raise
 

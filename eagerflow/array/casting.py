@@ -138,3 +138,8 @@ def ensure_shape(x: Value, shape: Any, name: str | None = None) -> Tensor:
     if not x.shape.is_compatible_with(shape):
         raise errors.InvalidArgumentError(f"EnsureShape({x._describe()}): expected {shape}.")
     return x
+
+
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit tensor as float32, where its squares neither overflow nor vanish."""
+    return cast(x, dtypes.float32) if x._kind.is_half else x

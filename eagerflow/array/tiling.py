@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import creation
-from eagerflow.array.casting import cast
 from eagerflow.array.gathering import take
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
 from eagerflow.array.slicing import STRIDED_SLICE_GRAD, slice_along
-from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor, as_tensors
+from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
 
@@ -107,46 +105,3 @@ def roll(input: Value, shift: Value, axis: Value, name: str | None = None) -> Te
             [slice_along(x, along, slice(cut, None)), slice_along(x, along, slice(cut))], along
         )
     return x
-
-
-def meshgrid(*args: Value, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
-    """Each vector broadcast over the grid that all span. "xy" swaps the first two axes."""
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}.")
-    vectors = [reshape(each, [-1]) for each in args]
-    axes = list(range(len(vectors)))
-    if indexing == "xy" and len(axes) > 1:
-        axes[:2] = 1, 0
-    shape = [len(vectors[axis]) for axis in axes]
-    return [
-        broadcast_to(reshape(vector, [len(vector), *[1] * (len(axes) - axis - 1)]), shape)
-        for vector, axis in zip(vectors, axes, strict=True)
-    ]
-
-
-def linspace(
-    start: Value, stop: Value, num: Value, name: str | None = None, axis: Value = 0
-) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`, both included, along a new axis."""
-    ends: Sequence[Tensor] = as_tensors((start, stop))
-    if ends[0].dtype.is_integer:
-        ends = [cast(end, dtypes.float64) for end in ends]
-    count, rank = as_int(num), max(end.ndim for end in ends)
-    if count < 0:
-        raise InvalidArgumentError(f"LinSpace: num must not be negative, got {count}.")
-    axis = as_axis(axis, rank + 1, "LinSpace")
-    first, last = (
-        expand_dims(reshape(end, (*[1] * (rank - end.ndim), *end.shape)), axis) for end in ends
-    )
-    share = np.linspace(0, 1, count).reshape(count, *[1] * (rank - axis))
-    return where(share == 1, last, first + (last - first) * share)
-
-
-def sequence_mask(
-    lengths: Value, maxlen: Value = None, dtype: Any = dtypes.bool, name: str | None = None
-) -> Tensor:
-    """A new last axis of size `maxlen`, true at the positions before each length."""
-    lengths = as_tensor(lengths)
-    longest = int(lengths._escape().max(initial=0)) if maxlen is None else as_int(maxlen)
-    wide = dtypes.float64 if lengths.dtype.is_floating else dtypes.int64
-    return cast(creation.range(longest, dtype=wide) < cast(expand_dims(lengths, -1), wide), dtype)

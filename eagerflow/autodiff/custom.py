@@ -159,11 +159,9 @@ class _WithCustomGradient:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it expects no gradient for `self`."""
-        return (
-            self
-            if instance is None
-            else _WithCustomGradient(self._function.__get__(instance, owner))
-        )
+        if instance is None:
+            return self
+        return _WithCustomGradient(self._function.__get__(instance, owner))
 
 
 def custom_gradient(f: Callable[..., Any] | None = None) -> Any:

@@ -58,9 +58,8 @@ def _chosen(args: tuple[Any, ...], argnums: Argnums) -> tuple[list[Any], Any]:
     listed = list(args)
     for position in positions:
         listed[position] = _fresh(args[position])
-    return listed, listed[argnums] if isinstance(argnums, int) else tuple(
-        listed[p] for p in positions
-    )
+    chosen = tuple([listed[position] for position in positions])
+    return listed, chosen[0] if isinstance(argnums, int) else chosen
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:

@@ -205,5 +205,4 @@ class Paths:
         is_alike = out._array.shape == back._array.shape
         if self._journal and leaf._id in self._journal.from_numpy:
             return is_alike or not back._array.ndim
-        values = [each._kind.device.backend.to_host(each._array) for each in (out, back)]
-        return is_alike and bool((values[0] == values[1]).all())
+        return is_alike and bool((out._peek() == back._peek()).all())

@@ -18,14 +18,8 @@ if TYPE_CHECKING:
     from eagerflow.autodiff.tape import GradientTape
 
 _MOST_VALUES, _LONGEST_LINE, _MOST_FOLDED_KINDS, _MOST_LEAVES = 6, 60, 6, 8
-_VARIABLE, _WATCHED, _READ, _OP, _PALE, _RED = (
-    "#ffd98a",
-    "#c9ecc1",
-    "#fff1d0",
-    "#dbe8f8",
-    "#f2f2f2",
-    "#c62828",
-)
+_VARIABLE, _WATCHED, _READ = "#ffd98a", "#c9ecc1", "#fff1d0"
+_OP, _PALE, _RED = "#dbe8f8", "#f2f2f2", "#c62828"
 _CUT_LABELS = {"assign": "cut: a write", "watched too late": "cut: not watched yet"}
 
 
@@ -45,7 +39,7 @@ def _small(label: str, value: Any) -> str:
         return "" if value is None else f"{label}sparse"
     if is_handle(value) or not value._array.size:
         return ""
-    array = value._kind.device.backend.to_host(value._array)
+    array = value._peek()
     array = array.astype(np.float32) if value._kind.is_half else array
     if array.size > _MOST_VALUES:
         if array.dtype.kind != "f":

@@ -42,11 +42,7 @@ class _Pass(Recorder):
             listener.escaped(tensor)
 
     def run_op(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
-        return (
-            op.run(inputs, attrs)
-            if self._outer_mode is None
-            else self._outer_mode(op, inputs, attrs)
-        )
+        return (self._outer_mode or Op.run)(op, inputs, attrs)
 
     def call(self, function: Callable[[], Any], mode: Any, others: tuple[Recorder, ...]) -> Any:
         thread = threads.state

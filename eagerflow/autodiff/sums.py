@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from eagerflow import dtypes
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import concat
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import ADD_N
-from eagerflow.math.clipping import widened
 
 _BLOCK = 128  # terms
 _SMALL = 1024  # elements

@@ -332,14 +332,13 @@ class GradientTape(Recorder):
         rows = jacobians.stacked_rows(pull_back, like, len(sources), batched)
         if unconnected is UnconnectedGradients.RAISE and like._array.size:
             self._require_all(rows, target, sources)
-        return [
-            reshape(found, shape)
-            if found is not None
-            else zeros(shape, each.dtype)
-            if wants_zeros or not like._array.size
-            else None
-            for found, shape, each in zip(rows, shapes, likes, strict=True)
-        ]
+
+        def finished(found: Tensor | None, shape: Shape, source: Tensor) -> Tensor | None:
+            if found is not None:
+                return reshape(found, shape)
+            return zeros(shape, source.dtype) if wants_zeros or not like._array.size else None
+
+        return list(map(finished, rows, shapes, likes))
 
     def _check_usable(self) -> None:
         if not self._was_entered:

@@ -101,6 +101,8 @@ class Op:
         elementwise: The kernel is a formula over scalars. See `core.elementwise`.
         has_effect: It returns something, and also changes state: each run must happen, once.
         shape_varies: The shape of its first output depends on the inputs' values.
+        may_fail: It may raise for some floats, so a replay runs it even if nothing uses its result.
+        allocates: Its result is always new memory, which a replay may reuse once it is dead.
 
     There are no subclasses: Python's attribute caches in `run` would miss on every other op.
     """
@@ -108,6 +110,7 @@ class Op:
     __slots__ = (
         "_plans",
         "accepts",
+        "allocates",
         "broadcasts",
         "derivatives",
         "elementwise",
@@ -116,6 +119,7 @@ class Op:
         "keeps",
         "kernel",
         "linear",
+        "may_fail",
         "name",
         "shape_varies",
         "tangent",
@@ -138,6 +142,8 @@ class Op:
         elementwise: bool = False,
         has_effect: bool = False,
         shape_varies: bool = False,
+        may_fail: bool = False,
+        allocates: bool = False,
     ) -> None:
         if OPS.setdefault(name, self) is not self:
             raise ValueError(f"There is an op named {name} already.")
@@ -152,7 +158,10 @@ class Op:
         self.widens = widens
         self.tangent = tangent
         self.elementwise = elementwise
-        self.has_effect, self.shape_varies = has_effect, shape_varies
+        self.has_effect = has_effect
+        self.shape_varies = shape_varies
+        self.may_fail = may_fail
+        self.allocates = allocates or isinstance(kernel, np.ufunc)
         self._plans: dict[Any, Plan] = {}
 
     def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:

@@ -10,11 +10,11 @@ from eagerflow import dtypes
 from eagerflow.core import devices
 from eagerflow.core.devices import Device
 from eagerflow.core.op import Op
-from eagerflow.core.recording import threads
+from eagerflow.core.recording import Mode, threads
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor, wrap
 
-# Its second input is an empty tensor on the device to copy to: see `Op._plan`.
+# Its second input is an empty tensor on the device to copy to: see `Op._device_for`.
 COPY = Op(
     "Copy",
     lambda x, anchor: x,
@@ -38,19 +38,14 @@ def off_the_host(x: Tensor) -> Tensor:
     return copy_to(x, devices.current_device()) if devices.stays_on_host(x._array) else x
 
 
-@contextmanager
-def device(device_name: str | None) -> Iterator[None]:
-    """Runs this thread's ops, and makes its tensors and variables, on `"/CPU:0"` or `"/GPU:0"`.
+class _Placing:
+    """The mode inside a `device` block: it copies operands and results to the thread's device."""
 
-    Operands are copied there as needed. An op on a variable always runs where that is.
-    """
-    thread = threads.state
-    outer = thread.device, thread.mode
-    outer_mode, thread.device = thread.mode, devices.find(device_name)
+    def __init__(self, outer: Mode | None) -> None:
+        self.outer = outer
 
-    def placing(op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
-        run = Op.run if outer_mode is None else outer_mode
-        target = thread.device
+    def __call__(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
+        run, target = self.outer or Op.run, threads.state.device
         if target is None or op is COPY or any(map(is_handle, inputs)):
             return run(op, inputs, attrs)
 
@@ -60,10 +55,23 @@ def device(device_name: str | None) -> Iterator[None]:
         output = run(op, tuple(map(placed, inputs)), attrs)
         return placed(output) if type(output) is Tensor else output
 
-    if outer_mode is None or hasattr(outer_mode, "only_places"):
-        placing.only_places = True  # type: ignore[attr-defined]  # so `function` can replay it
+
+def only_places(mode: Mode | None) -> bool:
+    """Whether a mode is nothing but `device` blocks, under which `function` can replay."""
+    return mode is None or (type(mode) is _Placing and only_places(mode.outer))
+
+
+@contextmanager
+def device(device_name: str | None) -> Iterator[None]:
+    """Runs this thread's ops, and makes its tensors and variables, on `"/CPU:0"` or `"/GPU:0"`.
+
+    Operands are copied there as needed. An op on a variable always runs where that is.
+    """
+    thread = threads.state
+    outer = thread.device, thread.mode
+    thread.device = devices.find(device_name)
     if len(devices.available()) > 1:
-        thread.mode = placing
+        thread.mode = _Placing(thread.mode)
     try:
         yield
     finally:

@@ -107,7 +107,7 @@ class ThreadState:
         self.recorders: tuple[Recorder, ...] = ()
         self.mode: Mode | None = None
         self.device: Device | None = None
-        # Takes the place of the conversion of NumPy's floats: see `eagerflow.test.sandbox`.
+        # Takes the place of the conversion of NumPy's floats: see `eagerflow.autodiff.sandbox`.
         self.converting: Callable[[np.ndarray, Any], Tensor] | None = None
         self.name_scope = ""
         # For recorders: the records being differentiated, and the values of those still to come.
@@ -134,26 +134,6 @@ class _Threads(threading.local):
 
 
 threads = _Threads()
-
-
-class name_scope:
-    """Inside a `with` block, the names of this thread's new variables start with `name/`."""
-
-    def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise ValueError(f"The name of a scope must be a string, not {name!r:.80}.")
-        self.name = name
-        self._outer: list[str] = []
-
-    def __enter__(self) -> str:
-        thread = threads.state
-        self._outer.append(thread.name_scope)
-        is_whole = not self.name or self.name.endswith("/")
-        thread.name_scope = self.name if is_whole else f"{thread.name_scope}{self.name}/"
-        return thread.name_scope
-
-    def __exit__(self, *exception: object) -> None:
-        threads.state.name_scope = self._outer.pop()
 
 
 def executing_eagerly() -> bool:

@@ -99,8 +99,7 @@ class Operand(Convertible):
 
     def _escape(self) -> np.ndarray:
         """The host array itself. Callers must not hand it out."""
-        tensor = self._exported()
-        return tensor._kind.device.backend.to_host(tensor._array)
+        return self._exported()._peek()
 
     def _exported(self) -> Tensor:
         tensor = self._as_tensor()
@@ -189,6 +188,10 @@ class Tensor(Operand):
 
     def _as_tensor(self) -> Tensor:
         return self
+
+    def _peek(self) -> np.ndarray:
+        """The array on the host, for diagnostics: unlike `_escape`, it tells no recorder."""
+        return self._kind.device.backend.to_host(self._array)
 
     def _describe(self) -> str:
         if self.dtype is dtypes.resource:

@@ -155,11 +155,7 @@ class Dataset:
             raise errors.InvalidArgumentError("Cannot shuffle the whole of an infinite dataset.")
         else:
             size = sources.ENDLESS
-        if seed is None:
-            entropy = streams.seed_for_datasets().numpy().tolist()
-        else:
-            entropy = [streams.global_seed(), as_int(seed)]
-        key = int(streams._first_state("dataset", *entropy)[0])
+        key = streams.key_for_shuffle(seed)
         reshuffles = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         return Dataset(ordering.Shuffle(self._stage, size, key, reshuffles))
 

@@ -21,7 +21,7 @@ from eagerflow.data.stage import (
     Stage,
     boxed,
 )
-from eagerflow.random.streams import _streams
+from eagerflow.random import streams
 
 
 class Map(Stage):
@@ -66,15 +66,13 @@ class Map(Stage):
 
     def _try_first(self) -> tuple[Any, Any]:
         """The first input and its result. Shuffles, caches and random streams stay as they were."""
-        stages, streams = [(stage, dict(vars(stage))) for stage in self.walk()], dict(_streams)
-        _streams.clear()
+        stages = [(stage, dict(vars(stage))) for stage in self.walk()]
         try:
-            for element in Cursor(self.inputs[0]).elements(1):
-                return element, self._apply(element)
+            with streams.set_aside():
+                for element in Cursor(self.inputs[0]).elements(1):
+                    return element, self._apply(element)
             raise ValueError("The element_spec of a map is unknown when it has no elements.")
         finally:
-            _streams.clear()
-            _streams.update(streams)
             for stage, attributes in stages:
                 vars(stage).update(attributes)
 

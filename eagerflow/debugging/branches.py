@@ -31,7 +31,7 @@ def in_backward(
     for node in map(Node.of, records):
         inputs = set(node.inputs)
         if node.op is SELECT and (condition := conditions.get(node.outputs[0])) is not None:
-            chosen = condition._kind.device.backend.to_host(condition._array)
+            chosen = condition._peek()
             for key, unused in zip(node.inputs[1:], (~chosen, chosen), strict=True):
                 if key in reached and _covers(unused, bad):
                     inputs.discard(key)

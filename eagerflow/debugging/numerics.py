@@ -33,7 +33,7 @@ def _on_host(value: Tensor | Resource) -> np.ndarray:
     if isinstance(value, Resource):
         array = value.device.backend.to_host(value.read())
     else:
-        array = value._kind.device.backend.to_host(value._array)
+        array = value._peek()
     return array.astype(np.float32) if array.dtype.kind == "V" else array  # V is bfloat16
 
 
@@ -150,7 +150,9 @@ def _checked_gradient(g: Tensor, message: str) -> Tensor:
     return CHECK_NUMERICS.run((g,), (f"The gradient is not finite: {message}",))
 
 
-CHECK_NUMERICS: Op = Op("CheckNumerics", _checked, [dtypes.FLOAT], [_checked_gradient], linear=True)
+CHECK_NUMERICS: Op = Op(
+    "CheckNumerics", _checked, [dtypes.FLOAT], [_checked_gradient], linear=True, may_fail=True
+)
 
 
 def check_numerics(tensor: Value, message: str, name: str | None = None) -> Tensor:

@@ -14,7 +14,9 @@ from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible
 
 
-class _Verbatim(str):
+class Verbatim(str):
+    """A string that a container, a notebook or a prompt shows as it is."""
+
     __repr__ = str.__str__
 
 
@@ -28,7 +30,7 @@ def _print(*args: Any) -> None:
     formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}
     texts = (np.array2string(array, sys.maxsize, formatter=formats, **options) for array in arrays)
     filled = nest.map_structure(
-        lambda leaf: _Verbatim(next(texts)) if leaf is PRINT else leaf, template
+        lambda leaf: Verbatim(next(texts)) if leaf is PRINT else leaf, template
     )
     if isinstance(stream, str):
         with open(stream.removeprefix("file://"), "a", encoding="utf-8") as file:

@@ -89,11 +89,8 @@ def allgather(tensor: Value, name: str | None = None) -> Tensor:
 
 def broadcast_variables(variables: Iterable[Variable], root_rank: int = 0) -> None:
     """Gives every rank's variables the values of those of `root_rank`."""
-    listed = nest.flatten(
-        variables
-        if isinstance(variables, Variable) or nest.is_nested(variables)
-        else list(variables)
-    )
+    is_structure = isinstance(variables, Variable) or nest.is_nested(variables)
+    listed = nest.flatten(variables if is_structure else list(variables))
     if not 0 <= root_rank < world().size or not all(isinstance(x, Variable) for x in listed):
         raise ValueError(f"broadcast_variables takes variables, and a rank below {world().size}.")
     if not listed:

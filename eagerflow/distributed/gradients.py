@@ -87,11 +87,10 @@ def _mean_over_ranks(gradients: list[Any], values: list[Any], divisor: int) -> l
     sources = tuple(map(_source, values, gradients))
     operands: list[Tensor] = []
     for each in gradients:
-        operands += (
-            [each.values, each.indices]
-            if isinstance(each, IndexedSlices)
-            else [each] * (each is not None)
-        )
+        if isinstance(each, IndexedSlices):
+            operands += each.values, each.indices
+        elif each is not None:
+            operands.append(each)
     forms, *outputs = AVERAGE_GRADIENTS.run(tuple(operands), (sources, divisor))
     parts, results = iter(outputs), []
     for position, source in enumerate(sources):
@@ -117,11 +116,8 @@ class DistributedGradientTape:
     ) -> None:
         if not isinstance(gradtape, GradientTape):
             raise TypeError(f"DistributedGradientTape wraps a GradientTape, not {gradtape!r:.80}.")
-        self._tape, self._sparse_as_dense, self._divisor = (
-            gradtape,
-            sparse_as_dense,
-            divisor_for(op),
-        )
+        self._tape, self._sparse_as_dense = gradtape, sparse_as_dense
+        self._divisor = divisor_for(op)
 
     def __enter__(self) -> Self:
         self._tape.__enter__()

@@ -88,24 +88,22 @@ class Constant(Initializer):
         return reshape(value, shape) if fills else broadcast_to(value, shape)
 
 
-class Zeros(Constant):
+class Zeros(Initializer):
     """Zeros."""
 
-    def __init__(self) -> None:
-        super().__init__(0.0)
+    def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
+        return creation.zeros(shape, dtype)
 
 
-class Ones(Constant):
+class Ones(Initializer):
     """Ones."""
 
-    def __init__(self) -> None:
-        super().__init__(1.0)
+    def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
+        return creation.ones(shape, dtype)
 
 
-class RandomNormal(Initializer):
-    """Normally distributed values."""
-
-    _draw: Any = staticmethod(random.stateless_normal)
+class _BellShaped(Initializer):
+    _draw: Any
 
     def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> None:
         self.mean, self.stddev, self.seed = mean, stddev, seed
@@ -114,7 +112,13 @@ class RandomNormal(Initializer):
         return self._draw(shape, self._seed(), self.mean, self.stddev, dtype)
 
 
-class TruncatedNormal(RandomNormal):
+class RandomNormal(_BellShaped):
+    """Normally distributed values."""
+
+    _draw = staticmethod(random.stateless_normal)
+
+
+class TruncatedNormal(_BellShaped):
     """Normally distributed values within two `stddev` of the mean."""
 
     _draw = staticmethod(random.stateless_truncated_normal)

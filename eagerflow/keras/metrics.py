@@ -95,13 +95,15 @@ class Metric(Module):
         """Sets the state to zeros."""
         if type(self).reset_states is not Metric.reset_states:  # a subclass written for Keras 2
             return self.reset_states()
-        for variable in self.variables:
-            variable.assign(zeros(variable.shape, variable.dtype))
+        self._zero_state()
 
     def reset_states(self) -> None:
         """Keras 2's name for `reset_state`."""
         if type(self).reset_states is Metric.reset_states:
             return self.reset_state()
+        self._zero_state()
+
+    def _zero_state(self) -> None:
         for variable in self.variables:
             variable.assign(zeros(variable.shape, variable.dtype))
 
@@ -184,10 +186,6 @@ def _accuracy(y_true: Value, y_pred: Value) -> Tensor:
     return _as_floats(y_true == y_pred)
 
 
-def _squared_error(y_true: Value, y_pred: Value) -> Tensor:
-    return squared_difference(*alike(y_true, y_pred))
-
-
 def binary_accuracy(y_true: Value, y_pred: Value, threshold: float = 0.5) -> Tensor:
     """1 where `y_pred > threshold` equals the label, and 0 elsewhere."""
     return _accuracy(y_true, as_tensor(y_pred) > threshold)
@@ -263,20 +261,23 @@ class SparseTopKCategoricalAccuracy(MeanMetricWrapper):
         super().__init__(sparse_top_k_categorical_accuracy, name, dtype, k=k)
 
 
-class RootMeanSquaredError(MeanMetricWrapper):
+class RootMeanSquaredError(Mean):
     """The root of the mean squared error."""
 
     def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
-        super().__init__(_squared_error, name, dtype)
+        super().__init__(name, dtype)
+
+    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:  # type: ignore[override]
+        """Adds a batch."""
+        errors = squared_difference(*alike(y_true, cast(y_pred, self.dtype)))
+        super().update_state(errors, sample_weight)
 
     def result(self) -> Tensor:
         """The root."""
         return sqrt(super().result())
 
 
-class Precision(Metric):
-    """Of the predictions above a threshold (0.5 by default), the share whose label is true."""
-
+class _ShareOfHits(Metric):
     def __init__(
         self, thresholds: float | None = None, *, name: Any = None, dtype: Any = None
     ) -> None:
@@ -287,7 +288,7 @@ class Precision(Metric):
         self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
 
     def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
-        return predicted
+        raise NotImplementedError
 
     def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:
         """Adds a batch."""
@@ -302,7 +303,14 @@ class Precision(Metric):
         return divide_no_nan(self.total, self.count)
 
 
-class Recall(Precision):
+class Precision(_ShareOfHits):
+    """Of the predictions above a threshold (0.5 by default), the share whose label is true."""
+
+    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
+        return predicted
+
+
+class Recall(_ShareOfHits):
     """Of the true labels, the share whose prediction is above a threshold (0.5 by default)."""
 
     def _among(self, true: Tensor, predicted: Tensor) -> Tensor:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from eagerflow import errors, nest
-from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.data import Dataset
 from eagerflow.keras import symbols
 from eagerflow.keras.graphs import Graph
 from eagerflow.keras.layers import Input, InputLayer, Layer
-from eagerflow.keras.layers.base import OwnList
+from eagerflow.keras.layers.weights import OwnList
+from eagerflow.keras.overview import overview
 from eagerflow.keras.symbols import KerasTensor
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.train import files
@@ -91,9 +91,8 @@ class Model(Layer):
     @property
     def layers(self) -> list[Layer]:
         """The layers right below this one."""
-        return list(
-            {id(each): each for each in self._parts()[1] if isinstance(each, Layer)}.values()
-        )
+        by_id = {id(each): each for each in self._parts()[1] if isinstance(each, Layer)}
+        return list(by_id.values())
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
         """One of `layers`, by its name or by its position."""
@@ -105,20 +104,6 @@ class Model(Layer):
             raise ValueError(f"There is no layer {name or index!r} in {[x.name for x in layers]}.")
         return found[0]
 
-    def _rows(self, indent: str, expand: bool) -> Iterator[tuple[str, ...]]:
-        def shown(shapes: Any) -> str:
-            if isinstance(shapes, TensorShape):
-                return str((None, *shapes[1:]) if shapes.rank else ())
-            parts = shapes.values() if isinstance(shapes, dict) else shapes
-            return "?" if shapes is None else f"[{', '.join(map(shown, parts))}]"
-
-        for layer in self.layers:
-            count = f"{layer.count_params():,}" if layer.built else "0 (unbuilt)"
-            title = f"{indent}{layer.name} ({type(layer).__name__})"
-            yield title, shown(layer._output_shapes), count, "YN"[not layer.trainable]
-            if expand and isinstance(layer, Model):
-                yield from layer._rows(indent + "  ", expand)
-
     def summary(
         self,
         line_length: int | None = None,
@@ -128,44 +113,13 @@ class Model(Layer):
         show_trainable: bool = False,
     ) -> None:
         """Prints each layer with the shape of its output and its number of parameters."""
-        rows = [
-            ("Layer (type)", "Output shape", "Params", "Trainable"),
-            *self._rows("", expand_nested),
-        ]
-        columns = list(zip(*rows, strict=True))[: 3 + show_trainable]
-        widths = [
-            max(max(map(len, each)) + 2, (line_length or 0) // len(columns)) for each in columns
-        ]
-        table = ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        total, trainable = (
-            self.count_params(),
-            sum(math.prod(v.shape) for v in self.trainable_weights),
-        )
-        rule = "-" * sum(widths)
-        lines = [
-            f'Model: "{self.name}"',
-            table[0],
-            rule,
-            *table[1:],
-            rule,
-            f"Total params: {total:,}",
-        ]
-        lines += [
-            f"Trainable params: {trainable:,}",
-            f"Non-trainable params: {total - trainable:,}",
-        ]
-        (print_fn or print)("\n".join(lines))
+        (print_fn or print)(overview(self, line_length or 0, expand_nested, show_trainable))
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: Any = "auto") -> Any:
         """The outputs as NumPy arrays, for arrays of inputs or a dataset. It prints nothing."""
-        batches = (
-            x
-            if isinstance(x, Dataset)
-            else Dataset.from_tensor_slices((_tupled(x),)).batch(batch_size or 32)
-        )
-        parts = [
-            self.predict_on_batch(each[0] if type(each) is tuple else each) for each in batches
-        ]
+        if not isinstance(x, Dataset):
+            x = Dataset.from_tensor_slices((_tupled(x),)).batch(batch_size or 32)
+        parts = [self.predict_on_batch(each[0] if type(each) is tuple else each) for each in x]
         return nest.map_structure(lambda *each: np.concatenate(each), *parts)
 
     def predict_on_batch(self, x: Any) -> Any:

@@ -21,9 +21,7 @@ class Regularizer:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(x).")
 
 
-class L1L2(Regularizer):
-    """`l1 * sum(abs(x)) + l2 * sum(x ** 2)`."""
-
+class _Penalty(Regularizer):
     def __init__(self, l1: float = 0.0, l2: float = 0.0) -> None:
         if not all(0 <= factor < math.inf for factor in (l1, l2)):
             raise ValueError(f"A penalty's factors must be finite and not negative: {l1}, {l2}.")
@@ -36,14 +34,18 @@ class L1L2(Regularizer):
         return add_n(terms) if terms else as_tensor(0, x.dtype)
 
 
-class L1(L1L2):
+class L1L2(_Penalty):
+    """`l1 * sum(abs(x)) + l2 * sum(x ** 2)`."""
+
+
+class L1(_Penalty):
     """`l1 * sum(abs(x))`."""
 
     def __init__(self, l1: float = 0.01) -> None:
         super().__init__(l1=l1)
 
 
-class L2(L1L2):
+class L2(_Penalty):
     """`l2 * sum(x ** 2)`."""
 
     def __init__(self, l2: float = 0.01) -> None:

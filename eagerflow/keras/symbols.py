@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.creation import zeros
+from eagerflow.autodiff.sandbox import Sandbox
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand
 from eagerflow.random import stateless_uniform
-from eagerflow.test.sandbox import Sandbox
 
 # Sizes to try for the unknown axes after the first, until a layer takes them.
 _TRIAL_SIZES = ((32, 64), (2, 3), (256, 384))

@@ -108,18 +108,8 @@ def ftrl(
     *,
     multiply_linear_by_lr: bool = False,
 ) -> New:
-    return ftrl_v2(
-        var,
-        accum,
-        linear,
-        grad,
-        lr,
-        l1,
-        l2,
-        0,
-        lr_power,
-        multiply_linear_by_lr=multiply_linear_by_lr,
-    )
+    scalars = lr, l1, l2, 0, lr_power
+    return ftrl_v2(var, accum, linear, grad, *scalars, multiply_linear_by_lr=multiply_linear_by_lr)
 
 
 def ftrl_v2(

@@ -23,9 +23,9 @@ def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
     # Seen as unsigned, a negative index is huge, so one pass finds both faults.
     unsigned = indices.ravel().view(_UNSIGNED[indices.itemsize])
     sign_bit = 1 << (8 * indices.itemsize - (indices.dtype.kind == "i"))
-    if (
-        unsigned.item(unsigned.argmax()) if type(indices) is np.ndarray else int(unsigned.max())
-    ) >= min(limit, sign_bit):
+    is_on_host = type(indices) is np.ndarray
+    highest = unsigned.item(unsigned.argmax()) if is_on_host else int(unsigned.max())
+    if highest >= min(limit, sign_bit):
         position = np.argwhere((indices < 0) | (indices >= limit))[0].tolist()
         value = int(indices[tuple(position)])
         raise IndexError(f"{what}{position or ''} = {value} is not in [0, {limit})")

@@ -88,6 +88,10 @@ def svd(matrix: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
     return np.where(is_finite[..., 0], s, np.nan), u, v
 
 
+def qr(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
+    return tuple(np.linalg.qr(matrix, "complete" if full_matrices else "reduced"))
+
+
 def pinv(matrix: Array, rcond: Array) -> Array:
     s, u, v = svd(matrix, False)
     cutoff = rcond[..., None].real * s.max(-1, keepdims=True, initial=0)

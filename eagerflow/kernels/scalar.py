@@ -8,6 +8,7 @@ the source of a loop.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,15 +151,22 @@ def trace(formula: Callable[..., Any], num_elements: int, num_uniforms: int = 0)
     return Program(num_elements, num_uniforms, tuple(steps.values()), results)
 
 
+@lru_cache(maxsize=1024)
+def program_of(formula: Callable[..., Any], count: int) -> Program | None:
+    """That of an elementwise formula, unless it uses something that only arrays have."""
+    try:
+        return trace(formula, count)
+    except TypeError:
+        return None
+
+
 def float_program(
     formula: Callable[..., Any], operands: tuple[np.dtype, ...], supported: Container[str]
 ) -> Program | None:
     """The program of a formula that maps floats of one dtype to floats, in supported steps."""
     if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
         return None
-    try:
-        program = trace(formula, len(operands))
-    except TypeError:  # it uses something that only arrays have
+    if (program := program_of(formula, len(operands))) is None:
         return None
     functions = [step.function for step in program.steps]
     if not functions or functions[-1] in PREDICATES:

@@ -1,7 +1,7 @@
 """Linear algebra."""
 
 from eagerflow.array.creation import eye
-from eagerflow.linalg.decompositions import eigh, eigvalsh, matrix_rank, norm, normalize, qr, svd
+from eagerflow.linalg.decompositions import eigh, eigvalsh, matrix_rank, qr, svd
 from eagerflow.linalg.matrices import (
     adjoint,
     band_part,
@@ -13,6 +13,7 @@ from eagerflow.linalg.matrices import (
     set_diag,
     trace,
 )
+from eagerflow.linalg.norms import norm, normalize
 from eagerflow.linalg.solvers import (
     cholesky,
     cholesky_solve,

@@ -1,4 +1,4 @@
-"""Eigenvalues, singular values and QR, on LAPACK, and the norms that need them.
+"""Eigenvalues, singular values and QR, on LAPACK.
 
 Eigenvectors and singular vectors are defined up to a sign or phase, and where values repeat up to a
 rotation. Their gradients are right for functions that do not depend on that choice, while the
@@ -7,29 +7,21 @@ values are distinct.
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import casting
 from eagerflow.array.casting import cast, imag
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
-from eagerflow.array.selecting import drop_where, where
-from eagerflow.array.shaping import reshape, transpose
-from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.op import Op, keep_all, keep_output
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import keep_all, keep_output
 from eagerflow.core.tensor import Tensor, Value
-from eagerflow.dtypes import INEXACT
 from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint, diag, diag_part
-from eagerflow.linalg.solvers import triangular_solve
-from eagerflow.math.arithmetic import abs
+from eagerflow.linalg.solvers import lower_half, matrix_op, triangular_solve
 from eagerflow.math.guarded import reciprocal_no_nan
 from eagerflow.math.reductions import reduce_max, reduce_sum
-from eagerflow.math.statistics import reduce_euclidean_norm
 
 
 class QR(NamedTuple):
@@ -54,9 +46,7 @@ def _eigh_gradient(g: tuple[Any, Any], outputs: tuple[Tensor, Tensor]) -> Tensor
     if g[1] is not None:
         inner = inner + _inverse_gaps(values) * (adjoint(vectors) @ g[1])
     whole, size = vectors @ inner @ adjoint(vectors), values.shape[-1]
-    return (whole + adjoint(whole)) * (
-        np.tri(size) - np.eye(size) / 2
-    )  # only this triangle is read
+    return (whole + adjoint(whole)) * lower_half(size)  # only this triangle is read
 
 
 def _outside_span(g: Tensor, basis: Tensor, count: int) -> Tensor:
@@ -82,20 +72,16 @@ def _svd_gradient(g: tuple[Any, ...], outputs: tuple[Tensor, ...], full_matrices
         inner = inner + gaps * _skew(turn) * s[..., None, :]
         if s.dtype.is_complex:  # the phase of u against v
             inner = inner + diag(casting.complex(0.0, imag(diag_part(turn))) * inverse)
-        outside = outside + (_outside_span(g[1], full_u, count) * inverse[..., None, :]) @ adjoint(
-            v
-        )
+        outside += (_outside_span(g[1], full_u, count) * inverse[..., None, :]) @ adjoint(v)
     if g[2] is not None:
         inner = inner + s[..., None] * gaps * _skew(adjoint(v) @ g[2][..., :count])
-        outside = outside + (u * inverse[..., None, :]) @ adjoint(
-            _outside_span(g[2], full_v, count)
-        )
+        outside += (u * inverse[..., None, :]) @ adjoint(_outside_span(g[2], full_v, count))
     return u @ inner @ adjoint(v) + outside
 
 
 def _tall_qr_gradient(for_q: Tensor, for_r: Tensor, q: Tensor, r: Tensor) -> Tensor:
     size = r.shape[-1]
-    lower = (r @ adjoint(for_r) - adjoint(for_q) @ q) * (np.tri(size) - np.eye(size) / 2)
+    lower = (r @ adjoint(for_r) - adjoint(for_q) @ q) * lower_half(size)
     return adjoint(triangular_solve(r, adjoint(for_q + q @ (lower + adjoint(lower))), lower=False))
 
 
@@ -116,16 +102,9 @@ def _qr_gradient(
     return concat([square, q @ for_r[..., rows:]], -1)
 
 
-EIGH = Op("SelfAdjointEigV2", lapack.eigh, [INEXACT], [_eigh_gradient], keep_output, widens=True)
-SVD = Op("Svd", lapack.svd, [INEXACT], [_svd_gradient], keep_output, widens=True)
-QR_OP = Op(
-    "Qr",
-    lambda a, full: tuple(np.linalg.qr(a, "complete" if full else "reduced")),
-    [INEXACT],
-    [_qr_gradient],
-    keep_all,
-    widens=True,
-)
+EIGH = matrix_op("SelfAdjointEigV2", lapack.eigh, [_eigh_gradient], keep_output)
+SVD = matrix_op("Svd", lapack.svd, [_svd_gradient], keep_output)
+QR_OP = matrix_op("Qr", lapack.qr, [_qr_gradient], keep_all)
 
 
 def eigh(tensor: Value, name: str | None = None) -> tuple[Tensor, Tensor]:
@@ -160,60 +139,3 @@ def matrix_rank(
     if tol is None:
         tol = reduce_max(s, -1, keepdims=True) * (max(a.shape[-2:]) * dtypes.epsilon(s.dtype))
     return reduce_sum(cast(s > tol, dtypes.int32), -1)
-
-
-def _vector_norm(x: Tensor, order: Any, axes: Any) -> Tensor:
-    if order in ("euclidean", "fro", 2):
-        return reduce_euclidean_norm(x, axes, keepdims=True)
-    if order in (1, math.inf):
-        return (reduce_sum if order == 1 else reduce_max)(abs(x), axes, keepdims=True)
-    powers = reduce_sum(abs(x) ** float(order), axes, keepdims=True)
-    return drop_where(powers == 0.0, where(powers == 0.0, 1.0, powers) ** (1 / order))
-
-
-def _matrix_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
-    if order in ("euclidean", "fro"):
-        return _vector_norm(x, 2, axes)
-    if order == 2:
-        matrices = transpose(x, [*[axis for axis in range(x.ndim) if axis not in axes], *axes])
-        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return reshape(reduce_max(svd(matrices, compute_uv=False), -1), kept)
-    summed, other = axes if order == 1 else axes[::-1]
-    return reduce_max(reduce_sum(abs(x), summed, keepdims=True), other, keepdims=True)
-
-
-def norm(
-    tensor: Value,
-    ord: Any = "euclidean",
-    axis: Any = None,
-    keepdims: bool | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """The norm of all elements, of vectors along an axis, or of matrices along a pair of axes.
-
-    `ord` is "euclidean", 1, 2 or infinity; for vectors any positive number; for matrices "fro".
-    At zero, the gradient is 0.
-    """
-    x, listed = as_tensor(tensor), None if axis is None else as_ints(axis)
-    axes = list(range(x.ndim)) if listed is None else [as_axis(a, x.ndim, "Norm") for a in listed]
-    if listed is not None and (len(axes) not in (1, 2) or len(set(axes)) < len(axes)):
-        raise ValueError(f"The axis of a norm must be None, one axis, or two, not {axis}.")
-    if listed is not None and len(axes) == 2:
-        if ord not in ("euclidean", "fro", 1, 2, math.inf):
-            raise ValueError(f"There is no matrix norm of order {ord!r}.")
-        result = _matrix_norm(x, ord, axes)
-    elif ord == "euclidean" or (not isinstance(ord, str) and ord > 0):
-        result = _vector_norm(x, ord, axes)
-    else:
-        raise ValueError(f"There is no vector norm of order {ord!r}.")
-    shape = [size for each, size in enumerate(result.shape) if keepdims or each not in axes]
-    return reshape(result, shape)
-
-
-def normalize(
-    tensor: Value, ord: Any = "euclidean", axis: Any = None, name: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """`tensor` divided by its norm, and that norm, which keeps the dimensions."""
-    x = as_tensor(tensor)
-    length = norm(x, ord, axis, keepdims=True)
-    return x / cast(length, x.dtype), length

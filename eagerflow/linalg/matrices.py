@@ -62,12 +62,8 @@ def diag(
     align: str = "RIGHT_LEFT",
 ) -> Tensor:
     """Matrices with these values on diagonal `k`, which is above the main one if positive."""
-    x, offset, rows, columns = (
-        as_tensor(diagonal),
-        _one_offset(k),
-        as_int(num_rows),
-        as_int(num_cols),
-    )
+    x, offset = as_tensor(diagonal), _one_offset(k)
+    rows, columns = as_int(num_rows), as_int(num_cols)
     if not x.ndim:
         raise errors.InvalidArgumentError("MatrixDiagV3: the diagonal must not be a scalar.")
     least = x._array.shape[-1] + max(-offset, 0), x._array.shape[-1] + max(offset, 0)

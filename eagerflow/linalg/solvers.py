@@ -8,7 +8,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import casting
-from eagerflow.array.casting import cast, conj, imag, real
+from eagerflow.array.casting import cast, conj, imag, real, widened
 from eagerflow.array.creation import eye, zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
@@ -22,7 +22,6 @@ from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint as dagger
 from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
 from eagerflow.math.arithmetic import abs
-from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import log
 from eagerflow.math.reductions import reduce_any, reduce_max, reduce_sum
 
@@ -32,6 +31,11 @@ class LogDeterminant(NamedTuple):
 
     sign: Tensor
     log_abs_determinant: Tensor
+
+
+def lower_half(size: int) -> np.ndarray:
+    """Ones below the diagonal, and halves on it."""
+    return np.tri(size) - np.eye(size) / 2
 
 
 def _solve_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor) -> list[Any]:
@@ -48,7 +52,7 @@ def _triangular_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor, l
 def _cholesky_gradient(g: Tensor, factor: Tensor) -> Tensor:
     """Symmetric, as in TensorFlow, although only the lower triangle is read."""
     size = factor.shape[-1]
-    middle = (dagger(factor) @ g) * (np.tri(size) - np.eye(size) / 2)
+    middle = (dagger(factor) @ g) * lower_half(size)
     half = triangular_solve(
         factor, dagger(triangular_solve(factor, middle, adjoint=True)), adjoint=True
     )
@@ -98,8 +102,9 @@ def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
     return expm(block)[..., :size, size:] * scale
 
 
-def _matrix_op(name: str, kernel: Any, derivatives: Any, keeps: Any, **traits: Any) -> Op:
-    return Op(name, kernel, [INEXACT], derivatives, keeps, widens=True, **traits)
+def matrix_op(name: str, kernel: Any, derivatives: Any, keeps: Any, **traits: Any) -> Op:
+    """Declares an op whose kernel is LAPACK's."""
+    return Op(name, kernel, [INEXACT], derivatives, keeps, widens=True, may_fail=True, **traits)
 
 
 def _keep_matrix_and_solution(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,28 +112,28 @@ def _keep_matrix_and_solution(inputs: tuple[Tensor, ...], output: Tensor) -> tup
 
 
 SOLVE, TRIANGULAR_SOLVE = (
-    _matrix_op(name, kernel, Joint(gradients), _keep_matrix_and_solution, broadcasts=True)
+    matrix_op(name, kernel, Joint(gradients), _keep_matrix_and_solution, broadcasts=True)
     for name, kernel, gradients in (
         ("MatrixSolve", lapack.solve, _solve_gradients),
         ("MatrixTriangularSolve", lapack.triangular_solve, _triangular_gradients),
     )
 )
-CHOLESKY = _matrix_op("Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output)
-INVERSE = _matrix_op(
+CHOLESKY = matrix_op("Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output)
+INVERSE = matrix_op(
     "MatrixInverse", np.linalg.inv, [lambda g, y: -(dagger(y) @ g @ dagger(y))], keep_output
 )
-COFACTORS = _matrix_op(
+COFACTORS = matrix_op(
     "Cofactors", lapack.cofactors, [_cofactors_gradient], keep_all, holomorphic=True
 )
-DETERMINANT = _matrix_op(
+DETERMINANT = matrix_op(
     "MatrixDeterminant",
     np.linalg.det,
     [lambda g, a: g[..., None, None] * COFACTORS.run((a,))],
     keep_inputs,
     holomorphic=True,
 )
-SLOGDET = _matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
-PINV_TURNING: Op = _matrix_op(
+SLOGDET = matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
+PINV_TURNING: Op = matrix_op(
     "PinvTruncationGrad",
     lapack.pinv_turning,
     [
@@ -138,8 +143,8 @@ PINV_TURNING: Op = _matrix_op(
     ],
     keep_inputs,
 )
-PINV = _matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
-EXPM = _matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
+PINV = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
+EXPM = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
 
 
 def solve(matrix: Value, rhs: Value, adjoint: bool = False, name: str | None = None) -> Tensor:

@@ -41,6 +41,7 @@ from eagerflow.math.comparisons import (
     logical_xor,
     not_equal,
 )
+from eagerflow.math.counts import bincount, confusion_matrix
 from eagerflow.math.exponentials import (
     exp,
     expm1,
@@ -68,8 +69,6 @@ from eagerflow.math.reductions import (
 )
 from eagerflow.math.scans import cumprod, cumsum
 from eagerflow.math.segments import (
-    bincount,
-    confusion_matrix,
     segment_max,
     segment_mean,
     segment_min,

@@ -133,9 +133,7 @@ def _add_n(first: Array, *others: Array) -> Array:
             raise ValueError("the operands must have the same shape")
     if len(others) < 4:
         return sum(others, first)
-    if (
-        first.size <= 1024 and type(first) is np.ndarray
-    ):  # two calls of NumPy, however many there are
+    if first.size <= 1024 and type(first) is np.ndarray:  # two calls, however many there are
         return accurate_sum(np.array((first, *others)), (0,), False)
     middle = len(others) // 2  # pairwise, so that rounding errors do not pile up
     return _add_n(first, *others[:middle]) + _add_n(*others[middle:])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerflow import dtypes
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.sorting import merge_rows, summed_rows
 from eagerflow.core.conversion import as_tensor
@@ -21,11 +21,6 @@ from eagerflow.math.reductions import reduce_sum
 L2_LOSS = Op(
     "L2Loss", half_sum_of_squares, [dtypes.FLOAT], [lambda g, x: g * x], keep_inputs, widens=True
 )
-
-
-def widened(x: Tensor) -> Tensor:
-    """A 16-bit tensor as float32, where its squares neither overflow nor vanish."""
-    return cast(x, dtypes.float32) if x._kind.is_half else x
 
 
 def root_with_zero_slope(x: Tensor) -> Tensor:

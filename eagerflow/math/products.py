@@ -34,7 +34,9 @@ def _product(op_name: str, broadcasts: bool) -> Op:
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
     traits: dict[str, Any] = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
-    op = Op(op_name, matrices.matmul, [NUMERIC], [for_a, for_b], keep_inputs, **traits)
+    op = Op(
+        op_name, matrices.matmul, [NUMERIC], [for_a, for_b], keep_inputs, allocates=True, **traits
+    )
     op.tangent = product_rule(op)
     return op
 

@@ -12,10 +12,10 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.op import Derivative, Op, keep_all, keep_inputs, keep_shape
+from eagerflow.core.op import Op, keep_all, keep_inputs, keep_shape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import BOOL, NUMERIC, REAL
-from eagerflow.kernels import Array, Axes, Shape
+from eagerflow.kernels import Array, Axes, Kernel, Shape
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
 
@@ -83,8 +83,16 @@ def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -
     return repeat_to(g, shape)
 
 
-def _spreading(as_mean: bool) -> Derivative:
-    return lambda g, shape, axes, keepdims: SPREAD.run((g,), (shape, axes, keepdims, as_mean))
+def _summing(name: str, kernel: Kernel, as_mean: bool) -> Op:
+    def spread(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
+        return SPREAD.run((g,), (shape, axes, keepdims, as_mean))
+
+    traits: dict[str, Any] = {"linear": True, "widens": True, "allocates": True}
+    return Op(name, kernel, [NUMERIC], [spread], keep_shape, **traits)
+
+
+def _summed_back(g: Tensor, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -> Tensor:
+    return (MEAN if as_mean else SUM).run((g,), (axes, keepdims))
 
 
 def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -106,22 +114,9 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
     return others * with_kept_dims(g, shape, axes)
 
 
-SUM: Op = Op(
-    "Sum", accurate_sum, [NUMERIC], [_spreading(False)], keep_shape, linear=True, widens=True
-)
-MEAN: Op = Op("Mean", _mean, [NUMERIC], [_spreading(True)], keep_shape, linear=True, widens=True)
-SPREAD: Op = Op(
-    "ReductionGrad",
-    _spread,
-    [NUMERIC],
-    [
-        lambda g, shape, axes, keepdims, as_mean: (MEAN if as_mean else SUM).run(
-            (g,), (axes, keepdims)
-        )
-    ],
-    linear=True,
-    widens=True,
-)
+SUM: Op = _summing("Sum", accurate_sum, as_mean=False)
+MEAN: Op = _summing("Mean", _mean, as_mean=True)
+SPREAD: Op = Op("ReductionGrad", _spread, [NUMERIC], [_summed_back], linear=True, widens=True)
 MAX = Op("Max", _extreme("max", 1), [REAL], [_extreme_gradient], keep_all, widens=True)
 MIN = Op("Min", _extreme("min", -1), [REAL], [_extreme_gradient], keep_all, widens=True)
 PROD = Op(

@@ -1,8 +1,7 @@
-"""Reductions over the rows that share a segment number, and counts."""
+"""Reductions over the rows that share a segment number."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,9 +10,9 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import creation
-from eagerflow.array.casting import cast
-from eagerflow.array.gathering import gather, scatter_nd, take
-from eagerflow.array.joining import concat, stack
+from eagerflow.array.casting import cast, widened
+from eagerflow.array.gathering import gather, take
+from eagerflow.array.joining import concat
 from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import reshape
 from eagerflow.array.sorting import argsort
@@ -23,8 +22,7 @@ from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import INDEX, NUMERIC, REAL
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, indexing
-from eagerflow.math.arithmetic import maximum, minimum
-from eagerflow.math.clipping import widened
+from eagerflow.math.arithmetic import maximum
 from eagerflow.math.exponentials import sqrt
 from eagerflow.math.scans import RECURRENCE
 
@@ -165,45 +163,3 @@ segment_prod = _sorted(unsorted_segment_prod, "The product", empty=1)
 segment_max = _sorted(unsorted_segment_max, "The maximum")
 segment_min = _sorted(unsorted_segment_min, "The minimum")
 segment_mean = _sorted(unsorted_segment_mean, "The mean")
-
-
-def bincount(
-    arr: Value,
-    weights: Value = None,
-    minlength: Value = None,
-    maxlength: Value = None,
-    dtype: Any = dtypes.int32,
-    name: str | None = None,
-    axis: int | None = None,
-    binary_output: bool = False,
-) -> Tensor:
-    """How often each integer occurs, or the sum of its weights; with `axis=-1`, in each row."""
-    if (weights is not None and binary_output) or axis not in (None, 0, -1):
-        raise ValueError("bincount takes weights or binary_output, and an axis of None, 0 or -1.")
-    values = cast(as_indices(arr), dtypes.int64)
-    numbers = values._escape()
-    if (numbers < 0).any():
-        raise InvalidArgumentError("Bincount: the values must not be negative.")
-    length = max(int(numbers.max(initial=-1)) + 1, 0 if minlength is None else as_int(minlength))
-    length = length if maxlength is None else min(length, as_int(maxlength))
-    outer = numbers.shape[:-1] if axis == -1 else ()
-    offsets = np.arange(math.prod(outer)).reshape(*outer, 1) * length if outer else 0
-    terms = creation.ones_like(values, dtype) if weights is None else as_tensor(weights)
-    ids = where(values < length, values + offsets, -1)
-    counts = reshape(_reduce(SUM, terms, ids, math.prod(outer) * length), (*outer, length))
-    return minimum(counts, 1) if binary_output else counts
-
-
-def confusion_matrix(
-    labels: Value,
-    predictions: Value,
-    num_classes: Value = None,
-    weights: Value = None,
-    dtype: Any = dtypes.int32,
-    name: str | None = None,
-) -> Tensor:
-    """How often each label, by row, met each prediction, by column."""
-    pairs = stack([cast(reshape(each, [-1]), dtypes.int64) for each in (labels, predictions)], 1)
-    count = int(pairs._escape().max(initial=-1)) + 1 if num_classes is None else as_int(num_classes)
-    terms = creation.ones([len(pairs)], dtype) if weights is None else cast(weights, dtype)
-    return scatter_nd(pairs, reshape(terms, [-1]), (count, count))

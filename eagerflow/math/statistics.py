@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerflow import dtypes
-from eagerflow.array.casting import cast, imag, real, stop_gradient
+from eagerflow.array.casting import cast, imag, real, stop_gradient, widened
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.math.arithmetic import maximum, square
-from eagerflow.math.clipping import root_with_zero_slope, widened
+from eagerflow.math.clipping import root_with_zero_slope
 from eagerflow.math.comparisons import is_finite
 from eagerflow.math.exponentials import exp, log, rsqrt
 from eagerflow.math.reductions import reduce_max, reduce_mean, reduce_sum

@@ -29,8 +29,9 @@ from eagerflow.nn.losses import (
     sparse_softmax_cross_entropy_with_logits,
     weighted_cross_entropy_with_logits,
 )
-from eagerflow.nn.normalization import batch_normalization, bias_add, dropout, moments
+from eagerflow.nn.normalization import batch_normalization, bias_add, moments
 from eagerflow.nn.pooling import avg_pool, avg_pool1d, avg_pool2d, max_pool, max_pool1d, max_pool2d
+from eagerflow.nn.thinning import dropout
 
 __all__ = [
     "avg_pool",

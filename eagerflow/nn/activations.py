@@ -44,7 +44,15 @@ def softmax_gradient(g: Tensor, probabilities: Tensor) -> Tensor:
     return (g - reduce_sum(g * probabilities, -1, keepdims=True)) * probabilities
 
 
-SOFTMAX = Op("Softmax", kernels.softmax, [FLOAT], [softmax_gradient], keep_output, widens=True)
+SOFTMAX = Op(
+    "Softmax",
+    kernels.softmax,
+    [FLOAT],
+    [softmax_gradient],
+    keep_output,
+    widens=True,
+    allocates=True,
+)
 LOG_SOFTMAX = Op(
     "LogSoftmax",
     kernels.log_softmax,

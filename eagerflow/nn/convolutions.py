@@ -24,7 +24,9 @@ from eagerflow.nn.windows import Layout, padded
 
 def _family(name: str, *kernels: Kernel) -> tuple[Op, Op]:
     def declare(suffix: str, kernel: Kernel, *derivatives: Any) -> Op:
-        op = Op(name + suffix, kernel, [FLOAT], derivatives, keep_inputs, widens=True)
+        op = Op(
+            name + suffix, kernel, [FLOAT], derivatives, keep_inputs, widens=True, allocates=True
+        )
         op.tangent = product_rule(op)
         return op
 

@@ -1,27 +1,22 @@
-"""Shifting, scaling and thinning activations."""
+"""Shifting and scaling activations."""
 
 from __future__ import annotations
 
 import functools
-import numbers
-from collections.abc import Callable
 from typing import Any
 
-from eagerflow import dtypes, random
-from eagerflow.array.casting import cast
+from eagerflow import dtypes
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import ones_like
-from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
 from eagerflow.math.arithmetic import add
-from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import rsqrt
 from eagerflow.math.reductions import as_axes, reduce_mean, reduce_sum
 from eagerflow.math.statistics import reduce_variance
@@ -56,6 +51,7 @@ STANDARDIZE_GRAD: Op = Op(
         _slope_in_scale,
     ],
     keep_inputs,
+    allocates=True,
 )
 STANDARDIZE = Op(
     "Standardize",
@@ -63,6 +59,7 @@ STANDARDIZE = Op(
     [dtypes.FLOAT],
     [_standardize_gradient],
     lambda inputs, output: (output[0], output[2]),
+    allocates=True,
 )
 
 
@@ -113,39 +110,3 @@ def batch_normalization(
     factor = rsqrt(as_tensor(variance, x.dtype) + variance_epsilon)
     result = (x - cast(mean, x.dtype)) * cast(factor if scale is None else factor * scale, x.dtype)
     return result if offset is None else result + cast(offset, x.dtype)
-
-
-def dropout(
-    x: Value,
-    rate: Value,
-    noise_shape: Value = None,
-    seed: int | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Zeroes each element with probability `rate`, and scales the others to keep the mean.
-
-    Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
-    """
-    return thinned(as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed))
-
-
-def thinned(x: Tensor, rate: Value, noise_shape: Value, uniform: Callable[..., Tensor]) -> Tensor:
-    """`dropout`, with draws from `uniform(shape, dtype=...)`."""
-    if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):
-        raise ValueError(
-            f"dropout needs floats and a rate in [0, 1), not {x._describe()} and {rate}."
-        )
-    if isinstance(rate, numbers.Real) and rate == 0:
-        return x
-    wide = dtypes.float32 if x._kind.is_half else x.dtype
-    rate, sizes = (
-        reshape(cast(rate, wide), ()),
-        TensorShape(x.shape if noise_shape is None else noise_shape),
-    )
-    shape = [
-        x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
-    ]
-    kept = keep_where(uniform(shape, dtype=wide) >= rate, x / cast(1.0 - rate, x.dtype))
-    if kept.shape != x.shape:
-        raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {shape} does not fit.")
-    return kept

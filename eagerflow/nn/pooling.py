@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.op import Op
@@ -14,7 +14,6 @@ from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import windows
 from eagerflow.kernels.windows import Window
-from eagerflow.math.clipping import widened
 from eagerflow.nn.convolutions import DEPTHWISE
 from eagerflow.nn.windows import Layout, padded
 
@@ -25,7 +24,14 @@ def _keep_winners(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
 
 def _at_winners(name: str, kernel: Any, derivative: Any) -> Op:
     return Op(
-        name, kernel, [FLOAT, INDEX], [derivative, None], _keep_winners, linear=True, widens=True
+        name,
+        kernel,
+        [FLOAT, INDEX],
+        [derivative, None],
+        _keep_winners,
+        linear=True,
+        widens=True,
+        allocates=True,
     )
 
 
@@ -46,6 +52,7 @@ MAX_POOL = Op(
     [lambda g, winners, window: UNPOOL.run((g[0], winners), (window,))],
     _keep_winners,
     widens=True,
+    allocates=True,
 )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -21,9 +21,9 @@ from eagerflow.core.tensor import Tensor, Value
 from eagerflow.dtypes import RESOURCE
 from eagerflow.kernels import Array
 from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
-from eagerflow.math.clipping import widened
 from eagerflow.optimizers import builtin, proximal
-from eagerflow.optimizers.optimizer import Optimizer, Stepper
+from eagerflow.optimizers.optimizer import Optimizer
+from eagerflow.optimizers.stepper import Stepper
 from eagerflow.variables.variable import Variable
 
 # At zero or infinity, halving and doubling could never bring the scale back.
@@ -207,9 +207,8 @@ class LossScaleOptimizer(Stepper):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """A new optimizer from `get_config`. `custom_objects` maps names to your own classes."""
         inner = config["inner_optimizer"]
-        found = {**vars(builtin), **vars(proximal), **(custom_objects or {})}.get(
-            inner["class_name"]
-        )
+        classes = {**vars(builtin), **vars(proximal), **(custom_objects or {})}
+        found = classes.get(inner["class_name"])
         if not (isinstance(found, type) and issubclass(found, Optimizer)):
             raise ValueError(
                 f"Unknown optimizer {inner['class_name']!r}: add it to custom_objects."

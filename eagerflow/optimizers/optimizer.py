@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from eagerflow import dtypes, nest
+from eagerflow import dtypes
 from eagerflow.array.casting import cast
-from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.tensor import Operand, Tensor, Value
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.optimizers import schedules
@@ -21,56 +18,12 @@ from eagerflow.optimizers.fusion import AVERAGE, Settings, fuse
 from eagerflow.optimizers.gradients import Gradient, as_variables, present
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
+from eagerflow.optimizers.stepper import Stepper
 from eagerflow.variables import late_restores
-from eagerflow.variables.variable import Variable, assign_all
+from eagerflow.variables.variable import Variable
 
 NUMBERS = (int, float, np.integer, np.floating)
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
-
-
-class Stepper(ABC):
-    """What an optimizer shares with the wrapper that scales its loss."""
-
-    iterations: Any
-    variables: Any
-
-    @abstractmethod
-    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None: ...
-
-    @abstractmethod
-    def scale_loss(self, loss: Value) -> Value: ...
-
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
-        """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
-        grads, variables = [], []
-        for grad, variable in grads_and_vars:
-            grads.append(grad)
-            variables.append(variable)
-        self.apply(grads, variables)
-        return self.iterations
-
-    def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:
-        """Takes one step down `loss`: a function without arguments, or a tensor with its `tape`."""
-        if not callable(loss) and tape is None:
-            raise ValueError("minimize needs the loss as a function, or the tape that recorded it.")
-        tape = tape or GradientTape()
-        with tape._recording():
-            if not callable(var_list):
-                tape.watch(var_list)
-            scaled = self.scale_loss(loss() if callable(loss) else loss)
-        variables = nest.flatten(var_list() if callable(var_list) else var_list)
-        self.apply(tape.gradient(scaled, variables), variables)
-
-    def set_weights(self, weights: Sequence[Value]) -> None:
-        """Gives each of `variables` a value. If one does not fit, none is set."""
-        variables = self.variables
-        if len(weights) != len(variables):
-            raise ValueError(
-                f"The optimizer has {len(variables)} variables, but got {len(weights)} weights. "
-                "It has all of them once it is built."
-            )
-        values = [convert_to_tensor(w, v.dtype) for w, v in zip(weights, variables, strict=True)]
-        assign_all(variables, values)
 
 
 class Optimizer(Stepper):
@@ -178,10 +131,8 @@ class Optimizer(Stepper):
                 setattr(self, name, given[name] if name in given else defaults[name])
 
     def _check_options(self) -> None:
-        if (
-            sum(each is not None for each in (self.clipnorm, self.clipvalue, self.global_clipnorm))
-            > 1
-        ):
+        limits = self.clipnorm, self.clipvalue, self.global_clipnorm
+        if sum(limit is not None for limit in limits) > 1:
             raise ValueError("Only one of clipnorm, clipvalue and global_clipnorm can be set.")
         if self.lazy and (self.use_ema or self.gradient_accumulation_steps):
             raise ValueError(

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from eagerflow import dtypes, errors
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import zeros
 from eagerflow.array.selecting import where
 from eagerflow.array.sorting import summed_rows
@@ -18,7 +18,6 @@ from eagerflow.kernels.formulas import X
 from eagerflow.kernels.precision import wide_sum_of_squares
 from eagerflow.kernels.rule import Loop
 from eagerflow.math.arithmetic import add_n
-from eagerflow.math.clipping import widened
 from eagerflow.math.exponentials import sqrt
 from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, Settings, fuse
 from eagerflow.optimizers.gradients import Gradient
@@ -61,20 +60,16 @@ class Step:
 
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
             states = slots.resources(variable, fused.slots, optimizer.initial_slot_values)
-            updates.append(
-                Update(
-                    fused.rule, loop, states[0].device, require_floats(op_name, states, grad_dtype)
-                )
-            )
+            types = require_floats(op_name, states, grad_dtype)
+            updates.append(Update(fused.rule, loop, states[0].device, types))
             self._resources += states
             self._rules.append(fused)
 
         for grad, variable in zip(grads, variables, strict=True):
             fused = fuse(settings._replace(decay=settings.decay and optimizer._decays(variable)))
             loop = Loop.MERGED_ROWS if settings.lazy or fused.skips_absent_rows else Loop.ALL_ROWS
-            add(
-                variable, fused, loop if isinstance(grad, IndexedSlices) else Loop.DENSE, grad.dtype
-            )
+            is_sparse = isinstance(grad, IndexedSlices)
+            add(variable, fused, loop if is_sparse else Loop.DENSE, grad.dtype)
 
         # As in Keras, a variable without a gradient still has its average and accumulator kept up.
         updated = {variable._handle._id for variable in variables}

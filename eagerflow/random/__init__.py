@@ -8,8 +8,8 @@ from eagerflow.random.draws import (
     stateless_truncated_normal,
     stateless_uniform,
 )
+from eagerflow.random.generators import Generator
 from eagerflow.random.streams import (
-    Generator,
     categorical,
     normal,
     set_seed,

@@ -101,7 +101,9 @@ def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
     return np.array(rows, np.int64).reshape(darts.shape)
 
 
-CATEGORICAL = Op("Multinomial", _categories, [dtypes.INDEX, dtypes.REAL], widens=True)
+CATEGORICAL = Op(
+    "Multinomial", _categories, [dtypes.INDEX, dtypes.REAL], widens=True, may_fail=True
+)
 UNIFORM = _drawing("RandomUniform", _unit_interval)
 NORMAL = _drawing("RandomStandardNormal", _bell)
 TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_bell)

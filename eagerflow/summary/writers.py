@@ -72,7 +72,7 @@ class SummaryWriter:
             from tensorboardX.record_writer import masked_crc32c
         except ImportError as error:
             raise ImportError(
-                "Summaries need tensorboardX: pip install 'eagerflow[tensorboard]'."
+                'Summaries need tensorboardX: pip install ".[tensorboard]" in a clone.'
             ) from error
         assert self._path is not None
         self._require_open()

@@ -11,6 +11,7 @@ from eagerflow import dtypes, nest
 from eagerflow.array.casting import STOP_GRADIENT
 from eagerflow.autodiff.custom import VariableWatcher
 from eagerflow.autodiff.links import dtype_of
+from eagerflow.autodiff.sandbox import Sandbox, wide_value
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor, ids
@@ -19,7 +20,6 @@ from eagerflow.test.culprits import Inquiry, Suspect
 from eagerflow.test.probes import VERDICTS, Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in
 from eagerflow.test.report import Report
-from eagerflow.test.sandbox import Sandbox, wide_value
 from eagerflow.variables.variable import Variable
 
 _NEGLIGIBLE = 1e-15
@@ -130,14 +130,11 @@ class _Check:
         inquiry = Inquiry(prober, self._rtol, self._rng)
         for cut in inquiry.cuts() if prober.problem.holds else ():
             if cut.node and cut.node.op is STOP_GRADIENT:
-                self._notes[f"The result of stop_gradient{cut.node.place} was held constant."] = (
-                    None
-                )
-        return (
-            (finding, None)
-            if finding.verdict == "correct" and not doubts
-            else _blamed(finding, inquiry)
-        )
+                note = f"The result of stop_gradient{cut.node.place} was held constant."
+                self._notes[note] = None
+        if finding.verdict == "correct" and not doubts:
+            return finding, None
+        return _blamed(finding, inquiry)
 
 
 def _blamed(finding: Finding, inquiry: Inquiry) -> tuple[Finding, Suspect | None]:

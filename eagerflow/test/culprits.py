@@ -11,6 +11,7 @@ from eagerflow.array.casting import BITCAST, STOP_GRADIENT
 from eagerflow.autodiff.backward import depending_on
 from eagerflow.autodiff.journal import Journal, Node
 from eagerflow.autodiff.paths import Cut, Paths
+from eagerflow.autodiff.sandbox import Sandbox, wide_value
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.callers import Line
 from eagerflow.core.recording import threads
@@ -18,7 +19,6 @@ from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.test.probes import Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in, joined
-from eagerflow.test.sandbox import Sandbox, wide_value
 
 # These read one triangle, and their gradients are for both. Alone, they always look wrong.
 _FOR_SYMMETRIC_CHANGES = ("Cholesky", "SelfAdjointEigV2")
@@ -143,16 +143,12 @@ class Inquiry:
             return None
         still = Sandbox({}, None)
 
+        def as_it_was(x: Tensor) -> Tensor:
+            return x if is_handle(x) else still.tensor(self._values[x._id], x)
+
         def function(links: list[Tensor]) -> list[Tensor]:
             given = dict(zip(moving, links, strict=True))
-            operands = [
-                given[i]
-                if i in given
-                else x
-                if is_handle(x)
-                else still.tensor(self._values[x._id], x)
-                for i, x in enumerate(tensors)
-            ]
+            operands = [given[i] if i in given else as_it_was(x) for i, x in enumerate(tensors)]
             if node.is_custom:
                 return floats_in(attrs[1].rerun(operands))
             return floats_in(node.op.run(tuple(operands), attrs))

@@ -145,9 +145,8 @@ class Prober:
                 found = (self.problem.pushed_forward(position, part) - level.slope)[chosen]
             else:
                 weights = self.weights * np.isfinite(level.slope)
-                found = self._reverse(position, part, weights) - weights @ np.nan_to_num(
-                    level.slope
-                )
+                expected = weights @ np.nan_to_num(level.slope)
+                found = self._reverse(position, part, weights) - expected
             return float(np.nan_to_num(abs(found), nan=np.inf))
 
         start, stop = 0, len(direction)

@@ -9,11 +9,11 @@ import numpy as np
 
 from eagerflow import nest
 from eagerflow.autodiff.forward import ForwardAccumulator
+from eagerflow.autodiff.sandbox import Sandbox, wide_value
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Convertible, Tensor
-from eagerflow.test.sandbox import Sandbox, wide_value
 
 # From its inputs, which are tensors and the handles of variables, to its float outputs.
 Function = Callable[[list[Tensor]], list[Tensor]]

@@ -18,14 +18,16 @@ from eagerflow import dtypes, errors, nest
 from eagerflow.array.casting import identity
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.placement import only_places
 from eagerflow.core.recording import function_settings, threads
 from eagerflow.core.shapes import TensorShape, TensorSpec
-from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.core.tensor import Tensor
+from eagerflow.debugging.printing import Verbatim
 from eagerflow.namespaces import SEE_ALSO
-from eagerflow.random import streams
-from eagerflow.tracing import fusion, keys, passes
-from eagerflow.tracing.replay import EarlyError, Replay
-from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Trace
+from eagerflow.tracing import keys
+from eagerflow.tracing.recordings import Recording
+from eagerflow.tracing.replay import EarlyError
+from eagerflow.tracing.signatures import fitted
 from eagerflow.tracing.tracer import Tracer
 from eagerflow.variables.variable import Variable
 
@@ -45,47 +47,11 @@ def _as_results(result: Any) -> Any:
     return nest.map_structure(lambda y: as_tensor(y) if isinstance(y, kinds) else y, result)
 
 
-def _hollow(tensor: Tensor) -> Tensor:
-    return wrap(np.empty(0), tensor._kind)
-
-
-class _Recording:
-    """A trace, and what must still hold for it to be replayed. It is compiled at its first use."""
-
-    def __init__(self, tracer: Tracer, trace: Trace, result: Any) -> None:
-        self._trace, self._listeners = trace, tracer.replay_listeners
-        self._template = keys.refilled(result, _hollow)
-        self._kinds = [trace.specs[value].kind for value in trace.results]
-        self._resources, self._dims = list(tracer.dims), list(tracer.dims.values())
-        self._epoch = streams.epoch() if tracer.draws else None
-        self.guards = [node.note for node in trace.nodes if node.name in (GUARD, SHAPE_GUARD)]
-        self.num_ops, self.replays = len(trace.nodes), 0
-
-    @functools.cached_property
-    def replay(self) -> Replay:
-        return Replay(fusion.fused(passes.simplified(self._trace)))
-
-    def staleness(self) -> str:
-        if self._epoch is not None and self._epoch != streams.epoch():
-            return "the random streams were seeded or restored"
-        dims = [getattr(resource.buffer, "shape", None) for resource in self._resources]
-        return "" if dims == self._dims else "a variable changed its shape"
-
-    def wrapped(self, arrays: list[Any]) -> Any:
-        self.replays += 1
-        for tell in self._listeners:
-            tell()
-        if type(self._template) is Tensor:
-            return wrap(arrays[0], self._kinds[0])
-        tensors = map(wrap, arrays, self._kinds)
-        return keys.refilled(self._template, lambda _: next(tensors))
-
-
 class _Entry:
     """All that is known of the calls with one key."""
 
     def __init__(self, reason: str) -> None:
-        self.recordings: tuple[_Recording, ...] = ()
+        self.recordings: tuple[Recording, ...] = ()
         self.reason = reason  # for the next recording
         self.obstacle = ""  # why they all run eagerly
         self.misses = 0  # calls since the last replay
@@ -120,9 +86,8 @@ class Function:
                 return method(reference(), *args, **kwargs)
 
             on_the_instance.__signature__ = inspect.signature(types.MethodType(method, instance))  # type: ignore[attr-defined]
-            bound = self._bound.setdefault(
-                id(instance), Function(on_the_instance, self.input_signature)
-            )
+            bound = Function(on_the_instance, self.input_signature)
+            bound = self._bound.setdefault(id(instance), bound)
             weakref.finalize(instance, self._bound.pop, id(instance), None).atexit = False
         return _Method(bound, instance)
 
@@ -134,13 +99,11 @@ class Function:
         if function_settings.run_eagerly:
             return self.python_function(*args, **kwargs)
         if self.input_signature is not None:
-            args, kwargs = keys.fitted(self.input_signature, self.python_function, args, kwargs)
+            args, kwargs = fitted(self.input_signature, self.python_function, args, kwargs)
         thread = threads.state
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             args, kwargs = keys.with_tensors((args, kwargs))
-        if thread.recorders or (
-            thread.mode is not None and not hasattr(thread.mode, "only_places")
-        ):
+        if thread.recorders or (thread.mode is not None and not only_places(thread.mode)):
             if not any(recorder.traces for recorder in thread.recorders):
                 self._note("ran eagerly: a tape, or another check, was following its ops")
             return self._eagerly(args, kwargs)
@@ -232,21 +195,20 @@ class Function:
         elif tracer.obstacle:
             entry.obstacle, entry.recordings = tracer.obstacle, ()
         else:
-            entry.recordings += (_Recording(tracer, trace, result),)
+            entry.recordings += (Recording(tracer, trace, result),)
         return result
 
     def experimental_get_tracing_count(self) -> int:
         """How many calls were recorded."""
         return self._num_recordings
 
-    def explain(self) -> Text:
+    def explain(self) -> str:
         """Why it recorded or ran eagerly, and the program that it replays for each kind of call."""
         lines = [f"function {getattr(self, '__name__', type(self.python_function).__name__)}"]
         lines += [f"  {event}" for event in self._log] or ["  It has not been called."]
         for (args, kwargs, *_), entry in list(self._entries.items()):
-            lines.append(
-                f"For {keys.described(args)}{f' and {keys.described(kwargs)}' if kwargs else ''}:"
-            )
+            named = f" and {keys.described(kwargs)}" if kwargs else ""
+            lines.append(f"For {keys.described(args)}{named}:")
             if not entry.recordings:
                 lines.append(f"  It runs eagerly: {entry.obstacle or entry.reason}.")
             for recording in entry.recordings:
@@ -254,7 +216,7 @@ class Function:
                 counts = f"{recording.num_ops} ops became {len(trace.nodes)} steps"
                 lines.append(f"  {counts}, replayed {recording.replays} times:")
                 lines += [f"    {line}" for line in trace.listing()]
-        return Text("\n".join(lines))
+        return Verbatim("\n".join(lines))
 
 
 _LIVE: weakref.WeakSet[Function] = weakref.WeakSet()
@@ -268,12 +230,6 @@ def _renew_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
-
-
-class Text(str):
-    """A string that a notebook or a prompt shows as it is."""
-
-    __repr__ = str.__str__
 
 
 class _Method(functools.partial[Any]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes
+from eagerflow.array.casting import CAST
+from eagerflow.array.selecting import SELECT
+from eagerflow.core.op import Op
 from eagerflow.core.recording import function_settings
-from eagerflow.kernels import SMALL, scalar
-from eagerflow.kernels.scalar import Program, Step
+from eagerflow.kernels import SMALL
+from eagerflow.kernels.scalar import Program, Step, program_of
+from eagerflow.math.arithmetic import ADD_N
 from eagerflow.tracing.trace import FUSED, Node, Trace
 
 _MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
 _MOST_OPERANDS = 64
 # 16-bit floats round after each op, which a fused kernel would not.
 _DTYPES = frozenset({dtypes.bool, dtypes.float32, dtypes.float64})
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    "SelectV2": np.where,
-    "Cast": lambda x: x * 1.0,
-    "AddN": lambda *terms: _in_pairs(terms),
+# Ops whose kernels are no formulas over scalars, though on these dtypes they could be.
+_FORMULAS: dict[Op | None, Callable[..., Any]] = {
+    SELECT: np.where,
+    CAST: lambda x: x * 1.0,
+    ADD_N: lambda *terms: _in_pairs(terms),
 }
-# The result of each of these is new memory, and it keeps no view of its inputs.
-_FRESH = frozenset(
-    "BatchMatMulV2 Conv2D Conv2DBackpropFilter Conv2DBackpropInput MatMul MaxPoolGradWithArgmax "
-    f"MaxPoolWithArgmax Mean Softmax Standardize StandardizeGrad Sum {FUSED}".split()
-)
 
 
 def _is_true(x: Any) -> Any:
@@ -40,41 +39,27 @@ def _in_pairs(terms: Any) -> Any:
     return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
 
 
-@functools.lru_cache(maxsize=1024)
-def _program_of(formula: Callable[..., Any], count: int) -> Program | None:
-    try:
-        return scalar.trace(formula, count)
-    except TypeError:  # it uses something that only arrays have
-        return None
-
-
 def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
     """If the node can be fused: which nodes with, and its program."""
-    formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.name)
+    formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.op)
     kinds = {trace.specs[value].kind for value in node.inputs + node.outputs}
-    if node.name == "Cast" and node.attrs[0] is dtypes.bool:
+    if node.op is CAST and node.attrs[0] is dtypes.bool:
         formula = _is_true
     floats = {kind.dtype for kind in kinds} - {dtypes.bool}
-    if (
-        formula is None
-        or len(floats) > 1
-        or not floats <= _DTYPES
-        or len({k.device for k in kinds}) > 1
-    ):
+    is_uniform = len(floats) <= 1 and len({kind.device for kind in kinds}) == 1
+    if formula is None or not is_uniform or not floats <= _DTYPES:
         return None
     shape, kind = trace.specs[node.outputs[0]]
-    real, program = next(iter(floats), dtypes.float32), _program_of(formula, len(node.inputs))
+    real, program = next(iter(floats), dtypes.float32), program_of(formula, len(node.inputs))
     if program is None or 0 in shape:
         return None
     functions = {node.name, *[step.function for step in program.steps]}
     if function_settings.rounds_exactly and not functions.isdisjoint(("AddN", "exp", "tanh")):
         return None
     supported = kind.device.backend.fusable(dtypes.numpy_dtype(real))
-    return (
-        ((shape, real, kind.device), program)
-        if all(step.function in supported for step in program.steps)
-        else None
-    )
+    if not all(step.function in supported for step in program.steps):
+        return None
+    return (shape, real, kind.device), program
 
 
 def _joined(pieces: list[tuple[Node, Program]], inputs: list[int], outputs: list[int]) -> Program:
@@ -141,8 +126,7 @@ class _Fuser:
         self._uses_left.subtract(uses)
         fused = None if group[0][1] is None else self._fused(group, inputs, outputs)
         for node in [fused] if fused else [node for node, _ in group]:
-            is_ufunc = node.op is not None and isinstance(node.op.kernel, np.ufunc)
-            if node.name in _FRESH or is_ufunc:
+            if node is fused or (node.op is not None and node.op.allocates):
                 self._unshared.update(node.outputs)
             else:
                 self._unshared.difference_update(node.inputs)
@@ -159,9 +143,8 @@ class _Fuser:
             reused.append(inputs.index(alike[0]) if alike else None)
         shape, kind = specs[outputs[0]]
         # One pass of NumPy is as good, unless it would allocate much.
-        if len(group) == 1 == len(group[0][1].steps) and (
-            reused == [None] or np.prod(shape) < SMALL
-        ):
+        is_one_step = len(group) == 1 == len(group[0][1].steps)
+        if is_one_step and (reused == [None] or np.prod(shape) < SMALL):
             return None
         operands = [specs[value] for value in inputs + outputs]
         kernel = kind.device.backend.fused(
@@ -173,9 +156,9 @@ class _Fuser:
         counts = Counter(node.name for node, _ in group)
         note = ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
         note += ", in place" * any(each is not None for each in reused)
-        return kernel and Node(
-            FUSED, kernel, tuple(inputs), tuple(outputs), gives_tuple=True, note=note
-        )
+        if kernel is None:
+            return None
+        return Node(FUSED, kernel, tuple(inputs), tuple(outputs), gives_tuple=True, note=note)
 
 
 def fused(trace: Trace) -> Trace:

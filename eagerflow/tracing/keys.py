@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes, nest
-from eagerflow.core.conversion import as_tensor, convert_to_tensor, dtype_of
+from eagerflow.core.conversion import as_tensor, dtype_of
 from eagerflow.core.devices import Kind
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.shapes import TensorShape, TensorSpec
@@ -122,37 +122,3 @@ def described(key: Any) -> str:
     if isinstance(key[0], type):
         return f"{key[1]!r:.40}" if key[0] is str else f"{key[1]!s:.40}"
     return described(key[0])
-
-
-def fitted(signature: Sequence[Any], function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The arguments as tensors that fit an `input_signature`."""
-    if kwargs or len(args) != len(signature):
-        bound = inspect.signature(function).bind(*args, **kwargs)
-        given = len(bound.args), len(bound.kwargs)
-        bound.apply_defaults()
-        if len(bound.args) < len(signature) or given[0] > len(signature) or given[1]:
-            raise TypeError(f"The input_signature is for {len(signature)} positional arguments.")
-        args = bound.args[: len(signature)]
-
-    def fit(spec: Any, value: Any) -> Any:
-        if nest.is_nested(spec):
-            if (
-                not nest.is_nested(value)
-                or len(spec) != len(value)
-                or (
-                    isinstance(spec, Mapping)
-                    and (not isinstance(value, Mapping) or spec.keys() != value.keys())
-                )
-            ):
-                raise TypeError(f"{value!r:.80} is not nested as the input_signature's {spec}.")
-            return nest._rebuild(value, list(map(fit, nest._children(spec), nest._children(value))))
-        try:
-            tensor = convert_to_tensor(value, spec.dtype)
-            tensor.shape.assert_is_compatible_with(spec.shape)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"An argument does not fit the input_signature's {spec}: {error}"
-            ) from None
-        return tensor
-
-    return tuple(map(fit, signature, args)), {}

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from eagerflow.array.casting import IDENTITY, STOP_GRADIENT
+from eagerflow.array.shaping import BROADCAST_TO, RESHAPE
+from eagerflow.autodiff.custom import OVERRIDE
 from eagerflow.core.op import as_array
 from eagerflow.core.recording import quietly
 from eagerflow.tracing.trace import Node, Trace
 from eagerflow.variables.updates import updated_by
 
-_UNCHANGING = ("Identity", "StopGradient", "Reshape", "BroadcastTo")
-# These may raise for some floats. So may any op for some integers.
-_MAY_FAIL = frozenset(
-    "CheckNumerics Cholesky Cofactors MatrixExponential MatrixInverse MatrixSolve "
-    "MatrixTriangularSolve Multinomial Pinv Qr SelfAdjointEigV2 Svd".split()
-)
+_UNCHANGING = (IDENTITY, STOP_GRADIENT, RESHAPE, BROADCAST_TO)  # unless the shape changes
 _MOST_BYTES_COMPARED = 4096
 
 
@@ -38,9 +36,9 @@ def without_copies(trace: Trace) -> Trace:
     """Some ops only matter to gradients, and the backward pass is part of the trace already."""
 
     def passed_on(node: Node) -> Any:
-        if node.name == "CustomGradient":
+        if node.op is OVERRIDE:
             return node.inputs[-len(node.outputs) :]
-        if node.name in _UNCHANGING and trace.specs[node.inputs[0]] == trace.specs[node.outputs[0]]:
+        if node.op in _UNCHANGING and trace.specs[node.inputs[0]] == trace.specs[node.outputs[0]]:
             return node.inputs
         return None
 
@@ -92,9 +90,9 @@ def with_results_shared(trace: Trace) -> Trace:
 
 
 def may_fail(trace: Trace, node: Node) -> bool:
-    """Whether a node that ran once could raise for other values."""
+    """Whether a node that ran once could raise for other values. Any may for some integers."""
     varying = [trace.specs[x].kind.dtype for x in node.inputs if x not in trace.constants]
-    return node.name in _MAY_FAIL or any(dtype.is_integer for dtype in varying)
+    return (node.op is not None and node.op.may_fail) or any(dtype.is_integer for dtype in varying)
 
 
 def without_dead_ops(trace: Trace) -> Trace:
@@ -115,12 +113,5 @@ def without_dead_ops(trace: Trace) -> Trace:
 
 def simplified(trace: Trace) -> Trace:
     """All of the above."""
-    for each in (
-        without_copies,
-        without_dead_ops,
-        with_constants_folded,
-        with_results_shared,
-        without_dead_ops,
-    ):
-        trace = each(trace)
-    return trace
+    trace = without_dead_ops(without_copies(trace))
+    return without_dead_ops(with_results_shared(with_constants_folded(trace)))

@@ -16,7 +16,7 @@ from eagerflow.core.recording import Recorder, threads
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import Array
-from eagerflow.random.streams import NEXT_SEED
+from eagerflow.random.generators import NEXT_SEED
 from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Node, Spec, Trace
 from eagerflow.variables import resource_ops
 
@@ -73,25 +73,11 @@ class Tracer(Recorder):
         outputs, used = outputs_of(output), tuple(map(self._used, inputs))
         is_effect = output is None or op.has_effect
         made = tuple(map(self._made, outputs))
-        self._nodes.append(
-            Node(
-                op.name,
-                op.kernel_for(inputs),
-                used,
-                made,
-                attrs,
-                op,
-                is_effect,
-                type(output) is tuple,
-            )
-        )
-        self._listeners.update(
-            [
-                each
-                for each in threads.state.recorders
-                if isinstance(each, GradientTape | ForwardAccumulator)
-            ]
-        )
+        kernel, gives_tuple = op.kernel_for(inputs), type(output) is tuple
+        self._nodes.append(Node(op.name, kernel, used, made, attrs, op, is_effect, gives_tuple))
+        for recorder in threads.state.recorders:
+            if isinstance(recorder, GradientTape | ForwardAccumulator):
+                self._listeners.add(recorder)
         if is_effect:
             self._first_effect = self._first_effect or op.name
             self.draws |= op is NEXT_SEED

@@ -16,7 +16,8 @@ from eagerflow.core.recording import note_beyond_ops
 from eagerflow.core.tensor import Tensor
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
-from eagerflow.train.restoring import RANDOM, Restore, Status, awaited_by
+from eagerflow.train.restoring import RANDOM, Restore, awaited_by
+from eagerflow.train.status import Status
 from eagerflow.variables import late_restores
 from eagerflow.variables.module import variables_in
 from eagerflow.variables.variable import Variable
@@ -123,10 +124,8 @@ class Checkpoint:
     def _restore(self, save_path: PathLike, is_resuming: bool) -> Status:
         with files.opened(save_path) as reader:
             restore = Restore(reader, self)
-            theirs = {name.partition("/")[0] for name in reader.entries} - {
-                "save_counter",
-                RANDOM[:-1],
-            }
+            theirs = {name.partition("/")[0] for name in reader.entries}
+            theirs -= {"save_counter", RANDOM[:-1]}
             if restore.missing and theirs and theirs.isdisjoint(self._saved_children()):
                 raise ValueError(
                     f"{reader.path} does not fit: it holds {sorted(theirs)[:20]}, and this "

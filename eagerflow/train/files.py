@@ -107,9 +107,8 @@ class Reader:
                 f"{self.path} has format version {version[:9]}, and this eagerflow reads up to "
                 f"{VERSION}. Upgrade eagerflow."
             )
-        if version != str(VERSION) or str(zlib.crc32(text.encode())) != metadata.get(
-            "manifest_crc32"
-        ):
+        checksum = str(zlib.crc32(text.encode()))
+        if version != str(VERSION) or checksum != metadata.get("manifest_crc32"):
             raise self._damaged("its manifest fails the checksum")
         manifest = json.loads(text)
         listed = {name: (e["dtype"], tuple(e["shape"])) for name, e in manifest["tensors"].items()}
@@ -154,10 +153,8 @@ def opened(name: str | os.PathLike[str], is_exact: bool = False) -> Iterator[Rea
     except SafetensorError as error:
         if re.fullmatch(_FOREIGN_NAMES, path.name):
             raise errors.UnimplementedError(f"{path}: {FROM_TENSORFLOW}") from None
-        is_short = path.stat().st_size < 8 + int.from_bytes(
-            start[:8], "little"
-        ) or "incomplete" in str(error)
-        cause = (
-            "truncated" if is_short and start[8:] in (b"{", b"") else "damaged, or is no checkpoint"
-        )
+        header_end = 8 + int.from_bytes(start[:8], "little")
+        is_short = path.stat().st_size < header_end or "incomplete" in str(error)
+        starts_well = start[8:] in (b"{", b"")
+        cause = "truncated" if is_short and starts_well else "damaged, or is no checkpoint"
         raise errors.DataLossError(f"{path} is {cause} ({error}).") from None

@@ -69,9 +69,8 @@ def walk(
 
 
 def _may_hold_weights(value: Any) -> bool:
-    return isinstance(value, Variable | list | tuple | Mapping) or getattr(
-        value, "_holds_weights", False
-    )
+    is_plain = isinstance(value, Variable | list | tuple | Mapping)
+    return is_plain or getattr(value, "_holds_weights", False)
 
 
 def root_of(value: Any) -> list[Any]:

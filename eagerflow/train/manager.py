@@ -74,9 +74,8 @@ class CheckpointManager:
             return None
         folder = Path(self.directory)
         with self.checkpoint._counted() as count:
-            name = (
-                f"{self._name}-{count if checkpoint_number is None else as_int(checkpoint_number)}"
-            )
+            number = count if checkpoint_number is None else as_int(checkpoint_number)
+            name = f"{self._name}-{number}"
             path = self.checkpoint.write(os.path.join(self.directory, name), options)
             names = [each for each in self._names if each != name] + [name]
             kept = names[-(self._max_to_keep or len(names)) :]

@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,8 @@ RANDOM = "#random/"
 _anchors: dict[int, tuple[weakref.ref[Any], str, Restore]] = {}
 
 
-def _listed(names: list[str]) -> str:
+def some_of(names: list[str]) -> str:
+    """For a message."""
     return f"{names[:20]}" + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
@@ -47,7 +48,7 @@ def _is_unbuilt(owner: Any) -> bool:
 def _warn_of_unused(path: Any, unused: dict[str, Any], is_quiet: list[bool]) -> None:
     if unused and not is_quiet:
         warnings.warn(
-            f"These values of {path} were never restored to anything: {_listed(list(unused))}. If "
+            f"These values of {path} were never restored to anything: {some_of(list(unused))}. If "
             "that is meant, call expect_partial() on the result of restore().",
             stacklevel=2,
         )
@@ -197,66 +198,15 @@ class Restore:
         """Restores what has been made since. `open_to` has the handles that may take a value."""
         mine = [(path, ref()) for ref, path, it in list(_anchors.values()) if it is self]
         known, found = len(self.missing), []
+        alive = [(path, owner) for path, owner in mine[::-1] if owner is not None]
         try:
-            for pair in self._matches(
-                [pair for pair in mine[::-1] if pair[1] is not None], open_to
-            ):
+            for pair in self._matches(alive, open_to):
                 found.append(pair)  # those before a misfit will not come up again
         finally:
             self._write(found)
         if self.missing[known:] and not self.is_quiet:
             warnings.warn(
-                f"{_listed(self.missing[known:])} got no values from {self.path}: it has none, or "
+                f"{some_of(self.missing[known:])} got no values from {self.path}: it has none, or "
                 "they were in use before they were attached.",
-                stacklevel=2,
-            )
-
-
-class Status:
-    """What `restore` returns. Unless it is asked, names that did not match are warned of."""
-
-    def __init__(self, restore: Restore | None) -> None:
-        self._restore, self._was_asked = restore, False
-
-    def _current(self) -> Restore:
-        self._was_asked = True
-        if self._restore is None:
-            raise AssertionError("Nothing was restored: the path was None.")
-        late_restores.catch_up()
-        return self._restore
-
-    def assert_existing_objects_matched(self) -> Self:
-        """Raises `AssertionError` if the file lacks a variable that exists."""
-        if missing := (restore := self._current()).missing:
-            raise AssertionError(f"{restore.path} has no values for {_listed(missing)}.")
-        return self
-
-    def assert_consumed(self) -> Self:
-        """The same, and also if any of the file's values has found no variable yet."""
-        self.assert_existing_objects_matched()
-        if unused := list((restore := self._current()).unused):
-            raise AssertionError(f"These values of {restore.path} are unused: {_listed(unused)}.")
-        return self
-
-    def assert_nontrivial_match(self) -> Self:
-        """Raises `AssertionError` if no variable has been restored."""
-        if not (restore := self._current()).has_matched:
-            raise AssertionError(
-                f"Nothing in {restore.path} matches: {_listed(list(restore.unused))}."
-            )
-        return self
-
-    def expect_partial(self) -> Self:
-        """Turns off the warnings about names that do not match."""
-        if self._restore is not None:
-            self._restore.is_quiet.append(True)
-        return self
-
-    def __del__(self) -> None:
-        restore = self._restore
-        if restore is not None and restore.missing and not (restore.is_quiet or self._was_asked):
-            warnings.warn(
-                f"{restore.path} has no values for {_listed(restore.missing)}, which keep theirs. "
-                "If that is meant, call expect_partial() on the result of restore().",
                 stacklevel=2,
             )

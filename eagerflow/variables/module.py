@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from eagerflow.core.recording import name_scope, threads
+from eagerflow.core.recording import threads
+from eagerflow.core.scopes import name_scope
 from eagerflow.variables import late_restores
 from eagerflow.variables.variable import Variable
 

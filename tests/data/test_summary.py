@@ -110,7 +110,7 @@ def test_bad_input_writes_nothing(writer, tmp_path):
 
 def test_a_missing_tensorboardx_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX.proto.event_pb2", None)
-    with pytest.raises(ImportError, match=r"eagerflow\[tensorboard\]"):
+    with pytest.raises(ImportError, match=r"\[tensorboard\]"):
         summary.create_file_writer(tmp_path / "logs")
     assert not list(tmp_path.iterdir())
 

@@ -2,27 +2,20 @@
 
 from eagerflow.keras.layers.attention import MultiHeadAttention
 from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.dense import Dense, Embedding
+from eagerflow.keras.layers.inputs import Input, InputLayer
+from eagerflow.keras.layers.merging import Add, Concatenate, Multiply, add, concatenate, multiply
 from eagerflow.keras.layers.normalization import BatchNormalization, LayerNormalization
 from eagerflow.keras.layers.recurrent import GRU, LSTM
 from eagerflow.keras.layers.simple import (
     Activation,
-    Add,
-    Concatenate,
-    Dense,
     Dropout,
-    Embedding,
     Flatten,
-    Input,
-    InputLayer,
     Lambda,
     LeakyReLU,
-    Multiply,
     ReLU,
     Reshape,
     Softmax,
-    add,
-    concatenate,
-    multiply,
 )
 from eagerflow.keras.layers.windows import (
     AveragePooling1D,

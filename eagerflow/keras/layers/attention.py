@@ -15,8 +15,10 @@ from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.keras import initializers
+from eagerflow.keras.layers.arguments import require_positive
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.simple import Affine, Dropout, require_positive
+from eagerflow.keras.layers.dense import Affine
+from eagerflow.keras.layers.simple import Dropout
 from eagerflow.math.products import matmul
 
 
@@ -51,6 +53,11 @@ class MultiHeadAttention(Layer):
 
     `attention_mask` is true where a query may see a key: `[batch, queries, keys]`, or broadcast.
     """
+
+    query: Layer
+    key: Layer
+    value: Layer
+    attention_output: Layer
 
     def __init__(
         self,
@@ -119,8 +126,3 @@ class MultiHeadAttention(Layer):
         mixed = matmul(self.dropout(weights, training=training), v)
         result = self.attention_output(transpose(mixed, (0, 2, 1, 3)))
         return (result, weights) if return_attention_scores else result
-
-    query: Layer
-    key: Layer
-    value: Layer
-    attention_output: Layer

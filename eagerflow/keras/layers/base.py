@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
-import math
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
-from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.recording import name_scope, threads, unrecorded
+from eagerflow.autodiff.sandbox import Sandbox
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.recording import threads
 from eagerflow.core.tensor import Convertible, Tensor, Value
-from eagerflow.keras import backend, initializers, regularizers, symbols
-from eagerflow.keras.layers.context import Weight, contexts, pass_on_training
+from eagerflow.keras import backend, regularizers, symbols
+from eagerflow.keras.layers.context import contexts, pass_on_training
+from eagerflow.keras.layers.weights import WeightHolder, clock
 from eagerflow.keras.mixed_precision import as_policy
-from eagerflow.test.sandbox import Sandbox
 from eagerflow.variables import late_restores
-from eagerflow.variables.module import Module, distinct, held_in, snake_case, variables_in
-from eagerflow.variables.variable import Variable, assign_all
-
-_HOLDERS = (Variable, Module, list, tuple, Mapping)
-_BOOKKEEPING = frozenset(
-    "_holders _known_weights _losses _output_shapes _penalties _symbols _times _weights".split()
-)
-_call_numbers = itertools.count(1)
+from eagerflow.variables.module import snake_case, variables_in
 
 
 def _tracers() -> list[Any]:
@@ -39,31 +31,20 @@ def _tracers() -> list[Any]:
 
 def _mark_stale(reference: weakref.ref[Layer]) -> None:
     if (layer := reference()) is not None:
-        layer._traced_at = next(_call_numbers)
+        layer._traced_at = next(clock)
 
 
-class OwnList(list[Any]):
-    """A list of layers that no user can reach."""
-
-
-class Layer(Module):
+class Layer(WeightHolder):
     """A subclass defines `call(inputs)`, and makes its weights in `build(input_shape)`.
 
     Calling a layer builds it once, casts float inputs to its `compute_dtype`, and passes `training`
     on to the layers that it calls.
     """
 
+    _losses: list[Tensor]
+    _called_in = 0  # the number of the outermost call in which it last ran
     _is_being_built = False
     _traced_at = 0  # when a `function` last added a loss to it, or would have
-    _latest_change = object()  # to any layer. A training step asks for `weights` again and again
-    _known_weights: tuple[object, list[Variable]] = None, []
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        layer = super().__new__(cls)
-        # Here, so that a subclass may set attributes before it calls `__init__`.
-        vars(layer).update(_holders={}, _weights=[], _penalties=[], _losses=[], _called_in=0)
-        vars(layer).update(_times={}, _made_at=next(_call_numbers))
-        return layer
 
     def __init__(
         self,
@@ -101,48 +82,6 @@ class Layer(Module):
 
             cls.build = building  # type: ignore[method-assign]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_plain = type(value) is tuple and not any(isinstance(x, _HOLDERS) for x in value)
-        if isinstance(value, _HOLDERS) and not is_plain and name not in _BOOKKEEPING:
-            self._holders[name], self._times[name] = value, next(_call_numbers)
-            self._note_a_change()
-        elif self._holders.pop(name, None) is not None:
-            self._note_a_change()
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        self._holders.pop(name, None)
-        self._note_a_change()
-        super().__delattr__(name)
-
-    _called_in: int
-    _made_at: int
-    _times: dict[str, int]  # when each of `_holders` was set
-    _holders: dict[str, Any]
-    _weights: list[tuple[Variable, bool]]  # from `add_weight`, each with whether it may train
-    _penalties: list[tuple[Callable[..., Value], Variable]]
-    _losses: list[Tensor]
-
-    def _parts(self) -> tuple[list[Variable], list[Module]]:
-        variables = [variable for variable, trains in self._weights if trains]
-        variables += [variable for variable, trains in self._weights if not trains]
-        timed: list[tuple[int, Module]] = []
-        for name, value in self._holders.items():
-            # Keras lists layers as they were attached. One in a list was so after it was made.
-            time = self._times.get(name, 0)
-            for each in (value,) if isinstance(value, (Variable, Module)) else held_in(value):
-                if isinstance(each, Variable):
-                    variables.append(each)
-                else:
-                    timed.append((time := max(time, getattr(each, "_made_at", 0)), each))
-        return variables, [module for _, module in sorted(timed, key=operator.itemgetter(0))]
-
-    def _saved_children(self) -> Mapping[str, Any]:
-        named = {id(each) for each in held_in(list(self._holders.values()))}
-        unnamed = [None if id(variable) in named else variable for variable, _ in self._weights]
-        public = {name: x for name, x in vars(self).items() if name not in _BOOKKEEPING}
-        return {**public, **self._holders, "weights": unnamed}
-
     def build(self, input_shape: Any) -> None:
         """Makes the weights. It runs once, before the first `call`."""
 
@@ -158,11 +97,10 @@ class Layer(Module):
         first = args[0] if args else next(iter(given.values()), None)
         # With several parameters, `build` takes one for each argument, as in `query_shape`.
         values = [given.get(name.removesuffix("_shape")) for name in wanted]
+        values = values if len(wanted) > 1 else [first][: len(wanted)]
         self._is_being_built = True
         try:
-            self.build(
-                *map(symbols.shapes_of, values if len(wanted) > 1 else [first][: len(wanted)])
-            )
+            self.build(*map(symbols.shapes_of, values))
         except BaseException:
             self.built = False  # a base class's `build` may have got through
             raise
@@ -191,7 +129,7 @@ class Layer(Module):
         training = context.training
         if kwargs or len(args) > 1 or training is not None:
             training = pass_on_training(type(self).call, training, args, kwargs)
-        context.number = number = context.number or next(_call_numbers)
+        context.number = number = context.number or next(clock)
         if self._called_in != number:
             self.__dict__["_called_in"] = number
             self._losses.clear()
@@ -266,146 +204,15 @@ class Layer(Module):
     def name(self, name: str) -> None:
         self._name = name
 
-    @property
-    def dtype(self) -> str:
-        """That of its weights."""
-        return self.dtype_policy.variable_dtype
-
-    variable_dtype = dtype
-
-    @property
-    def compute_dtype(self) -> str:
-        """That of its computation, in which `call` sees its inputs and its weights."""
-        return self.dtype_policy.compute_dtype
-
-    def add_weight(
-        self,
-        *args: Any,
-        shape: Any = None,
-        initializer: Any = None,
-        dtype: Any = None,
-        trainable: bool = True,
-        autocast: bool = True,
-        regularizer: Any = None,
-        constraint: Callable[[Any], Value] | None = None,
-        name: str | None = None,
-    ) -> Variable:
-        """A new variable. By position: `shape, initializer, dtype`, or `name, shape, dtype`."""
-        is_named = bool(args) and isinstance(args[0], str)
-        names = (
-            ("name", "shape", "dtype", "initializer")
-            if is_named
-            else ("shape", "initializer", "dtype")
-        )
-        if len(args) > len(names):
-            raise TypeError(f"add_weight takes at most {names} by position.")
-        given = {"name": name, "shape": shape, "initializer": initializer, "dtype": dtype}
-        given.update(zip(names, args, strict=False))
-        kind = dtypes.as_dtype(self.dtype if given["dtype"] is None else given["dtype"])
-        default = "glorot_uniform" if kind.is_floating else "zeros"
-        make: Any = initializers.get(
-            default if given["initializer"] is None else given["initializer"]
-        )
-        sizes = () if given["shape"] is None else as_ints(given["shape"])
-        with name_scope(self._scope):
-            variable = unrecorded(
-                lambda: Variable(
-                    cast(make(sizes, dtype=kind), kind),
-                    trainable and self._trainable,
-                    name=given["name"] or "variable",
-                    constraint=constraint,
-                    shape=sizes,
-                )
-            )
-        if regularizer is not None:
-            self._penalties.append((regularizers.get(regularizer), variable))  # type: ignore[arg-type]
-        if (
-            autocast
-            and kind.is_floating
-            and kind is not self._compute_dtype
-            and self._compute_dtype.is_floating
-        ):
-            late_restores.before_first_use(variable := Weight(variable, self._compute_dtype))
-        self._weights.append((variable, trainable))
-        self._note_a_change()
-        return variable
-
-    @property
-    def trainable(self) -> bool:
-        """Setting it to False freezes the weights of this layer and of all below it."""
-        return self._trainable
-
-    @trainable.setter
-    def trainable(self, trainable: bool) -> None:
-        for module, variables in self._tree({}):
-            declared = {id(v) for v, trains in vars(module).get("_weights", ()) if trains}
-            for variable in variables:  # those that were made untrainable stay so
-                if variable.trainable or id(variable) in declared or "_may_train" in vars(variable):
-                    variable.trainable, vars(variable)["_may_train"] = trainable, True
-            if isinstance(module, Layer):
-                module._trainable = bool(trainable)
-
-    @property
-    def weights(self) -> list[Variable]:
-        """Its own variables, the trainable ones first, and then those of each layer in it."""
-        if self._known_weights[0] is not Layer._latest_change:
-            change, tree = Layer._latest_change, self._tree({})
-            found = distinct([v for module, own in tree if module._holds_weights for v in own])
-            is_fixed = all(isinstance(each, Layer) and each._is_fixed() for each, _ in tree)
-            vars(self)["_known_weights"] = change if is_fixed else None, found
-        return self._known_weights[1][:]
-
-    def _is_fixed(self) -> bool:
-        """Whether its parts can only change through its methods: a plain list tells nobody."""
-        return all(isinstance(x, (Variable, Layer, OwnList)) for x in self._holders.values())
-
-    @staticmethod
-    def _note_a_change() -> None:
-        Layer._latest_change = object()
-
-    @property
-    def trainable_weights(self) -> list[Variable]:
-        """Those of `weights` that are trainable."""
-        return [variable for variable in self.weights if variable._trainable and self._trainable]
-
-    @property
-    def non_trainable_weights(self) -> list[Variable]:
-        """The rest of `weights`."""
-        return [
-            variable for variable in self.weights if not (variable._trainable and self._trainable)
-        ]
-
-    variables, trainable_variables = weights, trainable_weights
-    non_trainable_variables = non_trainable_weights
-
-    def get_weights(self) -> list[np.ndarray]:
-        """A copy of each of `weights`."""
-        return [np.array(variable._master_copy()) for variable in self.weights]
-
-    def set_weights(self, weights: Sequence[Value]) -> None:
-        """Gives each of `weights` a value. If one does not fit, none is set."""
-        variables, given = self.weights, list(weights)
-        if len(given) != len(variables):
-            state = "" if self.built else " It is not built yet: call it once first."
-            raise ValueError(
-                f"{self.name!r} has {len(variables)} weights, not {len(given)}.{state}"
-            )
-        assign_all(variables, [cast(x, v.dtype) for x, v in zip(given, variables, strict=True)])
-
-    def count_params(self) -> int:
-        """The number of values in `weights`."""
-        return sum(math.prod(variable._dims()) for variable in self.weights)
-
     def add_loss(self, loss: Value) -> None:
         """Lists a tensor in `losses` until the next call of the model."""
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
         self._losses += map(as_tensor, nest.flatten(loss))
         for tracer in _tracers():
-            tracer.replay_listeners.append(
-                stale := functools.partial(_mark_stale, weakref.ref(self))
-            )
-            stale()
+            mark_stale = functools.partial(_mark_stale, weakref.ref(self))
+            tracer.replay_listeners.append(mark_stale)
+            mark_stale()
 
     @property
     def losses(self) -> list[Tensor]:

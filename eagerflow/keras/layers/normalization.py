@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from eagerflow.array.casting import cast, stop_gradient
+from eagerflow.array.casting import cast, stop_gradient, widened
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_axis, as_ints
 from eagerflow.core.tensor import Tensor
+from eagerflow.keras.layers.arguments import weight_options
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.simple import weight_options
 from eagerflow.math import rsqrt
-from eagerflow.math.clipping import widened
 from eagerflow.nn.normalization import standardized
 
 
-class LayerNormalization(Layer):
-    """Gives each example mean 0 and variance 1 over `axis`, then scales by gamma and adds beta."""
+class _Normalization(Layer):
+    """Gamma and beta, for the positions along `axis`."""
 
     def __init__(
         self,
@@ -68,12 +67,16 @@ class LayerNormalization(Layer):
         y = y if self.beta is None else y + self._spread(self.beta, y, axes)
         return cast(y, self._compute_dtype)
 
+
+class LayerNormalization(_Normalization):
+    """Gives each example mean 0 and variance 1 over `axis`, then scales by gamma and adds beta."""
+
     def call(self, inputs: Tensor) -> Tensor:
         x, axes = self._prepared(inputs)
         return self._finished(standardized(x, axes, self.epsilon)[0], axes)
 
 
-class BatchNormalization(LayerNormalization):
+class BatchNormalization(_Normalization):
     """Normalises each channel over all other axes.
 
     In training, unless frozen, it uses the batch's mean and variance, and moves its own towards
@@ -94,16 +97,8 @@ class BatchNormalization(LayerNormalization):
         *options: Any,
         **named_options: Any,
     ) -> None:
-        super().__init__(
-            axis,
-            epsilon,
-            center,
-            scale,
-            beta_initializer,
-            gamma_initializer,
-            *options,
-            **named_options,
-        )
+        shared = axis, epsilon, center, scale, beta_initializer, gamma_initializer
+        super().__init__(*shared, *options, **named_options)
         self.momentum = momentum
         self._mean = weight_options(moving_mean_initializer, trainable=False, autocast=False)
         self._variance = weight_options(

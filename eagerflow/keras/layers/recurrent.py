@@ -11,8 +11,9 @@ from eagerflow.array.joining import split, stack, unstack
 from eagerflow.array.selecting import where
 from eagerflow.core.tensor import Tensor, Value
 from eagerflow.keras import activations
+from eagerflow.keras.layers.arguments import require_positive, weight_options
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.simple import Dropout, require_positive, weight_options
+from eagerflow.keras.layers.simple import Dropout
 from eagerflow.math import sigmoid
 from eagerflow.variables.module import Module
 from eagerflow.variables.variable import Variable
@@ -62,9 +63,8 @@ class _Recurrent(Layer):
         self.return_sequences, self.return_state = return_sequences, return_state
         self.go_backwards, self.stateful = go_backwards, stateful
         self.input_dropout = Dropout(dropout, seed=seed, dtype=self.dtype_policy)
-        self.state_dropout = Dropout(
-            recurrent_dropout, seed=seed and seed + 1, dtype=self.dtype_policy
-        )
+        other_seed = None if seed is None else seed + 1
+        self.state_dropout = Dropout(recurrent_dropout, seed=other_seed, dtype=self.dtype_policy)
         self.memory = _Memory()
 
     def build(self, input_shape: Any) -> None:
@@ -132,15 +132,12 @@ class _Recurrent(Layer):
             thinning = self.state_dropout(ones_like(states[0]), training=True)
         projected = x @ self.kernel if self.bias is None else x @ self.kernel + self._input_bias()
         inputs = unstack(projected, axis=1)
-        counts = (
-            [None] * len(inputs)
-            if mask is None
-            else unstack(cast(mask, dtypes.bool)[..., None], axis=1)
-        )
+        counts: list[Any] = [None] * len(inputs)
+        if mask is not None:
+            counts = unstack(cast(mask, dtypes.bool)[..., None], axis=1)
+        steps = list(zip(inputs, counts, strict=True))
         outputs, output = [], zeros_like(states[0])
-        for each, count in list(zip(inputs, counts, strict=True))[
-            :: -1 if self.go_backwards else 1
-        ]:
+        for each, count in reversed(steps) if self.go_backwards else steps:
             new = step(each, states[0] if thinning is None else states[0] * thinning, *states)
             if count is not None:  # a masked step repeats the output and keeps the states
                 new = [where(count, *pair) for pair in zip(new, states, strict=True)]

@@ -10,8 +10,9 @@ from eagerflow.array.casting import cast
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras.layers.arguments import is_channels_first, require_positive
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.simple import Affine, is_channels_first, require_positive
+from eagerflow.keras.layers.dense import Affine
 from eagerflow.math import reduce_max, reduce_mean, reduce_sum
 from eagerflow.math.arithmetic import divide_no_nan
 
@@ -49,9 +50,7 @@ class _Spatial(Layer):
         return move_axis(y, -1, 1) if self._channels_first else y
 
 
-class Conv2D(Affine, _Spatial):
-    """`activation(conv2d(inputs, kernel) + bias)`. After `groups` come the options of `Dense`."""
-
+class _Convolution(Affine, _Spatial):
     def __init__(
         self,
         filters: int,
@@ -82,9 +81,8 @@ class Conv2D(Affine, _Spatial):
         if depth is not None and (depth % self.groups or self.filters % self.groups):
             raise ValueError(f"groups={self.groups} must divide {depth} and {self.filters}.")
         self._depth_in = depth
-        self._add_weights(
-            (*self.kernel_size, depth and depth // self.groups, self.filters), (self.filters,)
-        )
+        per_group = depth and depth // self.groups
+        self._add_weights((*self.kernel_size, per_group, self.filters), (self.filters,))
 
     def _convolve(self, x: Tensor) -> Tensor:
         return nn.conv2d(
@@ -101,7 +99,11 @@ class Conv2D(Affine, _Spatial):
         return self.activation(self._depth_back(y if self.bias is None else y + self.bias))
 
 
-class Conv1D(Conv2D):
+class Conv2D(_Convolution):
+    """`activation(conv2d(inputs, kernel) + bias)`. After `groups` come the options of `Dense`."""
+
+
+class Conv1D(_Convolution):
     """`Conv2D` for sequences. With `padding="causal"`, no output depends on a later input."""
 
     _rank = 1
@@ -112,7 +114,7 @@ class Conv1D(Conv2D):
         return nn.conv1d(x, self.kernel, self.strides, padding, dilations=self.dilation_rate)
 
 
-class Conv2DTranspose(Conv2D):
+class Conv2DTranspose(_Convolution):
     """The transpose of `Conv2D`, which makes images `strides` times as large."""
 
     def __init__(
@@ -136,10 +138,8 @@ class Conv2DTranspose(Conv2D):
         self._add_weights((*self.kernel_size, self.filters, self._depth_in), (self.filters,))
 
     def _length(self, axis: int, length: int) -> int:
-        stride, span = (
-            self.strides[axis],
-            (self.kernel_size[axis] - 1) * self.dilation_rate[axis] + 1,
-        )
+        stride = self.strides[axis]
+        span = (self.kernel_size[axis] - 1) * self.dilation_rate[axis] + 1
         if self.output_padding is None:
             return length * stride + (max(span - stride, 0) if self.padding == "valid" else 0)
         trimmed = 2 * (span // 2) if self.padding == "same" else 0
@@ -153,10 +153,8 @@ class Conv2DTranspose(Conv2D):
         )
 
 
-class MaxPooling2D(_Spatial):
-    """The maximum of each window. `strides` is `pool_size` by default."""
-
-    _pool: Any = staticmethod(nn.max_pool)
+class _Pooling(_Spatial):
+    _pool: Any
 
     def __init__(
         self,
@@ -177,28 +175,32 @@ class MaxPooling2D(_Spatial):
         return self._depth_back(self._pool(x, self.pool_size, self.strides, self.padding.upper()))
 
 
-class MaxPooling1D(MaxPooling2D):
+class MaxPooling2D(_Pooling):
+    """The maximum of each window. `strides` is `pool_size` by default."""
+
+    _pool = staticmethod(nn.max_pool)
+
+
+class MaxPooling1D(_Pooling):
     """`MaxPooling2D` for sequences."""
 
-    _rank = 1
+    _rank, _pool = 1, staticmethod(nn.max_pool)
 
 
-class AveragePooling2D(MaxPooling2D):
+class AveragePooling2D(_Pooling):
     """The mean of each window. `strides` is `pool_size` by default."""
 
     _pool = staticmethod(nn.avg_pool)
 
 
-class AveragePooling1D(AveragePooling2D):
+class AveragePooling1D(_Pooling):
     """`AveragePooling2D` for sequences."""
 
-    _rank = 1
+    _rank, _pool = 1, staticmethod(nn.avg_pool)
 
 
-class GlobalMaxPooling2D(_Spatial):
-    """The maximum of each channel."""
-
-    _reduce: Any = staticmethod(reduce_max)
+class _GlobalPooling(_Spatial):
+    _reduce: Any
 
     def __init__(
         self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
@@ -211,22 +213,28 @@ class GlobalMaxPooling2D(_Spatial):
         return self._depth_back(y)
 
 
-class GlobalMaxPooling1D(GlobalMaxPooling2D):
+class GlobalMaxPooling2D(_GlobalPooling):
+    """The maximum of each channel."""
+
+    _reduce = staticmethod(reduce_max)
+
+
+class GlobalMaxPooling1D(_GlobalPooling):
     """`GlobalMaxPooling2D` for sequences."""
 
-    _rank = 1
+    _rank, _reduce = 1, staticmethod(reduce_max)
 
 
-class GlobalAveragePooling2D(GlobalMaxPooling2D):
+class GlobalAveragePooling2D(_GlobalPooling):
     """The mean of each channel."""
 
     _reduce = staticmethod(reduce_mean)
 
 
-class GlobalAveragePooling1D(GlobalAveragePooling2D):
+class GlobalAveragePooling1D(_GlobalPooling):
     """`GlobalAveragePooling2D` for sequences. With a `mask`, only its true steps count."""
 
-    _rank = 1
+    _rank, _reduce = 1, staticmethod(reduce_mean)
 
     def call(self, inputs: Tensor, mask: Value = None) -> Tensor:
         if mask is None:

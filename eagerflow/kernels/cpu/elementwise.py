@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from eagerflow.kernels import SMALL, with_shortcut
 from eagerflow.kernels.cpu import loops
 from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.precision import in_float32
-from eagerflow.kernels.scalar import Program, float_program, trace
+from eagerflow.kernels.scalar import Program, float_program, program_of
 
 # These are one pass in NumPy too, but on one thread, and slow where short rows broadcast.
 _BROADCASTING = ("add", "subtract", "multiply", "divide")
@@ -61,14 +61,10 @@ def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., An
     return names["formula"]
 
 
-@cache
-def _program(formula: Callable[..., Any], count: int) -> Program:
-    return trace(formula, count)
-
-
 @lru_cache(maxsize=1024)
 def _loop(formula: Callable[..., Any], shapes: Any, array_dtypes: Any) -> Any:
-    return loops.loop_for(_program(formula, len(shapes)), shapes, array_dtypes)
+    program = program_of(formula, len(shapes))
+    return program and loops.loop_for(program, shapes, array_dtypes)
 
 
 def run_fused(

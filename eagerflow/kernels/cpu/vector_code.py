@@ -211,9 +211,8 @@ class Code:
             return builder.icmp_signed(_COMPARISONS[function], a, b)
         if function == "minimum":
             return builder.select(builder.icmp_signed("<", a, b), a, b)
-        return getattr(builder, "sdiv" if function == "floor_divide" else _ARITHMETIC[function])(
-            a, b
-        )
+        instruction = "sdiv" if function == "floor_divide" else _ARITHMETIC[function]
+        return getattr(builder, instruction)(a, b)
 
     def _on_vectors(self, function: str, *args: Any) -> Any:
         builder, (kind, _, logic) = self.builder, function.partition("_")

@@ -102,17 +102,9 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
 
     def work(corners: np.ndarray, dx: np.ndarray, g: np.ndarray) -> None:
         dx.fill(0)
+        rows, columns = _steps(len(corners), count), _steps(count, 1)
         for start, matrix in zip(starts, matrices, strict=True):
-            kernel(
-                g,
-                _steps(len(corners), count),
-                _steps(count, 1),
-                matrix,
-                dx[start:],
-                corners,
-                count,
-                1,
-            )
+            kernel(g, rows, columns, matrix, dx[start:], corners, count, 1)
 
     _in_pieces(work, window, g.size * filters.size // count, dx, g)
     return dx

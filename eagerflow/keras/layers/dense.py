@@ -1,0 +1,111 @@
+"""Layers around one matrix of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagerflow import dtypes, errors, nn
+from eagerflow.array.casting import cast
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.keras import activations, initializers
+from eagerflow.keras.layers.arguments import require_positive, weight_options
+from eagerflow.keras.layers.base import Layer
+from eagerflow.math.products import matmul
+
+
+class Affine(Layer):
+    """A layer with a kernel, a bias and an activation."""
+
+    def __init__(
+        self,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.activation, self.use_bias = activations.get(activation), use_bias
+        self._kernel_options = weight_options(
+            kernel_initializer, kernel_regularizer, kernel_constraint
+        )
+        self._bias_options = weight_options(bias_initializer, bias_regularizer, bias_constraint)
+
+    def _add_weights(self, kernel_shape: Sequence[Any], bias_shape: Sequence[int]) -> None:
+        if "kernel" in vars(self):
+            raise ValueError(f"{self.name!r} is built already.")
+        if None in kernel_shape:
+            raise ValueError(f"{self.name!r} needs to know the depth of its input.")
+        self.kernel = self._kernel_options(self, "kernel", kernel_shape)
+        self.bias = self._bias_options(self, "bias", bias_shape) if self.use_bias else None
+
+
+class Dense(Affine):
+    """`activation(inputs @ kernel + bias)`, over the last axis."""
+
+    def __init__(self, units: int, *options: Any, **named_options: Any) -> None:
+        require_positive(units=units)
+        super().__init__(*options, **named_options)
+        self.units = units
+
+    def build(self, input_shape: Any) -> None:
+        if input_shape is None or len(input_shape) < 2:
+            raise ValueError(f"{self.name!r} needs a tensor with a batch axis, not {input_shape}.")
+        self._add_weights((input_shape[-1], self.units), (self.units,))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if not inputs._kind.differentiable:
+            inputs = cast(inputs, self._compute_dtype)
+        y = matmul(inputs, self.kernel)
+        return self.activation(y if self.bias is None else y + self.bias)
+
+
+class Embedding(Layer):
+    """A row of `output_dim` values for each integer below `input_dim`. Gradients are sparse."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
+        *,
+        input_length: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_positive(input_dim=input_dim, output_dim=output_dim)
+        if mask_zero:
+            raise errors.UnimplementedError(
+                "Masks do not travel with tensors here. Leave out mask_zero, and pass `ids != 0` "
+                "as `mask` to the recurrent layer, or as `attention_mask`."
+            )
+        declared = {} if input_length is None else {"input_shape": (input_length,)}
+        super().__init__(**{"autocast": False, **declared, **kwargs})
+        self.input_dim, self.output_dim = input_dim, output_dim
+        if weights is not None:
+            embeddings_initializer = initializers.Constant(
+                weights[0] if isinstance(weights, list) else weights
+            )
+        # Rows are cast after the lookup, which keeps their gradient sparse.
+        self._options = weight_options(
+            embeddings_initializer, embeddings_regularizer, embeddings_constraint, autocast=False
+        )
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            self.embeddings = self._options(self, "embeddings", (self.input_dim, self.output_dim))
+
+    def call(self, inputs: Value) -> Tensor:
+        ids = as_tensor(inputs)
+        ids = ids if ids.dtype in dtypes.INDEX else cast(ids, dtypes.int32)
+        return cast(nn.embedding_lookup(self.embeddings, ids), self._compute_dtype)

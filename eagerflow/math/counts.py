@@ -1,0 +1,63 @@
+"""How often integers, or pairs of them, occur."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.array import creation
+from eagerflow.array.casting import cast
+from eagerflow.array.gathering import scatter_nd
+from eagerflow.array.joining import stack
+from eagerflow.array.selecting import where
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_indices, as_int, as_tensor
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.errors import InvalidArgumentError
+from eagerflow.math.arithmetic import minimum
+from eagerflow.math.segments import unsorted_segment_sum
+
+
+def bincount(
+    arr: Value,
+    weights: Value = None,
+    minlength: Value = None,
+    maxlength: Value = None,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+    axis: int | None = None,
+    binary_output: bool = False,
+) -> Tensor:
+    """How often each integer occurs, or the sum of its weights; with `axis=-1`, in each row."""
+    if (weights is not None and binary_output) or axis not in (None, 0, -1):
+        raise ValueError("bincount takes weights or binary_output, and an axis of None, 0 or -1.")
+    values = cast(as_indices(arr), dtypes.int64)
+    numbers = values._escape()
+    if (numbers < 0).any():
+        raise InvalidArgumentError("Bincount: the values must not be negative.")
+    length = max(int(numbers.max(initial=-1)) + 1, 0 if minlength is None else as_int(minlength))
+    length = length if maxlength is None else min(length, as_int(maxlength))
+    outer = numbers.shape[:-1] if axis == -1 else ()
+    offsets = np.arange(math.prod(outer)).reshape(*outer, 1) * length if outer else 0
+    terms = creation.ones_like(values, dtype) if weights is None else as_tensor(weights)
+    ids = where(values < length, values + offsets, -1)
+    counts = reshape(unsorted_segment_sum(terms, ids, math.prod(outer) * length), (*outer, length))
+    return minimum(counts, 1) if binary_output else counts
+
+
+def confusion_matrix(
+    labels: Value,
+    predictions: Value,
+    num_classes: Value = None,
+    weights: Value = None,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """How often each label, by row, met each prediction, by column."""
+    pairs = stack([cast(reshape(each, [-1]), dtypes.int64) for each in (labels, predictions)], 1)
+    count = int(pairs._escape().max(initial=-1)) + 1 if num_classes is None else as_int(num_classes)
+    terms = creation.ones([len(pairs)], dtype) if weights is None else cast(weights, dtype)
+    return scatter_nd(pairs, reshape(terms, [-1]), (count, count))

@@ -1,0 +1,50 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+
+from eagerflow import dtypes, random
+from eagerflow.array.casting import cast
+from eagerflow.array.selecting import keep_where
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.shapes import TensorShape
+from eagerflow.core.tensor import Tensor, Value
+from eagerflow.errors import InvalidArgumentError
+
+
+def dropout(
+    x: Value,
+    rate: Value,
+    noise_shape: Value = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Zeroes each element with probability `rate`, and scales the others to keep the mean.
+
+    Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
+    """
+    return thinned(as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed))
+
+
+def thinned(x: Tensor, rate: Value, noise_shape: Value, uniform: Callable[..., Tensor]) -> Tensor:
+    """`dropout`, with draws from `uniform(shape, dtype=...)`."""
+    if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):
+        raise ValueError(
+            f"dropout needs floats and a rate in [0, 1), not {x._describe()} and {rate}."
+        )
+    if isinstance(rate, numbers.Real) and rate == 0:
+        return x
+    wide = dtypes.float32 if x._kind.is_half else x.dtype
+    rate = reshape(cast(rate, wide), ())
+    sizes = TensorShape(x.shape if noise_shape is None else noise_shape)
+    shape = [
+        x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
+    ]
+    kept = keep_where(uniform(shape, dtype=wide) >= rate, x / cast(1.0 - rate, x.dtype))
+    if kept.shape != x.shape:
+        raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {shape} does not fit.")
+    return kept

@@ -1,0 +1,58 @@
+"""`Stepper`: the ways to take a step, which every optimizer and its loss-scaling wrapper share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from eagerflow import nest
+from eagerflow.autodiff.tape import GradientTape
+from eagerflow.core.conversion import convert_to_tensor
+from eagerflow.core.tensor import Value
+from eagerflow.variables.variable import Variable, assign_all
+
+
+class Stepper(ABC):
+    """What an optimizer shares with the wrapper that scales its loss."""
+
+    iterations: Any
+    variables: Any
+
+    @abstractmethod
+    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None: ...
+
+    @abstractmethod
+    def scale_loss(self, loss: Value) -> Value: ...
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
+        """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
+        grads, variables = [], []
+        for grad, variable in grads_and_vars:
+            grads.append(grad)
+            variables.append(variable)
+        self.apply(grads, variables)
+        return self.iterations
+
+    def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:
+        """Takes one step down `loss`: a function without arguments, or a tensor with its `tape`."""
+        if not callable(loss) and tape is None:
+            raise ValueError("minimize needs the loss as a function, or the tape that recorded it.")
+        tape = tape or GradientTape()
+        with tape._recording():
+            if not callable(var_list):
+                tape.watch(var_list)
+            scaled = self.scale_loss(loss() if callable(loss) else loss)
+        variables = nest.flatten(var_list() if callable(var_list) else var_list)
+        self.apply(tape.gradient(scaled, variables), variables)
+
+    def set_weights(self, weights: Sequence[Value]) -> None:
+        """Gives each of `variables` a value. If one does not fit, none is set."""
+        variables = self.variables
+        if len(weights) != len(variables):
+            raise ValueError(
+                f"The optimizer has {len(variables)} variables, but got {len(weights)} weights. "
+                "It has all of them once it is built."
+            )
+        values = [convert_to_tensor(w, v.dtype) for w, v in zip(weights, variables, strict=True)]
+        assign_all(variables, values)
