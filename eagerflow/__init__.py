@@ -54,6 +54,7 @@ from eagerflow.array.tiling import pad, repeat, reverse, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
 from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.config import get_logger
 from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -254,6 +255,7 @@ __all__ = [
     "function",
     "gather",
     "gather_nd",
+    "get_logger",
     "grad_pass_through",
     "greater",
     "greater_equal",

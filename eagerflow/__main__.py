@@ -44,6 +44,7 @@ def main() -> None:
         sys.exit(f"eagerflow: there is no script {script!r}.")
     sys.meta_path.insert(0, _Redirect())
     eagerflow.__version__ = f"2.22.0+eagerflow.{eagerflow.__version__}"  # scripts check for 2
+    vars(eagerflow.keras)["__version__"] = "3.16" + eagerflow.__version__.removeprefix("2.22")
     sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python script.py` has it
     try:
         runpy.run_path(script, run_name="__main__")

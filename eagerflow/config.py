@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagerflow.core import devices
 from eagerflow.core.recording import function_settings
@@ -96,6 +96,13 @@ def run_functions_eagerly(run_eagerly: bool) -> None:
 def functions_run_eagerly() -> bool:
     """What `run_functions_eagerly` last set."""
     return function_settings.run_eagerly
+
+
+def get_logger() -> Any:
+    """The `logging.Logger` of this package. It is for your own use: eagerflow logs nothing."""
+    import logging
+
+    return logging.getLogger("eagerflow")
 
 
 def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:

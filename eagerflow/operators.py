@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow import errors
+from eagerflow import dtypes, errors
 from eagerflow.array import gathering, joining, slicing
+from eagerflow.array.casting import cast
 from eagerflow.core import conversion
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -58,6 +59,16 @@ def _equality(compare: _Operator, when_different: bool) -> _Operator:
     return operator
 
 
+def _round(x: Operand, ndigits: int | None = None) -> Tensor:
+    if not ndigits:
+        return arithmetic.round(x)
+    tensor = x._as_tensor()
+    if tensor.dtype.is_integer and ndigits > 0:
+        return tensor
+    scale = 10.0**ndigits
+    return cast(arithmetic.round(cast(tensor, dtypes.float64) * scale) / scale, tensor.dtype)
+
+
 def _iterate(x: Operand) -> Iterator[Tensor]:
     if x.shape.rank == 0:
         raise TypeError("Cannot iterate over a scalar tensor.")
@@ -91,7 +102,7 @@ _OPERATORS: dict[str, _Operator] = {
     "ne": _equality(comparisons.not_equal, True),
     "getitem": slicing.getitem,
     "iter": _iterate,
-    "round": lambda x: arithmetic.round(x),
+    "round": _round,
 }
 for _name, _function in _OPERATORS.items():
     setattr(Operand, f"__{_name}__", _function)

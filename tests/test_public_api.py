@@ -10,9 +10,18 @@ import re
 from pathlib import Path
 
 import eagerflow
+from eagerflow.autodiff.explanations import Explanation
 from eagerflow.core.recording import Recorder
+from eagerflow.data.dataset import DatasetIterator
+from eagerflow.keras.symbols import KerasTensor
+from eagerflow.test.culprits import Culprit
+from eagerflow.test.report import Report
+from eagerflow.tracing.functions import Function
+from eagerflow.train.status import Status
 
 LISTING = Path(__file__).with_name("public_api.txt")
+# No namespace lists these, but public functions return them.
+RETURNED = (Culprit, DatasetIterator, Explanation, Function, KerasTensor, Report, Status)
 
 
 def is_private(base):
@@ -35,6 +44,8 @@ def members(owner, path):
 
 def public():
     seen, queue = {}, list(members(eagerflow, "tf"))
+    for cls in RETURNED:
+        queue += members(cls, f"<{cls.__name__}>")
     for path, value in queue:
         is_new = seen.setdefault(id(value), (path, value))[0] == path
         yield path, value, is_new

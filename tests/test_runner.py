@@ -24,6 +24,7 @@ from tensorflow.data import Dataset
 from keras.layers import Dense
 assert helper.tensorflow is eagerflow and keras is eagerflow.keras and Dense is layers.Dense
 assert K.__name__ == "eagerflow.keras.backend" and __name__ == "__main__"
+assert keras.__version__.startswith("3.") and eagerflow.__version__.startswith("2.")
 print(sys.argv[1:])
 sys.exit(3)
 """,

@@ -1,10 +1,12 @@
 """Installs the package into a clean environment, and runs the README's example there.
 
-python tests/wheel.py          from a wheel
+python tests/wheel.py          from a wheel; then runs the docs' shell blocks too
 python tests/wheel.py --git    from this repository's URL, at its last commit
 """
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +25,26 @@ model.save_weights("weights")
 model.load_weights("weights")
 """
 
+TRAIN = """
+import eagerflow as tf
+tf.distributed.init()
+assert tf.distributed.allreduce(2.0) == 2.0
+"""
+
+
+def run_shell_blocks(folder):
+    """In a copy of the project, whose `.venv` is the clean environment."""
+    clone, scripts = Path(folder, "clone"), Path(folder, "venv", "bin")
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
+    (clone / ".venv").symlink_to(scripts.parent)
+    (clone / "train.py").write_text(TRAIN)
+    environment = {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "MPLBACKEND": "Agg"}
+    for page in [*ROOT.glob("docs/*.md"), ROOT / "tutorials" / "README.md", ROOT / "README.md"]:
+        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.S | re.M):
+            commands = block.replace("make test\n", "")  # CI runs that itself
+            subprocess.run(["bash", "-exc", commands], cwd=clone, env=environment, check=True)
+
+
 with tempfile.TemporaryDirectory() as folder:
     venv.create(Path(folder, "venv"), with_pip=True)
 
@@ -35,4 +57,6 @@ with tempfile.TemporaryDirectory() as folder:
         (source,) = Path(folder).glob("*.whl")
     python("-m", "pip", "install", "--quiet", source)
     python("-c", EXAMPLE + CHECKS)
+    if "--git" not in sys.argv:
+        run_shell_blocks(folder)
 print(f"The README's example runs from {Path(source).name} on Python {sys.version.split()[0]}.")

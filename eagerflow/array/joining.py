@@ -94,6 +94,8 @@ def concat(values: Sequence[Value], axis: Value, name: str = "concat") -> Tensor
         raise errors.InvalidArgumentError("ConcatV2: there is nothing to concatenate.")
     tensors = operands("ConcatV2", parts)
     if len(tensors) == 1:
+        if (given := as_tensor(axis)).ndim or not given.dtype.is_integer:
+            raise ValueError(f"ConcatV2: {given._describe()} is no axis. Write concat([a, b], 0).")
         return identity(tensors[0])
     if not tensors[0]._array.ndim:
         raise errors.InvalidArgumentError("ConcatV2: cannot concatenate scalars. Use stack().")

@@ -22,6 +22,10 @@ def _with_all_sizes(x: Tensor, shape: Shape) -> Shape:
     """Settles the cases of a negative size in which NumPy and TensorFlow differ."""
     if min(shape) < -1:
         raise errors.InvalidArgumentError(f"Reshape({x._describe()}): {list(shape)} is no shape.")
+    if (known := -math.prod(shape)) > 0 and x._array.size % known:
+        raise errors.InvalidArgumentError(
+            f"Reshape({x._describe()}): {list(shape)} needs a multiple of {known} values."
+        )
     if x._array.size or 0 not in shape or shape.count(-1) > 1:
         return shape
     known = math.prod([size for size in shape if size > 0])

@@ -93,6 +93,8 @@ class _Case:
     def __init__(self, tape: GradientTape, targets: list[Any], is_none: bool) -> None:
         self._tape, self._is_none = tape, is_none
         self._targets = [link_of(each, "target") for each in targets]
+        if tape._journal is not None:  # it has not seen a target that no op made or used
+            tape._journal.tensors.update({each._id: each for each in self._targets})
         self._paths = Paths.on_tape(tape, [each._id for each in self._targets])
 
     def verdict(self, source: Any, title: str) -> Verdict:

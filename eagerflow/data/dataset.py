@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from eagerflow.data.closures import frozen
 from eagerflow.data.elements import as_element, each
 from eagerflow.data.saving import State
 from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
+from eagerflow.namespaces import SEE_ALSO
 from eagerflow.random import streams
 
 AUTOTUNE = -1
@@ -256,6 +257,9 @@ class Dataset:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"eagerflow has no Dataset.{name}. {SEE_ALSO}", name=name)
 
     def __repr__(self) -> str:
         return f"<Dataset {self._stage}>"

@@ -79,13 +79,26 @@ class Graph:
         return nest.map_structure(value_of, self.outputs)
 
 
-def _fitted(value: Any, symbol: KerasTensor) -> Tensor:
+def adapted(value: Any, symbol: KerasTensor) -> Tensor:
+    """A value in the dtype and rank of an `Input`: a last axis of size 1 may come or go."""
     x = cast(value, dtypes.as_dtype(symbol.dtype))
-    if x.ndim == symbol.ndim - 1 and symbol.shape[-1] == 1:
-        x = x[..., None]
-    elif x.ndim == symbol.ndim + 1 and x.shape[-1] == 1:
-        x = x[..., 0]
-    sizes = zip(symbol.shape[1:], x._array.shape[1:], strict=False)
-    if x.ndim != symbol.ndim or any(wanted not in (None, size) for wanted, size in sizes):
-        raise ValueError(f"The input {symbol.name!r} has the shape {symbol.shape}, not {x.shape}.")
+    rank = x._array.ndim
+    if rank == symbol.ndim:
+        return x
+    if rank == symbol.ndim - 1 and symbol.shape[-1] == 1:
+        return x[..., None]
+    if rank == symbol.ndim + 1 and x.shape[-1] == 1:
+        return x[..., 0]
+    raise _misfit(x, symbol)
+
+
+def _fitted(value: Any, symbol: KerasTensor) -> Tensor:
+    x = adapted(value, symbol)
+    sizes = zip(symbol.shape[1:], x._array.shape[1:], strict=True)
+    if any(wanted not in (None, size) for wanted, size in sizes):
+        raise _misfit(x, symbol)
     return x
+
+
+def _misfit(x: Tensor, symbol: KerasTensor) -> ValueError:
+    return ValueError(f"The input {symbol.name!r} has the shape {symbol.shape}, not {x.shape}.")

@@ -62,7 +62,7 @@ _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal that is cut off 
 class Initializer:
     """The base class. A subclass defines `__call__(shape, dtype=None)`."""
 
-    seed: int | None = None
+    seed: int | None  # only for those that draw
 
     def __call__(self, shape: Value, dtype: Any = None) -> Tensor:
         return self._values(

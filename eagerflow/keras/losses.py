@@ -112,6 +112,9 @@ class Loss:
         reduction: str | None = "sum_over_batch_size",
         dtype: Any = None,
     ) -> None:
+        if not isinstance(reduction, str | None) or not isinstance(name, str | None):
+            title = type(self).__name__
+            raise TypeError(f"Make the loss first, and then call it: {title}()(y_true, y_pred).")
         if reduction not in _REDUCTIONS:
             raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r:.80}.")
         self.name, self.reduction = name or snake_case(type(self).__name__), reduction

@@ -24,7 +24,15 @@ from eagerflow.keras.loss_functions import (
     sparse_categorical_crossentropy,
 )
 from eagerflow.keras.losses import weights_for
-from eagerflow.math import argmax, divide_no_nan, reduce_mean, reduce_sum, sqrt, squared_difference
+from eagerflow.math import (
+    argmax,
+    divide_no_nan,
+    equal,
+    reduce_mean,
+    reduce_sum,
+    sqrt,
+    squared_difference,
+)
 from eagerflow.variables.module import Module, snake_case
 from eagerflow.variables.variable import Variable
 
@@ -183,7 +191,7 @@ def _as_floats(matches: Tensor) -> Tensor:
 
 def _accuracy(y_true: Value, y_pred: Value) -> Tensor:
     y_true, y_pred = alike(y_true, cast(y_pred, dtypes.float64))
-    return _as_floats(y_true == y_pred)
+    return _as_floats(equal(y_true, y_pred))  # `==` would give False for shapes that do not fit
 
 
 def binary_accuracy(y_true: Value, y_pred: Value, threshold: float = 0.5) -> Tensor:
@@ -203,6 +211,12 @@ def sparse_categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
 
 def categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
     """The same for one-hot labels."""
+    y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
+    if y_true.ndim < y_pred.ndim:
+        raise ValueError(
+            f"Labels of {y_true.shape} do not fit predictions of {y_pred.shape}. For class "
+            "numbers, use the sparse form."
+        )
     return sparse_categorical_accuracy(argmax(y_true, -1), y_pred)
 
 

@@ -16,8 +16,9 @@ from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.data import Dataset
 from eagerflow.keras import symbols
-from eagerflow.keras.graphs import Graph
+from eagerflow.keras.graphs import Graph, adapted
 from eagerflow.keras.layers import Input, InputLayer, Layer
+from eagerflow.keras.layers.base import replaceable
 from eagerflow.keras.layers.weights import OwnList
 from eagerflow.keras.overview import overview
 from eagerflow.keras.symbols import KerasTensor
@@ -34,6 +35,13 @@ __all__ = ["Model", "Sequential"]
 def _tupled(x: Any) -> Any:
     """To a dataset, a list is one tensor, and a tuple is several."""
     return tuple(x) if isinstance(x, list) and all(hasattr(each, "shape") for each in x) else x
+
+
+def _only(inputs: Any) -> Any:
+    """One input may come in a list or a dictionary."""
+    if type(inputs) is Tensor or len(leaves := nest.flatten(inputs)) != 1:
+        return inputs
+    return leaves[0] if hasattr(leaves[0], "shape") else inputs
 
 
 class Model(Layer):
@@ -78,12 +86,12 @@ class Model(Layer):
                 self.built = False
                 raise
 
-    @property
+    @replaceable
     def inputs(self) -> list[KerasTensor]:
         """`input`, as a list."""
         return nest.flatten(self.input)
 
-    @property
+    @replaceable
     def outputs(self) -> list[KerasTensor]:
         """`output`, as a list."""
         return nest.flatten(self.output)
@@ -174,6 +182,7 @@ class Model(Layer):
 class Sequential(Model):
     """Layers, each of which takes the result of the one before."""
 
+    _given_input: KerasTensor | None = None
     _first_input: TensorSpec | None = None
 
     def __init__(
@@ -191,14 +200,14 @@ class Sequential(Model):
         layers = self._holders["layers"]
         layer = layer.output if isinstance(layer, InputLayer) else layer
         if isinstance(layer, KerasTensor) and not layers and self._symbols is None:
-            self._symbols, self.built = (layer, layer), True
+            self._symbols, self._given_input, self.built = (layer, layer), layer, True
             return
         if not isinstance(layer, Layer):
             raise ValueError(
                 f"Sequential takes layers, after at most one Input, not {layer!r:.80}."
             )
         if not layers and self._symbols is None and layer._declared_input is not None:
-            self.add(Input(layer._declared_input, dtype=layer.dtype))
+            self.add(Input(layer._declared_input, dtype=layer._input_dtype or layer.dtype))
         if self._symbols is not None:
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
@@ -226,7 +235,9 @@ class Sequential(Model):
 
     def call(self, inputs: Any, training: Any = None) -> Any:
         """Runs the layers in order."""
-        if self._first_input is None and type(inputs) is Tensor:
+        if self._given_input is not None and not isinstance(inputs, KerasTensor):
+            inputs = adapted(_only(inputs), self._given_input)
+        elif self._first_input is None and type(inputs) is Tensor:
             self._first_input = TensorSpec((None, *inputs.shape[1:]), inputs.dtype)
         for layer in self._holders["layers"]:
             inputs = layer(inputs)

@@ -122,6 +122,7 @@ from eagerflow.math.trigonometry import (
     sinh,
     tan,
 )
+from eagerflow.namespaces import explain_missing_names
 
 __all__ = [
     "abs",
@@ -178,6 +179,7 @@ __all__ = [
     "log",
     "log1p",
     "log_sigmoid",
+    "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -219,6 +221,7 @@ __all__ = [
     "sign",
     "sin",
     "sinh",
+    "softmax",
     "softplus",
     "sqrt",
     "square",
@@ -239,3 +242,5 @@ __all__ = [
     "xlogy",
     "zeta",
 ]
+
+explain_missing_names(__name__, {name: f"nn:{name}" for name in ("log_softmax", "softmax")})

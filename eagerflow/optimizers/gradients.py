@@ -44,7 +44,10 @@ def present(
     missing = [variable for grad, variable in pairs if grad is None]
     names, ids = [each.name for each in missing], [each._handle._id for each in missing]
     if len(missing) == len(pairs):
-        raise ValueError(f"No gradients provided for any variable: {names}.")
+        raise ValueError(
+            f"No gradients provided for any variable: {names}. "
+            "print(tape.explain(loss, variables)) says why."
+        )
     if not warned.issuperset(ids):
         warned.update(ids)
         warnings.warn(f"The gradients of {names} are None, so they are skipped.", stacklevel=5)

@@ -9,7 +9,7 @@ from typing import Any
 from eagerflow import nest
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import convert_to_tensor
-from eagerflow.core.tensor import Value
+from eagerflow.core.tensor import Convertible, Value
 from eagerflow.variables.variable import Variable, assign_all
 
 
@@ -28,7 +28,10 @@ class Stepper(ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
         grads, variables = [], []
-        for grad, variable in grads_and_vars:
+        for pair in grads_and_vars:
+            if type(pair) is not tuple and (pair is None or isinstance(pair, Convertible)):
+                raise TypeError("apply_gradients takes pairs: write zip(gradients, variables).")
+            grad, variable = pair
             grads.append(grad)
             variables.append(variable)
         self.apply(grads, variables)

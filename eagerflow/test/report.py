@@ -32,6 +32,8 @@ class Report:
         slopes: At a kink, the slopes from the left and from the right. Otherwise None.
     """
 
+    __slots__ = ("_lines", "culprit", "slopes", "verdict")
+
     def __init__(
         self, finding: Finding, headline: str, suspect: Suspect | None, notes: list[str]
     ) -> None:

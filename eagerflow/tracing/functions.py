@@ -7,6 +7,7 @@ import inspect
 import os
 import threading
 import types
+import warnings
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ _TENSORS = frozenset({Tensor})
 _MOST_KEYS = 64
 _MOST_BRANCHES = 4  # recordings for one key, which differ in their guards
 _FREE_ATTEMPTS = 4  # recordings in a row that were never replayed; after those, ever fewer are made
+_MOST_MAKINGS = 3  # TensorFlow refuses a second call that makes variables
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
 
@@ -55,6 +57,7 @@ class _Entry:
         self.reason = reason  # for the next recording
         self.obstacle = ""  # why they all run eagerly
         self.misses = 0  # calls since the last replay
+        self.makings = 0  # recordings in a row that made a variable
 
 
 class Function:
@@ -190,6 +193,13 @@ class Function:
                 tracer.beyond_ops(f"it returns a {type(leaf).__name__}, which may hold tensors")
         keys.refilled(result, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
         trace = tracer.finished(tensors)
+        entry.makings = entry.makings + 1 if tracer.made_variable else 0
+        if entry.makings == _MOST_MAKINGS and not tracer.obstacle:
+            warnings.warn(
+                f"This function makes a variable ({tracer.made_variable!r}) in every call, so each "
+                "starts afresh. Make layers, optimizers and variables once, outside it.",
+                stacklevel=3,
+            )
         if tracer.upset:  # a first call may do things that no later one does
             entry.reason = f"the last recording was discarded, because {tracer.upset}"
         elif tracer.obstacle:

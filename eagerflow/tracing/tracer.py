@@ -47,6 +47,7 @@ class Tracer(Recorder):
         self.draws = False
         self.replay_listeners: list[Callable[[], None]] = []
         self.obstacle = self.upset = ""
+        self.made_variable = ""  # the name of the latest
 
     def argument(self, tensor: Tensor) -> Tensor:
         """A new tensor for an argument, which another argument or a closure might also be."""
@@ -64,7 +65,8 @@ class Tracer(Recorder):
             self._constants[self._made(tensor)] = tensor._array
             if is_handle(tensor):
                 self._varying.add(tensor._id)
-                self.upset = "it made a variable" if tensor._id > self._start else self.upset
+                if tensor._id > self._start:
+                    self.upset, self.made_variable = "it made a variable", tensor._array.name
         return tensor._id
 
     def record(

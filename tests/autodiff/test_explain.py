@@ -32,6 +32,13 @@ def variable_on_a_selective_tape(tape):
         return w * w, w
 
 
+@case("numpy", needs_debug=True)
+def loss_that_is_itself_from_numpy(tape):
+    w = tf.Variable([1.0, 2.0])
+    with tape:
+        return tf.constant(np.mean((w * 2.0).numpy() ** 2)), w
+
+
 @case("not trainable")
 def frozen(tape):
     w = tf.Variable(2.0, trainable=False)

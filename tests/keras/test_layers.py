@@ -228,3 +228,41 @@ def test_errors_name_the_cause_and_change_nothing():
         with pytest.raises(error, match=words):
             attempt()
     assert_equal(model.weights[0], before[0])
+
+
+def test_a_subclass_may_use_the_names_of_symbols_for_itself():
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inputs, self.outputs, self.input_shape = layers.Dense(2), layers.Dense(1), (3,)
+
+        def call(self, x):
+            return self.outputs(self.inputs(x))
+
+    model = Own()
+    assert model(X).shape == (4, 1) and len(model.weights) == 4 and model.input_shape == (3,)
+
+
+class Forgetful(keras.Model):
+    def __init__(self):
+        self.dense = layers.Dense(1)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (lambda: Forgetful()(X), RuntimeError, r"super\(\).__init__"),
+        (lambda: Forgetful()(tf.ones([1, 2])), RuntimeError, r"super\(\).__init__"),
+        (lambda: layers.Dense(1)(tf.data.Dataset.range(3)), TypeError, "not a dataset"),
+        (lambda: keras.losses.MeanSquaredError(X, X), TypeError, "Make the loss first"),
+        (lambda: keras.metrics.CategoricalAccuracy()([0] * 4, X), ValueError, "sparse form"),
+        (lambda: tf.optimizers.SGD().apply_gradients([tf.ones(2)]), TypeError, "zip"),
+        (lambda: tf.data.Dataset.range(3).window(2), AttributeError, "compatibility.md"),
+    ],
+)
+def test_a_common_mistake_is_named(mistake, error, words):
+    with pytest.raises(error, match=words):
+        mistake()

@@ -138,8 +138,8 @@ def test_what_ops_do_not_show_is_never_replayed(tmp_path):
     )
     tape = tf.GradientTape()
     slope, squared = tf.function(lambda: tape.gradient(y, w)), tf.function(lambda: tape_inside())
-    path = tf.train.Checkpoint(w=w).write(tmp_path / "c")
-    restored = tf.function(lambda: (tf.train.Checkpoint(w=w).restore(path), w + 0)[1])
+    path = (checkpoint := tf.train.Checkpoint(w=w)).write(tmp_path / "c")
+    restored = tf.function(lambda: (checkpoint.restore(path), w + 0)[1])
 
     def tape_inside():
         with tape:
@@ -265,3 +265,11 @@ def test_the_program_is_optimised_and_makes_no_tensors():
     step(x)
     assert next(tensors.ids) == first + 2 and address(w) == place
     assert peak_bytes(lambda: step(x)) < 2.2 * 4 * len(x)
+
+
+def test_making_variables_in_every_call_is_warned_of():
+    f = tf.function(lambda x: tf.Variable(2.0, name="fresh") * x)
+    with pytest.warns(UserWarning, match="'fresh:0'.* in every call") as warned:
+        for _ in range(8):
+            assert_equal(f(X), X * 2)
+    assert [each.filename for each in warned] == [__file__]

@@ -17,6 +17,7 @@ from eagerflow.autodiff.sandbox import Sandbox
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.recording import threads
 from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.data import Dataset
 from eagerflow.keras import backend, regularizers, symbols
 from eagerflow.keras.layers.context import contexts, pass_on_training
 from eagerflow.keras.layers.weights import WeightHolder, clock
@@ -34,6 +35,16 @@ def _mark_stale(reference: weakref.ref[Layer]) -> None:
         layer._traced_at = next(clock)
 
 
+class replaceable:
+    """A property, until a subclass sets an attribute of that name for its own use."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        return self if layer is None else self._getter(layer)
+
+
 class Layer(WeightHolder):
     """A subclass defines `call(inputs)`, and makes its weights in `build(input_shape)`.
 
@@ -41,6 +52,9 @@ class Layer(WeightHolder):
     on to the layers that it calls.
     """
 
+    # These let a layer that skipped `__init__` get as far as the error that says so.
+    autocast, built, _compute_dtype = False, False, dtypes.float32
+    _input_dtype: str | None = None  # for `input_shape=`, if not its own dtype
     _losses: list[Tensor]
     _called_in = 0  # the number of the outermost call in which it last ran
     _is_being_built = False
@@ -115,6 +129,8 @@ class Layer(WeightHolder):
         if isinstance(x, Convertible):
             is_cast = x.dtype.is_floating and self.autocast and self._compute_dtype.is_floating  # type: ignore[attr-defined]
             return cast(x, self._compute_dtype) if is_cast else x
+        if isinstance(x, Dataset):
+            raise TypeError(f"{type(self).__name__} takes a batch, not a dataset: loop over that.")
         return nest.map_structure(self._converted, x) if nest.is_nested(x) else x
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -176,12 +192,12 @@ class Layer(WeightHolder):
         """The symbols that it gave for those."""
         return self._symbol(1)
 
-    @property
+    @replaceable
     def input_shape(self) -> Any:
         """The shape of `input`, with None for the batch."""
         return nest.map_structure(operator.attrgetter("shape"), self.input)
 
-    @property
+    @replaceable
     def output_shape(self) -> Any:
         """The shape of `output`."""
         return nest.map_structure(operator.attrgetter("shape"), self.output)

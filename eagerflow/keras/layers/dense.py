@@ -63,12 +63,21 @@ class Dense(Affine):
     def call(self, inputs: Tensor) -> Tensor:
         if not inputs._kind.differentiable:
             inputs = cast(inputs, self._compute_dtype)
-        y = matmul(inputs, self.kernel)
+        try:
+            y = matmul(inputs, self.kernel)
+        except (errors.InvalidArgumentError, ValueError):
+            if inputs.ndim > 1 and inputs.shape[-1] == self.kernel.shape[0]:
+                raise
+            raise ValueError(
+                f"{self.name!r} needs [batch, ..., {self.kernel.shape[0]}], not {inputs.shape}."
+            ) from None
         return self.activation(y if self.bias is None else y + self.bias)
 
 
 class Embedding(Layer):
     """A row of `output_dim` values for each integer below `input_dim`. Gradients are sparse."""
+
+    _input_dtype = "int32"
 
     def __init__(
         self,

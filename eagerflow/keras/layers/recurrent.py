@@ -104,9 +104,13 @@ class _Recurrent(Layer):
 
     reset_states = reset_state
 
+    def get_initial_state(self, batch_size: Value) -> list[Tensor]:
+        """Zeros, for `initial_state`."""
+        return [zeros([batch_size, self.units], self._compute_dtype)] * self._num_states
+
     def _first_states(self, x: Tensor, given: Any) -> list[Tensor]:
         if given is None and not self.stateful:
-            return [zeros((len(x), self.units), x.dtype)] * self._num_states
+            return self.get_initial_state(len(x))
         states = [
             cast(each, x.dtype) for each in nest.flatten(self.states if given is None else given)
         ]
