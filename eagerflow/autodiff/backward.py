@@ -82,7 +82,8 @@ def backward(
                     pending[input_id] = _plus(earlier, gradient)
 
     for source in sources.intersection(pending):
-        _settle(pending[source], source, sources, results)
+        g = pending[source]
+        results[source] = g.total() if type(g) is GradientSum else g
     return results
 
 

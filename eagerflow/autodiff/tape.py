@@ -220,7 +220,10 @@ class GradientTape(Recorder):
             unconnected = UnconnectedGradients(unconnected)
         is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
         flat_sources = sources if is_flat else nest.flatten(sources)
-        source_ids = [link_of(source, "source")._id for source in flat_sources]
+        source_ids = [
+            (each._handle if type(each) is Variable else link_of(each, "source"))._id
+            for each in flat_sources
+        ]
         seeds = seeds_of(target, output_gradients)
 
         found = self._backward(*self._hand_over(), seeds, set(source_ids))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ Plan = tuple[Kernel, Kernel, dict[np.dtype, Kind]]
 
 OPS: dict[str, Op] = {}
 _MOST_CACHED_OPERANDS = 256
+kind_of, _array_of = operator.attrgetter("_kind"), operator.attrgetter("_array")
 
 
 def keep_nothing(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
@@ -193,9 +195,9 @@ class Op:
                 else:
                     result = thread.quietly(kernel, x._array)
             else:
-                key = tuple([x._kind for x in inputs])
+                key = tuple(map(kind_of, inputs))
                 _, kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
-                result = thread.quietly(kernel, *[x._array for x in inputs], *attrs)
+                result = thread.quietly(kernel, *map(_array_of, inputs), *attrs)
         except errors.OpError:
             note_beyond_ops(f"it caught an error of {self.name}")
             raise
@@ -218,7 +220,7 @@ class Op:
 
     def kernel_for(self, inputs: tuple[Tensor, ...]) -> Kernel:
         """The kernel that `run` calls on the arrays of these inputs."""
-        key = tuple([x._kind for x in inputs])
+        key = tuple(map(kind_of, inputs))
         small, large, _ = self._plans.get(key) or self._plan(key, inputs)
         return small if len(inputs) in (1, 2) and inputs[0]._array.size < SMALL else large
 

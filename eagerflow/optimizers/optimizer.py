@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -11,6 +12,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
+from eagerflow.core.op import kind_of
 from eagerflow.core.tensor import Operand, Tensor, Value
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.optimizers import schedules
@@ -23,6 +25,7 @@ from eagerflow.variables import late_restores
 from eagerflow.variables.variable import Variable
 
 NUMBERS = (int, float, np.integer, np.floating)
+_id_of = operator.attrgetter("_handle._id")
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
 
 
@@ -251,7 +254,18 @@ class Optimizer(Stepper):
 
         Without `trainable_variables`, the gradients are for those given to `build`.
         """
-        self._step(*self._checked(grads, trainable_variables), self.loss_scale_factor, None)
+        grads, scale = list(grads), self.loss_scale_factor
+        if type(trainable_variables) is list and not self.use_locking:
+            settings = self._settings(scale is not None, False)
+            try:
+                step = self._steps[
+                    settings, *map(_id_of, trainable_variables), *map(kind_of, grads)
+                ]
+            except (AttributeError, KeyError):
+                pass
+            else:  # such dense gradients, for these very variables, have passed the checks before
+                return step.run(self, grads, scale, None)
+        self._step(*self._checked(grads, trainable_variables), scale, None)
 
     def _checked(
         self, grads: Iterable[Any], var_list: Any
@@ -267,7 +281,7 @@ class Optimizer(Stepper):
     ) -> None:
         settings = self._settings(scale is not None, proceed is not None)
         kinds = [grad._kind if isinstance(grad, Tensor) else grad.dtype for grad in grads]
-        key = settings, *[variable._handle._id for variable in variables], *kinds
+        key = settings, *map(_id_of, variables), *kinds
         step = self._steps.get(key)
         if step is None:
             if len(self._steps) >= _MOST_STEPS_KEPT:

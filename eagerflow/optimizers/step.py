@@ -83,6 +83,8 @@ class Step:
             add(variable, fuse(Settings(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
         self._resources.append(optimizer._calls._handle._array)
         self._plan = UpdatePlan(op_name, updates)
+        is_dense = all(update.loop is Loop.DENSE for update in updates)
+        self._is_uniform = is_dense and len(set(self._rules)) == 1 and not settings.clip_norm
 
     def run(
         self, optimizer: Optimizer, grads: list[Gradient], loss_scale: Value, proceed: Tensor | None
@@ -105,18 +107,12 @@ class Step:
         if self._idle:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
-        operands: list[Tensor] = []
-        packed_for = None
-        for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
-            if settings.clip_norm and "@norm" in fused.scalars:
-                given["@norm"] = sqrt(self._squared_norm(grad, self._variables[position], given))
-                packed_for = None
-            if fused is not packed_for:
-                scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
-            if isinstance(grad, Tensor):
-                operands += scalars, grad
-            else:
-                operands += scalars, grad.values, grad.indices
+        if self._is_uniform:
+            scalars = _packed(optimizer, self._rules[0].scalars, given)
+            operands: list[Any] = [scalars] * (2 * len(grads))
+            operands[1::2] = grads
+        else:
+            operands = self._operands(optimizer, grads, given)
         if proceed is not None:
             operands.append(proceed)
         self._plan.run(self._resources, tuple(operands), optimizer.use_locking)
@@ -126,6 +122,22 @@ class Step:
             with variable._handle._array.lock if optimizer.use_locking else nullcontext():
                 allowed = variable.constraint(variable)  # type: ignore[misc]
                 variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
+
+    def _operands(self, optimizer: Optimizer, grads: list[Gradient], given: Any) -> list[Tensor]:
+        """See `UpdatePlan.run`. Neighbours with the same rule share their scalars."""
+        operands: list[Tensor] = []
+        packed_for = None
+        for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
+            if self._settings.clip_norm and "@norm" in fused.scalars:
+                given["@norm"] = sqrt(self._squared_norm(grad, self._variables[position], given))
+                packed_for = None
+            if fused is not packed_for:
+                scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
+            if isinstance(grad, Tensor):
+                operands += scalars, grad
+            else:
+                operands += scalars, grad.values, grad.indices
+        return operands
 
     def _squared_norm(self, grad: Gradient, variable: Variable, given: dict[str, Any]) -> Tensor:
         """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""

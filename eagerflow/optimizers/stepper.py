@@ -27,14 +27,11 @@ class Stepper(ABC):
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
-        grads, variables = [], []
-        for pair in grads_and_vars:
-            if type(pair) is not tuple and (pair is None or isinstance(pair, Convertible)):
-                raise TypeError("apply_gradients takes pairs: write zip(gradients, variables).")
-            grad, variable = pair
-            grads.append(grad)
-            variables.append(variable)
-        self.apply(grads, variables)
+        pairs = list(grads_and_vars)
+        if pairs and (pairs[0] is None or isinstance(pairs[0], Convertible)):
+            raise TypeError("apply_gradients takes pairs: write zip(gradients, variables).")
+        grads, variables = zip(*pairs, strict=True) if pairs else ((), ())
+        self.apply(list(grads), list(variables))
         return self.iterations
 
     def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:

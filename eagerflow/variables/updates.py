@@ -99,27 +99,28 @@ class UpdatePlan:
         return len(resources) > self._num_states
 
     def _change(self, buffers: list[Array], resources: list[Resource], operands: Any) -> None:
-        position, writes = 0, []
-        for prepare, span, is_sparse in self._parts:
-            states, grad = buffers[span], operands[position + 1]
-            indices = operands[position + 2] if is_sparse else None
-            shape = states[0].shape if is_sparse else grad.shape
-            fault = _fault_in_rows(shape, grad, indices) if is_sparse else ""
+        rest, writes = iter(operands), []
+        for (prepare, span, is_sparse), scalars, grad in zip(self._parts, rest, rest):  # noqa: B905
+            states, shape, indices = buffers[span], grad.shape, None
+            if is_sparse:
+                shape, indices = states[0].shape, next(rest)
+                if fault := _fault_in_rows(shape, grad, indices):
+                    raise self._misfit(resources[span], grad, fault)
             for state in states:
-                if fault or state.shape != shape:
-                    raise errors.InvalidArgumentError(
-                        f"{self.op.name}({', '.join(each.describe() for each in resources[span])}, "
-                        f"gradient {grad.dtype}{list(grad.shape)}): {fault or 'shapes differ'}."
-                    )
-            writes.append(prepare(operands[position], states, grad, indices))
-            position += 2 + is_sparse
+                if state.shape != shape:
+                    raise self._misfit(resources[span], grad, "shapes differ")
+            writes.append(prepare(scalars, states, grad, indices))
         for run in writes:
             run()
         if len(buffers) > self._num_states:
-            count = buffers[-1]
-            count[()] = count[()] + (
-                1 if position == len(operands) else _moved(operands[position], resources[-1].device)
-            )
+            count, step = buffers[-1], next(rest, None)
+            count[()] = count[()] + (1 if step is None else _moved(step, resources[-1].device))
+
+    def _misfit(self, states: list[Resource], grad: Array, fault: str) -> errors.OpError:
+        described = ", ".join(each.describe() for each in states)
+        return errors.InvalidArgumentError(
+            f"{self.op.name}({described}, gradient {grad.dtype}{list(grad.shape)}): {fault}."
+        )
 
 
 def _moved(array: Array, target: Device) -> Array:

@@ -20,7 +20,7 @@ from eagerflow.kernels.cpu import (
 _OWN_KERNELS: dict[str, Any] = {
     "SparseSoftmaxCrossEntropyWithLogits": cross_entropy.sparse_cross_entropy,
     "GatherV2Grad": updates.gather_transposed,
-    "MatMul": products.matmul,
+    "MatMul": products.matrix_product,
     "BatchMatMulV2": products.matmul,
     **rows.KERNELS,
     **windows.KERNELS,

@@ -28,7 +28,8 @@ from eagerflow.kernels.cpu.intrinsics import *
 
 """
 # "numpy" lets a division by zero give infinity; with a test for it, no loop would vectorise.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Kernels allocate nothing, and without Numba's run time a call need not count its arrays' owners.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -47,7 +48,10 @@ def cache_folder() -> Path:
 
 @functools.cache
 def compile_kernel(source: str) -> Callable[..., Any]:
-    """The function `kernel` of `source`, compiled for its `SIGNATURE`."""
+    """The function `kernel` of `source`, compiled for its `SIGNATURE`.
+
+    It trusts its arguments: Numba's dispatcher takes longer to check them than a small loop runs.
+    """
     with _lock:
         name = "eagerflow_" + hashlib.sha256((_toolchain() + source).encode()).hexdigest()[:32]
         # Numba links cached code by function name, so no two kernels may share one.
@@ -106,4 +110,6 @@ def _compile(name: str, source: str, file: Path | None) -> Callable[..., Any]:
 
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(source, str(file or f"<{name}>"), "exec"), vars(module))
-    return numba.njit(module.SIGNATURE, cache=file is not None, **_OPTIONS)(getattr(module, name))
+    compiler = numba.njit(module.SIGNATURE, cache=file is not None, **_OPTIONS)
+    vars(module)["dispatcher"] = dispatcher = compiler(getattr(module, name))  # it owns the code
+    return next(iter(dispatcher.overloads.values())).entry_point

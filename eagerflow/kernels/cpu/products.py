@@ -192,11 +192,18 @@ def _with_rows_along_memory(x: np.ndarray) -> np.ndarray:
     return result
 
 
+def matrix_product(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> Any:
+    """`matmul` without a batch."""
+    left, right = a.T if transpose_a else a, b.T if transpose_b else b
+    depth, width = right.shape
+    if a.size * width <= _LEAST and depth == left.shape[1] != 1:
+        return left.dot(right)  # `@` takes half a microsecond longer to reach BLAS
+    return matmul(left, right, False, False)
+
+
 def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> np.ndarray:
     """See `kernels.matrices.matmul`."""
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
-    if b.ndim == 2 and a.size * right.shape[1] <= _LEAST and len(right) == left.shape[-1] != 1:
-        return left @ right
     *batch, depth, width = right.shape
     is_ours = a.size * width > _LEAST and a.dtype in FLOATS and min(width, left.shape[-2]) >= 4
     if is_ours and left.shape == (*batch, left.shape[-2], depth):

@@ -15,6 +15,8 @@ from eagerflow.kernels.cpu.source import NO_SCALARS, array_type, as_numba_arrays
 from eagerflow.kernels.cpu.vectorised import FLOATS
 from eagerflow.kernels.rule import Loop, Rule
 
+_ravel = np.ndarray.ravel
+
 # Numbers the distinct rows in order of first appearance, with a hash table: sorting is slower.
 _NUMBER_ROWS = f"""\
 SIGNATURE = types.int64({array_type("int64", 1)}, *[types.int64[::1]] * 3)
@@ -86,12 +88,10 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     kernel, has_halves = _kernel(rule, loop, *dtypes), any(each.itemsize == 2 for each in dtypes)
 
     def prepare(scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: None) -> Any:
-        arrays = [*states, grad]
-        if grad.ndim != 1 or not grad.flags.c_contiguous:
-            arrays = list(map(np.ndarray.ravel, arrays))
         if grad.size < pool.PIECE and not has_halves:
-            return partial(kernel, scalars, *arrays)
-        return pool.split(kernel, scalars, as_numba_arrays(arrays) if has_halves else arrays)
+            flat = states if grad.ndim == 1 else map(_ravel, states)
+            return partial(kernel, scalars, *flat, grad.ravel())
+        return pool.split(kernel, scalars, as_numba_arrays(list(map(_ravel, (*states, grad)))))
 
     return prepare
 

@@ -54,9 +54,7 @@ def compiled(
         signature=", ".join(signature),
         names=", ".join(f"a{i}" for i in range(len(words))),
     )
-    # Past the dispatcher, which takes longer to tell the arguments' types than a small loop runs.
-    dispatcher: Any = compile_kernel(source)
-    return next(iter(dispatcher.overloads.values())).entry_point
+    return compile_kernel(source)
 
 
 def vector_size(dtype: np.dtype) -> tuple[int, int]:
