@@ -50,7 +50,7 @@ def main() -> None:
     single = os.environ | {"NUMBA_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     launcher = [str(Path(sys.executable).with_name("mpiexec")), "-n", "2"]
     rounds = []
-    for _ in range(7):
+    for _ in range(21):
         alone = subprocess.check_output(command, env=single).split()[0]
         rounds.append(
             list(map(float, [alone, *subprocess.check_output(launcher + command).split()]))

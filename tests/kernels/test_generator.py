@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -111,7 +112,8 @@ def test_what_a_formula_cannot_do_is_explained(formula, message):
 def test_loops_vectorise_in_their_own_precision(rule, loop, dtype):
     program = Rule(*rule).program
     text = source.update_source(program, [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1), loop)
-    kernel = cache._compile("kernel", cache._HEADER + text, None)
+    cache._compile("kernel", cache._HEADER + text, None)
+    kernel = sys.modules["kernel"].dispatcher
     lines = kernel.inspect_llvm(kernel.signatures[0]).splitlines()
     wanted, unwanted = ("double", "float") if dtype == "float64" else ("float", "double")
     assert any("fdiv <" in line and f"x {wanted}>" in line for line in lines)

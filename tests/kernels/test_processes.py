@@ -16,9 +16,9 @@ STEP = """
         return set(w.numpy().tolist())
 """
 REPORT = f"""{STEP}
-    compile_kernel, kernels = cache.compile_kernel, []
-    cache.compile_kernel = lambda source: kernels.append(compile_kernel(source)) or kernels[-1]
-    result, [kernel] = step(), kernels
+    import sys
+    result = step()
+    [kernel] = [m.dispatcher for name, m in sys.modules.items() if name.startswith("eagerflow_")]
     print(result, "loaded" if kernel.stats.cache_hits else "compiled")
 """
 

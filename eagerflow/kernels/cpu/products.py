@@ -8,6 +8,7 @@ of BLAS, whose threads spin for milliseconds after a product, on the cores that 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from eagerflow.kernels.cpu.vectorised import FLOATS, compiled, vector_size
 # In multiply-adds. Without AVX-512, this has only been measured to match BLAS up to `_MOST`.
 _LEAST, _MOST, _PIECE = 1 << 18, 1 << 24, 1 << 20
 _PANEL_DEPTH = 512  # rows of the right operand that are copied side by side at a time
-_FAR_APART = 1 << 17  # elements of a left operand whose columns no longer stay in the cache
+_AHEAD = 16  # of those rows are fetched early: the hardware cannot foresee so long a stride
 
 
 class Tile(NamedTuple):
@@ -52,6 +53,8 @@ def _write_tiles(
         for i in code.range(0, count, tile.height):
             lines = [a(np.minimum(i + r, count - 1)) for r in range(tile.height)]
             cells = [[code.cell(0.0) for _ in places] for _ in lines]
+            for r, start in itertools.product(range(tile.height), starts):
+                out(np.minimum(i + r, count - 1)).prefetch(start)
             for k in code.range(first, last):
                 column, right = columns(k), [b(k, *at) for at in places]
                 for line, sums in zip(lines, cells, strict=True):
@@ -109,6 +112,7 @@ def _write_transposed(
             square = code.scratch(code.lanes)  # loops over it compile faster than unrolled code
             places = range(0, code.lanes**2, code.lanes)
             for r in code.range(0, np.minimum(code.lanes, height - i)):
+                x.prefetch((i + r) * stride + j + 4 * code.lanes)
                 square.store(r * code.lanes, x.load((i + r) * stride + j, width - j))
             for at, column in zip(
                 places, code.transposed(list(map(square.load, places))), strict=True
@@ -116,12 +120,6 @@ def _write_transposed(
                 square.store(at, column)
             for r in code.range(0, np.minimum(code.lanes, width - j)):
                 out.store((j + r) * out_stride + i, square.load(r * code.lanes), height - i)
-
-
-def write_transpose(code: Any, piece: Any, step: Any, x: Any, out: Any) -> None:
-    (height, width), start = x.shape, piece * step
-    sizes = height, np.minimum(step, width - start)
-    _write_transposed(code, x + start, x.strides[0], sizes, out + start * height, height)
 
 
 def write_matmul(code: Any, tile: Any, flipped: bool, piece: Any, step: Any, *arrays: Any) -> None:
@@ -149,6 +147,7 @@ def write_matmul(code: Any, tile: Any, flipped: bool, piece: Any, step: Any, *ar
             _write_transposed(code, part, b.strides[-1], (used, length), panel, span)
         for k in () if flipped else code.range(0, length):
             for j in range(0, span, code.lanes):
+                part.prefetch((k + _AHEAD) * b.strides[-2] + j)
                 panel.store(k * span + j, part.load(k * b.strides[-2] + j, used - j))
         left = a + first * across
         _write_tiles(
@@ -180,18 +179,6 @@ def _plan(dtype: np.dtype, shape: tuple[int, ...], width: int, flipped: bool) ->
     return kernel, panels * -(-count // step), step
 
 
-@functools.cache
-def _transposer(dtype: np.dtype) -> Callable[..., None]:
-    return compiled(write_transpose, dtype.name, "shared int real:2 real:2")
-
-
-def _with_rows_along_memory(x: np.ndarray) -> np.ndarray:
-    result, step = np.empty(x.shape, x.dtype), 64
-    count, kernel = -(-len(x) // step), _transposer(x.dtype)
-    kernel(pool.board(count), count, step, x.T, result)
-    return result
-
-
 def matrix_product(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> Any:
     """`matmul` without a batch."""
     left, right = a.T if transpose_a else a, b.T if transpose_b else b
@@ -209,11 +196,7 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     if is_ours and left.shape == (*batch, left.shape[-2], depth):
         right = right if a.itemsize in right.strides[-2:] else right.copy()
         is_flipped = right.strides[-1] != a.itemsize
-        if plan := _plan(a.dtype, left.shape, width, is_flipped and bool(batch)):
-            if is_flipped and not batch:  # as fast, and one kernel less to compile
-                right = _with_rows_along_memory(right)
-            if not batch and a.size >= _FAR_APART and left.strides[0] == a.itemsize and width > 64:
-                left = _with_rows_along_memory(left)
+        if plan := _plan(a.dtype, left.shape, width, is_flipped):
             (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), a.dtype)
             kernel(pool.board(count), count, step, left, right, out)
             return out

@@ -110,6 +110,12 @@ class Pointer:
         element = code.builder.extract_element(code.encoded(vector, self.dtype), _I32(0))
         code.builder.store(element, (self + index).address)
 
+    def prefetch(self, index: Any) -> None:
+        """Asks for that memory to be brought into the cache. Any address is harmless."""
+        address = self._code.builder.bitcast((self + index).address, cgutils.voidptr_t)
+        for_reading, every_level, data = _I32(0), _I32(3), _I32(1)
+        self._code.call("prefetch.p0", ir.VoidType(), address, for_reading, every_level, data)
+
     def _typed(self, index: Any) -> tuple[Any, ir.VectorType]:
         kind = ir.VectorType(self.address.type.pointee, self._code.lanes)
         return self._code.builder.bitcast((self + index).address, kind.as_pointer()), kind
