@@ -110,6 +110,7 @@ class Op:
     """
 
     __slots__ = (
+        "_pair_plans",
         "_plans",
         "accepts",
         "allocates",
@@ -164,7 +165,9 @@ class Op:
         self.shape_varies = shape_varies
         self.may_fail = may_fail
         self.allocates = allocates or isinstance(kernel, np.ufunc)
+        # By the operands' kinds. Pairs are apart, since one kind, which hashes fast, keys both.
         self._plans: dict[Any, Plan] = {}
+        self._pair_plans: dict[Any, Plan] = {}
 
     def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:
         """Runs the kernel, wraps its result, and tells the thread's recorders."""
@@ -180,7 +183,7 @@ class Op:
             if len(inputs) == 2:
                 x, y = inputs
                 key: Any = x._kind if x._kind is y._kind else (x._kind, y._kind)
-                small, large, kinds = self._plans.get(key) or self._plan(key, inputs)
+                small, large, kinds = self._pair_plans.get(key) or self._plan(key, inputs)
                 kernel = small if x._array.size < SMALL else large
                 if attrs:
                     result = thread.quietly(kernel, x._array, y._array, *attrs)
@@ -221,8 +224,11 @@ class Op:
     def kernel_for(self, inputs: tuple[Tensor, ...]) -> Kernel:
         """The kernel that `run` calls on the arrays of these inputs."""
         key = tuple(map(kind_of, inputs))
-        small, large, _ = self._plans.get(key) or self._plan(key, inputs)
+        small, large, _ = self._plans_for(inputs).get(key) or self._plan(key, inputs)
         return small if len(inputs) in (1, 2) and inputs[0]._array.size < SMALL else large
+
+    def _plans_for(self, inputs: tuple[Tensor, ...]) -> dict[Any, Plan]:
+        return self._pair_plans if len(inputs) == 2 else self._plans
 
     def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> Plan:
         """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
@@ -241,7 +247,7 @@ class Op:
             kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
         plan = getattr(kernel, "for_small", kernel), kernel, device.kinds
         if len(inputs) <= _MOST_CACHED_OPERANDS:
-            self._plans[key] = plan
+            self._plans_for(inputs)[key] = plan
         return plan
 
     def _device_for(self, inputs: tuple[Tensor, ...]) -> Device:

@@ -229,3 +229,10 @@ def test_threads_share_a_variable():
 
     in_threads(work, work)
     assert_equal(w, [100] * 8)
+
+
+def test_an_op_through_the_host_may_take_one_operand_and_then_two(capsys):
+    for dtype, counts in [(tf.float32, (2, 1)), (tf.float64, (1, 2))]:
+        for count in counts:
+            tf.print(*[tf.ones([2], dtype)] * count)
+            assert capsys.readouterr().err.split() == ["[1", "1]"] * count
