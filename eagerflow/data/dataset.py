@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -258,7 +258,9 @@ class Dataset:
     def __bool__(self) -> bool:
         return True
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(type(self), name):  # a property failed in the user's code: show that error
+            return object.__getattribute__(self, name)
         raise AttributeError(f"eagerflow has no Dataset.{name}. {SEE_ALSO}", name=name)
 
     def __repr__(self) -> str:

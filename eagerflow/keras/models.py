@@ -17,7 +17,7 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.data import Dataset
 from eagerflow.keras import symbols
 from eagerflow.keras.graphs import Graph, adapted
-from eagerflow.keras.layers import Input, InputLayer, Layer
+from eagerflow.keras.layers import Embedding, Input, InputLayer, Layer
 from eagerflow.keras.layers.base import replaceable
 from eagerflow.keras.layers.weights import OwnList
 from eagerflow.keras.overview import overview
@@ -37,11 +37,16 @@ def _tupled(x: Any) -> Any:
     return tuple(x) if isinstance(x, list) and all(hasattr(each, "shape") for each in x) else x
 
 
-def _only(inputs: Any) -> Any:
-    """One input may come in a list or a dictionary."""
-    if type(inputs) is Tensor or len(leaves := nest.flatten(inputs)) != 1:
+def _only(inputs: Any, name: str | None) -> Any:
+    """A model's one input may come in a list, or in a dictionary under its name."""
+    if type(inputs) is Tensor:
         return inputs
-    return leaves[0] if hasattr(leaves[0], "shape") else inputs
+    if isinstance(inputs, Mapping):
+        if name not in inputs:
+            raise ValueError(f"The model needs the input {name!r}, not {list(inputs)}.")
+        return inputs[name]
+    is_wrapped = isinstance(inputs, list | tuple) and len(inputs) == 1
+    return inputs[0] if is_wrapped and hasattr(inputs[0], "shape") else inputs
 
 
 class Model(Layer):
@@ -206,8 +211,12 @@ class Sequential(Model):
             raise ValueError(
                 f"Sequential takes layers, after at most one Input, not {layer!r:.80}."
             )
-        if not layers and self._symbols is None and layer._declared_input is not None:
-            self.add(Input(layer._declared_input, dtype=layer._input_dtype or layer.dtype))
+        if not layers and self._symbols is None:
+            if layer._declared_input is not None:
+                self.add(Input(layer._declared_input, dtype=layer.dtype))
+            elif isinstance(layer, Embedding) and layer.input_length is not None:
+                self.add(Input((layer.input_length,)))
+                self._given_input = None  # it only builds the model: Keras 3 adapts nothing to it
         if self._symbols is not None:
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
@@ -236,7 +245,7 @@ class Sequential(Model):
     def call(self, inputs: Any, training: Any = None) -> Any:
         """Runs the layers in order."""
         if self._given_input is not None and not isinstance(inputs, KerasTensor):
-            inputs = adapted(_only(inputs), self._given_input)
+            inputs = adapted(_only(inputs, self._given_input.name), self._given_input)
         elif self._first_input is None and type(inputs) is Tensor:
             self._first_input = TensorSpec((None, *inputs.shape[1:]), inputs.dtype)
         for layer in self._holders["layers"]:

@@ -260,6 +260,11 @@ class Forgetful(keras.Model):
         (lambda: keras.losses.MeanSquaredError(X, X), TypeError, "Make the loss first"),
         (lambda: keras.metrics.CategoricalAccuracy()([0] * 4, X), ValueError, "sparse form"),
         (lambda: tf.optimizers.SGD().apply_gradients([tf.ones(2)]), TypeError, "zip"),
+        (
+            lambda: tf.data.Dataset.range(3).map(lambda x: x.typo).element_spec,
+            AttributeError,
+            "typo",
+        ),
         (lambda: tf.data.Dataset.range(3).window(2), AttributeError, "compatibility.md"),
     ],
 )

@@ -54,7 +54,6 @@ class Layer(WeightHolder):
 
     # These let a layer that skipped `__init__` get as far as the error that says so.
     autocast, built, _compute_dtype = False, False, dtypes.float32
-    _input_dtype: str | None = None  # for `input_shape=`, if not its own dtype
     _losses: list[Tensor]
     _called_in = 0  # the number of the outermost call in which it last ran
     _is_being_built = False

@@ -77,8 +77,6 @@ class Dense(Affine):
 class Embedding(Layer):
     """A row of `output_dim` values for each integer below `input_dim`. Gradients are sparse."""
 
-    _input_dtype = "int32"
-
     def __init__(
         self,
         input_dim: int,
@@ -98,9 +96,8 @@ class Embedding(Layer):
                 "Masks do not travel with tensors here. Leave out mask_zero, and pass `ids != 0` "
                 "as `mask` to the recurrent layer, or as `attention_mask`."
             )
-        declared = {} if input_length is None else {"input_shape": (input_length,)}
-        super().__init__(**{"autocast": False, **declared, **kwargs})
-        self.input_dim, self.output_dim = input_dim, output_dim
+        super().__init__(**{"autocast": False, **kwargs})
+        self.input_dim, self.output_dim, self.input_length = input_dim, output_dim, input_length
         if weights is not None:
             embeddings_initializer = initializers.Constant(
                 weights[0] if isinstance(weights, list) else weights

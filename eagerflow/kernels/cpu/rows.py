@@ -80,7 +80,7 @@ def write_row_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
 
 
 def _small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
-    """The gradient of a bias is four times as fast as a product with ones."""
+    """For the gradient of a bias, a product with ones takes a quarter of the time of a sum."""
     if axes == (0,) and x.ndim == 2 and not keepdims and len(x) <= _BLOCK and x.dtype in _ONES:
         return _ONES[x.dtype][: len(x)].dot(x)
     return accurate_sum(x, axes, keepdims)
