@@ -71,7 +71,14 @@ def backward(
             position += 1
             input_id = input_ids[position]
             if input_id in needed and derivative is not None:
-                gradient = g if derivative is passthrough else derivative(g, *args)
+                if derivative is passthrough:
+                    gradient = g
+                elif len(args) == 2:  # `*args` would take the call out of Python's fast path
+                    gradient = derivative(g, args[0], args[1])
+                elif len(args) == 1:
+                    gradient = derivative(g, args[0])
+                else:
+                    gradient = derivative(g, *args)
                 if op.broadcasts and gradient._array.shape != tracked[input_id]:
                     gradient = unbroadcast(gradient, tracked[input_id])
                 if input_id not in pending:

@@ -106,13 +106,15 @@ class GradientTape(Recorder):
         """Called for every op: keeps those that have a tracked input."""
         tracked = self._tracked
         if len(inputs) == 2:
-            input_ids: tuple[int, ...] = inputs[0]._id, inputs[1]._id
-            if input_ids[0] not in tracked and input_ids[1] not in tracked:
+            x, y = inputs
+            if x._id not in tracked and y._id not in tracked:
                 return
+            input_ids: tuple[int, ...] = x._id, y._id
         elif len(inputs) == 1:
-            input_ids = (inputs[0]._id,)
-            if input_ids[0] not in tracked:
+            (x,) = inputs
+            if x._id not in tracked:
                 return
+            input_ids = (x._id,)
         else:
             input_ids = tuple([x._id for x in inputs])
             if tracked.keys().isdisjoint(input_ids):

@@ -20,8 +20,8 @@ from eagerflow.kernels.precision import in_float32
 Derivative = Callable[..., Any]
 # `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
 Keeps = Callable[[tuple[Tensor, ...], Any], tuple[Any, ...]]
-# The kernels for a small first operand and for any other, and the kinds of their results.
-Plan = tuple[Kernel, Kernel, dict[np.dtype, Kind]]
+# A kernel; another for a small first operand, if there is one; and the kind for a result's dtype.
+Plan = tuple[Kernel, Kernel | None, Callable[[np.dtype], Kind]]
 
 OPS: dict[str, Op] = {}
 _MOST_CACHED_OPERANDS = 256
@@ -183,23 +183,25 @@ class Op:
             if len(inputs) == 2:
                 x, y = inputs
                 key: Any = x._kind if x._kind is y._kind else (x._kind, y._kind)
-                small, large, kinds = self._pair_plans.get(key) or self._plan(key, inputs)
-                kernel = small if x._array.size < SMALL else large
+                kernel, small, kind_for = self._pair_plans.get(key) or self._plan(key, inputs)
+                if small is not None and x._array.size < SMALL:
+                    kernel = small
                 if attrs:
                     result = thread.quietly(kernel, x._array, y._array, *attrs)
                 else:
                     result = thread.quietly(kernel, x._array, y._array)
             elif len(inputs) == 1:
                 x = inputs[0]
-                small, large, kinds = self._plans.get(x._kind) or self._plan(x._kind, inputs)
-                kernel = small if x._array.size < SMALL else large
+                kernel, small, kind_for = self._plans.get(x._kind) or self._plan(x._kind, inputs)
+                if small is not None and x._array.size < SMALL:
+                    kernel = small
                 if attrs:
                     result = thread.quietly(kernel, x._array, *attrs)
                 else:
                     result = thread.quietly(kernel, x._array)
             else:
                 key = tuple(map(kind_of, inputs))
-                _, kernel, kinds = self._plans.get(key) or self._plan(key, inputs)
+                kernel, _, kind_for = self._plans.get(key) or self._plan(key, inputs)
                 result = thread.quietly(kernel, *map(_array_of, inputs), *attrs)
         except errors.OpError:
             note_beyond_ops(f"it caught an error of {self.name}")
@@ -214,9 +216,11 @@ class Op:
             return self.run(inputs, attrs)
         if type(result) is ndarray:
             output = Tensor()  # `wrap`, less the cost of a call
-            output._array, output._kind, output._id = result, kinds[result.dtype], next(ids)
+            output._array = result
+            output._kind = kind_for(result.dtype)
+            output._id = next(ids)
         else:
-            output = _wrap(result, kinds)
+            output = _wrap(result, kind_for)
         for recorder in thread.recorders:
             recorder.record(self, inputs, output, attrs)
         return output
@@ -224,8 +228,9 @@ class Op:
     def kernel_for(self, inputs: tuple[Tensor, ...]) -> Kernel:
         """The kernel that `run` calls on the arrays of these inputs."""
         key = tuple(map(kind_of, inputs))
-        small, large, _ = self._plans_for(inputs).get(key) or self._plan(key, inputs)
-        return small if len(inputs) in (1, 2) and inputs[0]._array.size < SMALL else large
+        kernel, small, _ = self._plans_for(inputs).get(key) or self._plan(key, inputs)
+        is_small = len(inputs) in (1, 2) and inputs[0]._array.size < SMALL
+        return small if small is not None and is_small else kernel
 
     def _plans_for(self, inputs: tuple[Tensor, ...]) -> dict[Any, Plan]:
         return self._pair_plans if len(inputs) == 2 else self._plans
@@ -245,7 +250,7 @@ class Op:
         kernel = self._device_kernel(worker.backend, inputs)
         if worker is not device or any(x._kind.device is not device for x in inputs):
             kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
-        plan = getattr(kernel, "for_small", kernel), kernel, device.kinds
+        plan = kernel, getattr(kernel, "for_small", None), device.kinds.__getitem__
         if len(inputs) <= _MOST_CACHED_OPERANDS:
             self._plans_for(inputs)[key] = plan
         return plan
@@ -295,12 +300,12 @@ def _with_transfers(kernel: Kernel, kinds: list[Kind], worker: Device, home: Dev
     return moving
 
 
-def _wrap(result: Any, kinds: dict[np.dtype, Kind]) -> Any:
+def _wrap(result: Any, kind_for: Callable[[np.dtype], Kind]) -> Any:
     if result is None:
         return None
     if isinstance(result, tuple):
-        return tuple([wrap(as_array(part), kinds[part.dtype]) for part in result])
-    return wrap(as_array(result), kinds[result.dtype])
+        return tuple([wrap(as_array(part), kind_for(part.dtype)) for part in result])
+    return wrap(as_array(result), kind_for(result.dtype))
 
 
 def as_array(result: Any) -> Any:
