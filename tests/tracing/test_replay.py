@@ -1,5 +1,7 @@
 """Replays give what eager calls give: for the op table, whole models, and random programs."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,13 +11,33 @@ from tests.helpers import TOLERANCE, assert_close, wide
 from tests.op_table import CASES, ROWS
 from tests.op_table.rows import arrays_of, is_inexact
 
+# These rows make variables or set the seed. The whole models below draw, and scale their loss.
+NEVER_REPLAYED = {"life of a resource", "scaled step", "dropout", "moments of draws", "categorical"}
+
+
+class KeepingOneVariable:
+    """Stands for `tf` in a row, since a call that makes a variable is never replayed."""
+
+    variable = None
+
+    def Variable(self, start):
+        if self.variable is None:
+            self.variable = tf.Variable(start)
+        return self.variable.assign(start)
+
+    def __getattr__(self, name):
+        return getattr(tf, name)
+
 
 def with_gradients(row):
+    library = KeepingOneVariable()
+
     def both(*tensors):
         floats = [x for x in tensors if x.dtype.is_floating or x.dtype.is_complex]
         with tf.GradientTape() as tape:
             tape.watch(floats)
-            outputs = list(map(tf.convert_to_tensor, tf.nest.flatten(row.function(tf, *tensors))))
+            results = tf.nest.flatten(row.function(library, *tensors))
+            outputs = list(map(tf.convert_to_tensor, results))
         targets = [y for y in outputs if y._kind.differentiable and row.has_gradient]
         gradients = (
             tape.gradient(targets, floats, [y + y for y in targets], "zero") if targets else []
@@ -32,6 +54,7 @@ def outcome(function, tensors):
         return type(error)
 
 
+@pytest.mark.filterwarnings("ignore:This function makes a variable")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -56,6 +79,7 @@ def test_the_op_table(name, dtype):
             assert ours.dtype == theirs.dtype
             scale = np.nanmax(np.abs(wide(theirs)), initial=1)
             assert_close(ours, theirs, TOLERANCE.get(dtype, 1e-10) * min(scale, 1e3))
+    assert bool(re.search("replayed [1-9]", traced.explain())) != (name in NEVER_REPLAYED)
 
 
 def network():
