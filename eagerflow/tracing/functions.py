@@ -200,7 +200,8 @@ class Function:
                 "starts afresh. Make layers, optimizers and variables once, outside it.",
                 stacklevel=3,
             )
-        if tracer.upset:  # a first call may do things that no later one does
+        # A first call may do things that no later one does, but a third has shown its habits.
+        if tracer.upset and not (tracer.obstacle and entry.makings >= _MOST_MAKINGS):
             entry.reason = f"the last recording was discarded, because {tracer.upset}"
         elif tracer.obstacle:
             entry.obstacle, entry.recordings = tracer.obstacle, ()

@@ -273,3 +273,15 @@ def test_making_variables_in_every_call_is_warned_of():
         for _ in range(8):
             assert_equal(f(X), X * 2)
     assert [each.filename for each in warned] == [__file__]
+
+
+def test_setting_the_seed_is_named_and_not_the_variable_that_it_makes():
+    def draw():
+        tf.random.set_seed(3)
+        return tf.random.normal([2])
+
+    f = tf.function(draw)
+    for _ in range(8):
+        assert_equal(f(), draw())
+    assert f.explain().endswith("It runs eagerly: it sets the global seed.")
+    assert f.experimental_get_tracing_count() == 3
