@@ -49,13 +49,19 @@ class Trace(NamedTuple):
     def is_handle(self, value: int) -> bool:
         return self.specs[value].kind.dtype is dtypes.resource
 
+    def _shown(self, constant: int) -> str:
+        array, spec = self.constants[constant], self.specs[constant]
+        if self.is_handle(constant):
+            return repr(array.name)
+        if array.ndim:
+            return f"constant {spec}"
+        number = complex(spec.kind.device.backend.to_host(array))
+        return f"{number if number.imag else number.real:.6g}"
+
     def listing(self) -> list[str]:
         """A line for each node."""
         names = {value: f"arg{i}" for i, value in enumerate(self.arguments)}
-        for value, array in self.constants.items():
-            is_number = not self.is_handle(value) and not array.ndim
-            shown = f"{complex(array).real:.6g}" if is_number else f"constant {self.specs[value]}"
-            names[value] = repr(array.name) if self.is_handle(value) else shown
+        names |= {value: self._shown(value) for value in self.constants}
         lines, count = [], 0
         for node in self.nodes:
             for value in node.outputs:

@@ -285,3 +285,9 @@ def test_setting_the_seed_is_named_and_not_the_variable_that_it_makes():
         assert_equal(f(), draw())
     assert f.explain().endswith("It runs eagerly: it sets the global seed.")
     assert f.experimental_get_tracing_count() == 3
+
+
+def test_a_complex_constant_is_shown_whole():
+    f = tf.function(lambda z: z * (1 + 2j))
+    f(tf.constant([1j]))
+    assert "(arg0, 1+2j)" in f.explain()
