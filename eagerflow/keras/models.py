@@ -44,9 +44,11 @@ def _only(inputs: Any, name: str | None) -> Any:
     if isinstance(inputs, Mapping):
         if name not in inputs:
             raise ValueError(f"The model needs the input {name!r}, not {list(inputs)}.")
-        return inputs[name]
-    is_wrapped = isinstance(inputs, list | tuple) and len(inputs) == 1
-    return inputs[0] if is_wrapped and hasattr(inputs[0], "shape") else inputs
+        return _only(inputs[name], name)
+    if isinstance(inputs, list | tuple) and len(inputs) == 1:
+        inner = _only(inputs[0], name)
+        return inner if hasattr(inner, "shape") else inputs
+    return inputs
 
 
 class Model(Layer):
@@ -86,7 +88,7 @@ class Model(Layer):
         if not self._is_being_built:  # otherwise it is about to run anyway
             self.built = True
             try:
-                self(symbols.symbols_for(input_shape, self.compute_dtype))
+                self(symbols.symbols_for(input_shape, self._dtype_for_symbols()))
             except BaseException:
                 self.built = False
                 raise
@@ -188,6 +190,7 @@ class Sequential(Model):
     """Layers, each of which takes the result of the one before."""
 
     _given_input: KerasTensor | None = None
+    _adapts_input = True
     _first_input: TensorSpec | None = None
 
     def __init__(
@@ -213,10 +216,10 @@ class Sequential(Model):
             )
         if not layers and self._symbols is None:
             if layer._declared_input is not None:
-                self.add(Input(layer._declared_input, dtype=layer.dtype))
+                self.add(Input(layer._declared_input, dtype=layer._dtype_for_symbols()))
             elif isinstance(layer, Embedding) and layer.input_length is not None:
-                self.add(Input((layer.input_length,)))
-                self._given_input = None  # it only builds the model: Keras 3 adapts nothing to it
+                self.add(Input((layer.input_length,), dtype=layer._dtype_for_symbols()))
+                self._adapts_input = False  # it only builds the model, as Keras 3 ignores it
         if self._symbols is not None:
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
@@ -230,6 +233,10 @@ class Sequential(Model):
         if self._symbols is not None:
             self._symbols = self.input, self.output._call.arguments[0][0]
         return layer
+
+    def _dtype_for_symbols(self) -> Any:
+        layers = self._holders["layers"]
+        return layers[0]._dtype_for_symbols() if layers else super()._dtype_for_symbols()
 
     def _symbol(self, which: int) -> Any:
         if self._symbols is None and (spec := self._first_input) is not None:
@@ -245,7 +252,9 @@ class Sequential(Model):
     def call(self, inputs: Any, training: Any = None) -> Any:
         """Runs the layers in order."""
         if self._given_input is not None and not isinstance(inputs, KerasTensor):
-            inputs = adapted(_only(inputs, self._given_input.name), self._given_input)
+            inputs = _only(inputs, self._given_input.name)
+            if self._adapts_input:
+                inputs = adapted(inputs, self._given_input)
         elif self._first_input is None and type(inputs) is Tensor:
             self._first_input = TensorSpec((None, *inputs.shape[1:]), inputs.dtype)
         for layer in self._holders["layers"]:

@@ -271,3 +271,22 @@ class Forgetful(keras.Model):
 def test_a_common_mistake_is_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+@pytest.mark.parametrize("policy", ["float16", "bfloat16", "mixed_bfloat16", "float32"])
+@pytest.mark.parametrize("declared", [{"input_shape": (3,)}, {"input_length": 3}, {}])
+def test_ids_are_not_rounded_on_their_way_to_an_embedding(policy, declared):
+    keras.mixed_precision.set_global_policy(policy)
+    ids = [257, 2049, 2**24 + 1 if policy == "float32" else 4001]
+    model = keras.Sequential([layers.Embedding(ids[-1] + 1, 1, "zeros", **declared)])
+    if not declared:
+        model.build((None, 3))
+    for each in (model, keras.Model(model.inputs, model.outputs)):
+        with tf.GradientTape() as tape:
+            rows = each(tf.constant([ids]))
+        assert tape.gradient(rows, model.weights[0]).indices.numpy().tolist() == ids
+
+
+def test_input_length_takes_ids_in_a_list():
+    model = keras.Sequential([layers.Embedding(4, 1, input_length=3)])
+    assert model([tf.constant([[0, 1, 2]])]).shape == model([[0, 1, 2]]).shape == (1, 3, 1)

@@ -176,6 +176,10 @@ class Layer(WeightHolder):
     def _layers_below(self) -> list[Layer]:
         return [module for module, _ in self._tree({}) if isinstance(module, Layer)]
 
+    def _dtype_for_symbols(self) -> Any:
+        """The dtype of an input of which only the shape was declared."""
+        return self.dtype
+
     def _symbol(self, which: int) -> Any:
         if self._symbols is None:
             raise ValueError(f"The layer {self.name!r} has not been called on an Input.")

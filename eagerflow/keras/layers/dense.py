@@ -107,6 +107,9 @@ class Embedding(Layer):
             embeddings_initializer, embeddings_regularizer, embeddings_constraint, autocast=False
         )
 
+    def _dtype_for_symbols(self) -> Any:
+        return dtypes.int64  # a float would round large ids, and train the wrong rows
+
     def build(self, input_shape: Any = None) -> None:
         if not self.built:
             self.embeddings = self._options(self, "embeddings", (self.input_dim, self.output_dim))
