@@ -11,7 +11,7 @@ from eagerflow.array.creation import zeros
 from eagerflow.array.joining import stack, unstack
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.shapes import TensorSpec
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 
 Branch = Callable[[], Any]
 
@@ -24,7 +24,9 @@ def _finished(result: Any, back_prop: bool) -> Any:
     )
 
 
-def cond(pred: Value, true_fn: Any = None, false_fn: Any = None, name: str | None = None) -> Any:
+def cond(
+    pred: TensorLike, true_fn: Any = None, false_fn: Any = None, name: str | None = None
+) -> Any:
     """`true_fn()` if `pred`, or else `false_fn()`."""
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond needs true_fn and false_fn, both functions without arguments.")
@@ -32,7 +34,7 @@ def cond(pred: Value, true_fn: Any = None, false_fn: Any = None, name: str | Non
 
 
 def switch_case(
-    branch_index: Value,
+    branch_index: TensorLike,
     branch_fns: Sequence[Branch] | Mapping[int, Branch],
     default: Branch | None = None,
     name: str = "switch_case",
@@ -53,7 +55,7 @@ def while_loop(
     parallel_iterations: int = 10,
     back_prop: bool = True,
     swap_memory: bool = False,
-    maximum_iterations: Value = None,
+    maximum_iterations: TensorLike = None,
     name: str | None = None,
 ) -> Any:
     """Replaces `loop_vars` with `body(*loop_vars)` while `cond(*loop_vars)` holds.
@@ -112,7 +114,7 @@ def map_fn(
     if signature is None:
         return nest.map_structure(as_tensor, elems)
 
-    def gathered(spec: Any, *values: Value) -> Tensor:
+    def gathered(spec: Any, *values: TensorLike) -> Tensor:
         wanted = spec.dtype if isinstance(spec, TensorSpec) else dtypes.as_dtype(spec)
         return (
             stack([convert_to_tensor(x, wanted) for x in values]) if values else zeros([0], wanted)

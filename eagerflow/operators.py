@@ -13,7 +13,7 @@ from eagerflow.array.casting import cast
 from eagerflow.core import conversion
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.math import arithmetic, comparisons, exponentials, products
 from eagerflow.variables.variable import Variable, arithmetic_results
 
@@ -25,7 +25,7 @@ def _reflected(function: _Operator) -> _Operator:
 
 
 def _remembered(function: _Operator, is_reflected: bool) -> _Operator:
-    def operator(variable: Variable, other: Value) -> Tensor:
+    def operator(variable: Variable, other: TensorLike) -> Tensor:
         value, handle = variable._as_tensor(), variable._handle
         result = function(other, value) if is_reflected else function(value, other)
         arithmetic_results.append((result._id, handle._id, handle._array.name, value._array.shape))
@@ -35,7 +35,7 @@ def _remembered(function: _Operator, is_reflected: bool) -> _Operator:
 
 
 def _logical_or_bitwise(logical: _Operator, bitwise: _Operator) -> _Operator:
-    def operator(*values: Value) -> Tensor:
+    def operator(*values: TensorLike) -> Tensor:
         tensors = conversion.as_tensors(values)
         return (logical if tensors[0].dtype.is_bool else bitwise)(*tensors)
 
@@ -43,7 +43,7 @@ def _logical_or_bitwise(logical: _Operator, bitwise: _Operator) -> _Operator:
 
 
 def _equality(compare: _Operator, when_different: bool) -> _Operator:
-    def operator(x: Operand, y: Value) -> Tensor | bool:
+    def operator(x: Operand, y: TensorLike) -> Tensor | bool:
         if y is None:
             return when_different
         tensors = operands(compare.__name__, (x, y))

@@ -11,7 +11,7 @@ from eagerflow.core.devices import current_device
 from eagerflow.core.op import Op
 from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.variables import resource_ops
 from eagerflow.variables.apply_ops import all_apply_ops, as_handle
 
@@ -70,7 +70,9 @@ def _of_dtype(op_name: str, resource: Any, dtype: Any) -> Tensor:
     return handle
 
 
-def _run(op: Op, resource: Any, values: Sequence[Value] = (), attrs: tuple[Any, ...] = ()) -> Any:
+def _run(
+    op: Op, resource: Any, values: Sequence[TensorLike] = (), attrs: tuple[Any, ...] = ()
+) -> Any:
     handle = as_handle(resource, f"{op.name}: the resource")
     return op.run((handle, *[as_tensor(value, handle._array.dtype) for value in values]), attrs)
 
@@ -81,18 +83,18 @@ def ReadVariableOp(*, resource: Tensor, dtype: Any, name: str | None = None) -> 
 
 
 def AssignVariableOp(
-    *, resource: Tensor, value: Value, validate_shape: bool = False, name: str | None = None
+    *, resource: Tensor, value: TensorLike, validate_shape: bool = False, name: str | None = None
 ) -> None:
     """Replaces the value, or gives the first one."""
     _run(resource_ops.ASSIGN, resource, [value], (validate_shape,))
 
 
-def AssignAddVariableOp(*, resource: Tensor, value: Value, name: str | None = None) -> None:
+def AssignAddVariableOp(*, resource: Tensor, value: TensorLike, name: str | None = None) -> None:
     """Adds a value of the same shape."""
     _run(resource_ops.ASSIGN_ADD, resource, [value])
 
 
-def AssignSubVariableOp(*, resource: Tensor, value: Value, name: str | None = None) -> None:
+def AssignSubVariableOp(*, resource: Tensor, value: TensorLike, name: str | None = None) -> None:
     """Subtracts a value of the same shape."""
     _run(resource_ops.ASSIGN_SUB, resource, [value])
 

@@ -9,7 +9,7 @@ from eagerflow.array import joining
 from eagerflow.array.creation import zeros
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 
 _CLEARED: Any = object()
 
@@ -26,7 +26,7 @@ class TensorArray:
     def __init__(
         self,
         dtype: Any,
-        size: Value = None,
+        size: TensorLike = None,
         dynamic_size: bool | None = None,
         clear_after_read: bool | None = None,
         tensor_array_name: str | None = None,
@@ -50,7 +50,7 @@ class TensorArray:
         """The number of elements."""
         return as_tensor(len(self._elements))
 
-    def _position(self, index: Value, may_grow: bool = False) -> int:
+    def _position(self, index: TensorLike, may_grow: bool = False) -> int:
         position = as_int(index)
         if position < 0 or (position >= len(self._elements) and not may_grow):
             raise errors.OutOfRangeError(
@@ -66,7 +66,7 @@ class TensorArray:
             )
         return zeros(self.element_shape, self.dtype) if element is None else element
 
-    def read(self, index: Value, name: str | None = None) -> Tensor:
+    def read(self, index: TensorLike, name: str | None = None) -> Tensor:
         """One element."""
         position = self._position(index)
         element = self._element(position)
@@ -74,11 +74,11 @@ class TensorArray:
             self._elements[position] = _CLEARED
         return element
 
-    def write(self, index: Value, value: Value, name: str | None = None) -> Self:
+    def write(self, index: TensorLike, value: TensorLike, name: str | None = None) -> Self:
         """Sets one element, and returns the array."""
         return self._write_all([index], [value])
 
-    def _write_all(self, indices: Any, values: list[Value]) -> Self:
+    def _write_all(self, indices: Any, values: list[TensorLike]) -> Self:
         positions = [self._position(index, self.dynamic_size) for index in indices]
         tensors, shape = [as_tensor(value, self.dtype) for value in values], self.element_shape
         if len(positions) != len(tensors):
@@ -96,7 +96,7 @@ class TensorArray:
             self._elements[position] = tensor
         return self
 
-    def gather(self, indices: Value, name: str | None = None) -> Tensor:
+    def gather(self, indices: TensorLike, name: str | None = None) -> Tensor:
         """Some elements, stacked."""
         elements = [self._element(self._position(index)) for index in as_ints(indices)]
         known = self.element_shape if self.element_shape.is_fully_defined() else ()
@@ -110,7 +110,7 @@ class TensorArray:
         """All elements, joined along their first axis."""
         return joining.concat(list(map(self._element, range(len(self._elements)))), 0)
 
-    def scatter(self, indices: Value, value: Value, name: str | None = None) -> Self:
+    def scatter(self, indices: TensorLike, value: TensorLike, name: str | None = None) -> Self:
         """Sets these elements to the slices of `value`, and returns the array."""
         return self._write_all(
             as_ints(indices), joining.unstack(convert_to_tensor(value, self.dtype))
@@ -122,11 +122,11 @@ class TensorArray:
         del self._write_all(range(len(values)), values)._elements[len(values) :]
         return self
 
-    def unstack(self, value: Value, name: str | None = None) -> Self:
+    def unstack(self, value: TensorLike, name: str | None = None) -> Self:
         """Replaces the elements with the slices of `value`, and returns the array."""
         return self._replace(joining.unstack(convert_to_tensor(value, self.dtype)))
 
-    def split(self, value: Value, lengths: Value, name: str | None = None) -> Self:
+    def split(self, value: TensorLike, lengths: TensorLike, name: str | None = None) -> Self:
         """Replaces the elements with parts of `value` of these lengths, and returns the array."""
         return self._replace(joining.split(convert_to_tensor(value, self.dtype), as_ints(lengths)))
 

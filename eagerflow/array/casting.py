@@ -11,7 +11,7 @@ from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
-from eagerflow.core.tensor import Convertible, Tensor, Value, wrap
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType
 from eagerflow.kernels import Array
 
@@ -63,7 +63,7 @@ MAKE_COMPLEX = Op(
 )
 
 
-def cast(x: Value, dtype: Any, name: str | None = None) -> Any:
+def cast(x: TensorLike, dtype: Any, name: str | None = None) -> Any:
     """`x` with another dtype. Floats are truncated to integers; complex to real drops a part."""
     dtype = dtypes.as_dtype(dtype)
     if type(x) is not Tensor:
@@ -78,7 +78,7 @@ def cast(x: Value, dtype: Any, name: str | None = None) -> Any:
     return x if x._kind.dtype is dtype else CAST.run((x,), (dtype,))
 
 
-def _each_tensor(op: Op, value: Value) -> Any:
+def _each_tensor(op: Op, value: TensorLike) -> Any:
     if isinstance(value, IndexedSlices):
         return value._with_values(op.run((value.values,)))
     if nest.is_nested(value) and any(isinstance(x, IndexedSlices) for x in nest.flatten(value)):
@@ -86,17 +86,17 @@ def _each_tensor(op: Op, value: Value) -> Any:
     return op.run((convert_to_tensor(value),))
 
 
-def identity(input: Value, name: str | None = None) -> Any:
+def identity(input: TensorLike, name: str | None = None) -> Any:
     """A new tensor with the same value: for a variable, a snapshot."""
     return _each_tensor(IDENTITY, input)
 
 
-def stop_gradient(input: Value, name: str | None = None) -> Any:
+def stop_gradient(input: TensorLike, name: str | None = None) -> Any:
     """The same value, which gradients treat as a constant."""
     return _each_tensor(STOP_GRADIENT, input)
 
 
-def complex(real: Value, imag: Value, name: str | None = None) -> Tensor:
+def complex(real: TensorLike, imag: TensorLike, name: str | None = None) -> Tensor:
     """Complex numbers from their float32 or float64 parts."""
     parts = operands("Complex", (real, imag))
     if parts[0].dtype is not parts[1].dtype or not parts[0].dtype.is_floating:
@@ -107,13 +107,13 @@ def complex(real: Value, imag: Value, name: str | None = None) -> Tensor:
     return MAKE_COMPLEX.run(parts)
 
 
-def real(input: Value, name: str | None = None) -> Tensor:
+def real(input: TensorLike, name: str | None = None) -> Tensor:
     """The real part."""
     x = as_tensor(input)
     return REAL.run((x,)) if x.dtype.is_complex else x
 
 
-def imag(input: Value, name: str | None = None) -> Tensor:
+def imag(input: TensorLike, name: str | None = None) -> Tensor:
     """The imaginary part, which is zero for real numbers."""
     x = as_tensor(input)
     if x.dtype.is_complex:
@@ -121,18 +121,18 @@ def imag(input: Value, name: str | None = None) -> Tensor:
     return wrap(x._kind.device.backend.zeros(x._array.shape, x._array.dtype), x._kind)
 
 
-def conj(x: Value, name: str | None = None) -> Tensor:
+def conj(x: TensorLike, name: str | None = None) -> Tensor:
     """The complex conjugate."""
     x = as_tensor(x)
     return CONJ.run((x,)) if x.dtype.is_complex else x
 
 
-def bitcast(input: Value, type: Any, name: str | None = None) -> Tensor:
+def bitcast(input: TensorLike, type: Any, name: str | None = None) -> Tensor:
     """The same bits as another dtype. Between sizes, a last axis appears or is used up."""
     return BITCAST.run((as_tensor(input),), (dtypes.as_dtype(type),))
 
 
-def ensure_shape(x: Value, shape: Any, name: str | None = None) -> Tensor:
+def ensure_shape(x: TensorLike, shape: Any, name: str | None = None) -> Tensor:
     """`x`, if it fits `shape`, which may have unknown parts."""
     x = as_tensor(x)
     if not x.shape.is_compatible_with(shape):

@@ -16,7 +16,7 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, passthrough
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.recording import quietly, threads
-from eagerflow.core.tensor import Operand, Tensor, Value, from_host, wrap
+from eagerflow.core.tensor import Operand, Tensor, TensorLike, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Array
 
@@ -44,7 +44,7 @@ def filled(shape: tuple[int, ...], number: int, dtype: DType, device: Device) ->
     return wrap(array, device.kinds[array.dtype])
 
 
-def _filled_like(input: Value, number: int, dtype: Any) -> Tensor:
+def _filled_like(input: TensorLike, number: int, dtype: Any) -> Tensor:
     x = as_tensor(input)
     dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
     return filled(x._array.shape, number, dtype, threads.state.device or x._kind.device)
@@ -55,7 +55,9 @@ def _refuse_layout(layout: Any) -> None:
         raise errors.UnimplementedError("The argument `layout` needs DTensor, which is left out.")
 
 
-def constant(value: Value, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
+def constant(
+    value: TensorLike, dtype: Any = None, shape: Any = None, name: str = "Const"
+) -> Tensor:
     """`value` as a tensor. With `shape`, it is reshaped, or repeated if it is one number."""
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     tensor = as_tensor(value, dtype)
@@ -74,7 +76,7 @@ def constant(value: Value, dtype: Any = None, shape: Any = None, name: str = "Co
 
 
 def zeros(
-    shape: Value, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+    shape: TensorLike, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
 ) -> Tensor:
     """A tensor of zeros."""
     _refuse_layout(layout)
@@ -82,7 +84,7 @@ def zeros(
 
 
 def ones(
-    shape: Value, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+    shape: TensorLike, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
 ) -> Tensor:
     """A tensor of ones."""
     _refuse_layout(layout)
@@ -90,7 +92,7 @@ def ones(
 
 
 def zeros_like(
-    input: Value, dtype: Any = None, name: str | None = None, layout: None = None
+    input: TensorLike, dtype: Any = None, name: str | None = None, layout: None = None
 ) -> Tensor:
     """Zeros in the shape of `input`."""
     _refuse_layout(layout)
@@ -98,14 +100,16 @@ def zeros_like(
 
 
 def ones_like(
-    input: Value, dtype: Any = None, name: str | None = None, layout: None = None
+    input: TensorLike, dtype: Any = None, name: str | None = None, layout: None = None
 ) -> Tensor:
     """Ones in the shape of `input`."""
     _refuse_layout(layout)
     return _filled_like(input, 1, dtype)
 
 
-def fill(dims: Value, value: Value, name: str | None = None, layout: None = None) -> Tensor:
+def fill(
+    dims: TensorLike, value: TensorLike, name: str | None = None, layout: None = None
+) -> Tensor:
     """A tensor with the scalar `value` everywhere."""
     _refuse_layout(layout)
     return FILL.run((off_the_host(as_tensor(value)),), (as_ints(dims),))
@@ -123,7 +127,11 @@ def _arange(start: Any, limit: Any, delta: Any) -> np.ndarray:
 
 
 def range(
-    start: Value, limit: Value = None, delta: Value = 1, dtype: Any = None, name: str = "range"
+    start: TensorLike,
+    limit: TensorLike = None,
+    delta: TensorLike = 1,
+    dtype: Any = None,
+    name: str = "range",
 ) -> Tensor:
     """The numbers from `start` up to, but without, `limit`. One argument is the limit."""
     if limit is None:
@@ -142,9 +150,9 @@ def range(
 
 
 def eye(
-    num_rows: Value,
-    num_columns: Value = None,
-    batch_shape: Value = None,
+    num_rows: TensorLike,
+    num_columns: TensorLike = None,
+    batch_shape: TensorLike = None,
     dtype: Any = dtypes.float32,
     name: str | None = None,
 ) -> Tensor:
@@ -158,22 +166,22 @@ def eye(
     return broadcast_to(matrix, (*as_ints(batch_shape), rows, columns))
 
 
-def _dims(value: Value) -> tuple[int, ...]:
+def _dims(value: TensorLike) -> tuple[int, ...]:
     if isinstance(value, Operand | IndexedSlices) and value.shape.is_fully_defined():
         return tuple(value.shape)  # without reading a variable or building a dense tensor
     return as_tensor(value)._array.shape
 
 
-def shape(input: Value, out_type: Any = None, name: str | None = None) -> Tensor:
+def shape(input: TensorLike, out_type: Any = None, name: str | None = None) -> Tensor:
     """The shape of `input`, as a vector of int32 by default."""
     return constant(_dims(input), out_type or dtypes.int32)
 
 
-def size(input: Value, out_type: Any = None, name: str | None = None) -> Tensor:
+def size(input: TensorLike, out_type: Any = None, name: str | None = None) -> Tensor:
     """The number of elements of `input`."""
     return constant(math.prod(_dims(input)), out_type or dtypes.int32)
 
 
-def rank(input: Value, name: str | None = None) -> Tensor:
+def rank(input: TensorLike, name: str | None = None) -> Tensor:
     """The number of dimensions of `input`."""
     return constant(len(_dims(input)))

@@ -13,7 +13,7 @@ from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_indices
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, INTEGER
 from eagerflow.kernels import Shape, indexing
 
@@ -64,10 +64,10 @@ SCATTER_ND: Op = Op(
 
 
 def gather(
-    params: Value,
-    indices: Value,
+    params: TensorLike,
+    indices: TensorLike,
     validate_indices: bool | None = None,
-    axis: Value = None,
+    axis: TensorLike = None,
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
@@ -101,8 +101,8 @@ def _with_batch_coordinates(indices: Tensor, batch_dims: int) -> Tensor:
 
 
 def gather_nd(
-    params: Value,
-    indices: Value,
+    params: TensorLike,
+    indices: TensorLike,
     batch_dims: int = 0,
     name: str | None = None,
     bad_indices_policy: str = "",
@@ -125,9 +125,9 @@ def gather_nd(
 
 
 def scatter_nd(
-    indices: Value,
-    updates: Value,
-    shape: Value,
+    indices: TensorLike,
+    updates: TensorLike,
+    shape: TensorLike,
     bad_indices_policy: str = "",
     name: str | None = None,
 ) -> Tensor:
@@ -145,7 +145,7 @@ def require_index_errors(bad_indices_policy: str) -> None:
 
 
 def boolean_mask(
-    tensor: Value, mask: Value, axis: Value = None, name: str = "boolean_mask"
+    tensor: TensorLike, mask: TensorLike, axis: TensorLike = None, name: str = "boolean_mask"
 ) -> Tensor:
     """The slices of `tensor` where `mask` is true. The mask covers the axes from `axis` on."""
     x, mask = as_tensor(tensor), as_tensor(mask)
@@ -167,7 +167,7 @@ def densify(slices: IndexedSlices) -> Tensor:
     return GATHER_GRAD.run((slices.values, slices.indices), (slices._dense_shape, 0, 0))
 
 
-def take(x: Tensor, indices: Value, axis: int, batch_dims: int = 0) -> Tensor:
+def take(x: Tensor, indices: TensorLike, axis: int, batch_dims: int = 0) -> Tensor:
     """`gather` with a dense gradient, for the ops that are composed of it."""
     if axis:
         return gather(x, indices, axis=axis, batch_dims=batch_dims)

@@ -13,11 +13,11 @@ from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
 from eagerflow.core.conversion import as_axis, as_int, as_tensor, as_tensors
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
 
-def meshgrid(*args: Value, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
+def meshgrid(*args: TensorLike, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
     """Each vector broadcast over the grid that all span. "xy" swaps the first two axes."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}.")
@@ -33,7 +33,11 @@ def meshgrid(*args: Value, indexing: str = "xy", name: str | None = None) -> lis
 
 
 def linspace(
-    start: Value, stop: Value, num: Value, name: str | None = None, axis: Value = 0
+    start: TensorLike,
+    stop: TensorLike,
+    num: TensorLike,
+    name: str | None = None,
+    axis: TensorLike = 0,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, both included, along a new axis."""
     ends: Sequence[Tensor] = as_tensors((start, stop))
@@ -51,7 +55,10 @@ def linspace(
 
 
 def sequence_mask(
-    lengths: Value, maxlen: Value = None, dtype: Any = dtypes.bool, name: str | None = None
+    lengths: TensorLike,
+    maxlen: TensorLike = None,
+    dtype: Any = dtypes.bool,
+    name: str | None = None,
 ) -> Tensor:
     """A new last axis of size `maxlen`, true at the positions before each length."""
     lengths = as_tensor(lengths)

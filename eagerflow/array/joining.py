@@ -15,7 +15,7 @@ from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Joint, Op, keep_shape
-from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 
 Gradients = tuple[Tensor | None, ...]
@@ -81,13 +81,13 @@ UNSTACK = Op(
 )
 
 
-def _axis_or_value_error(axis: Value, rank: int) -> int:
+def _axis_or_value_error(axis: TensorLike, rank: int) -> int:
     if not -rank <= as_int(axis) < rank:
         raise ValueError(f"Argument `axis` = {axis} is not in [{-rank}, {rank}).")
     return as_int(axis) % rank
 
 
-def concat(values: Sequence[Value], axis: Value, name: str = "concat") -> Tensor:
+def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat") -> Tensor:
     """The tensors joined along an axis that they have."""
     parts = [values] if isinstance(values, Operand | np.ndarray) else list(values)
     if not parts:
@@ -102,7 +102,7 @@ def concat(values: Sequence[Value], axis: Value, name: str = "concat") -> Tensor
     return CONCAT.run(tensors, (as_axis(axis, tensors[0]._array.ndim, "ConcatV2"),))
 
 
-def stack(values: Sequence[Value], axis: Value = 0, name: str = "stack") -> Tensor:
+def stack(values: Sequence[TensorLike], axis: TensorLike = 0, name: str = "stack") -> Tensor:
     """The tensors joined along a new axis."""
     if as_int(axis) == 0 and not (isinstance(values, list | tuple) and _has_tensor(values)):
         return as_tensor(values)
@@ -112,12 +112,12 @@ def stack(values: Sequence[Value], axis: Value = 0, name: str = "stack") -> Tens
     return STACK.run(tensors, (_axis_or_value_error(axis, tensors[0]._array.ndim + 1),))
 
 
-def _has_tensor(values: Sequence[Value]) -> bool:
+def _has_tensor(values: Sequence[TensorLike]) -> bool:
     return any(isinstance(value, Operand) for value in values)
 
 
 def unstack(
-    value: Value, num: int | None = None, axis: Value = 0, name: str = "unstack"
+    value: TensorLike, num: int | None = None, axis: TensorLike = 0, name: str = "unstack"
 ) -> list[Tensor]:
     """The slices of `value` along an axis, which must number `num` if that is given."""
     x = as_tensor(value)
@@ -130,9 +130,9 @@ def unstack(
 
 
 def split(
-    value: Value,
-    num_or_size_splits: Value,
-    axis: Value = 0,
+    value: TensorLike,
+    num_or_size_splits: TensorLike,
+    axis: TensorLike = 0,
     num: int | None = None,
     name: str = "split",
 ) -> list[Tensor]:

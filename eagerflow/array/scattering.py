@@ -15,7 +15,7 @@ from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Joint, Op, keep_all
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, NUMERIC, REAL, Family
 from eagerflow.kernels import Array, indexing
 
@@ -23,9 +23,9 @@ from eagerflow.kernels import Array, indexing
 class Scatter(Protocol):
     def __call__(
         self,
-        tensor: Value,
-        indices: Value,
-        updates: Value,
+        tensor: TensorLike,
+        indices: TensorLike,
+        updates: TensorLike,
         bad_indices_policy: str = "",
         name: str | None = None,
     ) -> Tensor: ...
@@ -80,9 +80,9 @@ MIN = _scattering("Min", np.minimum, REAL, Joint(_shared_by_ties), keeps=keep_al
 
 def _public(op: Op, doc: str) -> Scatter:
     def scatter(
-        tensor: Value,
-        indices: Value,
-        updates: Value,
+        tensor: TensorLike,
+        indices: TensorLike,
+        updates: TensorLike,
         bad_indices_policy: str = "",
         name: str | None = None,
     ) -> Tensor:
@@ -101,7 +101,7 @@ tensor_scatter_nd_min = _public(MIN, "lowered to each update")
 
 
 def tensor_scatter_nd_update(
-    tensor: Value, indices: Value, updates: Value, name: str | None = None
+    tensor: TensorLike, indices: TensorLike, updates: TensorLike, name: str | None = None
 ) -> Tensor:
     """A copy of `tensor`, with each update where its index vector points. The last one wins."""
     return UPDATE.run((*operands(UPDATE.name, (tensor, updates)), as_indices(indices)))

@@ -11,7 +11,7 @@ from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
 from eagerflow.core.placement import off_the_host
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import Array
 
 
@@ -46,7 +46,9 @@ def drop_where(condition: Tensor, x: Tensor) -> Tensor:
     return SELECT.run((condition, as_tensor(0, x.dtype), x))
 
 
-def where(condition: Value, x: Value = None, y: Value = None, name: str | None = None) -> Tensor:
+def where(
+    condition: TensorLike, x: TensorLike = None, y: TensorLike = None, name: str | None = None
+) -> Tensor:
     """`x` where the condition holds and `y` elsewhere; without them, where it is not zero."""
     if x is None and y is None:
         condition = as_tensor(condition)
@@ -59,11 +61,11 @@ def where(condition: Value, x: Value = None, y: Value = None, name: str | None =
 
 
 def one_hot(
-    indices: Value,
-    depth: Value,
-    on_value: Value = None,
-    off_value: Value = None,
-    axis: Value = None,
+    indices: TensorLike,
+    depth: TensorLike,
+    on_value: TensorLike = None,
+    off_value: TensorLike = None,
+    axis: TensorLike = None,
     dtype: Any = None,
     name: str | None = None,
 ) -> Tensor:

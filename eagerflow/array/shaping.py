@@ -10,7 +10,7 @@ from eagerflow import errors
 from eagerflow.array.casting import conj
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.op import Op, keep_shape, passthrough
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.kernels import Array, Shape
 
@@ -64,13 +64,13 @@ TRANSPOSE = Op(
 )
 
 
-def reshape(tensor: Value, shape: Value, name: str | None = None) -> Tensor:
+def reshape(tensor: TensorLike, shape: TensorLike, name: str | None = None) -> Tensor:
     """The same elements, in the same order, in another shape. One size may be -1."""
     x, dims = as_tensor(tensor), as_ints(shape)
     return RESHAPE.run((x,), (_with_all_sizes(x, dims) if dims and min(dims) < 0 else dims,))
 
 
-def expand_dims(input: Value, axis: Value, name: str | None = None) -> Tensor:
+def expand_dims(input: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
     """`input` with a new axis of size 1."""
     x = as_tensor(input)
     shape = x._array.shape
@@ -78,7 +78,7 @@ def expand_dims(input: Value, axis: Value, name: str | None = None) -> Tensor:
     return EXPAND_DIMS.run((x,), ((*shape[:position], 1, *shape[position:]),))
 
 
-def squeeze(input: Value, axis: Value = None, name: str | None = None) -> Tensor:
+def squeeze(input: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
     """`input` without the given axes of size 1, or without all of them."""
     x = as_tensor(input)
     shape = x._array.shape
@@ -90,7 +90,7 @@ def squeeze(input: Value, axis: Value = None, name: str | None = None) -> Tensor
 
 
 def transpose(
-    a: Value, perm: Value = None, conjugate: bool = False, name: str = "transpose"
+    a: TensorLike, perm: TensorLike = None, conjugate: bool = False, name: str = "transpose"
 ) -> Tensor:
     """`a` with its axes in the order `perm`, or reversed."""
     x = conj(a) if conjugate else as_tensor(a)
@@ -110,6 +110,6 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return TRANSPOSE.run((x,), (tuple(order),))
 
 
-def broadcast_to(input: Value, shape: Value, name: str | None = None) -> Tensor:
+def broadcast_to(input: TensorLike, shape: TensorLike, name: str | None = None) -> Tensor:
     """`input` repeated along its axes of size 1, and along new leading ones, to fill `shape`."""
     return BROADCAST_TO.run((as_tensor(input),), (as_ints(shape),))

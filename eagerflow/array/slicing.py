@@ -10,7 +10,7 @@ import numpy as np
 from eagerflow.array.gathering import boolean_mask
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.op import Op, keep_shape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
@@ -71,7 +71,7 @@ def is_mask(key: Any) -> bool:
     return hasattr(key, "dtype") and key.dtype == np.bool_
 
 
-def getitem(tensor: Value, key: Any) -> Tensor:
+def getitem(tensor: TensorLike, key: Any) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
         return boolean_mask(tensor, key)
@@ -83,7 +83,9 @@ def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:
     return STRIDED_SLICE.run((x,), ((*[slice(None)] * (axis % x._array.ndim), part),))
 
 
-def slice_by_size(input_: Value, begin: Value, size: Value, name: str | None = None) -> Tensor:
+def slice_by_size(
+    input_: TensorLike, begin: TensorLike, size: TensorLike, name: str | None = None
+) -> Tensor:
     """The block that starts at `begin` and has `size`, where -1 means up to the end."""
     x, starts, sizes = as_tensor(input_), as_ints(begin), as_ints(size)
     shape, key = x._array.shape, []
@@ -98,16 +100,16 @@ def slice_by_size(input_: Value, begin: Value, size: Value, name: str | None = N
 
 
 def strided_slice(
-    input_: Value,
-    begin: Value,
-    end: Value,
-    strides: Value = None,
+    input_: TensorLike,
+    begin: TensorLike,
+    end: TensorLike,
+    strides: TensorLike = None,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
-    var: Value = None,
+    var: TensorLike = None,
     name: str | None = None,
 ) -> Tensor:
     """Slice notation, spelt out. Bit `i` of a mask changes the meaning of part `i`."""

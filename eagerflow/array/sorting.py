@@ -15,7 +15,7 @@ from eagerflow.core.conversion import as_axis, as_int, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, not_implemented
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import BOOL, REAL
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
@@ -75,13 +75,13 @@ ARGSORT = Op("ArgSort", _order, [REAL], widens=True)
 SEARCH = Op("SearchSorted", _search, [REAL], widens=True)
 
 
-def unique(x: Value, out_idx: Any = dtypes.int32, name: str | None = None) -> Unique:
+def unique(x: TensorLike, out_idx: Any = dtypes.int32, name: str | None = None) -> Unique:
     """The distinct values of a vector, in the order in which they first appear."""
     return Unique(*UNIQUE.run((as_tensor(x),), (dtypes.as_dtype(out_idx),)))
 
 
 def unique_with_counts(
-    x: Value, out_idx: Any = dtypes.int32, name: str | None = None
+    x: TensorLike, out_idx: Any = dtypes.int32, name: str | None = None
 ) -> UniqueWithCounts:
     """`unique`, and how often each value occurs."""
     y, idx = unique(x, out_idx)
@@ -106,7 +106,7 @@ def merge_rows(slices: IndexedSlices) -> IndexedSlices:
     return IndexedSlices(sums, rows, slices._dense_shape)
 
 
-def _sorting(values: Value, axis: Value, direction: str) -> tuple[Tensor, Tensor, int]:
+def _sorting(values: TensorLike, axis: TensorLike, direction: str) -> tuple[Tensor, Tensor, int]:
     """The tensor with `axis` last, the order along that, and the axis."""
     if direction not in ("ASCENDING", "DESCENDING"):
         raise ValueError(f"direction must be 'ASCENDING' or 'DESCENDING', not {direction!r}.")
@@ -117,7 +117,7 @@ def _sorting(values: Value, axis: Value, direction: str) -> tuple[Tensor, Tensor
 
 
 def sort(
-    values: Value, axis: Value = -1, direction: str = "ASCENDING", name: str | None = None
+    values: TensorLike, axis: TensorLike = -1, direction: str = "ASCENDING", name: str | None = None
 ) -> Tensor:
     """`values` in order along an axis."""
     x, order, axis = _sorting(values, axis, direction)
@@ -125,8 +125,8 @@ def sort(
 
 
 def argsort(
-    values: Value,
-    axis: Value = -1,
+    values: TensorLike,
+    axis: TensorLike = -1,
     direction: str = "ASCENDING",
     stable: bool = False,
     name: str | None = None,
@@ -137,8 +137,8 @@ def argsort(
 
 
 def top_k(
-    input: Value,
-    k: Value = 1,
+    input: TensorLike,
+    k: TensorLike = 1,
     sorted: bool = True,
     index_type: Any = dtypes.int32,
     name: str | None = None,
@@ -152,8 +152,8 @@ def top_k(
 
 
 def searchsorted(
-    sorted_sequence: Value,
-    values: Value,
+    sorted_sequence: TensorLike,
+    values: TensorLike,
     side: str = "left",
     out_type: Any = dtypes.int32,
     name: str | None = None,

@@ -14,11 +14,11 @@ from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
 from eagerflow.array.slicing import STRIDED_SLICE_GRAD, slice_along
 from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
 
-def tile(input: Value, multiples: Value, name: str | None = None) -> Tensor:
+def tile(input: TensorLike, multiples: TensorLike, name: str | None = None) -> Tensor:
     """`input` laid end to end `multiples[i]` times along each axis `i`."""
     x, counts = as_tensor(input), as_ints(multiples)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
@@ -31,7 +31,9 @@ def tile(input: Value, multiples: Value, name: str | None = None) -> Tensor:
     return reshape(repeated, [count * size for count, size in pairs])
 
 
-def repeat(input: Value, repeats: Value, axis: Value = None, name: str | None = None) -> Tensor:
+def repeat(
+    input: TensorLike, repeats: TensorLike, axis: TensorLike = None, name: str | None = None
+) -> Tensor:
     """Each slice along `axis`, or each element, `repeats` times: one count, or one for each."""
     x, counts = reshape(input, [-1]) if axis is None else as_tensor(input), as_ints(repeats)
     x = x if x.ndim else reshape(x, [1])
@@ -51,10 +53,10 @@ def repeat(input: Value, repeats: Value, axis: Value = None, name: str | None = 
 
 
 def pad(
-    tensor: Value,
-    paddings: Value,
+    tensor: TensorLike,
+    paddings: TensorLike,
     mode: str = "CONSTANT",
-    constant_values: Value = 0,
+    constant_values: TensorLike = 0,
     name: str | None = None,
 ) -> Tensor:
     """`tensor` with `paddings[i] = [before, after]` more slices along each axis `i`.
@@ -84,7 +86,7 @@ def pad(
     return x
 
 
-def reverse(tensor: Value, axis: Value, name: str | None = None) -> Tensor:
+def reverse(tensor: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
     """`tensor` backwards along each of the axes."""
     x = as_tensor(tensor)
     axes = [as_axis(each, x.ndim, "ReverseV2") for each in as_ints(axis)]
@@ -93,7 +95,7 @@ def reverse(tensor: Value, axis: Value, name: str | None = None) -> Tensor:
     return x[tuple([slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)])]
 
 
-def roll(input: Value, shift: Value, axis: Value, name: str | None = None) -> Tensor:
+def roll(input: TensorLike, shift: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:
     """`input` moved forward by each shift along its axis. What falls off the end comes first."""
     x, shifts, axes = as_tensor(input), as_ints(shift), as_ints(axis)
     if len(shifts) != len(axes):

@@ -13,7 +13,7 @@ from eagerflow import dtypes, errors
 from eagerflow.core.devices import available
 from eagerflow.core.recording import quietly, threads
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Convertible, Tensor, Value, from_host, wrap
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels.scalar import Scalar
 
@@ -148,7 +148,7 @@ def dtype_of(value: Any) -> DType:
     return getattr(value, "read_dtype", None) or value.dtype
 
 
-def as_tensor(value: Value, dtype: DType | None = None) -> Tensor:
+def as_tensor(value: TensorLike, dtype: DType | None = None) -> Tensor:
     """`value` as a tensor. `dtype` applies to values that are not tensors or variables yet."""
     cls = type(value)
     if cls is Tensor:
@@ -166,7 +166,7 @@ def as_tensor(value: Value, dtype: DType | None = None) -> Tensor:
     return _from_python(value, dtype)
 
 
-def as_tensors(values: Sequence[Value]) -> tuple[Tensor, ...]:
+def as_tensors(values: Sequence[TensorLike]) -> tuple[Tensor, ...]:
     """Operands that must share a dtype: that of the first tensor, or else of the first value."""
     for value in values:
         if isinstance(value, Convertible):
@@ -177,7 +177,7 @@ def as_tensors(values: Sequence[Value]) -> tuple[Tensor, ...]:
 
 
 def convert_to_tensor(
-    value: Value, dtype: Any = None, dtype_hint: Any = None, name: str | None = None
+    value: TensorLike, dtype: Any = None, dtype_hint: Any = None, name: str | None = None
 ) -> Tensor:
     """`value` as a tensor of `dtype`, or of `dtype_hint` if it fits. Arrays are copied."""
     if dtype is None:
@@ -195,14 +195,14 @@ def convert_to_tensor(
     return tensor
 
 
-def as_indices(value: Value) -> Tensor:
+def as_indices(value: TensorLike) -> Tensor:
     """`value` as a tensor of indices: an empty list is of integers."""
     if type(value) is Tensor:
         return value
     return as_tensor(value, dtypes.int32 if isinstance(value, list) and not value else None)
 
 
-def as_ints(value: Value) -> tuple[int, ...]:
+def as_ints(value: TensorLike) -> tuple[int, ...]:
     """A shape or a list of axes as Python integers. A scalar counts as a list of one."""
     if type(value) is int:
         return (value,)
@@ -214,7 +214,7 @@ def as_ints(value: Value) -> tuple[int, ...]:
     return tuple(array.ravel().tolist())
 
 
-def as_int(value: Value) -> int:
+def as_int(value: TensorLike) -> int:
     """An axis or a size as a Python integer."""
     if type(value) is int:
         return value
@@ -224,7 +224,7 @@ def as_int(value: Value) -> int:
     return int(array.item())
 
 
-def as_axis(axis: Value, rank: int, op_name: str) -> int:
+def as_axis(axis: TensorLike, rank: int, op_name: str) -> int:
     """`axis` counted from the front."""
     index = as_int(axis)
     if not -rank <= index < rank:

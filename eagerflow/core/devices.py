@@ -51,7 +51,7 @@ _NAME = r"(?:/?(?:job|replica|task):\w+)*/?(?:(?:device:)?([a-z_]+)(?::(\d+|\*))
 _MOST_HOST_INTEGERS = 16
 
 
-class Settings:
+class DeviceSettings:
     """What `eagerflow.config` chooses, and the devices, once the first tensor has needed them."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Settings:
         self.default: Device | None = None
 
 
-settings = Settings()
+settings = DeviceSettings()
 _discovery = threading.Lock()
 
 

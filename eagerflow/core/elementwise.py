@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_tensor, as_tensors
 from eagerflow.core.op import Derivative, Keeps, Op, keep_nothing
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 
 
 def elementwise(
@@ -28,15 +28,15 @@ def elementwise(
 
 
 class Unary(Protocol):
-    def __call__(self, x: Value, name: str | None = None) -> Tensor: ...
+    def __call__(self, x: TensorLike, name: str | None = None) -> Tensor: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x: Value, y: Value, name: str | None = None) -> Tensor: ...
+    def __call__(self, x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor: ...
 
 
 def operands(
-    op_name: str, values: Sequence[Value], mismatch: type[Exception] = TypeError
+    op_name: str, values: Sequence[TensorLike], mismatch: type[Exception] = TypeError
 ) -> tuple[Tensor, ...]:
     """`as_tensors`, with an error that names the op and every operand."""
     try:
@@ -61,7 +61,7 @@ def unary(
     """Declares an elementwise op of one input, and returns its public function."""
     run = elementwise(op_name, formula, accepts, [derivative] if derivative else (), keeps).run
 
-    def function(x: Value, name: str | None = None) -> Tensor:
+    def function(x: TensorLike, name: str | None = None) -> Tensor:
         return run((x if type(x) is Tensor else as_tensor(x),))
 
     function.__doc__ = doc
@@ -85,7 +85,7 @@ def binary(
     """
     run = elementwise(op_name, formula, accepts, derivatives, keeps).run
 
-    def function(x: Value, y: Value, name: str | None = None) -> Tensor:
+    def function(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
         if type(x) is Tensor:
             if type(y) is Tensor:
                 return run((x, y))

@@ -7,7 +7,7 @@ import copy
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_ints, as_tensor
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 
 
 class IndexedSlices(Convertible):
@@ -18,7 +18,9 @@ class IndexedSlices(Convertible):
 
     __slots__ = ("_dense_shape", "_indices", "_values")
 
-    def __init__(self, values: Value, indices: Value, dense_shape: Value = None) -> None:
+    def __init__(
+        self, values: TensorLike, indices: TensorLike, dense_shape: TensorLike = None
+    ) -> None:
         # Numbers and arrays wait until they are used: only then is their dtype known.
         self._values = as_tensor(values) if isinstance(values, Convertible) else copy.copy(values)
         self._indices = as_indices(indices)

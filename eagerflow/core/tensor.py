@@ -15,8 +15,8 @@ from eagerflow.core.recording import quietly, threads
 from eagerflow.core.shapes import TensorShape, known_shape
 
 # Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
-Value: TypeAlias = Any
-_Binary: TypeAlias = Callable[[Any, Value], "Tensor"]
+TensorLike: TypeAlias = Any
+_Binary: TypeAlias = Callable[[Any, TensorLike], "Tensor"]
 _Unary: TypeAlias = Callable[[Any], "Tensor"]
 
 ids = itertools.count()

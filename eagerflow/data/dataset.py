@@ -13,7 +13,7 @@ from eagerflow.core.devices import CPU
 from eagerflow.core.placement import device
 from eagerflow.core.recording import note_beyond_ops, unrecorded
 from eagerflow.core.shapes import TensorSpec
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.data import ordering, saving, sources, transforms
 from eagerflow.data.closures import frozen
 from eagerflow.data.elements import as_element, each
@@ -25,7 +25,7 @@ from eagerflow.random import streams
 AUTOTUNE = -1
 
 
-def _at_least(lowest: int, value: Value, name: str) -> int:
+def _at_least(lowest: int, value: TensorLike, name: str) -> int:
     if (number := as_int(value)) < lowest:
         raise errors.InvalidArgumentError(f"{name} must be at least {lowest}, not {number}.")
     return number
@@ -100,7 +100,9 @@ class Dataset:
         return Dataset(sources.Generated(lambda: generator(*values), signature))
 
     @staticmethod
-    def range(*args: Value, output_type: Any = dtypes.int64, name: str | None = None) -> Dataset:
+    def range(
+        *args: TensorLike, output_type: Any = dtypes.int64, name: str | None = None
+    ) -> Dataset:
         """The numbers of Python's `range(stop)` or `range(start, stop[, step])`."""
         if not 1 <= len(args) <= 3:
             raise ValueError(f"range takes one to three numbers, not {len(args)}.")
@@ -123,7 +125,7 @@ class Dataset:
     def map(
         self,
         map_func: Callable[..., Any],
-        num_parallel_calls: Value = None,
+        num_parallel_calls: TensorLike = None,
         deterministic: bool | None = None,
         synchronous: bool | None = None,
         use_unbounded_threadpool: bool = False,
@@ -141,7 +143,7 @@ class Dataset:
 
     def shuffle(
         self,
-        buffer_size: Value,
+        buffer_size: TensorLike,
         seed: int | None = None,
         reshuffle_each_iteration: bool | None = True,
         name: str | None = None,
@@ -162,9 +164,9 @@ class Dataset:
 
     def batch(
         self,
-        batch_size: Value,
-        drop_remainder: Value = False,
-        num_parallel_calls: Value = None,
+        batch_size: TensorLike,
+        drop_remainder: TensorLike = False,
+        num_parallel_calls: TensorLike = None,
         deterministic: bool | None = None,
         name: str | None = None,
     ) -> Dataset:
@@ -176,27 +178,27 @@ class Dataset:
         """The rows of each element in turn."""
         return Dataset(transforms.Unbatch(self._stage))
 
-    def repeat(self, count: Value = None, name: str | None = None) -> Dataset:
+    def repeat(self, count: TensorLike = None, name: str | None = None) -> Dataset:
         """`count` passes in a row, or endless ones for None or -1."""
         return Dataset(ordering.Repeat(self._stage, -1 if count is None else as_int(count)))
 
-    def take(self, count: Value, name: str | None = None) -> Dataset:
+    def take(self, count: TensorLike, name: str | None = None) -> Dataset:
         """The first `count` elements, or all for -1."""
         limit = as_int(count)
         return Dataset(self._stage if limit < 0 else ordering.Take(self._stage, limit))
 
-    def skip(self, count: Value, name: str | None = None) -> Dataset:
+    def skip(self, count: TensorLike, name: str | None = None) -> Dataset:
         """All but the first `count` elements, or none for -1."""
         return Dataset(ordering.Skip(self._stage, as_int(count)))
 
-    def shard(self, num_shards: Value, index: Value, name: str | None = None) -> Dataset:
+    def shard(self, num_shards: TensorLike, index: TensorLike, name: str | None = None) -> Dataset:
         """The elements whose position, modulo `num_shards`, is `index`."""
         shards, index = _at_least(1, num_shards, "num_shards"), _at_least(0, index, "index")
         if index >= shards:
             raise errors.InvalidArgumentError(f"There is no shard {index} among {shards}.")
         return Dataset(ordering.Shard(self._stage, shards, index))
 
-    def enumerate(self, start: Value = 0, name: str | None = None) -> Dataset:
+    def enumerate(self, start: TensorLike = 0, name: str | None = None) -> Dataset:
         """Pairs of a count from `start` and an element."""
         return Dataset.zip(Dataset.range(start, sources.ENDLESS), self)
 
@@ -210,7 +212,7 @@ class Dataset:
             raise errors.UnimplementedError("A cache is kept in memory only: leave filename out.")
         return Dataset(ordering.Cache(self._stage))
 
-    def prefetch(self, buffer_size: Value, name: str | None = None) -> Dataset:
+    def prefetch(self, buffer_size: TensorLike, name: str | None = None) -> Dataset:
         """The same elements. Nothing is read ahead, so random draws and positions stay exact."""
         if buffer_size is not None:
             _at_least(AUTOTUNE, buffer_size, "buffer_size")
@@ -221,7 +223,7 @@ class Dataset:
     ) -> Any:
         """The last of the states that `reduce_func(state, element)` gives, element by element."""
 
-        def like(old: Tensor, new: Value) -> Tensor:
+        def like(old: Tensor, new: TensorLike) -> Tensor:
             if (new := as_tensor(new, old.dtype)).dtype is not old.dtype:
                 raise TypeError(f"The state is {old.dtype.name}, but became {new.dtype.name}.")
             return new

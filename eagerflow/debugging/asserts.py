@@ -11,7 +11,7 @@ from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 from eagerflow.math import comparisons
@@ -39,7 +39,9 @@ def _require(holds: Tensor, claim: str, message: Any, summarize: Any, **shown: T
     ASSERT.run((holds, *shown.values()), (text, tuple([f"{name}: " for name in shown]), summarize))
 
 
-def Assert(condition: Value, data: Sequence[Any], summarize: Any = None, name: Any = None) -> None:
+def Assert(
+    condition: TensorLike, data: Sequence[Any], summarize: Any = None, name: Any = None
+) -> None:
     """Raises `InvalidArgumentError`, showing `data`, unless the condition holds."""
     words = " ".join(each for each in data if isinstance(each, str))
     tensors = [as_tensor(each) for each in data if not isinstance(each, str)]
@@ -49,7 +51,7 @@ def Assert(condition: Value, data: Sequence[Any], summarize: Any = None, name: A
 
 def _comparing(compare: Callable[..., Tensor], symbol: str) -> Callable[..., None]:
     def check(
-        x: Value, y: Value, message: Any = None, summarize: Any = None, name: Any = None
+        x: TensorLike, y: TensorLike, message: Any = None, summarize: Any = None, name: Any = None
     ) -> None:
         x, y = operands(compare.__name__, (x, y))
         _require(compare(x, y), f"x {symbol} y", message, summarize, x=x, y=y)
@@ -59,7 +61,7 @@ def _comparing(compare: Callable[..., Tensor], symbol: str) -> Callable[..., Non
 
 
 def _signed(compare: Callable[..., Tensor], symbol: str) -> Callable[..., None]:
-    def check(x: Value, message: Any = None, summarize: Any = None, name: Any = None) -> None:
+    def check(x: TensorLike, message: Any = None, summarize: Any = None, name: Any = None) -> None:
         x = as_tensor(x)
         _require(compare(x, 0), f"x {symbol} 0", message, summarize, x=x)
 
@@ -79,17 +81,17 @@ assert_non_negative = _signed(comparisons.greater_equal, ">=")
 
 
 def assert_none_equal(
-    x: Value, y: Value, summarize: Any = None, message: Any = None, name: Any = None
+    x: TensorLike, y: TensorLike, summarize: Any = None, message: Any = None, name: Any = None
 ) -> None:
     """Raises `InvalidArgumentError` unless `x != y` everywhere."""
     _comparing(comparisons.not_equal, "!=")(x, y, message, summarize)
 
 
 def assert_near(
-    x: Value,
-    y: Value,
-    rtol: Value = None,
-    atol: Value = None,
+    x: TensorLike,
+    y: TensorLike,
+    rtol: TensorLike = None,
+    atol: TensorLike = None,
     message: Any = None,
     summarize: Any = None,
     name: Any = None,
@@ -101,7 +103,7 @@ def assert_near(
     _require(abs(x - y) <= limit, "x near y", message, summarize, x=x, y=y)
 
 
-def assert_all_finite(x: Value, message: str, name: Any = None) -> Tensor:
+def assert_all_finite(x: TensorLike, message: str, name: Any = None) -> Tensor:
     """`x`, unless it holds NaN or infinity."""
     x = as_tensor(x)
     _require(comparisons.is_finite(x), "is_finite(x)", message, None, x=x)
@@ -112,30 +114,32 @@ def _fail(error: type[Exception], message: Any, x: Tensor, expected: str) -> Non
     raise error(f"{message}\n" * bool(message) + f"Expected {expected}, got {x._describe()}.")
 
 
-def assert_rank(x: Value, rank: Value, message: Any = None, name: Any = None) -> None:
+def assert_rank(x: TensorLike, rank: TensorLike, message: Any = None, name: Any = None) -> None:
     """Raises `ValueError` unless `x` has this rank."""
     if (x := as_tensor(x)).ndim != as_int(rank):
         _fail(ValueError, message, x, f"rank {rank}")
 
 
-def assert_rank_at_least(x: Value, rank: Value, message: Any = None, name: Any = None) -> None:
+def assert_rank_at_least(
+    x: TensorLike, rank: TensorLike, message: Any = None, name: Any = None
+) -> None:
     """Raises `ValueError` if `x` has a lower rank."""
     if (x := as_tensor(x)).ndim < as_int(rank):
         _fail(ValueError, message, x, f"rank {rank} or more")
 
 
-def assert_scalar(tensor: Value, message: Any = None, name: Any = None) -> None:
+def assert_scalar(tensor: TensorLike, message: Any = None, name: Any = None) -> None:
     """Raises `ValueError` unless `tensor` has rank 0."""
     assert_rank(tensor, 0, message)
 
 
-def assert_type(tensor: Value, tf_type: Any, message: Any = None, name: Any = None) -> None:
+def assert_type(tensor: TensorLike, tf_type: Any, message: Any = None, name: Any = None) -> None:
     """Raises `TypeError` unless `tensor` has this dtype."""
     if (x := as_tensor(tensor)).dtype != tf_type:
         _fail(TypeError, message, x, dtypes.as_dtype(tf_type).name)
 
 
-def assert_integer(x: Value, message: Any = None, name: Any = None) -> None:
+def assert_integer(x: TensorLike, message: Any = None, name: Any = None) -> None:
     """Raises `TypeError` unless `x` has an integer dtype."""
     if not (x := as_tensor(x)).dtype.is_integer:
         _fail(TypeError, message, x, "integers")

@@ -15,7 +15,7 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.op import Op
 from eagerflow.core.recording import Recorder, quietly, threads
 from eagerflow.core.resource import Resource, is_handle
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.debugging import branches
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
@@ -155,6 +155,6 @@ CHECK_NUMERICS: Op = Op(
 )
 
 
-def check_numerics(tensor: Value, message: str, name: str | None = None) -> Tensor:
+def check_numerics(tensor: TensorLike, message: str, name: str | None = None) -> Tensor:
     """`tensor`. If it holds NaN or infinity, or later its gradient does, that is an error."""
     return CHECK_NUMERICS.run((as_tensor(tensor),), (f"{message} ({user_line()})",))

@@ -12,7 +12,7 @@ from eagerflow.array.casting import identity
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, not_implemented
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.distributed import arrays
 from eagerflow.distributed.world import world
 from eagerflow.variables import late_restores
@@ -66,7 +66,7 @@ ALLGATHER = Op(
 BROADCAST = Op("Broadcast", _broadcast, (), has_effect=True)
 
 
-def allreduce(tensor: Value, *, op: str = Average, name: str | None = None) -> Any:
+def allreduce(tensor: TensorLike, *, op: str = Average, name: str | None = None) -> Any:
     """The mean or the sum of all ranks' tensors. An `IndexedSlices` stays sparse."""
     divisor = divisor_for(op)
     if isinstance(tensor, IndexedSlices):
@@ -80,7 +80,7 @@ def allreduce(tensor: Value, *, op: str = Average, name: str | None = None) -> A
     return ALLREDUCE.run((x,), (divisor,)) if world().size > 1 else identity(x)
 
 
-def allgather(tensor: Value, name: str | None = None) -> Tensor:
+def allgather(tensor: TensorLike, name: str | None = None) -> Tensor:
     """All ranks' tensors, joined along the first axis, in which they may differ."""
     x = as_tensor(tensor)
     x = x if x.ndim else x[None]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow.core.conversion import as_tensor, from_gpu
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
@@ -32,7 +32,7 @@ class _Capsule:
         return tuple((ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
 
 
-def to_dlpack(tf_tensor: Value) -> Any:
+def to_dlpack(tf_tensor: TensorLike) -> Any:
     """A DLPack capsule with a copy of the value."""
     return as_tensor(tf_tensor).__dlpack__()
 

@@ -9,7 +9,7 @@ from typing import Any
 from eagerflow import nn
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras.lookup import by_name
 from eagerflow.math import exp as exponential
 from eagerflow.math import minimum, reduce_logsumexp
@@ -53,13 +53,16 @@ def logits_of(probabilities: Any, how: Any) -> Tensor | None:
     return logits if made_by == how else None
 
 
-def linear(x: Value) -> Value:
+def linear(x: TensorLike) -> TensorLike:
     """`x` itself."""
     return x
 
 
 def relu(
-    x: Value, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0
+    x: TensorLike,
+    negative_slope: float = 0.0,
+    max_value: float | None = None,
+    threshold: float = 0.0,
 ) -> Tensor:
     """`x` above the threshold, up to `max_value`, and `negative_slope * (x - threshold)` below."""
     if negative_slope or threshold:
@@ -70,24 +73,24 @@ def relu(
     return y if max_value is None else minimum(max_value, y)
 
 
-def leaky_relu(x: Value, negative_slope: float = 0.2) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.2) -> Tensor:
     """`x` where positive, and `negative_slope * x` elsewhere."""
     return nn.leaky_relu(x, negative_slope)
 
 
-def elu(x: Value, alpha: float = 1.0) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` where positive, and `alpha * (exp(x) - 1)` elsewhere."""
     y = nn.elu(x)
     return y if alpha == 1 else where(y > 0.0, y, alpha * y)
 
 
-def sigmoid(x: Value) -> Tensor:
+def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     logits = as_tensor(x)
     return _remembered(nn.sigmoid(logits), "sigmoid", logits)
 
 
-def softmax(x: Value, axis: Any = -1) -> Tensor:
+def softmax(x: TensorLike, axis: Any = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 over an axis, or over several."""
     logits = as_tensor(x)
     if isinstance(axis, list | tuple):
@@ -95,12 +98,12 @@ def softmax(x: Value, axis: Any = -1) -> Tensor:
     return _remembered(nn.softmax(logits, axis), axis % logits.ndim, logits)
 
 
-def hard_sigmoid(x: Value) -> Tensor:
+def hard_sigmoid(x: TensorLike) -> Tensor:
     """`x / 6 + 1 / 2`, held between 0 and 1."""
     return relu6(as_tensor(x) + 3.0) / 6.0
 
 
-def mish(x: Value) -> Tensor:
+def mish(x: TensorLike) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return x * tanh(softplus(x))
 

@@ -15,7 +15,7 @@ from eagerflow.array import creation
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import broadcast_to, reshape, transpose
 from eagerflow.core.conversion import as_ints
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import backend
 from eagerflow.keras.lookup import by_name
 from eagerflow.math import sign
@@ -64,7 +64,7 @@ class Initializer:
 
     seed: int | None  # only for those that draw
 
-    def __call__(self, shape: Value, dtype: Any = None) -> Tensor:
+    def __call__(self, shape: TensorLike, dtype: Any = None) -> Tensor:
         return self._values(
             as_ints(shape), dtypes.as_dtype(backend.floatx() if dtype is None else dtype)
         )
@@ -72,14 +72,14 @@ class Initializer:
     def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(shape, dtype).")
 
-    def _seed(self) -> Value:
+    def _seed(self) -> TensorLike:
         return seed_for_weights() if self.seed is None else [self.seed, 0]
 
 
 class Constant(Initializer):
     """A number everywhere, or these values."""
 
-    def __init__(self, value: Value = 0.0) -> None:
+    def __init__(self, value: TensorLike = 0.0) -> None:
         self.value = value
 
     def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
@@ -219,7 +219,7 @@ random_normal, random_uniform, truncated_normal = RandomNormal, RandomUniform, T
 variance_scaling = VarianceScaling
 
 
-def get(identifier: Any) -> Callable[..., Value] | None:
+def get(identifier: Any) -> Callable[..., TensorLike] | None:
     """The initializer of this name."""
     is_short = isinstance(identifier, str) and identifier in ("uniform", "normal")
     return by_name(f"random_{identifier}" if is_short else identifier, globals(), "initializer")

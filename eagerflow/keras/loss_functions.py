@@ -7,7 +7,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.selecting import keep_where, one_hot, where
 from eagerflow.array.shaping import move_axis, squeeze
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras.activations import logits_of
 from eagerflow.keras.backend import epsilon, floatx
 from eagerflow.math import (
@@ -24,7 +24,7 @@ from eagerflow.math import (
 from eagerflow.math.clipping import clip_by_value
 
 
-def alike(y_true: Value, y_pred: Value) -> tuple[Tensor, Tensor]:
+def alike(y_true: TensorLike, y_pred: TensorLike) -> tuple[Tensor, Tensor]:
     """Both in the predictions' dtype. An extra last axis of size 1 does not broadcast."""
     y_pred = as_tensor(y_pred)
     y_pred = y_pred if y_pred.dtype.is_floating else cast(y_pred, floatx())
@@ -44,58 +44,58 @@ def _probabilities(x: Tensor) -> Tensor:
     return clip_by_value(x, epsilon(), 1 - epsilon())
 
 
-def mean_squared_error(y_true: Value, y_pred: Value) -> Tensor:
+def mean_squared_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `(y_true - y_pred) ** 2` over the last axis."""
     y_true, y_pred = alike(y_true, y_pred)
     return _last_mean(square(y_pred - y_true))
 
 
-def mean_absolute_error(y_true: Value, y_pred: Value) -> Tensor:
+def mean_absolute_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `abs(y_true - y_pred)` over the last axis."""
     y_true, y_pred = alike(y_true, y_pred)
     return _last_mean(abs(y_pred - y_true))
 
 
-def mean_absolute_percentage_error(y_true: Value, y_pred: Value) -> Tensor:
+def mean_absolute_percentage_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `100 * abs(y_true - y_pred) / abs(y_true)` over the last axis."""
     y_true, y_pred = alike(y_true, y_pred)
     return 100.0 * _last_mean(abs(y_pred - y_true) / maximum(abs(y_true), epsilon()))
 
 
-def mean_squared_logarithmic_error(y_true: Value, y_pred: Value) -> Tensor:
+def mean_squared_logarithmic_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """`mean_squared_error` of `log(1 + y)`."""
     return mean_squared_error(*[log1p(maximum(y, epsilon())) for y in alike(y_true, y_pred)])
 
 
-def huber(y_true: Value, y_pred: Value, delta: float = 1.0) -> Tensor:
+def huber(y_true: TensorLike, y_pred: TensorLike, delta: float = 1.0) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond: the mean over the last axis."""
     y_true, y_pred = alike(y_true, y_pred)
     size = abs(y_pred - y_true)
     return _last_mean(where(size <= delta, 0.5 * square(size), delta * (size - 0.5 * delta)))
 
 
-def hinge(y_true: Value, y_pred: Value) -> Tensor:
+def hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `max(1 - y_true * y_pred, 0)`, for labels of -1 and 1, or of 0 and 1."""
     y_true, y_pred = alike(y_true, y_pred)
     signs = where(reduce_all((y_true == 0.0) | (y_true == 1.0)), 2.0 * y_true - 1.0, y_true)
     return _last_mean(maximum(1.0 - signs * y_pred, 0.0))
 
 
-def kl_divergence(y_true: Value, y_pred: Value) -> Tensor:
+def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The sum of `y_true * log(y_true / y_pred)` over the last axis."""
     y_true, y_pred = (clip_by_value(y, epsilon(), 1.0) for y in alike(y_true, y_pred))
     return reduce_sum(y_true * log(y_true / y_pred), -1)
 
 
-def cosine_similarity(y_true: Value, y_pred: Value, axis: int = -1) -> Tensor:
+def cosine_similarity(y_true: TensorLike, y_pred: TensorLike, axis: int = -1) -> Tensor:
     """Minus the cosine of the angle between the two, so that less is better."""
     y_true, y_pred = (l2_normalize(y, axis, epsilon() ** 2) for y in alike(y_true, y_pred))
     return -reduce_sum(y_true * y_pred, axis)
 
 
 def binary_crossentropy(
-    y_true: Value,
-    y_pred: Value,
+    y_true: TensorLike,
+    y_pred: TensorLike,
     from_logits: bool = False,
     label_smoothing: float = 0.0,
     axis: int = -1,
@@ -114,7 +114,7 @@ def binary_crossentropy(
     return reduce_mean(losses, axis) if losses.ndim else losses
 
 
-def _class_logits(y_pred: Value, from_logits: bool, axis: int) -> tuple[Tensor, bool]:
+def _class_logits(y_pred: TensorLike, from_logits: bool, axis: int) -> tuple[Tensor, bool]:
     """With the classes last: the logits if there are any, and otherwise the probabilities."""
     x = as_tensor(y_pred)
     if not x.ndim:
@@ -124,8 +124,8 @@ def _class_logits(y_pred: Value, from_logits: bool, axis: int) -> tuple[Tensor, 
 
 
 def categorical_crossentropy(
-    y_true: Value,
-    y_pred: Value,
+    y_true: TensorLike,
+    y_pred: TensorLike,
     from_logits: bool = False,
     label_smoothing: float = 0.0,
     axis: int = -1,
@@ -145,7 +145,7 @@ def categorical_crossentropy(
     return -reduce_sum(labels * log(_probabilities(x / reduce_sum(x, -1, keepdims=True))), -1)
 
 
-def class_numbers(y_true: Value, rank: int) -> Tensor:
+def class_numbers(y_true: TensorLike, rank: int) -> Tensor:
     """Labels as integers, for predictions of this rank."""
     labels = as_tensor(y_true)
     labels = squeeze(labels, -1) if labels.ndim == rank and labels.shape[-1] == 1 else labels
@@ -153,8 +153,8 @@ def class_numbers(y_true: Value, rank: int) -> Tensor:
 
 
 def sparse_categorical_crossentropy(
-    y_true: Value,
-    y_pred: Value,
+    y_true: TensorLike,
+    y_pred: TensorLike,
     from_logits: bool = False,
     ignore_class: int | None = None,
     axis: int = -1,

@@ -10,7 +10,7 @@ from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import backend, loss_functions
 from eagerflow.keras.lookup import by_name
 from eagerflow.keras.loss_functions import (
@@ -91,7 +91,7 @@ _REDUCTIONS = (
 )
 
 
-def weights_for(values: Tensor, sample_weight: Value) -> Tensor:
+def weights_for(values: Tensor, sample_weight: TensorLike) -> Tensor:
     """Weights that broadcast to `values` from its first axis on."""
     weights = cast(sample_weight, values.dtype)
     shape = weights._array.shape
@@ -124,14 +124,16 @@ class Loss:
         """The loss of each example."""
         raise NotImplementedError(f"{type(self).__name__} must define call(y_true, y_pred).")
 
-    def _labels(self, y_true: Value) -> Tensor:
+    def _labels(self, y_true: TensorLike) -> Tensor:
         return cast(y_true, self.dtype)
 
     def _counted(self, y_true: Tensor, losses: Tensor) -> Tensor | None:
         """One for each loss that counts and zero for the rest, unless all count."""
         return None
 
-    def __call__(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> Tensor:
+    def __call__(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+    ) -> Tensor:
         labels = self._labels(y_true)
         losses = as_tensor(self.call(labels, cast(y_pred, self.dtype)))
         counted = self._counted(labels, losses)
@@ -176,7 +178,7 @@ def _class_for(title: str, function: Callable[..., Tensor], order: str, base: ty
 class _OnClassNumbers(Loss):
     ignore_class: int | None
 
-    def _labels(self, y_true: Value) -> Tensor:
+    def _labels(self, y_true: TensorLike) -> Tensor:
         return as_tensor(y_true)
 
     def _counted(self, y_true: Tensor, losses: Tensor) -> Tensor | None:

@@ -12,7 +12,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import backend, initializers
 from eagerflow.keras.loss_functions import (
     alike,
@@ -120,7 +120,9 @@ class Metric(Module):
         return self.result()
 
 
-def _per_sample(values: Value, sample_weight: Value, dtype: str) -> tuple[Tensor, Tensor | None]:
+def _per_sample(
+    values: TensorLike, sample_weight: TensorLike, dtype: str
+) -> tuple[Tensor, Tensor | None]:
     """Weighted values, with the axes that the weights lack averaged away, and the weights."""
     x = cast(values, dtype)
     weights = None if sample_weight is None else cast(sample_weight, dtype)
@@ -139,7 +141,7 @@ class Sum(Metric):
         super().__init__(dtype, name)
         self.total = self.add_weight(name="total")
 
-    def update_state(self, values: Value, sample_weight: Value = None) -> None:
+    def update_state(self, values: TensorLike, sample_weight: TensorLike = None) -> None:
         """Adds values."""
         x = cast(values, self.dtype)
         self.total.assign_add(
@@ -158,7 +160,7 @@ class Mean(Metric):
         super().__init__(dtype, name)
         self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
 
-    def update_state(self, values: Value, sample_weight: Value = None) -> None:
+    def update_state(self, values: TensorLike, sample_weight: TensorLike = None) -> None:
         """Adds values."""
         x, weights = _per_sample(values, sample_weight, self.dtype)
         self.total.assign_add(reduce_sum(x))
@@ -173,12 +175,18 @@ class MeanMetricWrapper(Mean):
     """The mean of `fn(y_true, y_pred, **kwargs)`."""
 
     def __init__(
-        self, fn: Callable[..., Value], name: str | None = None, dtype: Any = None, **kwargs: Any
+        self,
+        fn: Callable[..., TensorLike],
+        name: str | None = None,
+        dtype: Any = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(name or fn.__name__, dtype)
         self._function = functools.partial(fn, **kwargs)
 
-    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:  # type: ignore[override]
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+    ) -> None:  # type: ignore[override]
         """Adds a batch."""
         y_pred = as_tensor(y_pred)
         y_pred = cast(y_pred, self.dtype) if y_pred.dtype.is_floating else y_pred
@@ -189,17 +197,17 @@ def _as_floats(matches: Tensor) -> Tensor:
     return cast(matches, backend.floatx())
 
 
-def _accuracy(y_true: Value, y_pred: Value) -> Tensor:
+def _accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     y_true, y_pred = alike(y_true, cast(y_pred, dtypes.float64))
     return _as_floats(equal(y_true, y_pred))  # `==` would give False for shapes that do not fit
 
 
-def binary_accuracy(y_true: Value, y_pred: Value, threshold: float = 0.5) -> Tensor:
+def binary_accuracy(y_true: TensorLike, y_pred: TensorLike, threshold: float = 0.5) -> Tensor:
     """1 where `y_pred > threshold` equals the label, and 0 elsewhere."""
     return _accuracy(y_true, as_tensor(y_pred) > threshold)
 
 
-def sparse_categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
+def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """1 where the highest prediction is that for the class number, and 0 elsewhere."""
     labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
     if labels.shape != scores.shape[:-1]:
@@ -209,7 +217,7 @@ def sparse_categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
     return _as_floats(argmax(scores, -1, labels.dtype) == labels)
 
 
-def categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
+def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The same for one-hot labels."""
     y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
     if y_true.ndim < y_pred.ndim:
@@ -220,7 +228,7 @@ def categorical_accuracy(y_true: Value, y_pred: Value) -> Tensor:
     return sparse_categorical_accuracy(argmax(y_true, -1), y_pred)
 
 
-def sparse_top_k_categorical_accuracy(y_true: Value, y_pred: Value, k: int = 5) -> Tensor:
+def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k: int = 5) -> Tensor:
     """1 where the class number is among the `k` highest predictions."""
     labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
     found = nn.in_top_k(reshape(labels, [-1]), reshape(scores, [-1, scores.shape[-1]]), k)
@@ -281,7 +289,9 @@ class RootMeanSquaredError(Mean):
     def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
         super().__init__(name, dtype)
 
-    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:  # type: ignore[override]
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+    ) -> None:  # type: ignore[override]
         """Adds a batch."""
         errors = squared_difference(*alike(y_true, cast(y_pred, self.dtype)))
         super().update_state(errors, sample_weight)
@@ -304,7 +314,9 @@ class _ShareOfHits(Metric):
     def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def update_state(self, y_true: Value, y_pred: Value, sample_weight: Value = None) -> None:
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+    ) -> None:
         """Adds a batch."""
         y_true, y_pred = alike(y_true, cast(y_pred, self.dtype))
         true, predicted = y_true != 0.0, y_pred > self.threshold

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras.lookup import by_name
 from eagerflow.math import abs, add_n, reduce_sum, square
 
@@ -17,7 +17,7 @@ __all__ = ["L1", "L1L2", "L2", "Regularizer", "get", "l1", "l1_l2", "l2"]
 class Regularizer:
     """The base class. A subclass defines `__call__(x)`, which returns a scalar."""
 
-    def __call__(self, x: Value) -> Tensor:
+    def __call__(self, x: TensorLike) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(x).")
 
 
@@ -27,7 +27,7 @@ class _Penalty(Regularizer):
             raise ValueError(f"A penalty's factors must be finite and not negative: {l1}, {l2}.")
         self.l1, self.l2 = l1, l2
 
-    def __call__(self, x: Value) -> Tensor:
+    def __call__(self, x: TensorLike) -> Tensor:
         x = as_tensor(x)
         pairs = (self.l1, abs), (self.l2, square)
         terms = [factor * reduce_sum(size(x)) for factor, size in pairs if factor]
@@ -55,6 +55,6 @@ class L2(_Penalty):
 l1, l2, l1_l2 = L1, L2, L1L2
 
 
-def get(identifier: Any) -> Callable[..., Value] | None:
+def get(identifier: Any) -> Callable[..., TensorLike] | None:
     """The regularizer of this name."""
     return by_name(identifier, globals(), "regularizer")

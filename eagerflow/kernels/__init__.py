@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import Program
+from eagerflow.kernels.scalar import ScalarProgram
 
 # An array of some device: NumPy's, or one that NumPy's functions dispatch to.
 Array: TypeAlias = Any
@@ -61,7 +61,7 @@ class Backend(Protocol):
 
     def fused(
         self,
-        program: Program,
+        program: ScalarProgram,
         shapes: Sequence[tuple[int, ...]],
         dtypes: Sequence[np.dtype],
         reused: Sequence[int | None],

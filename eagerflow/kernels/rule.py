@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from eagerflow.kernels.scalar import Program, trace
+from eagerflow.kernels.scalar import ScalarProgram, trace
 
 
 class Loop(enum.IntEnum):
@@ -53,7 +53,7 @@ class Rule:
     __slots__ = ("program",)
 
     def __init__(self, formula: Callable[..., Any], num_states: int, num_scalars: int) -> None:
-        self.program: Program = trace(formula, num_states + 1, num_scalars)
+        self.program: ScalarProgram = trace(formula, num_states + 1, num_scalars)
         if len(self.program.results) != num_states:
             raise ValueError(
                 f"An update rule must return the variable and each of its slots: {num_states} "

@@ -1,8 +1,8 @@
 """One formula, every device.
 
 A formula is a Python function over scalars, written with operators and NumPy's functions. Called on
-arrays it simply computes. Called on `Scalar`s it yields a `Program`, from which a back end writes
-the source of a loop.
+arrays it simply computes. Called on `Scalar`s it yields a `ScalarProgram`, from which a back end
+writes the source of a loop.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def holds_integers(value: Any) -> bool:
     return not isinstance(value, Scalar) and value.dtype.kind in "iu"
 
 
-class Step(NamedTuple):
+class Statement(NamedTuple):
     """`name = function(*args)`, where an argument is an earlier name or a constant."""
 
     name: str
@@ -109,15 +109,15 @@ class Step(NamedTuple):
         return templates[self.function]
 
 
-class Program(NamedTuple):
+class ScalarProgram(NamedTuple):
     """A formula as straight-line code over elements `x0, x1, ...` and uniforms `u0, u1, ...`."""
 
     num_elements: int
     num_uniforms: int
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     results: tuple[str | float, ...]
 
-    def with_powers_as_roots(self) -> tuple[list[str | float], Program]:
+    def with_powers_as_roots(self) -> tuple[list[str | float], ScalarProgram]:
         """The uniform exponents of elements, and the program for when all of them are 1/2."""
         varying = {f"x{i}" for i in range(self.num_elements)}
         varying.update(step.name for step in self.steps if not step.uniform)
@@ -130,29 +130,29 @@ class Program(NamedTuple):
         return exponents, self._replace(steps=tuple(steps))
 
 
-def trace(formula: Callable[..., Any], num_elements: int, num_uniforms: int = 0) -> Program:
+def trace(formula: Callable[..., Any], num_elements: int, num_uniforms: int = 0) -> ScalarProgram:
     """Runs `formula(*elements, *uniforms)` on symbols. Equal subexpressions become one step."""
     elements = [Scalar(f"x{i}", "", (), False) for i in range(num_elements)]
     uniforms = [Scalar(f"u{i}", "", (), True) for i in range(num_uniforms)]
     returned = formula(*elements, *uniforms)
-    steps: dict[str, Step] = {}
+    steps: dict[str, Statement] = {}
 
     def name_of(value: Scalar | float) -> str | float:
         if not isinstance(value, Scalar):
             return value
         if not value.name:
             args = tuple(map(name_of, value.args))
-            step = Step(f"t{len(steps)}", value.function, args, value.uniform)
+            step = Statement(f"t{len(steps)}", value.function, args, value.uniform)
             value.name = steps.setdefault(f"{value.function}{args}", step).name
         return value.name
 
     values = returned if isinstance(returned, Sequence) else [returned]
     results = tuple([name_of(_operand(value)) for value in values])
-    return Program(num_elements, num_uniforms, tuple(steps.values()), results)
+    return ScalarProgram(num_elements, num_uniforms, tuple(steps.values()), results)
 
 
 @lru_cache(maxsize=1024)
-def program_of(formula: Callable[..., Any], count: int) -> Program | None:
+def program_of(formula: Callable[..., Any], count: int) -> ScalarProgram | None:
     """That of an elementwise formula, unless it uses something that only arrays have."""
     try:
         return trace(formula, count)
@@ -162,7 +162,7 @@ def program_of(formula: Callable[..., Any], count: int) -> Program | None:
 
 def float_program(
     formula: Callable[..., Any], operands: tuple[np.dtype, ...], supported: Container[str]
-) -> Program | None:
+) -> ScalarProgram | None:
     """The program of a formula that maps floats of one dtype to floats, in supported steps."""
     if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
         return None

@@ -16,7 +16,7 @@ from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.op import keep_all, keep_output
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint, diag, diag_part
 from eagerflow.linalg.solvers import lower_half, matrix_op, triangular_solve
@@ -107,31 +107,34 @@ SVD = matrix_op("Svd", lapack.svd, [_svd_gradient], keep_output)
 QR_OP = matrix_op("Qr", lapack.qr, [_qr_gradient], keep_all)
 
 
-def eigh(tensor: Value, name: str | None = None) -> tuple[Tensor, Tensor]:
+def eigh(tensor: TensorLike, name: str | None = None) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues, and eigenvectors, of the Hermitian matrix with this lower triangle."""
     return EIGH.run((as_tensor(tensor),))
 
 
-def eigvalsh(tensor: Value, name: str | None = None) -> Tensor:
+def eigvalsh(tensor: TensorLike, name: str | None = None) -> Tensor:
     """The eigenvalues of `eigh`."""
     return eigh(tensor)[0]
 
 
 def svd(
-    tensor: Value, full_matrices: bool = False, compute_uv: bool = True, name: str | None = None
+    tensor: TensorLike,
+    full_matrices: bool = False,
+    compute_uv: bool = True,
+    name: str | None = None,
 ) -> Any:
     """`s, u, v` with `tensor == u @ diag(s) @ adjoint(v)`, or just the falling values `s`."""
     outputs = SVD.run((as_tensor(tensor),), (bool(full_matrices and compute_uv),))
     return outputs if compute_uv else outputs[0]
 
 
-def qr(input: Value, full_matrices: bool = False, name: str | None = None) -> QR:
+def qr(input: TensorLike, full_matrices: bool = False, name: str | None = None) -> QR:
     """`q, r` with `input == q @ r`."""
     return QR(*QR_OP.run((as_tensor(input),), (bool(full_matrices),)))
 
 
 def matrix_rank(
-    a: Value, tol: Value = None, validate_args: bool = False, name: Any = None
+    a: TensorLike, tol: TensorLike = None, validate_args: bool = False, name: Any = None
 ) -> Tensor:
     """How many singular values exceed `tol`, which by default follows the rounding error."""
     a = as_tensor(a)

@@ -13,7 +13,7 @@ from eagerflow.array.shaping import expand_dims, move_axis, squeeze
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_shape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import Array, Shape
 from eagerflow.math.products import matmul
 from eagerflow.math.reductions import reduce_sum
@@ -45,7 +45,7 @@ DIAG_PART: Op = Op(
 )
 
 
-def _one_offset(k: Value) -> int:
+def _one_offset(k: TensorLike) -> int:
     offsets = set(as_ints(k))
     if len(offsets) != 1:
         raise errors.UnimplementedError("k must name one diagonal: bands are not supported.")
@@ -53,12 +53,12 @@ def _one_offset(k: Value) -> int:
 
 
 def diag(
-    diagonal: Value,
+    diagonal: TensorLike,
     name: str = "diag",
-    k: Value = 0,
-    num_rows: Value = -1,
-    num_cols: Value = -1,
-    padding_value: Value = 0,
+    k: TensorLike = 0,
+    num_rows: TensorLike = -1,
+    num_cols: TensorLike = -1,
+    padding_value: TensorLike = 0,
     align: str = "RIGHT_LEFT",
 ) -> Tensor:
     """Matrices with these values on diagonal `k`, which is above the main one if positive."""
@@ -78,10 +78,10 @@ def diag(
 
 
 def diag_part(
-    input: Value,
+    input: TensorLike,
     name: str = "diag_part",
-    k: Value = 0,
-    padding_value: Value = 0,
+    k: TensorLike = 0,
+    padding_value: TensorLike = 0,
     align: str = "RIGHT_LEFT",
 ) -> Tensor:
     """Diagonal `k` of each matrix. One diagonal needs no padding or alignment."""
@@ -89,7 +89,11 @@ def diag_part(
 
 
 def set_diag(
-    input: Value, diagonal: Value, name: str = "set_diag", k: Value = 0, align: str = "RIGHT_LEFT"
+    input: TensorLike,
+    diagonal: TensorLike,
+    name: str = "set_diag",
+    k: TensorLike = 0,
+    align: str = "RIGHT_LEFT",
 ) -> Tensor:
     """The matrices with other values on diagonal `k`."""
     x, values = operands("MatrixSetDiagV3", (input, diagonal))
@@ -101,7 +105,9 @@ def set_diag(
     return where(np.eye(x.shape[-2], x.shape[-1], attrs[0], bool), DIAG.run((values,), attrs), x)
 
 
-def band_part(input: Value, num_lower: Value, num_upper: Value, name: str | None = None) -> Tensor:
+def band_part(
+    input: TensorLike, num_lower: TensorLike, num_upper: TensorLike, name: str | None = None
+) -> Tensor:
     """Zero beyond so many diagonals below and above the main one. A negative count keeps all."""
     x, lower, upper = as_tensor(input), as_int(num_lower), as_int(num_upper)
     if x.ndim < 2 or lower > x.shape[-2] or upper > x.shape[-1]:
@@ -114,12 +120,14 @@ def band_part(input: Value, num_lower: Value, num_upper: Value, name: str | None
     return where(inside, x, False) if x.dtype.is_bool else keep_where(as_tensor(inside), x)
 
 
-def trace(x: Value, name: str | None = None) -> Tensor:
+def trace(x: TensorLike, name: str | None = None) -> Tensor:
     """The sum of the main diagonal."""
     return reduce_sum(diag_part(x), -1)
 
 
-def matrix_transpose(a: Value, name: str = "matrix_transpose", conjugate: bool = False) -> Tensor:
+def matrix_transpose(
+    a: TensorLike, name: str = "matrix_transpose", conjugate: bool = False
+) -> Tensor:
     """The last two axes swapped."""
     x = conj(a) if conjugate else as_tensor(a)
     if x.ndim < 2:
@@ -127,14 +135,14 @@ def matrix_transpose(a: Value, name: str = "matrix_transpose", conjugate: bool =
     return move_axis(x, -1, -2)
 
 
-def adjoint(matrix: Value, name: str | None = None) -> Tensor:
+def adjoint(matrix: TensorLike, name: str | None = None) -> Tensor:
     """The conjugate transpose."""
     return matrix_transpose(matrix, conjugate=True)
 
 
 def matvec(
-    a: Value,
-    b: Value,
+    a: TensorLike,
+    b: TensorLike,
     transpose_a: bool = False,
     adjoint_a: bool = False,
     a_is_sparse: bool = False,
@@ -146,7 +154,7 @@ def matvec(
     return squeeze(matmul(a, expand_dims(b, -1), transpose_a, adjoint_a=adjoint_a), -1)
 
 
-def cross(a: Value, b: Value, name: str | None = None) -> Tensor:
+def cross(a: TensorLike, b: TensorLike, name: str | None = None) -> Tensor:
     """The cross product of vectors along the last axis."""
     a, b = operands("Cross", (a, b))
     if a.shape != b.shape or a.shape[-1:] != [3]:

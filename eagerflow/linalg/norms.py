@@ -9,7 +9,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.linalg.decompositions import svd
 from eagerflow.math.arithmetic import abs
 from eagerflow.math.reductions import reduce_max, reduce_sum
@@ -37,7 +37,7 @@ def _matrix_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
 
 
 def norm(
-    tensor: Value,
+    tensor: TensorLike,
     ord: Any = "euclidean",
     axis: Any = None,
     keepdims: bool | None = None,
@@ -65,7 +65,7 @@ def norm(
 
 
 def normalize(
-    tensor: Value, ord: Any = "euclidean", axis: Any = None, name: str | None = None
+    tensor: TensorLike, ord: Any = "euclidean", axis: Any = None, name: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """`tensor` divided by its norm, and that norm, which keeps the dimensions."""
     x = as_tensor(tensor)

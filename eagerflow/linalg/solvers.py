@@ -15,7 +15,7 @@ from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output, not_implemented
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import lapack
@@ -147,52 +147,60 @@ PINV = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
 EXPM = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
 
 
-def solve(matrix: Value, rhs: Value, adjoint: bool = False, name: str | None = None) -> Tensor:
+def solve(
+    matrix: TensorLike, rhs: TensorLike, adjoint: bool = False, name: str | None = None
+) -> Tensor:
     """`x` with `matrix @ x == rhs`. A singular matrix raises `InvalidArgumentError`."""
     a, b = operands(SOLVE.name, (matrix, rhs))
     return SOLVE.run((dagger(a) if adjoint else a, b))
 
 
 def triangular_solve(
-    matrix: Value, rhs: Value, lower: bool = True, adjoint: bool = False, name: str | None = None
+    matrix: TensorLike,
+    rhs: TensorLike,
+    lower: bool = True,
+    adjoint: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """`solve` for a triangular matrix. The other triangle is not read."""
     a, b = operands(TRIANGULAR_SOLVE.name, (matrix, rhs))
     return TRIANGULAR_SOLVE.run((dagger(a) if adjoint else a, b), (bool(lower) != bool(adjoint),))
 
 
-def cholesky(input: Value, name: str | None = None) -> Tensor:
+def cholesky(input: TensorLike, name: str | None = None) -> Tensor:
     """The lower triangular `L` with `L @ adjoint(L) == input`; NaN unless positive definite."""
     return CHOLESKY.run((as_tensor(input),))
 
 
-def cholesky_solve(chol: Value, rhs: Value, name: str | None = None) -> Tensor:
+def cholesky_solve(chol: TensorLike, rhs: TensorLike, name: str | None = None) -> Tensor:
     """`solve` for the matrix whose Cholesky factor is `chol`."""
     chol, rhs = operands("CholeskySolve", (chol, rhs))
     return triangular_solve(chol, triangular_solve(chol, rhs), adjoint=True)
 
 
-def inv(input: Value, adjoint: bool = False, name: str | None = None) -> Tensor:
+def inv(input: TensorLike, adjoint: bool = False, name: str | None = None) -> Tensor:
     """The inverse. A singular matrix raises `InvalidArgumentError`."""
     return INVERSE.run((dagger(input) if adjoint else as_tensor(input),))
 
 
-def det(input: Value, name: str | None = None) -> Tensor:
+def det(input: TensorLike, name: str | None = None) -> Tensor:
     """The determinant. Its second derivative needs a matrix that is not singular."""
     return DETERMINANT.run((as_tensor(input),))
 
 
-def slogdet(input: Value, name: str | None = None) -> LogDeterminant:
+def slogdet(input: TensorLike, name: str | None = None) -> LogDeterminant:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return LogDeterminant(*SLOGDET.run((as_tensor(input),)))
 
 
-def logdet(matrix: Value, name: str | None = None) -> Tensor:
+def logdet(matrix: TensorLike, name: str | None = None) -> Tensor:
     """The logarithm of the determinant of a positive definite matrix."""
     return 2.0 * reduce_sum(log(diag_part(cholesky(matrix))), -1)
 
 
-def pinv(a: Value, rcond: Value = None, validate_args: bool = False, name: Any = None) -> Tensor:
+def pinv(
+    a: TensorLike, rcond: TensorLike = None, validate_args: bool = False, name: Any = None
+) -> Tensor:
     """The pseudo-inverse. Singular values up to `rcond` times the greatest count as zero."""
     a = as_tensor(a)
     if a.ndim < 2:
@@ -203,7 +211,11 @@ def pinv(a: Value, rcond: Value = None, validate_args: bool = False, name: Any =
 
 
 def lstsq(
-    matrix: Value, rhs: Value, l2_regularizer: Value = 0.0, fast: bool = True, name: Any = None
+    matrix: TensorLike,
+    rhs: TensorLike,
+    l2_regularizer: TensorLike = 0.0,
+    fast: bool = True,
+    name: Any = None,
 ) -> Tensor:
     """The `x` that minimises `|matrix @ x - rhs|² + l2_regularizer |x|²`, and of those the least.
 
@@ -222,6 +234,6 @@ def lstsq(
     return dagger(a) @ cholesky_solve(cholesky(a @ dagger(a) + ridge), b)
 
 
-def expm(input: Value, name: str | None = None) -> Tensor:
+def expm(input: TensorLike, name: str | None = None) -> Tensor:
     """The matrix exponential."""
     return EXPM.run((as_tensor(input),))

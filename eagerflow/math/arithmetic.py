@@ -15,7 +15,7 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import Binary, binary, elementwise, operands, unary
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import OPS, Joint, Op, keep_all, keep_inputs, keep_output, passthrough
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
 from eagerflow.kernels import Array
 from eagerflow.kernels.precision import accurate_sum
@@ -144,14 +144,14 @@ ADD_N = Op(
 )
 
 
-def add_n(inputs: Sequence[Value], name: str | None = None) -> Tensor:
+def add_n(inputs: Sequence[TensorLike], name: str | None = None) -> Tensor:
     """The sum of tensors of one shape."""
     if isinstance(inputs, Convertible) or not (terms := list(inputs)):
         raise ValueError("AddN needs a list of at least one tensor.")
     return ADD_N.run(operands("AddN", terms))
 
 
-def truediv(x: Value, y: Value, name: str | None = None) -> Tensor:
+def truediv(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x / y`. Integers become floats first."""
     if type(x) is not Tensor or type(y) is not Tensor:
         x, y = operands("RealDiv", (x, y))
@@ -166,7 +166,7 @@ def truediv(x: Value, y: Value, name: str | None = None) -> Tensor:
     return REAL_DIV.run((x, y))
 
 
-def scalar_mul(scalar: Value, x: Value, name: str | None = None) -> Any:
+def scalar_mul(scalar: TensorLike, x: TensorLike, name: str | None = None) -> Any:
     """`scalar * x`. An `IndexedSlices` stays sparse."""
     sparse = isinstance(x, IndexedSlices)
     values, scalar = operands("Mul", (x.values if sparse else x, scalar))
@@ -175,13 +175,13 @@ def scalar_mul(scalar: Value, x: Value, name: str | None = None) -> Any:
     return x._with_values(scalar * values) if sparse else scalar * values
 
 
-def abs(x: Value, name: str | None = None) -> Tensor:
+def abs(x: TensorLike, name: str | None = None) -> Tensor:
     """The absolute value, which is real for complex numbers too. Its gradient at 0 is 0."""
     x = as_tensor(x)
     return (COMPLEX_ABS if x.dtype.is_complex else ABS).run((x,))
 
 
-def sign(x: Value, name: str | None = None) -> Tensor:
+def sign(x: TensorLike, name: str | None = None) -> Tensor:
     """`x / abs(x)`, and 0 at 0."""
     x = as_tensor(x)
     return divide_no_nan(x, cast(abs(x), x.dtype)) if x.dtype.is_complex else SIGN.run((x,))

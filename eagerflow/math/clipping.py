@@ -12,7 +12,7 @@ from eagerflow.array.sorting import merge_rows, summed_rows
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels.precision import half_sum_of_squares
 from eagerflow.math.arithmetic import add_n, maximum, minimum, scalar_mul, square
 from eagerflow.math.exponentials import sqrt
@@ -29,14 +29,14 @@ def root_with_zero_slope(x: Tensor) -> Tensor:
     return drop_where(is_zero, sqrt(where(is_zero, 1.0, x)))
 
 
-def squared_norm(t: Value) -> Tensor:
+def squared_norm(t: TensorLike) -> Tensor:
     """The sum of the squares of the dense form of `t`, in at least float32."""
     x = summed_rows(widened(t.values), t.indices) if isinstance(t, IndexedSlices) else t
     return L2_LOSS.run((widened(as_tensor(x)),)) * 2.0
 
 
 def clip_by_value(
-    t: Value, clip_value_min: Value, clip_value_max: Value, name: str | None = None
+    t: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike, name: str | None = None
 ) -> Any:
     """`t` held between two bounds, which broadcast to its shape."""
     if isinstance(t, IndexedSlices):
@@ -47,14 +47,16 @@ def clip_by_value(
     return clipped
 
 
-def _shrinkage(norm: Tensor, clip_norm: Value) -> Tensor:
+def _shrinkage(norm: Tensor, clip_norm: TensorLike) -> Tensor:
     limit = cast(clip_norm, norm.dtype)
     # Where the limit is zero or infinite, `limit / maximum(norm, limit)` could be 0/0 or inf/inf.
     within = (norm < limit) | (norm == 0.0)
     return where(within, 1.0, limit) / where(within, 1.0, norm)
 
 
-def clip_by_norm(t: Value, clip_norm: Value, axes: Value = None, name: str | None = None) -> Any:
+def clip_by_norm(
+    t: TensorLike, clip_norm: TensorLike, axes: TensorLike = None, name: str | None = None
+) -> Any:
     """`t` scaled down so that its L2 norm over `axes` is at most `clip_norm`.
 
     An `IndexedSlices` stays sparse, and its norm is that of its dense form.
@@ -73,7 +75,7 @@ def clip_by_norm(t: Value, clip_norm: Value, axes: Value = None, name: str | Non
     return cast(clipped, t.dtype)
 
 
-def _as_list(t_list: Sequence[Value]) -> list[Any]:
+def _as_list(t_list: Sequence[TensorLike]) -> list[Any]:
     if not isinstance(t_list, Sequence) or isinstance(t_list, str):
         raise TypeError(f"t_list must be a sequence of tensors, not {t_list!r:.80}.")
     return [t if t is None or isinstance(t, IndexedSlices) else as_tensor(t) for t in t_list]
@@ -89,14 +91,17 @@ def _narrowed(norm: Tensor, tensors: list[Any]) -> Tensor:
     return cast(norm, found.pop()) if len(found) == 1 else norm
 
 
-def global_norm(t_list: Sequence[Value], name: str | None = None) -> Tensor:
+def global_norm(t_list: Sequence[TensorLike], name: str | None = None) -> Tensor:
     """The L2 norm of all the tensors together. None is skipped; repeated sparse rows add up."""
     tensors = _as_list(t_list)
     return _narrowed(_wide_global_norm(tensors), tensors)
 
 
 def clip_by_global_norm(
-    t_list: Sequence[Value], clip_norm: Value, use_norm: Value = None, name: str | None = None
+    t_list: Sequence[TensorLike],
+    clip_norm: TensorLike,
+    use_norm: TensorLike = None,
+    name: str | None = None,
 ) -> tuple[list[Any], Tensor]:
     """The tensors, scaled alike so that their global norm is at most `clip_norm`, and that norm.
 

@@ -14,7 +14,7 @@ from eagerflow.array.gathering import take
 from eagerflow.array.shaping import broadcast_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints
 from eagerflow.core.elementwise import operands
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.math.products import matmul
 from eagerflow.math.reductions import reduce_sum
@@ -110,7 +110,9 @@ def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Term], lis
     return terms, output, sizes
 
 
-def einsum(equation: str, *inputs: Value, optimize: str = "greedy", name: Any = None) -> Tensor:
+def einsum(
+    equation: str, *inputs: TensorLike, optimize: str = "greedy", name: Any = None
+) -> Tensor:
     """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`.
 
     Of several inputs, the pair with the smallest product goes first, whatever `optimize` says.
@@ -132,7 +134,7 @@ def einsum(equation: str, *inputs: Value, optimize: str = "greedy", name: Any = 
     return terms[0].summed_to(set(output)).arranged(*[[label] for label in output])
 
 
-def tensordot(a: Value, b: Value, axes: Value, name: str | None = None) -> Tensor:
+def tensordot(a: TensorLike, b: TensorLike, axes: TensorLike, name: str | None = None) -> Tensor:
     """The sum of products over two lists of axes, or over the last of `a` and first of `b`."""
     a, b = operands("Tensordot", (a, b))
     if isinstance(axes, int | np.integer) or getattr(axes, "ndim", 1) == 0:

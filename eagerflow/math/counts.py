@@ -15,17 +15,17 @@ from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices, as_int, as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.math.arithmetic import minimum
 from eagerflow.math.segments import unsorted_segment_sum
 
 
 def bincount(
-    arr: Value,
-    weights: Value = None,
-    minlength: Value = None,
-    maxlength: Value = None,
+    arr: TensorLike,
+    weights: TensorLike = None,
+    minlength: TensorLike = None,
+    maxlength: TensorLike = None,
     dtype: Any = dtypes.int32,
     name: str | None = None,
     axis: int | None = None,
@@ -49,10 +49,10 @@ def bincount(
 
 
 def confusion_matrix(
-    labels: Value,
-    predictions: Value,
-    num_classes: Value = None,
-    weights: Value = None,
+    labels: TensorLike,
+    predictions: TensorLike,
+    num_classes: TensorLike = None,
+    weights: TensorLike = None,
     dtype: Any = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:

@@ -10,7 +10,7 @@ from eagerflow.array.selecting import drop_where, where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import elementwise, operands, unary
 from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
 from eagerflow.kernels.scalar import holds_integers
 from eagerflow.math.arithmetic import square
@@ -108,7 +108,7 @@ def _power(x: Any, y: Any) -> Any:
 POW: Op = elementwise("Pow", _power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all)
 
 
-def pow(x: Value, y: Value, name: str | None = None) -> Tensor:
+def pow(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x ** y`. Where `x` is not positive, the gradient for `y` is 0."""
     if type(y) is int and y == 2:
         return square(x)
@@ -124,11 +124,11 @@ SOFTPLUS = elementwise(
 )
 
 
-def softplus(features: Value, name: str | None = None) -> Tensor:
+def softplus(features: TensorLike, name: str | None = None) -> Tensor:
     """`log(1 + exp(features))`, without overflow."""
     return SOFTPLUS.run((as_tensor(features),))
 
 
-def log_sigmoid(x: Value, name: str | None = None) -> Tensor:
+def log_sigmoid(x: TensorLike, name: str | None = None) -> Tensor:
     """`log(sigmoid(x))`, accurate for very negative `x`."""
     return -softplus(-as_tensor(x))

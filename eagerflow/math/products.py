@@ -10,7 +10,7 @@ from eagerflow.array.casting import cast, conj
 from eagerflow.array.shaping import reshape
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import NUMERIC
 from eagerflow.kernels import matrices
 
@@ -46,8 +46,8 @@ BATCH_MATMUL = _product("BatchMatMulV2", broadcasts=True)
 
 
 def matmul(
-    a: Value,
-    b: Value,
+    a: TensorLike,
+    b: TensorLike,
     transpose_a: bool = False,
     transpose_b: bool = False,
     adjoint_a: bool = False,

@@ -13,7 +13,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.op import Op, keep_all, keep_inputs, keep_shape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import BOOL, NUMERIC, REAL
 from eagerflow.kernels import Array, Axes, Kernel, Shape
 from eagerflow.kernels.precision import accurate_sum
@@ -23,14 +23,14 @@ from eagerflow.math.scans import cumprod
 class Reduction(Protocol):
     def __call__(
         self,
-        input_tensor: Value,
-        axis: Value = None,
+        input_tensor: TensorLike,
+        axis: TensorLike = None,
         keepdims: bool = False,
         name: str | None = None,
     ) -> Tensor: ...
 
 
-def as_axes(axis: Value, rank: int, op_name: str) -> Axes:
+def as_axes(axis: TensorLike, rank: int, op_name: str) -> Axes:
     """The axes to reduce, counted from the front and sorted. None means all."""
     if axis is None:
         return tuple(range(rank))
@@ -134,7 +134,10 @@ ANY = Op("Any", lambda x, axes, keepdims: x.any(axes, keepdims=keepdims), [BOOL]
 
 def _reduction(op: Op, doc: str) -> Reduction:
     def reduce(
-        input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+        input_tensor: TensorLike,
+        axis: TensorLike = None,
+        keepdims: bool = False,
+        name: str | None = None,
     ) -> Tensor:
         x = input_tensor if type(input_tensor) is Tensor else as_tensor(input_tensor)
         return op.run((x,), (as_axes(axis, x._array.ndim, op.name), bool(keepdims)))
@@ -175,7 +178,7 @@ ARG_MAX = Op("ArgMax", _position(np.argmax, np.fmax, -np.inf), [REAL | BOOL], wi
 ARG_MIN = Op("ArgMin", _position(np.argmin, np.fmin, np.inf), [REAL | BOOL], widens=True)
 
 
-def _find(op: Op, input: Value, axis: Value, output_type: Any) -> Tensor:
+def _find(op: Op, input: TensorLike, axis: TensorLike, output_type: Any) -> Tensor:
     x, dtype = as_tensor(input), dtypes.as_dtype(output_type)
     if not dtype.is_integer:
         raise errors.InvalidArgumentError(f"{op.name}: output_type must be an integer type.")
@@ -183,14 +186,20 @@ def _find(op: Op, input: Value, axis: Value, output_type: Any) -> Tensor:
 
 
 def argmax(
-    input: Value, axis: Value = None, output_type: Any = dtypes.int64, name: str | None = None
+    input: TensorLike,
+    axis: TensorLike = None,
+    output_type: Any = dtypes.int64,
+    name: str | None = None,
 ) -> Tensor:
     """The first position of the maximum along `axis`, which is 0 by default. NaN never wins."""
     return _find(ARG_MAX, input, axis, output_type)
 
 
 def argmin(
-    input: Value, axis: Value = None, output_type: Any = dtypes.int64, name: str | None = None
+    input: TensorLike,
+    axis: TensorLike = None,
+    output_type: Any = dtypes.int64,
+    name: str | None = None,
 ) -> Tensor:
     """The first position of the minimum along `axis`, which is 0 by default. NaN never wins."""
     return _find(ARG_MIN, input, axis, output_type)

@@ -9,7 +9,7 @@ from eagerflow.array.joining import concat
 from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.op import Joint, Op, keep_all
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT, NUMERIC
 from eagerflow.kernels import Array
 from eagerflow.kernels.precision import BLOCK
@@ -86,7 +86,9 @@ RECURRENCE: Op = Op(
 )
 
 
-def _scan(op: Op, neutral: int, x: Value, axis: Value, exclusive: bool, reverse: bool) -> Tensor:
+def _scan(
+    op: Op, neutral: int, x: TensorLike, axis: TensorLike, exclusive: bool, reverse: bool
+) -> Tensor:
     x = as_tensor(x)
     axis = as_axis(axis, x._array.ndim, op.name)
     x = _flipped(x, axis) if reverse else x
@@ -95,8 +97,8 @@ def _scan(op: Op, neutral: int, x: Value, axis: Value, exclusive: bool, reverse:
 
 
 def cumsum(
-    x: Value,
-    axis: Value = 0,
+    x: TensorLike,
+    axis: TensorLike = 0,
     exclusive: bool = False,
     reverse: bool = False,
     name: str | None = None,
@@ -106,8 +108,8 @@ def cumsum(
 
 
 def cumprod(
-    x: Value,
-    axis: Value = 0,
+    x: TensorLike,
+    axis: TensorLike = 0,
     exclusive: bool = False,
     reverse: bool = False,
     name: str | None = None,

@@ -18,7 +18,7 @@ from eagerflow.array.shaping import reshape
 from eagerflow.array.sorting import argsort
 from eagerflow.core.conversion import as_indices, as_int, as_tensor
 from eagerflow.core.op import Op, keep_all, keep_inputs
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INDEX, NUMERIC, REAL
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, indexing
@@ -101,7 +101,7 @@ MAX, MIN = (
 )
 
 
-def _reduce(op: Op, data: Value, segment_ids: Value, num_segments: Value) -> Tensor:
+def _reduce(op: Op, data: TensorLike, segment_ids: TensorLike, num_segments: TensorLike) -> Tensor:
     x, ids = as_tensor(data), as_indices(segment_ids)
     if x._array.shape[: ids.ndim] != ids._array.shape or as_int(num_segments) < 0:
         raise InvalidArgumentError(
@@ -112,11 +112,11 @@ def _reduce(op: Op, data: Value, segment_ids: Value, num_segments: Value) -> Ten
     return op.run((rows, reshape(ids, [-1])), (as_int(num_segments),))
 
 
-def _sizes(ids: Value, count: Value, like: Tensor) -> Tensor:
+def _sizes(ids: TensorLike, count: TensorLike, like: Tensor) -> Tensor:
     return _per_row(_reduce(SUM, creation.ones_like(ids, dtypes.int64), ids, count), like)
 
 
-def _averaged(data: Value, ids: Value, count: Value, root: bool = False) -> Tensor:
+def _averaged(data: TensorLike, ids: TensorLike, count: TensorLike, root: bool = False) -> Tensor:
     x, ids = as_tensor(data), as_indices(ids)
     totals = _reduce(SUM, widened(x), ids, count)
     sizes = cast(maximum(_sizes(ids, count, totals), 1), totals.dtype)
@@ -126,7 +126,7 @@ def _averaged(data: Value, ids: Value, count: Value, root: bool = False) -> Tens
 
 def _unsorted(reduce: Callable[..., Tensor], doc: str) -> Callable[..., Tensor]:
     def function(
-        data: Value, segment_ids: Value, num_segments: Value, name: str | None = None
+        data: TensorLike, segment_ids: TensorLike, num_segments: TensorLike, name: str | None = None
     ) -> Tensor:
         return reduce(data, segment_ids, num_segments)
 
@@ -135,7 +135,7 @@ def _unsorted(reduce: Callable[..., Tensor], doc: str) -> Callable[..., Tensor]:
 
 
 def _sorted(reduce: Callable[..., Tensor], doc: str, empty: int = 0) -> Callable[..., Tensor]:
-    def function(data: Value, segment_ids: Value, name: str | None = None) -> Tensor:
+    def function(data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
         x, ids = as_tensor(data), as_indices(segment_ids)
         numbers = ids._escape()
         if numbers.ndim != 1 or (np.diff(numbers, prepend=0) < 0).any():

@@ -11,7 +11,7 @@ import numpy as np
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output, not_implemented
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.math.arithmetic import abs, sign
 from eagerflow.math.exponentials import exp
@@ -105,38 +105,38 @@ IGAMMAC = _in_last_input("Igammac", _scipy("gammaincc"), 1, lambda g, *at: -g * 
 BETAINC = _in_last_input("Betainc", _scipy("betainc"), 2, lambda g, *at: g * _beta_density(*at))
 
 
-def polygamma(a: Value, x: Value, name: str | None = None) -> Tensor:
+def polygamma(a: TensorLike, x: TensorLike, name: str | None = None) -> Tensor:
     """The `a`-th derivative of `digamma`."""
     return POLYGAMMA.run(operands("Polygamma", (a, x)))
 
 
-def zeta(x: Value, q: Value, name: str | None = None) -> Tensor:
+def zeta(x: TensorLike, q: TensorLike, name: str | None = None) -> Tensor:
     """Hurwitz's zeta function. Only `q` has a gradient."""
     return ZETA.run(operands("Zeta", (x, q)))
 
 
-def igamma(a: Value, x: Value, name: str | None = None) -> Tensor:
+def igamma(a: TensorLike, x: TensorLike, name: str | None = None) -> Tensor:
     """The regularised lower incomplete gamma function. Only `x` has a gradient."""
     return IGAMMA.run(operands("Igamma", (a, x)))
 
 
-def igammac(a: Value, x: Value, name: str | None = None) -> Tensor:
+def igammac(a: TensorLike, x: TensorLike, name: str | None = None) -> Tensor:
     """`1 - igamma(a, x)`."""
     return IGAMMAC.run(operands("Igammac", (a, x)))
 
 
-def betainc(a: Value, b: Value, x: Value, name: str | None = None) -> Tensor:
+def betainc(a: TensorLike, b: TensorLike, x: TensorLike, name: str | None = None) -> Tensor:
     """The regularised incomplete beta function. Only `x` has a gradient."""
     return BETAINC.run(operands("Betainc", (a, b, x)))
 
 
-def lbeta(x: Value, name: str | None = None) -> Tensor:
+def lbeta(x: TensorLike, name: str | None = None) -> Tensor:
     """The logarithm of the beta function of the values along the last axis."""
     x = as_tensor(x)
     return reduce_sum(lgamma(x), -1) - lgamma(reduce_sum(x, -1))
 
 
-def erfcinv(x: Value, name: str | None = None) -> Tensor:
+def erfcinv(x: TensorLike, name: str | None = None) -> Tensor:
     """The inverse of `erfc`."""
     return ndtri(0.5 * as_tensor(x)) * -math.sqrt(0.5)
 
@@ -149,11 +149,11 @@ def _bessel_slope(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
 BESSEL: Op = elementwise("BesselIe", _scipy("ive"), FLOAT, [None, _bessel_slope], keep_all)
 
 
-def bessel_i0e(x: Value, name: str | None = None) -> Tensor:
+def bessel_i0e(x: TensorLike, name: str | None = None) -> Tensor:
     """The modified Bessel function of order 0, times `exp(-abs(x))`."""
     return BESSEL.run(operands("BesselI0e", (0.0, as_tensor(x))))
 
 
-def bessel_i1e(x: Value, name: str | None = None) -> Tensor:
+def bessel_i1e(x: TensorLike, name: str | None = None) -> Tensor:
     """The modified Bessel function of order 1, times `exp(-abs(x))`."""
     return BESSEL.run(operands("BesselI1e", (1.0, as_tensor(x))))

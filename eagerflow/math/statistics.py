@@ -11,7 +11,7 @@ from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.math.arithmetic import maximum, square
 from eagerflow.math.clipping import root_with_zero_slope
 from eagerflow.math.comparisons import is_finite
@@ -25,7 +25,10 @@ def squared_magnitude(x: Tensor) -> Tensor:
 
 
 def reduce_logsumexp(
-    input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+    input_tensor: TensorLike,
+    axis: TensorLike = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """`log(reduce_sum(exp(input_tensor)))`, without overflow."""
     x = as_tensor(input_tensor)
@@ -36,7 +39,7 @@ def reduce_logsumexp(
     return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
 
 
-def _wide_variance(x: Tensor, axis: Value, keepdims: bool) -> Tensor:
+def _wide_variance(x: Tensor, axis: TensorLike, keepdims: bool) -> Tensor:
     if x.dtype.is_integer:
         raise TypeError(f"A variance needs floats, not {x._describe()}. Use cast().")
     x = widened(x)
@@ -44,7 +47,10 @@ def _wide_variance(x: Tensor, axis: Value, keepdims: bool) -> Tensor:
 
 
 def reduce_variance(
-    input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+    input_tensor: TensorLike,
+    axis: TensorLike = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The mean squared distance from the mean."""
     x = as_tensor(input_tensor)
@@ -52,7 +58,10 @@ def reduce_variance(
 
 
 def reduce_std(
-    input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+    input_tensor: TensorLike,
+    axis: TensorLike = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The root of the variance. Where all values are equal, its gradient is 0."""
     x = as_tensor(input_tensor)
@@ -60,7 +69,10 @@ def reduce_std(
 
 
 def reduce_euclidean_norm(
-    input_tensor: Value, axis: Value = None, keepdims: bool = False, name: str | None = None
+    input_tensor: TensorLike,
+    axis: TensorLike = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The root of the sum of the squared magnitudes. At zero, its gradient is 0."""
     x = as_tensor(input_tensor)
@@ -69,8 +81,8 @@ def reduce_euclidean_norm(
 
 
 def count_nonzero(
-    input: Value,
-    axis: Value = None,
+    input: TensorLike,
+    axis: TensorLike = None,
     keepdims: bool | None = None,
     dtype: Any = dtypes.int64,
     name: str | None = None,
@@ -81,7 +93,11 @@ def count_nonzero(
 
 
 def l2_normalize(
-    x: Value, axis: Value = None, epsilon: Value = 1e-12, name: str | None = None, dim: Value = None
+    x: TensorLike,
+    axis: TensorLike = None,
+    epsilon: TensorLike = 1e-12,
+    name: str | None = None,
+    dim: TensorLike = None,
 ) -> Tensor:
     """`x / sqrt(max(sum(x ** 2), epsilon))` along `axis`, of which `dim` is the old name."""
     if axis is not None and dim is not None:
@@ -94,7 +110,7 @@ def l2_normalize(
     )
 
 
-def polyval(coeffs: Sequence[Value], x: Value, name: str | None = None) -> Tensor:
+def polyval(coeffs: Sequence[TensorLike], x: TensorLike, name: str | None = None) -> Tensor:
     """The polynomial with these coefficients, the highest power's first."""
     if not isinstance(coeffs, list | tuple):
         raise ValueError(f"The coefficients must be a list, not {coeffs!r:.80}.")

@@ -11,7 +11,7 @@ from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import keep_inputs, keep_output
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INEXACT
 from eagerflow.math.exponentials import rsqrt
 
@@ -48,12 +48,12 @@ ATAN2 = elementwise(
 )
 
 
-def atan2(y: Value, x: Value, name: str | None = None) -> Tensor:
+def atan2(y: TensorLike, x: TensorLike, name: str | None = None) -> Tensor:
     """The angle of the point `(x, y)`, between -pi and pi."""
     return ATAN2.run(operands("Atan2", (y, x)))
 
 
-def angle(input: Value, name: str | None = None) -> Tensor:
+def angle(input: TensorLike, name: str | None = None) -> Tensor:
     """The argument of a complex number. For a real one it is 0 or pi."""
     x = as_tensor(input)
     if x.dtype.is_complex:

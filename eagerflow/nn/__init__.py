@@ -18,6 +18,7 @@ from eagerflow.nn.activations import (
 )
 from eagerflow.nn.activations import silu as swish
 from eagerflow.nn.convolutions import conv1d, conv2d, conv2d_transpose, depthwise_conv2d
+from eagerflow.nn.dropouts import dropout
 from eagerflow.nn.embeddings import embedding_lookup
 from eagerflow.nn.losses import (
     compute_average_loss,
@@ -31,7 +32,6 @@ from eagerflow.nn.losses import (
 )
 from eagerflow.nn.normalization import batch_normalization, bias_add, moments
 from eagerflow.nn.pooling import avg_pool, avg_pool1d, avg_pool2d, max_pool, max_pool1d, max_pool2d
-from eagerflow.nn.thinning import dropout
 
 __all__ = [
     "avg_pool",

@@ -14,7 +14,7 @@ from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.elementwise import elementwise
 from eagerflow.core.op import Op, keep_inputs, keep_output
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
 from eagerflow.kernels import softmax as kernels
 from eagerflow.math.arithmetic import abs, minimum
@@ -34,7 +34,7 @@ RELU = elementwise(
 )
 
 
-def relu(features: Value, name: str | None = None) -> Tensor:
+def relu(features: TensorLike, name: str | None = None) -> Tensor:
     """`max(features, 0)`. Its gradient at 0 is 0."""
     return RELU.run((features if type(features) is Tensor else as_tensor(features),))
 
@@ -63,7 +63,7 @@ LOG_SOFTMAX = Op(
 )
 
 
-def _along(op: Op, logits: Value, axis: Value) -> Tensor:
+def _along(op: Op, logits: TensorLike, axis: TensorLike) -> Tensor:
     x = as_tensor(logits)
     if axis is None:
         return op.run((x,))
@@ -71,12 +71,12 @@ def _along(op: Op, logits: Value, axis: Value) -> Tensor:
     return move_axis(op.run((move_axis(x, axis, -1),)), -1, axis)
 
 
-def softmax(logits: Value, axis: Value = None, name: str | None = None) -> Tensor:
+def softmax(logits: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
     """`exp(logits)`, scaled to sum to 1 along `axis`, which is the last by default."""
     return _along(SOFTMAX, logits, axis)
 
 
-def log_softmax(logits: Value, axis: Value = None, name: str | None = None) -> Tensor:
+def log_softmax(logits: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
     """The logarithm of `softmax`, accurate for large logits."""
     return _along(LOG_SOFTMAX, logits, axis)
 
@@ -91,36 +91,36 @@ ELU = elementwise(
 )
 
 
-def elu(features: Value, name: str | None = None) -> Tensor:
+def elu(features: TensorLike, name: str | None = None) -> Tensor:
     """`features` where positive, and `exp(features) - 1` elsewhere."""
     return ELU.run((as_tensor(features),))
 
 
-def selu(features: Value, name: str | None = None) -> Tensor:
+def selu(features: TensorLike, name: str | None = None) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
     x = as_tensor(features)
     return _SELU_SCALE * where(x < 0.0, _SELU_ALPHA * elu(x), x)
 
 
-def relu6(features: Value, name: str | None = None) -> Tensor:
+def relu6(features: TensorLike, name: str | None = None) -> Tensor:
     """`features` held between 0 and 6. At both kinks, its gradient is 0."""
     return minimum(6, relu(features))
 
 
-def leaky_relu(features: Value, alpha: Value = 0.2, name: str | None = None) -> Tensor:
+def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None = None) -> Tensor:
     """`features` where positive, and `alpha * features` elsewhere, at 0 too."""
     x = as_tensor(features)
     x = cast(x, float32) if x.dtype.is_integer else x
     return where(x > 0.0, x, x * alpha)
 
 
-def crelu(features: Value, axis: Value = -1, name: str | None = None) -> Tensor:
+def crelu(features: TensorLike, axis: TensorLike = -1, name: str | None = None) -> Tensor:
     """The `relu` of `features` and of their negatives, side by side."""
     x = as_tensor(features)
     return relu(concat([x, -x], axis))
 
 
-def gelu(features: Value, approximate: bool = False, name: str | None = None) -> Tensor:
+def gelu(features: TensorLike, approximate: bool = False, name: str | None = None) -> Tensor:
     """`features` times their normal distribution function, or an approximation with `tanh`."""
     x = as_tensor(features)
     if not x.dtype.is_floating:
@@ -130,13 +130,13 @@ def gelu(features: Value, approximate: bool = False, name: str | None = None) ->
     return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
-def silu(features: Value, beta: Value = 1.0) -> Tensor:
+def silu(features: TensorLike, beta: TensorLike = 1.0) -> Tensor:
     """`features * sigmoid(beta * features)`, also known as swish."""
     x = as_tensor(features)
     return x * sigmoid(x if type(beta) is float and beta == 1 else x * cast(beta, x.dtype))
 
 
-def softsign(features: Value, name: str | None = None) -> Tensor:
+def softsign(features: TensorLike, name: str | None = None) -> Tensor:
     """`features / (1 + abs(features))`."""
     x = as_tensor(features)
     return x / (1.0 + abs(x))

@@ -13,7 +13,7 @@ from eagerflow.array.tiling import repeat
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, windows
@@ -69,7 +69,7 @@ def _misfit(layout: Layout, x: Tensor, filters: Tensor, reason: str) -> InvalidA
 
 
 def _window(
-    layout: Layout, image: Any, filters: Tensor, strides: Value, dilations: Value
+    layout: Layout, image: Any, filters: Tensor, strides: TensorLike, dilations: TensorLike
 ) -> Window:
     if filters.ndim != layout.rank + 2:
         raise InvalidArgumentError(
@@ -80,7 +80,12 @@ def _window(
 
 
 def _convolve(
-    layout: Layout, input: Value, filters: Value, strides: Value, padding: Any, dilations: Value
+    layout: Layout,
+    input: TensorLike,
+    filters: TensorLike,
+    strides: TensorLike,
+    padding: Any,
+    dilations: TensorLike,
 ) -> Tensor:
     x, w = operands(layout.op_name, (input, filters))
     images = layout.images(x)
@@ -106,12 +111,12 @@ def _convolve(
 
 
 def conv1d(
-    input: Value,
-    filters: Value,
-    stride: Value,
+    input: TensorLike,
+    filters: TensorLike,
+    stride: TensorLike,
     padding: Any,
     data_format: str = "NWC",
-    dilations: Value = None,
+    dilations: TensorLike = None,
     name: str | None = None,
 ) -> Tensor:
     """`conv2d` for sequences, with filters of `[width, depth, count]`."""
@@ -121,12 +126,12 @@ def conv1d(
 
 
 def conv2d(
-    input: Value,
-    filters: Value,
-    strides: Value,
+    input: TensorLike,
+    filters: TensorLike,
+    strides: TensorLike,
     padding: Any,
     data_format: str = "NHWC",
-    dilations: Value = None,
+    dilations: TensorLike = None,
     name: str | None = None,
 ) -> Tensor:
     """Slides filters of `[height, width, depth, count]` over images, and sums the products.
@@ -140,12 +145,12 @@ def conv2d(
 
 
 def depthwise_conv2d(
-    input: Value,
-    filter: Value,
-    strides: Value,
+    input: TensorLike,
+    filter: TensorLike,
+    strides: TensorLike,
     padding: Any,
     data_format: str | None = None,
-    dilations: Value = None,
+    dilations: TensorLike = None,
     name: str | None = None,
 ) -> Tensor:
     """Convolves each channel with its own filters, of `[height, width, depth, multiplier]`."""
@@ -154,13 +159,13 @@ def depthwise_conv2d(
 
 
 def conv2d_transpose(
-    input: Value,
-    filters: Value,
-    output_shape: Value,
-    strides: Value,
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: TensorLike,
+    strides: TensorLike,
     padding: Any = "SAME",
     data_format: str = "NHWC",
-    dilations: Value = None,
+    dilations: TensorLike = None,
     name: str | None = None,
 ) -> Tensor:
     """The gradient of `conv2d` for an input of `output_shape`, given `input` for its result."""

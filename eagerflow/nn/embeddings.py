@@ -5,12 +5,12 @@ from __future__ import annotations
 from eagerflow import errors
 from eagerflow.array.gathering import gather
 from eagerflow.core.conversion import as_indices
-from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.math.clipping import clip_by_norm
 
 
 def embedding_lookup(
-    params: Value, ids: Value, max_norm: Value = None, name: str | None = None
+    params: TensorLike, ids: TensorLike, max_norm: TensorLike = None, name: str | None = None
 ) -> Tensor:
     """The rows `ids` of `params`, each scaled down to `max_norm`. The gradient is sparse."""
     if isinstance(params, list | tuple) and params and isinstance(params[0], Operand):

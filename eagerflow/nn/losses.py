@@ -16,7 +16,7 @@ from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis, reshape
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
 from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.kernels import softmax as kernels
 from eagerflow.math.arithmetic import divide_no_nan, maximum
@@ -83,7 +83,7 @@ SIGMOID_CROSS_ENTROPY = elementwise(
 
 
 def softmax_cross_entropy_with_logits(
-    labels: Value, logits: Value, axis: Value = -1, name: str | None = None
+    labels: TensorLike, logits: TensorLike, axis: TensorLike = -1, name: str | None = None
 ) -> Tensor:
     """`-sum(labels * log_softmax(logits))` along `axis`. Gradients reach the labels too."""
     x = as_tensor(logits)
@@ -102,7 +102,7 @@ def softmax_cross_entropy_with_logits(
 
 
 def sparse_softmax_cross_entropy_with_logits(
-    labels: Value, logits: Value, name: str | None = None
+    labels: TensorLike, logits: TensorLike, name: str | None = None
 ) -> Tensor:
     """The negative log-probability that `softmax(logits)` gives to each class number."""
     x, classes = as_tensor(logits), as_indices(labels)
@@ -115,7 +115,7 @@ def sparse_softmax_cross_entropy_with_logits(
 
 
 def sigmoid_cross_entropy_with_logits(
-    labels: Value = None, logits: Value = None, name: str | None = None
+    labels: TensorLike = None, logits: TensorLike = None, name: str | None = None
 ) -> Tensor:
     """The cross-entropy of each `sigmoid(logit)` against its label between 0 and 1."""
     if labels is None or logits is None:
@@ -123,7 +123,7 @@ def sigmoid_cross_entropy_with_logits(
     return SIGMOID_CROSS_ENTROPY.run(_alike(SIGMOID_CROSS_ENTROPY.name, logits, labels))
 
 
-def _alike(op_name: str, logits: Value, labels: Value) -> tuple[Tensor, Tensor]:
+def _alike(op_name: str, logits: TensorLike, labels: TensorLike) -> tuple[Tensor, Tensor]:
     x, z = operands(op_name, (logits, labels))
     if x._array.shape != z._array.shape:
         raise ValueError(f"{op_name}({x._describe()}, {z._describe()}): the shapes must be equal.")
@@ -131,7 +131,7 @@ def _alike(op_name: str, logits: Value, labels: Value) -> tuple[Tensor, Tensor]:
 
 
 def weighted_cross_entropy_with_logits(
-    labels: Value, logits: Value, pos_weight: Value, name: str | None = None
+    labels: TensorLike, logits: TensorLike, pos_weight: TensorLike, name: str | None = None
 ) -> Tensor:
     """The sigmoid cross-entropy, with the term for the label 1 weighted."""
     x, z = _alike("WeightedCrossEntropy", logits, labels)
@@ -139,7 +139,10 @@ def weighted_cross_entropy_with_logits(
 
 
 def log_poisson_loss(
-    targets: Value, log_input: Value, compute_full_loss: bool = False, name: str | None = None
+    targets: TensorLike,
+    log_input: TensorLike,
+    compute_full_loss: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The negative log-likelihood of counts; if full, with Stirling's `log(targets!)`."""
     x, z = _alike("LogPoissonLoss", log_input, targets)
@@ -150,13 +153,15 @@ def log_poisson_loss(
     return loss + keep_where(z > 1.0, count * log(count) - count + 0.5 * log(2 * np.pi * count))
 
 
-def l2_loss(t: Value, name: str | None = None) -> Tensor:
+def l2_loss(t: TensorLike, name: str | None = None) -> Tensor:
     """`sum(t ** 2) / 2`."""
     return L2_LOSS.run((as_tensor(t),))
 
 
 def compute_average_loss(
-    per_example_loss: Value, sample_weight: Value = None, global_batch_size: Value = None
+    per_example_loss: TensorLike,
+    sample_weight: TensorLike = None,
+    global_batch_size: TensorLike = None,
 ) -> Tensor:
     """The sum of the weighted losses, over the batch size."""
     losses = as_tensor(per_example_loss)
@@ -167,7 +172,9 @@ def compute_average_loss(
     return divide_no_nan(reduce_sum(losses), cast(size, losses.dtype))
 
 
-def in_top_k(targets: Value, predictions: Value, k: Value, name: str | None = None) -> Tensor:
+def in_top_k(
+    targets: TensorLike, predictions: TensorLike, k: TensorLike, name: str | None = None
+) -> Tensor:
     """Whether each row's target class is among its `k` best. Ties count; NaN does not."""
     scores, classes = as_tensor(predictions), as_indices(targets)
     if scores.ndim != 2 or classes.shape != scores.shape[:1]:

@@ -12,7 +12,7 @@ from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op, keep_inputs
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
@@ -63,7 +63,7 @@ STANDARDIZE = Op(
 )
 
 
-def standardized(x: Tensor, axes: Value, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardized(x: Tensor, axes: TensorLike, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`, and its own mean and variance, in one op.
 
     They keep those axes, and are of at least float32.
@@ -72,7 +72,7 @@ def standardized(x: Tensor, axes: Value, epsilon: float) -> tuple[Tensor, Tensor
 
 
 def bias_add(
-    value: Value, bias: Value, data_format: str | None = None, name: str | None = None
+    value: TensorLike, bias: TensorLike, data_format: str | None = None, name: str | None = None
 ) -> Tensor:
     """`value` plus a vector along its channels: the last axis, or the second for "NC..."."""
     x, bias = operands("BiasAdd", (value, bias))
@@ -89,7 +89,11 @@ def bias_add(
 
 
 def moments(
-    x: Value, axes: Value, shift: Value = None, keepdims: bool = False, name: str | None = None
+    x: TensorLike,
+    axes: TensorLike,
+    shift: TensorLike = None,
+    keepdims: bool = False,
+    name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The mean and the variance over `axes`. `shift` would not change them, and is not used."""
     x = as_tensor(x)
@@ -97,12 +101,12 @@ def moments(
 
 
 def batch_normalization(
-    x: Value,
-    mean: Value,
-    variance: Value,
-    offset: Value,
-    scale: Value,
-    variance_epsilon: Value,
+    x: TensorLike,
+    mean: TensorLike,
+    variance: TensorLike,
+    offset: TensorLike,
+    scale: TensorLike,
+    variance_epsilon: TensorLike,
     name: str | None = None,
 ) -> Tensor:
     """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`. Either may be None."""

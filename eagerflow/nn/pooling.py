@@ -9,7 +9,7 @@ from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import windows
@@ -57,7 +57,12 @@ MAX_POOL = Op(
 
 
 def _pool(
-    op_name: str, rank: int | None, input: Value, ksize: Value, strides: Value, *options: Any
+    op_name: str,
+    rank: int | None,
+    input: TensorLike,
+    ksize: TensorLike,
+    strides: TensorLike,
+    *options: Any,
 ) -> Tensor:
     x, (padding, data_format) = as_tensor(input), options
     layout = Layout.of(op_name, x.ndim - 2 if rank is None else rank, data_format)
@@ -81,9 +86,9 @@ def _pool(
 
 
 def max_pool(
-    input: Value,
-    ksize: Value,
-    strides: Value,
+    input: TensorLike,
+    ksize: TensorLike,
+    strides: TensorLike,
     padding: Any,
     data_format: str | None = None,
     name: str | None = None,
@@ -93,9 +98,9 @@ def max_pool(
 
 
 def avg_pool(
-    input: Value,
-    ksize: Value,
-    strides: Value,
+    input: TensorLike,
+    ksize: TensorLike,
+    strides: TensorLike,
     padding: Any,
     data_format: str | None = None,
     name: str | None = None,
@@ -106,9 +111,9 @@ def avg_pool(
 
 def _of_rank(op_name: str, rank: int, default_format: str) -> Any:
     def pool(
-        input: Value,
-        ksize: Value,
-        strides: Value,
+        input: TensorLike,
+        ksize: TensorLike,
+        strides: TensorLike,
         padding: Any,
         data_format: str = default_format,
         name: str | None = None,

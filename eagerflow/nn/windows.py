@@ -12,7 +12,7 @@ from eagerflow.array.shaping import move_axis, reshape
 from eagerflow.array.tiling import pad
 from eagerflow.core.callers import expects_infinity
 from eagerflow.core.conversion import as_ints
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError, UnimplementedError
 from eagerflow.kernels.windows import Pair, Window
 
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         """Of something for every axis, the spatial part."""
         return each_axis[2:] if self.channels_first else each_axis[1:-1]
 
-    def pair(self, sizes: Value, what: str) -> Pair:
+    def pair(self, sizes: TensorLike, what: str) -> Pair:
         """Strides, dilations or sizes: one for all, one for each spatial axis, or for each axis."""
         given = (1,) if sizes is None else as_ints(sizes)
         if len(given) not in (1, self.rank, self.rank + 2):

@@ -12,7 +12,7 @@ from typing import Any
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
 from eagerflow.optimizers.optimizer import NUMBERS, Optimizer, require_within
@@ -33,7 +33,7 @@ def _momentum(
     )
 
 
-def _uses(momentum: Value, ever_used: bool) -> bool:
+def _uses(momentum: TensorLike, ever_used: bool) -> bool:
     """A momentum that falls to zero keeps its slot up to date, for when it rises again."""
     return ever_used or not isinstance(momentum, NUMBERS) or momentum != 0
 
@@ -46,7 +46,7 @@ class SGD(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.01,
-        momentum: Value = 0.0,
+        momentum: TensorLike = 0.0,
         nesterov: bool = False,
         *options: Any,
         **named_options: Any,
@@ -96,9 +96,9 @@ class Adam(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: Value = 0.9,
-        beta_2: Value = 0.999,
-        epsilon: Value = 1e-7,
+        beta_1: TensorLike = 0.9,
+        beta_2: TensorLike = 0.999,
+        epsilon: TensorLike = 1e-7,
         amsgrad: bool = False,
         *options: Any,
         **named_options: Any,
@@ -121,10 +121,10 @@ class AdamW(Adam):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        weight_decay: Value = 0.004,
-        beta_1: Value = 0.9,
-        beta_2: Value = 0.999,
-        epsilon: Value = 1e-7,
+        weight_decay: TensorLike = 0.004,
+        beta_1: TensorLike = 0.9,
+        beta_2: TensorLike = 0.999,
+        epsilon: TensorLike = 1e-7,
         amsgrad: bool = False,
         *options: Any,
         **named_options: Any,
@@ -140,9 +140,9 @@ class _TwoMoments(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: Value = 0.9,
-        beta_2: Value = 0.999,
-        epsilon: Value = 1e-7,
+        beta_1: TensorLike = 0.9,
+        beta_2: TensorLike = 0.999,
+        epsilon: TensorLike = 1e-7,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -220,7 +220,7 @@ class Adagrad(Accumulating):
         self,
         learning_rate: Any = 0.001,
         initial_accumulator_value: float = 0.1,
-        epsilon: Value = 1e-7,
+        epsilon: TensorLike = 1e-7,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -240,8 +240,8 @@ class Adadelta(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        rho: Value = 0.95,
-        epsilon: Value = 1e-7,
+        rho: TensorLike = 0.95,
+        epsilon: TensorLike = 1e-7,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -284,9 +284,9 @@ class RMSprop(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        rho: Value = 0.9,
-        momentum: Value = 0.0,
-        epsilon: Value = 1e-7,
+        rho: TensorLike = 0.9,
+        momentum: TensorLike = 0.0,
+        epsilon: TensorLike = 1e-7,
         centered: bool = False,
         *options: Any,
         **named_options: Any,
@@ -309,8 +309,8 @@ class Lion(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: Value = 0.9,
-        beta_2: Value = 0.99,
+        beta_1: TensorLike = 0.9,
+        beta_2: TensorLike = 0.99,
         *options: Any,
         **named_options: Any,
     ) -> None:

@@ -15,7 +15,7 @@ from eagerflow.kernels.rule import Rule, parameters_of
 ACCUMULATOR, AVERAGE = "accumulated gradient", "moving average"
 
 
-class Settings(NamedTuple):
+class RuleOptions(NamedTuple):
     """All that decides an optimizer's kernel. The options' values are its scalars, and do not."""
 
     formula: Callable[..., Any]
@@ -58,7 +58,7 @@ def _either(condition: X, new: New, old: New) -> New:
 
 
 def _with_options(
-    formula: Callable[..., Any], on: Settings, states: New, grad: X, given: dict[str, X]
+    formula: Callable[..., Any], on: RuleOptions, states: New, grad: X, given: dict[str, X]
 ) -> New:
     """One step, in Keras's order. There were `calls` before it, and each `period`-th updates."""
     own_count = len(states) - on.accumulate - on.average
@@ -96,7 +96,7 @@ def _with_options(
 
 
 @lru_cache(maxsize=1024)
-def fuse(on: Settings) -> Fused:
+def fuse(on: RuleOptions) -> Fused:
     """The rule for these settings."""
     names = parameters_of(on.formula)
     chosen = partial(on.formula, **dict(zip(names.flags, on.flags, strict=True)))

@@ -17,7 +17,7 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.resource import Resource
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import RESOURCE
 from eagerflow.kernels import Array
 from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
@@ -150,12 +150,12 @@ class LossScaleOptimizer(Stepper):
         """See `Optimizer.finalize_variable_values`."""
         self.inner_optimizer.finalize_variable_values(var_list)
 
-    def scale_loss(self, loss: Value) -> Tensor:
+    def scale_loss(self, loss: TensorLike) -> Tensor:
         """`loss * loss_scale`, in at least float32. Call it under the tape."""
         self._unscaled.pop(threading.get_ident(), None)
         return self.get_scaled_loss(loss)
 
-    def get_scaled_loss(self, loss: Value) -> Tensor:
+    def get_scaled_loss(self, loss: TensorLike) -> Tensor:
         """`scale_loss`, for use with `get_unscaled_gradients`."""
         wide = widened(as_tensor(loss))
         return wide * cast(self.dynamic_scale, wide.dtype)

@@ -13,10 +13,10 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.core.op import kind_of
-from eagerflow.core.tensor import Operand, Tensor, Value
+from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.optimizers import schedules
-from eagerflow.optimizers.fusion import AVERAGE, Settings, fuse
+from eagerflow.optimizers.fusion import AVERAGE, RuleOptions, fuse
 from eagerflow.optimizers.gradients import Gradient, as_variables, present
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
@@ -56,14 +56,14 @@ class Optimizer(Stepper):
     def __init__(
         self,
         learning_rate: Any = None,
-        weight_decay: Value = None,
-        clipnorm: Value = None,
-        clipvalue: Value = None,
-        global_clipnorm: Value = None,
+        weight_decay: TensorLike = None,
+        clipnorm: TensorLike = None,
+        clipvalue: TensorLike = None,
+        global_clipnorm: TensorLike = None,
         use_ema: bool = False,
-        ema_momentum: Value = 0.99,
+        ema_momentum: TensorLike = 0.99,
         ema_overwrite_frequency: int | None = None,
-        loss_scale_factor: Value = None,
+        loss_scale_factor: TensorLike = None,
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
@@ -149,7 +149,7 @@ class Optimizer(Stepper):
                 raise ValueError(f"{name} must be None or an integer from {least}, not {value!r}.")
 
     def _settings(self, unscale: bool, guarded: bool) -> tuple[Any, ...]:
-        """The fields of `Settings`. Any attribute may change between steps, so each step asks."""
+        """The fields of `RuleOptions`. Each step asks, since any attribute may have changed."""
         formula = self.update_rule
         return (
             formula,
@@ -212,7 +212,7 @@ class Optimizer(Stepper):
             if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
                 raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
             slots = self._slots or Slots(self.name, variables)
-            names = fuse(Settings(*self._settings(False, False))).slots
+            names = fuse(RuleOptions(*self._settings(False, False))).slots
             for variable in variables:
                 slots.resources(variable, names, self.initial_slot_values)
             self._slots = slots
@@ -245,7 +245,7 @@ class Optimizer(Stepper):
             re.search(pattern, variable.name) for pattern in self._undecayed_patterns
         )
 
-    def scale_loss(self, loss: Value) -> Value:
+    def scale_loss(self, loss: TensorLike) -> TensorLike:
         """`loss * loss_scale_factor`, if that is set."""
         return loss if self.loss_scale_factor is None else loss * self.loss_scale_factor
 
@@ -277,7 +277,11 @@ class Optimizer(Stepper):
         return checked
 
     def _step(
-        self, grads: list[Gradient], variables: list[Variable], scale: Value, proceed: Tensor | None
+        self,
+        grads: list[Gradient],
+        variables: list[Variable],
+        scale: TensorLike,
+        proceed: Tensor | None,
     ) -> None:
         settings = self._settings(scale is not None, proceed is not None)
         kinds = [grad._kind if isinstance(grad, Tensor) else grad.dtype for grad in grads]
@@ -286,7 +290,7 @@ class Optimizer(Stepper):
         if step is None:
             if len(self._steps) >= _MOST_STEPS_KEPT:
                 self._steps.clear()
-            step = self._steps[key] = Step(self, Settings(*settings), grads, variables)
+            step = self._steps[key] = Step(self, RuleOptions(*settings), grads, variables)
             late_restores.catch_up()  # it may have made slots
         if not self.use_locking:
             return step.run(self, grads, scale, proceed)
@@ -336,16 +340,16 @@ class Optimizer(Stepper):
         return cls(**arguments)
 
 
-def _is_on(limit: Value) -> bool:
+def _is_on(limit: TensorLike) -> bool:
     """Numbers up to zero turn clipping off. A tensor's value is not looked at."""
     return not (isinstance(limit, NUMBERS) and limit <= 0)
 
 
-def _is_zero(value: Value) -> bool:
+def _is_zero(value: TensorLike) -> bool:
     return isinstance(value, NUMBERS) and value == 0
 
 
-def require_within(name: str, value: Value, low: float, high: float) -> None:
+def require_within(name: str, value: TensorLike, low: float, high: float) -> None:
     """Checks a hyperparameter that is a Python number. A tensor's value is not looked at."""
     if isinstance(value, NUMBERS) and not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, not {value}.")

@@ -8,14 +8,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from eagerflow.core.tensor import Value
+from eagerflow.core.tensor import TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
 from eagerflow.optimizers.builtin import Accumulating
 from eagerflow.optimizers.optimizer import Optimizer, require_within
 
 
-def _set_penalties(optimizer: Optimizer, **strengths: Value) -> None:
+def _set_penalties(optimizer: Optimizer, **strengths: TensorLike) -> None:
     for kind, strength in strengths.items():
         require_within(f"{kind}_regularization_strength", strength, 0, math.inf)
         setattr(optimizer, f"{kind}_regularization_strength", strength)
@@ -27,12 +27,12 @@ class Ftrl(Accumulating):
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        learning_rate_power: Value = -0.5,
+        learning_rate_power: TensorLike = -0.5,
         initial_accumulator_value: float = 0.1,
-        l1_regularization_strength: Value = 0.0,
-        l2_regularization_strength: Value = 0.0,
-        l2_shrinkage_regularization_strength: Value = 0.0,
-        beta: Value = 0.0,
+        l1_regularization_strength: TensorLike = 0.0,
+        l2_regularization_strength: TensorLike = 0.0,
+        l2_shrinkage_regularization_strength: TensorLike = 0.0,
+        beta: TensorLike = 0.0,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -74,8 +74,8 @@ class ProximalGradientDescent(Optimizer):
     def __init__(
         self,
         learning_rate: Any = 0.01,
-        l1_regularization_strength: Value = 0.0,
-        l2_regularization_strength: Value = 0.0,
+        l1_regularization_strength: TensorLike = 0.0,
+        l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -102,8 +102,8 @@ class ProximalAdagrad(Accumulating):
         self,
         learning_rate: Any = 0.001,
         initial_accumulator_value: float = 0.1,
-        l1_regularization_strength: Value = 0.0,
-        l2_regularization_strength: Value = 0.0,
+        l1_regularization_strength: TensorLike = 0.0,
+        l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -132,8 +132,8 @@ class AdagradDA(Accumulating):
         self,
         learning_rate: Any = 0.001,
         initial_gradient_squared_accumulator_value: float = 0.1,
-        l1_regularization_strength: Value = 0.0,
-        l2_regularization_strength: Value = 0.0,
+        l1_regularization_strength: TensorLike = 0.0,
+        l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
         **named_options: Any,
     ) -> None:

@@ -11,7 +11,7 @@ from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.math.arithmetic import ceil, floor, maximum, minimum
 from eagerflow.math.exponentials import log
 from eagerflow.math.trigonometry import cos
@@ -32,7 +32,7 @@ __all__ = [
 class LearningRateSchedule:
     """The base of schedules: define `__call__(step)`, with `step` counted from 0."""
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, step).")
 
     def get_config(self) -> dict[str, Any]:
@@ -49,14 +49,14 @@ class LearningRateSchedule:
 
 
 class _Decay(LearningRateSchedule):
-    def __init__(self, initial_learning_rate: Value, steps: Value, name: str) -> None:
+    def __init__(self, initial_learning_rate: TensorLike, steps: TensorLike, name: str) -> None:
         if steps <= 0:
             raise ValueError(
                 f"{type(self).__name__} needs a positive number of steps, not {steps}."
             )
         self.initial_learning_rate, self.name = initial_learning_rate, name
 
-    def _floats(self, *values: Value) -> list[Tensor]:
+    def _floats(self, *values: TensorLike) -> list[Tensor]:
         """The initial rate, then the values in its dtype."""
         rate = as_tensor(self.initial_learning_rate)
         dtype = rate.dtype if rate.dtype.is_floating else dtypes.float32
@@ -66,16 +66,16 @@ class _Decay(LearningRateSchedule):
 class _ByPeriods(_Decay):
     def __init__(
         self,
-        initial_learning_rate: Value,
-        decay_steps: Value,
-        decay_rate: Value,
+        initial_learning_rate: TensorLike,
+        decay_steps: TensorLike,
+        decay_rate: TensorLike,
         staircase: bool = False,
         name: str | None = None,
     ) -> None:
         super().__init__(initial_learning_rate, decay_steps, name or type(self).__name__)
         self.decay_steps, self.decay_rate, self.staircase = decay_steps, decay_rate, staircase
 
-    def _parts(self, step: Value) -> tuple[Tensor, Tensor, Tensor]:
+    def _parts(self, step: TensorLike) -> tuple[Tensor, Tensor, Tensor]:
         rate, step, steps, decay = self._floats(step, self.decay_steps, self.decay_rate)
         return rate, decay, floor(step / steps) if self.staircase else step / steps
 
@@ -83,7 +83,7 @@ class _ByPeriods(_Decay):
 class ExponentialDecay(_ByPeriods):
     """`initial_learning_rate * decay_rate ** (step / decay_steps)`; `staircase` rounds down."""
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         rate, decay, periods = self._parts(step)
         return rate * decay**periods
 
@@ -91,7 +91,7 @@ class ExponentialDecay(_ByPeriods):
 class InverseTimeDecay(_ByPeriods):
     """`initial_learning_rate / (1 + decay_rate * step / decay_steps)`; `staircase` rounds down."""
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         rate, decay, periods = self._parts(step)
         return rate / (1.0 + decay * periods)
 
@@ -100,7 +100,10 @@ class PiecewiseConstantDecay(LearningRateSchedule):
     """`values[i]` up to and including step `boundaries[i]`, and the last value after them all."""
 
     def __init__(
-        self, boundaries: Sequence[Value], values: Sequence[Value], name: str = "PiecewiseConstant"
+        self,
+        boundaries: Sequence[TensorLike],
+        values: Sequence[TensorLike],
+        name: str = "PiecewiseConstant",
     ) -> None:
         if len(values) != len(boundaries) + 1:
             raise ValueError(
@@ -108,7 +111,7 @@ class PiecewiseConstantDecay(LearningRateSchedule):
             )
         self.boundaries, self.values, self.name = boundaries, values, name
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         step, values = as_tensor(step), as_tensor(list(self.values))
         rate = values[0]
         for position, boundary in enumerate(self.boundaries, 1):
@@ -121,10 +124,10 @@ class PolynomialDecay(_Decay):
 
     def __init__(
         self,
-        initial_learning_rate: Value,
-        decay_steps: Value,
-        end_learning_rate: Value = 0.0001,
-        power: Value = 1.0,
+        initial_learning_rate: TensorLike,
+        decay_steps: TensorLike,
+        end_learning_rate: TensorLike = 0.0001,
+        power: TensorLike = 1.0,
         cycle: bool = False,
         name: str = "PolynomialDecay",
     ) -> None:
@@ -132,7 +135,7 @@ class PolynomialDecay(_Decay):
         self.decay_steps, self.end_learning_rate = decay_steps, end_learning_rate
         self.power, self.cycle = power, cycle
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         rate, step, steps, end, power = self._floats(
             step, self.decay_steps, self.end_learning_rate, self.power
         )
@@ -151,18 +154,18 @@ class CosineDecay(_Decay):
 
     def __init__(
         self,
-        initial_learning_rate: Value,
-        decay_steps: Value,
-        alpha: Value = 0.0,
+        initial_learning_rate: TensorLike,
+        decay_steps: TensorLike,
+        alpha: TensorLike = 0.0,
         name: str = "CosineDecay",
-        warmup_target: Value = None,
-        warmup_steps: Value = 0,
+        warmup_target: TensorLike = None,
+        warmup_steps: TensorLike = 0,
     ) -> None:
         super().__init__(initial_learning_rate, decay_steps, name)
         self.decay_steps, self.alpha = decay_steps, alpha
         self.warmup_target, self.warmup_steps = warmup_target, warmup_steps
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         rate, step, steps, alpha = self._floats(step, self.decay_steps, self.alpha)
 
         def decayed(peak: Tensor, elapsed: Tensor) -> Tensor:
@@ -180,18 +183,18 @@ class CosineDecayRestarts(_Decay):
 
     def __init__(
         self,
-        initial_learning_rate: Value,
-        first_decay_steps: Value,
+        initial_learning_rate: TensorLike,
+        first_decay_steps: TensorLike,
         t_mul: float = 2.0,
-        m_mul: Value = 1.0,
-        alpha: Value = 0.0,
+        m_mul: TensorLike = 1.0,
+        alpha: TensorLike = 0.0,
         name: str = "SGDRDecay",
     ) -> None:
         super().__init__(initial_learning_rate, first_decay_steps, name)
         self.first_decay_steps = first_decay_steps
         self.t_mul, self.m_mul, self.alpha = t_mul, m_mul, alpha
 
-    def __call__(self, step: Value) -> Tensor:
+    def __call__(self, step: TensorLike) -> Tensor:
         rate, step, steps, t_mul, m_mul, alpha = self._floats(
             step, self.first_decay_steps, self.t_mul, self.m_mul, self.alpha
         )

@@ -13,13 +13,13 @@ from eagerflow.array.sorting import summed_rows
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.resource import Resource
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.precision import wide_sum_of_squares
 from eagerflow.kernels.rule import Loop
 from eagerflow.math.arithmetic import add_n
 from eagerflow.math.exponentials import sqrt
-from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, Settings, fuse
+from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, RuleOptions, fuse
 from eagerflow.optimizers.gradients import Gradient
 from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars, require_floats
 from eagerflow.variables.variable import Variable
@@ -42,7 +42,7 @@ class Step:
     def __init__(
         self,
         optimizer: Optimizer,
-        settings: Settings,
+        settings: RuleOptions,
         grads: list[Gradient],
         variables: list[Variable],
     ) -> None:
@@ -80,14 +80,18 @@ class Step:
             for name in ("accumulate", "average", "overwrite", "guarded")
         }
         for variable in self._idle:
-            add(variable, fuse(Settings(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
+            add(variable, fuse(RuleOptions(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
         self._resources.append(optimizer._calls._handle._array)
         self._plan = UpdatePlan(op_name, updates)
         is_dense = all(update.loop is Loop.DENSE for update in updates)
         self._is_uniform = is_dense and len(set(self._rules)) == 1 and not settings.clip_norm
 
     def run(
-        self, optimizer: Optimizer, grads: list[Gradient], loss_scale: Value, proceed: Tensor | None
+        self,
+        optimizer: Optimizer,
+        grads: list[Gradient],
+        loss_scale: TensorLike,
+        proceed: Tensor | None,
     ) -> None:
         """`loss_scale` divides every gradient. Unless `proceed` is true, nothing changes."""
         settings = self._settings

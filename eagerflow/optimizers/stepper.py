@@ -9,7 +9,7 @@ from typing import Any
 from eagerflow import nest
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import convert_to_tensor
-from eagerflow.core.tensor import Convertible, Value
+from eagerflow.core.tensor import Convertible, TensorLike
 from eagerflow.variables.variable import Variable, assign_all
 
 
@@ -23,7 +23,7 @@ class Stepper(ABC):
     def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None: ...
 
     @abstractmethod
-    def scale_loss(self, loss: Value) -> Value: ...
+    def scale_loss(self, loss: TensorLike) -> TensorLike: ...
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
@@ -46,7 +46,7 @@ class Stepper(ABC):
         variables = nest.flatten(var_list() if callable(var_list) else var_list)
         self.apply(tape.gradient(scaled, variables), variables)
 
-    def set_weights(self, weights: Sequence[Value]) -> None:
+    def set_weights(self, weights: Sequence[TensorLike]) -> None:
         """Gives each of `variables` a value. If one does not fit, none is set."""
         variables = self.variables
         if len(weights) != len(variables):

@@ -17,7 +17,7 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_ten
 from eagerflow.core.devices import current_device
 from eagerflow.core.op import Op
 from eagerflow.core.placement import copy_to
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.kernels import Shape
 
@@ -113,7 +113,7 @@ PERMUTATION = Op(
 )
 
 
-def _rescaled(standard: Tensor, shift: Value, scale: Value) -> Tensor:
+def _rescaled(standard: Tensor, shift: TensorLike, scale: TensorLike) -> Tensor:
     standard = copy_to(standard, current_device())  # seeds live on the host, and draws with them
     if not (isinstance(scale, int | float) and scale == 1):
         standard = standard * convert_to_tensor(scale, standard.dtype)
@@ -129,10 +129,10 @@ def require_own_algorithm(alg: Any) -> None:
 
 
 def stateless_uniform(
-    shape: Value,
-    seed: Value,
-    minval: Value = 0,
-    maxval: Value = None,
+    shape: TensorLike,
+    seed: TensorLike,
+    minval: TensorLike = 0,
+    maxval: TensorLike = None,
     dtype: Any = dtypes.float32,
     name: str | None = None,
     alg: Any = "auto_select",
@@ -158,10 +158,10 @@ def stateless_uniform(
 
 def _bell_shaped(op: Op, like: str) -> Callable[..., Tensor]:
     def draw(
-        shape: Value,
-        seed: Value,
-        mean: Value = 0.0,
-        stddev: Value = 1.0,
+        shape: TensorLike,
+        seed: TensorLike,
+        mean: TensorLike = 0.0,
+        stddev: TensorLike = 1.0,
         dtype: Any = dtypes.float32,
         name: str | None = None,
         alg: Any = "auto_select",
@@ -180,7 +180,11 @@ stateless_truncated_normal = _bell_shaped(TRUNCATED_NORMAL, "truncated_normal")
 
 
 def stateless_categorical(
-    logits: Value, num_samples: Value, seed: Value, dtype: Any = dtypes.int64, name: Any = None
+    logits: TensorLike,
+    num_samples: TensorLike,
+    seed: TensorLike,
+    dtype: Any = dtypes.int64,
+    name: Any = None,
 ) -> Tensor:
     """`categorical`, as a function of `seed`."""
     if dtypes.as_dtype(dtype) not in dtypes.INDEX:
@@ -190,19 +194,19 @@ def stateless_categorical(
     )
 
 
-def shuffled(value: Value, seed: Tensor) -> Tensor:
+def shuffled(value: TensorLike, seed: Tensor) -> Tensor:
     """`shuffle`, as a function of `seed`."""
     x = as_tensor(value)
     return take(x, PERMUTATION.run((seed,), (len(x),)), 0) if x.ndim else x
 
 
-def split(seed: Value, num: Value = 2, alg: Any = "auto_select") -> Tensor:
+def split(seed: TensorLike, num: TensorLike = 2, alg: Any = "auto_select") -> Tensor:
     """`num` new seeds, as the rows of a matrix."""
     seed = as_tensor(seed)
     return stateless_uniform((as_int(num), 2), seed, None, None, seed.dtype, alg=alg)
 
 
-def fold_in(seed: Value, data: Value, alg: Any = "auto_select") -> Tensor:
+def fold_in(seed: TensorLike, data: TensorLike, alg: Any = "auto_select") -> Tensor:
     """A new seed for each integer `data`."""
     data = as_tensor(data)
     return stack([stateless_uniform((), seed, None, None, data.dtype, alg=alg), data])

@@ -18,7 +18,7 @@ from eagerflow.core.devices import CPU
 from eagerflow.core.op import Op
 from eagerflow.core.placement import device
 from eagerflow.core.resource import write
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.random import draws
 from eagerflow.variables.variable import Variable
 
@@ -50,7 +50,7 @@ class Generator:
     """
 
     def __init__(
-        self, copy_from: Generator | None = None, state: Value = None, alg: Any = None
+        self, copy_from: Generator | None = None, state: TensorLike = None, alg: Any = None
     ) -> None:
         draws.require_own_algorithm(alg)
         if (copy_from is None) == (state is None):
@@ -60,7 +60,7 @@ class Generator:
             self._state = Variable(start, False, name="StateVar", dtype=dtypes.int64, shape=[2])
 
     @classmethod
-    def from_seed(cls, seed: Value, alg: Any = None) -> Self:
+    def from_seed(cls, seed: TensorLike, alg: Any = None) -> Self:
         """A generator whose draws follow from an integer, or a vector of them."""
         return cls(state=first_state(as_ints(seed)), alg=alg)
 
@@ -70,7 +70,7 @@ class Generator:
         return cls(state=first_state(), alg=alg)
 
     @classmethod
-    def from_state(cls, state: Value, alg: Any = None) -> Self:
+    def from_state(cls, state: TensorLike, alg: Any = None) -> Self:
         """A generator that goes on from the `state` of another."""
         return cls(state=state, alg=alg)
 
@@ -79,11 +79,11 @@ class Generator:
         """The key and the counter."""
         return self._state
 
-    def reset(self, state: Value) -> None:
+    def reset(self, state: TensorLike) -> None:
         """Goes on from an earlier value of `state`."""
         self._state.assign(state)
 
-    def reset_from_seed(self, seed: Value) -> None:
+    def reset_from_seed(self, seed: TensorLike) -> None:
         """Starts again as `from_seed` would."""
         self.reset(first_state(as_ints(seed)))
 
@@ -93,20 +93,20 @@ class Generator:
     def _next_seed(self) -> Tensor:
         return NEXT_SEED.run((self._state._handle,))
 
-    def make_seeds(self, count: Value = 1) -> Tensor:
+    def make_seeds(self, count: TensorLike = 1) -> Tensor:
         """Seeds for the stateless functions, as the columns of a matrix."""
         return transpose(draws.split(self._next_seed(), count))
 
-    def split(self, count: Value = 1) -> list[Self]:
+    def split(self, count: TensorLike = 1) -> list[Self]:
         """New generators, independent of this one and of each other."""
         seeds = draws.split(self._next_seed(), count)
         return [type(self)(state=seed * [1, 0]) for seed in seeds]
 
     def normal(
         self,
-        shape: Value,
-        mean: Value = 0.0,
-        stddev: Value = 1.0,
+        shape: TensorLike,
+        mean: TensorLike = 0.0,
+        stddev: TensorLike = 1.0,
         dtype: Any = dtypes.float32,
         name: Any = None,
     ) -> Tensor:
@@ -115,9 +115,9 @@ class Generator:
 
     def truncated_normal(
         self,
-        shape: Value,
-        mean: Value = 0.0,
-        stddev: Value = 1.0,
+        shape: TensorLike,
+        mean: TensorLike = 0.0,
+        stddev: TensorLike = 1.0,
         dtype: Any = dtypes.float32,
         name: Any = None,
     ) -> Tensor:
@@ -126,9 +126,9 @@ class Generator:
 
     def uniform(
         self,
-        shape: Value,
-        minval: Value = 0,
-        maxval: Value = None,
+        shape: TensorLike,
+        minval: TensorLike = 0,
+        maxval: TensorLike = None,
         dtype: Any = dtypes.float32,
         name: Any = None,
     ) -> Tensor:

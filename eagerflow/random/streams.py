@@ -12,7 +12,7 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.recording import note_beyond_ops
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.random import draws
 from eagerflow.random.generators import Generator, first_state
 
@@ -134,9 +134,9 @@ def _next_seed(op_seed: int | None, kind: str, dtype: Any) -> Tensor:
 
 
 def uniform(
-    shape: Value,
-    minval: Value = 0,
-    maxval: Value = None,
+    shape: TensorLike,
+    minval: TensorLike = 0,
+    maxval: TensorLike = None,
     dtype: Any = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
@@ -146,9 +146,9 @@ def uniform(
 
 
 def normal(
-    shape: Value,
-    mean: Value = 0.0,
-    stddev: Value = 1.0,
+    shape: TensorLike,
+    mean: TensorLike = 0.0,
+    stddev: TensorLike = 1.0,
     dtype: Any = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
@@ -158,9 +158,9 @@ def normal(
 
 
 def truncated_normal(
-    shape: Value,
-    mean: Value = 0.0,
-    stddev: Value = 1.0,
+    shape: TensorLike,
+    mean: TensorLike = 0.0,
+    stddev: TensorLike = 1.0,
     dtype: Any = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
@@ -172,7 +172,11 @@ def truncated_normal(
 
 
 def categorical(
-    logits: Value, num_samples: Value, dtype: Any = None, seed: int | None = None, name: Any = None
+    logits: TensorLike,
+    num_samples: TensorLike,
+    dtype: Any = None,
+    seed: int | None = None,
+    name: Any = None,
 ) -> Tensor:
     """For each row of logits, class numbers drawn from their softmax."""
     dtype = dtype or dtypes.int64
@@ -181,7 +185,7 @@ def categorical(
     )
 
 
-def shuffle(value: Value, seed: int | None = None, name: str | None = None) -> Tensor:
+def shuffle(value: TensorLike, seed: int | None = None, name: str | None = None) -> Tensor:
     """The rows of `value` in a random order."""
     x = as_tensor(value)
     return draws.shuffled(x, _next_seed(seed, "shuffle", x.dtype))

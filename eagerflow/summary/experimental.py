@@ -1,16 +1,16 @@
 """The step of the summaries that are given none."""
 
-from eagerflow.core.tensor import Value
+from eagerflow.core.tensor import TensorLike
 from eagerflow.summary.writers import current
 
 __all__ = ["get_step", "set_step"]
 
 
-def set_step(step: Value) -> None:
+def set_step(step: TensorLike) -> None:
     """Sets this thread's default step. A variable is read anew for each summary."""
     current.step = step
 
 
-def get_step() -> Value:
+def get_step() -> TensorLike:
     """This thread's default step, or None."""
     return current.step

@@ -11,12 +11,16 @@ import numpy as np
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.recording import quietly, threads
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.summary.writers import current, should_record_summaries
 
 
 def _write(
-    plugin: str, name: str, step: Value, description: str | None, make: Callable[[], np.ndarray]
+    plugin: str,
+    name: str,
+    step: TensorLike,
+    description: str | None,
+    make: Callable[[], np.ndarray],
 ) -> Tensor:
     """`make` runs only if the summary is wanted, so one that is not costs no copy from the GPU."""
     if not should_record_summaries() or current.writer is None:
@@ -40,14 +44,16 @@ def _write(
     return as_tensor(True)
 
 
-def _numbers(data: Value) -> np.ndarray:
+def _numbers(data: TensorLike) -> np.ndarray:
     tensor = as_tensor(data)
     if tensor.dtype.is_complex:
         raise TypeError("A summary cannot show complex numbers.")
     return np.asarray(tensor)
 
 
-def scalar(name: str, data: Value, step: Value = None, description: str | None = None) -> Tensor:
+def scalar(
+    name: str, data: TensorLike, step: TensorLike = None, description: str | None = None
+) -> Tensor:
     """Logs a number, as float32. Returns whether it was written."""
 
     def make() -> np.ndarray:
@@ -59,7 +65,11 @@ def scalar(name: str, data: Value, step: Value = None, description: str | None =
 
 
 def histogram(
-    name: str, data: Value, step: Value = None, buckets: Value = None, description: Any = None
+    name: str,
+    data: TensorLike,
+    step: TensorLike = None,
+    buckets: TensorLike = None,
+    description: Any = None,
 ) -> Tensor:
     """Logs how many finite values fall into each of 30, or `buckets`, equally wide ranges."""
 
@@ -80,7 +90,11 @@ def histogram(
 
 
 def image(
-    name: str, data: Value, step: Value = None, max_outputs: Value = 3, description: Any = None
+    name: str,
+    data: TensorLike,
+    step: TensorLike = None,
+    max_outputs: TensorLike = 3,
+    description: Any = None,
 ) -> Tensor:
     """Logs the first images of `[count, height, width, 1 to 4 channels]`.
 
@@ -118,7 +132,7 @@ def _png(pixels: np.ndarray) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + body + chunk(b"IEND", b"")
 
 
-def text(name: str, data: Any, step: Value = None, description: str | None = None) -> Tensor:
+def text(name: str, data: Any, step: TensorLike = None, description: str | None = None) -> Tensor:
     """Logs a string of Markdown, or a list or table of them."""
 
     def make() -> np.ndarray:

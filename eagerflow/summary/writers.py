@@ -14,12 +14,12 @@ from typing import Any, Self
 from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.recording import note_beyond_ops
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 
 
 class _Current(threading.local):
     writer: SummaryWriter | None = None
-    step: Value = None
+    step: TensorLike = None
     condition: Any = True
 
 
@@ -34,7 +34,7 @@ class SummaryWriter:
         self._closed = False
         self._lock = threading.Lock()
 
-    def set_as_default(self, step: Value = None) -> None:
+    def set_as_default(self, step: TensorLike = None) -> None:
         """Sends this thread's summaries here, and sets the default step if one is given."""
         self._require_open()
         if self._path is not None:
@@ -43,7 +43,7 @@ class SummaryWriter:
                 current.step = step
 
     @contextmanager
-    def as_default(self, step: Value = None) -> Iterator[Self]:
+    def as_default(self, step: TensorLike = None) -> Iterator[Self]:
         """`set_as_default`, inside a `with` block."""
         outer_writer, outer_step = current.writer, current.step
         self.set_as_default(step)

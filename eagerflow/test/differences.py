@@ -20,7 +20,7 @@ _EPSILON = np.finfo(np.float64).eps
 _ROUNDING = 2.0**-17  # relative: a few dozen units of float32
 
 
-class Shape(enum.IntEnum):
+class Smoothness(enum.IntEnum):
     """What a function is like at the point."""
 
     SMOOTH = 0
@@ -86,7 +86,7 @@ def estimate(levels: list[Level], value: np.ndarray, may_round: bool) -> Estimat
         error[best, columns],
         left[best, columns],
         right[best, columns],
-        np.where(np.isfinite(error[best, columns]), Shape.SMOOTH, Shape.UNKNOWN),
+        np.where(np.isfinite(error[best, columns]), Smoothness.SMOOTH, Smoothness.UNKNOWN),
     )
 
     gap = right - left
@@ -96,14 +96,14 @@ def estimate(levels: list[Level], value: np.ndarray, may_round: bool) -> Estimat
     for k in range(len(STEPS) - 1):
         # A kink nearby is none here: a smaller step gets past it.
         is_passed = (own_error[k + 2 :] < 0.05 * abs(gap[k + 1])).any(0)
-        found = is_steady[k] & ~is_passed & (result.shape != Shape.KINK)
-        result.shape[found] = Shape.KINK
+        found = is_steady[k] & ~is_passed & (result.shape != Smoothness.KINK)
+        result.shape[found] = Smoothness.KINK
         result.left[found], result.right[found] = left[k + 1, found], right[k + 1, found]
 
     stays = (abs(change[-1] - change[-2]) < 0.01 * change[-1]) & (
         change[-1] > 1e4 * np.maximum(rounding[-1], _EPSILON)
     )
-    result.shape[stays] = Shape.JUMP
+    result.shape[stays] = Smoothness.JUMP
     result.left[stays] = (value + levels[-1].before)[stays]
     result.right[stays] = (value + levels[-1].after)[stays]
     return result

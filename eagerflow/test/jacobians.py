@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 
 Jacobians = tuple[np.ndarray, ...]
 
@@ -48,7 +48,7 @@ def _by_differences(
 
 
 def compute_gradient(
-    f: Callable[..., Any], x: Sequence[Value], delta: float | None = None
+    f: Callable[..., Any], x: Sequence[TensorLike], delta: float | None = None
 ) -> tuple[Jacobians, Jacobians]:
     """The jacobians of `f` for each of its arguments `x`: by a tape, and by central differences.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.test.differences import STEPS, USUAL_STEP, Estimate, Level, Shape, estimate
+from eagerflow.test.differences import STEPS, USUAL_STEP, Estimate, Level, Smoothness, estimate
 from eagerflow.test.problems import Problem, element_name, joined, random_weights, reals
 
 VERDICTS = ["wrong", "discontinuous", "kink", "inconclusive", "correct"]  # the gravest first
@@ -182,7 +182,7 @@ class Prober:
         tangent = functools.cache(lambda: self.problem.pushed_forward(position, direction))
         usual = level(USUAL_STEP)
         error = np.where(usual.change == 0, 0, usual.error)
-        smooth = np.full(error.shape, Shape.SMOOTH)
+        smooth = np.full(error.shape, Smoothness.SMOOTH)
         quick = Estimate(usual.slope, error, usual.left, usual.right, smooth)
 
         def compared(found: Estimate, is_quick: bool) -> list[Finding]:
@@ -207,10 +207,12 @@ class Prober:
             return Finding("correct")
         found = estimate(list(map(level, STEPS)), self.problem.value, self.problem.may_round)
         findings = compared(found, False)
-        if (shape := found.shape.max()) != Shape.SMOOTH:
+        if (shape := found.shape.max()) != Smoothness.SMOOTH:
             at = int(found.shape.argmax())
-            verdict = {Shape.JUMP: "discontinuous", Shape.KINK: "kink"}.get(shape, "inconclusive")
-            sides = None if shape == Shape.UNKNOWN else (found.left[at], found.right[at])
+            verdict = {Smoothness.JUMP: "discontinuous", Smoothness.KINK: "kink"}.get(
+                shape, "inconclusive"
+            )
+            sides = None if shape == Smoothness.UNKNOWN else (found.left[at], found.right[at])
             findings.append(Finding(verdict, "", at, error=np.inf, sides=sides))
             if self.modes and sides and verdict == "kink":
                 one = np.eye(1, len(found.shape), at)[0]
@@ -237,7 +239,7 @@ class Prober:
         loose = np.where(is_slight, correct + 0.5, inconclusive)
         agreeing = np.where(found.error <= max(_LOOSEST, self._rtol) * scale, correct, loose)
         judged = np.where(agrees, agreeing, wrong)
-        return np.where(found.shape == Shape.SMOOTH, judged, correct + 0.5)
+        return np.where(found.shape == Smoothness.SMOOTH, judged, correct + 0.5)
 
     def _finding(
         self, mode: str, computed: np.ndarray, found: Estimate, ranks: np.ndarray
@@ -248,7 +250,7 @@ class Prober:
         return Finding(VERDICTS[int(ranks[at])], mode, at, *numbers, None, ranks[at] % 1 > 0)
 
     def _elementwise(self, tangent: np.ndarray, found: Estimate, is_quick: bool) -> Finding:
-        sizes = np.where(found.shape == Shape.SMOOTH, np.nan_to_num(abs(found.slope)), 0)
+        sizes = np.where(found.shape == Smoothness.SMOOTH, np.nan_to_num(abs(found.slope)), 0)
         largest = [part.max(initial=0) for part in np.split(sizes, np.cumsum(self._sizes)[:-1])]
         ranks = self._judged(tangent, found, np.repeat(largest, self._sizes), is_quick)
         return self._finding("forward", tangent, found, ranks)
@@ -256,7 +258,9 @@ class Prober:
     def _mixes(self, found: Estimate) -> Iterator[np.ndarray]:
         """The weights; and where steep outputs would drown the rest, some that even them out."""
         yield self.weights
-        sizes = np.where(found.shape == Shape.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0)
+        sizes = np.where(
+            found.shape == Smoothness.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0
+        )
         sizes = np.where(np.isfinite(sizes) & (found.slope != 0), sizes, 0)
         if (sizes[sizes > 0] < _LOOSEST * sizes.max()).any():
             shares = np.where(sizes > 0, np.maximum(sizes / sizes.max(), _CANCELLATION), 1)
@@ -270,13 +274,13 @@ class Prober:
         is_quick: bool,
         weights: np.ndarray,
     ) -> Finding:
-        weights = np.where(found.shape == Shape.SMOOTH, weights, 0)
+        weights = np.where(found.shape == Smoothness.SMOOTH, weights, 0)
         used = weights != 0
         if not used.any():
             return Finding("correct", is_vague=True)
         terms = weights[used] * found.slope[used]
         error = np.hypot.reduce(weights[used] * found.error[used], initial=0)
-        mix = Estimate(*np.array([[terms.sum()], [error], [0], [0], [Shape.SMOOTH]]))
+        mix = Estimate(*np.array([[terms.sum()], [error], [0], [0], [Smoothness.SMOOTH]]))
         computed = np.array([self._reverse(position, direction, weights)])
         ranks = self._judged(computed, mix, np.hypot.reduce(terms, initial=0), is_quick)
         if used.sum() == 1:  # to be read as a slope, whatever the weight was

@@ -14,7 +14,7 @@ from eagerflow.array.selecting import SELECT
 from eagerflow.core.op import Op
 from eagerflow.core.recording import function_settings
 from eagerflow.kernels import SMALL
-from eagerflow.kernels.scalar import Program, Step, program_of
+from eagerflow.kernels.scalar import ScalarProgram, Statement, program_of
 from eagerflow.math.arithmetic import ADD_N
 from eagerflow.tracing.trace import FUSED, Node, Trace
 
@@ -39,7 +39,7 @@ def _in_pairs(terms: Any) -> Any:
     return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
 
 
-def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
+def _piece(trace: Trace, node: Node) -> tuple[Any, ScalarProgram] | None:
     """If the node can be fused: which nodes with, and its program."""
     formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.op)
     kinds = {trace.specs[value].kind for value in node.inputs + node.outputs}
@@ -62,17 +62,19 @@ def _piece(trace: Trace, node: Node) -> tuple[Any, Program] | None:
     return (shape, real, kind.device), program
 
 
-def _joined(pieces: list[tuple[Node, Program]], inputs: list[int], outputs: list[int]) -> Program:
+def _joined(
+    pieces: list[tuple[Node, ScalarProgram]], inputs: list[int], outputs: list[int]
+) -> ScalarProgram:
     names: dict[int, str | float] = {value: f"x{i}" for i, value in enumerate(inputs)}
-    steps: list[Step] = []
+    steps: list[Statement] = []
     for node, program in pieces:
         local: dict[Any, Any] = {f"x{i}": names[value] for i, value in enumerate(node.inputs)}
         for step in program.steps:
             local[step.name] = f"t{len(steps)}"
             args = tuple([local.get(arg, arg) for arg in step.args])
-            steps.append(Step(local[step.name], step.function, args, False))
+            steps.append(Statement(local[step.name], step.function, args, False))
         names[node.outputs[0]] = local.get(program.results[0], program.results[0])
-    return Program(len(inputs), 0, tuple(steps), tuple([names[value] for value in outputs]))
+    return ScalarProgram(len(inputs), 0, tuple(steps), tuple([names[value] for value in outputs]))
 
 
 def _groups(trace: Trace) -> Iterator[list[tuple[Node, Any]]]:
@@ -81,10 +83,10 @@ def _groups(trace: Trace) -> Iterator[list[tuple[Node, Any]]]:
     A group stays open until something needs one of its values. No group is open across an effect:
     it might hold a read, which would make the write copy its variable.
     """
-    opened: dict[Any, list[tuple[Node, Program]]] = {}
+    opened: dict[Any, list[tuple[Node, ScalarProgram]]] = {}
     owners: dict[int, Any] = {}
 
-    def closed(keys: Any) -> Iterator[list[tuple[Node, Program]]]:
+    def closed(keys: Any) -> Iterator[list[tuple[Node, ScalarProgram]]]:
         for key in [key for key in opened if key in keys]:
             for node, _ in opened[key]:
                 del owners[node.outputs[0]]
@@ -133,7 +135,7 @@ class _Fuser:
             yield node
 
     def _fused(
-        self, group: list[tuple[Node, Program]], inputs: list[int], outputs: list[int]
+        self, group: list[tuple[Node, ScalarProgram]], inputs: list[int], outputs: list[int]
     ) -> Node | None:
         specs = self._trace.specs
         free = [x for x in inputs if x in self._unshared and not self._uses_left[x]]

@@ -14,7 +14,7 @@ from eagerflow.core.conversion import as_indices, as_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.recording import quietly
 from eagerflow.core.resource import Resource, is_handle
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
@@ -111,11 +111,11 @@ class _ApplyOp:
     def run(
         self,
         states: tuple[Any, ...],
-        scalars: list[Value],
+        scalars: list[TensorLike],
         flags: tuple[bool, ...],
         use_locking: bool,
-        grad: Value,
-        indices: Value = None,
+        grad: TensorLike,
+        indices: TensorLike = None,
     ) -> None:
         resources = []
         for state in states:
@@ -152,7 +152,7 @@ class _ApplyOp:
         loop = Loop.ROWS if self._sparse else Loop.DENSE
         return UpdatePlan(self.name, [Update(rule, loop, device, types)])
 
-    def _operand(self, name: str, value: Value, dtype: dtypes.DType) -> Tensor:
+    def _operand(self, name: str, value: TensorLike, dtype: dtypes.DType) -> Tensor:
         tensor = as_tensor(value, dtype)
         if tensor._kind.dtype is not dtype:
             raise InvalidArgumentError(
@@ -160,7 +160,7 @@ class _ApplyOp:
             )
         return tensor
 
-    def _pack(self, values: list[Value], dtype: dtypes.DType) -> Tensor:
+    def _pack(self, values: list[TensorLike], dtype: dtypes.DType) -> Tensor:
         numbers = []
         for position, name in enumerate(self._names.scalars):
             value, wanted = values[position], dtypes.int64 if name == "global_step" else dtype

@@ -13,7 +13,7 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import CPU, Device, available, transfer
 from eagerflow.core.op import OPS, Op
 from eagerflow.core.resource import Resource, write
-from eagerflow.core.tensor import Tensor, Value, from_host
+from eagerflow.core.tensor import Tensor, TensorLike, from_host
 from eagerflow.kernels import Array
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
@@ -33,7 +33,7 @@ def _pack(*args: Any) -> Array:
 PACK_SCALARS = Op("PackScalars", _pack, ())
 
 
-def pack_scalars(values: list[Value]) -> Tensor:
+def pack_scalars(values: list[TensorLike]) -> Tensor:
     """Hyperparameters as one float64 vector. They are data, so changing one compiles nothing."""
     positions, tensors = [], []
     for position, value in enumerate(values):

@@ -16,7 +16,7 @@ from eagerflow.core.op import Op
 from eagerflow.core.recording import note_beyond_ops, threads
 from eagerflow.core.resource import new_handle
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Operand, Tensor, Value, shown
+from eagerflow.core.tensor import Operand, Tensor, TensorLike, shown
 from eagerflow.variables import late_restores
 from eagerflow.variables import resource_ops as ops
 
@@ -59,7 +59,9 @@ def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
 
 
 def _scatter_nd_method(how: str, doc: str) -> Callable[..., Any]:
-    def scatter_nd(self: Variable, indices: Value, updates: Value, name: Any = None) -> Variable:
+    def scatter_nd(
+        self: Variable, indices: TensorLike, updates: TensorLike, name: Any = None
+    ) -> Variable:
         updates = self._operand(ops.SCATTER_ND[how], updates)
         ops.SCATTER_ND[how].run((self._handle, updates, as_indices(indices)))
         return self
@@ -84,7 +86,7 @@ class Variable(Operand):
 
     def __init__(
         self,
-        initial_value: Value = None,
+        initial_value: TensorLike = None,
         trainable: bool | None = None,
         validate_shape: bool = True,
         caching_device: None = None,
@@ -92,7 +94,7 @@ class Variable(Operand):
         variable_def: None = None,
         dtype: Any = None,
         import_scope: None = None,
-        constraint: Callable[[Any], Value] | None = None,
+        constraint: Callable[[Any], TensorLike] | None = None,
         synchronization: VariableSynchronization = VariableSynchronization.AUTO,
         aggregation: VariableAggregation = VariableAggregation.NONE,
         shape: Any = None,
@@ -130,7 +132,7 @@ class Variable(Operand):
         self._shape = shape
         self._trainable = bool(trainable)
         self._constraint = constraint
-        self._initializer: Callable[..., Value] | None = None
+        self._initializer: Callable[..., TensorLike] | None = None
         self.synchronization = VariableSynchronization.AUTO
         self.aggregation = VariableAggregation.NONE
 
@@ -139,10 +141,10 @@ class Variable(Operand):
         cls,
         shape: Any,
         dtype: Any,
-        initializer: Callable[..., Value] | None = None,
+        initializer: Callable[..., TensorLike] | None = None,
         trainable: bool = True,
         name: str | None = None,
-        constraint: Callable[[Any], Value] | None = None,
+        constraint: Callable[[Any], TensorLike] | None = None,
     ) -> Self:
         """A variable without memory, until `initialize`, `assign` or `zero_initializer`."""
         if initializer is not None and not callable(initializer):
@@ -192,7 +194,7 @@ class Variable(Operand):
         return self.name.removesuffix(":0")
 
     @property
-    def constraint(self) -> Callable[[Any], Value] | None:
+    def constraint(self) -> Callable[[Any], TensorLike] | None:
         """What optimizers apply to the value after each update."""
         return self._constraint
 
@@ -227,7 +229,7 @@ class Variable(Operand):
         """The variable that reads this resource in its own dtype."""
         return self
 
-    def _operand(self, op: Op, value: Value) -> Tensor:
+    def _operand(self, op: Op, value: TensorLike) -> Tensor:
         try:
             return convert_to_tensor(value, self.dtype)
         except (TypeError, ValueError) as error:
@@ -246,16 +248,20 @@ class Variable(Operand):
 
     value = read_value
 
-    def sparse_read(self, indices: Value, name: str | None = None) -> Tensor:
+    def sparse_read(self, indices: TensorLike, name: str | None = None) -> Tensor:
         """A copy of some rows. Its gradient is an `IndexedSlices`."""
         return gathering.gather(self, indices)
 
-    def gather_nd(self, indices: Value, name: str | None = None) -> Tensor:
+    def gather_nd(self, indices: TensorLike, name: str | None = None) -> Tensor:
         """A copy of the slices that index vectors point to."""
         return gathering.gather_nd(self, indices)
 
     def assign(
-        self, value: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+        self,
+        value: TensorLike,
+        use_locking: bool = False,
+        name: Any = None,
+        read_value: bool = True,
     ) -> Any:
         """Replaces the value. Returns the variable, or None without `read_value`."""
         tensor = self._operand(ops.ASSIGN, value)
@@ -270,14 +276,22 @@ class Variable(Operand):
         return self if read_value else None
 
     def assign_add(
-        self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+        self,
+        delta: TensorLike,
+        use_locking: bool = False,
+        name: Any = None,
+        read_value: bool = True,
     ) -> Any:
         """Adds a value of the same shape. Returns as `assign` does."""
         ops.ASSIGN_ADD.run((self._handle, self._operand(ops.ASSIGN_ADD, delta)))
         return self if read_value else None
 
     def assign_sub(
-        self, delta: Value, use_locking: bool = False, name: Any = None, read_value: bool = True
+        self,
+        delta: TensorLike,
+        use_locking: bool = False,
+        name: Any = None,
+        read_value: bool = True,
     ) -> Any:
         """Subtracts a value of the same shape. Returns as `assign` does."""
         ops.ASSIGN_SUB.run((self._handle, self._operand(ops.ASSIGN_SUB, delta)))
@@ -302,10 +316,10 @@ class Variable(Operand):
         key = slicing.as_key(key)
         return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
 
-    def __setitem__(self, key: Any, value: Value) -> NoReturn:
+    def __setitem__(self, key: Any, value: TensorLike) -> NoReturn:
         raise TypeError("A variable does not support item assignment. Use v[key].assign(value).")
 
-    def _refuse_in_place(self, other: Value) -> NoReturn:
+    def _refuse_in_place(self, other: TensorLike) -> NoReturn:
         raise RuntimeError(
             "An operator such as += would replace the variable with a tensor. Use assign(), "
             "assign_add() or assign_sub() to change it, or write `x = v + value` for a tensor."
@@ -355,7 +369,7 @@ class VariableSlice(Tensor):
         self._original = tensor  # a tangent lives as long as the tensor that the op made
         self._variable, self._key = variable, key
 
-    def assign(self, val: Value, name: str | None = None) -> Variable:
+    def assign(self, val: TensorLike, name: str | None = None) -> Variable:
         """Replaces this part of the variable with `val`, which broadcasts. Returns the variable."""
         value = self._variable._operand(ops.ASSIGN_SLICE, val)
         ops.ASSIGN_SLICE.run((self._variable._handle, value), (self._key,))

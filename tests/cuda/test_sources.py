@@ -14,7 +14,7 @@ from eagerflow.kernels.cpu import source as cpu_source
 from eagerflow.kernels.cuda import launch, source
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
 from eagerflow.kernels.scalar import float_program, trace
-from eagerflow.optimizers.fusion import Settings, fuse
+from eagerflow.optimizers.fusion import RuleOptions, fuse
 from eagerflow.variables.apply_ops import FORMULAS
 from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
 from tests.optimizers import table
@@ -31,9 +31,9 @@ def raw_rules():
 
 def optimizer_rules():
     for name in [*table.OPTIMIZERS, *table.BEYOND_KERAS]:
-        yield name, fuse(Settings(*table.make(tf, name)._settings(False, False))).rule
+        yield name, fuse(RuleOptions(*table.make(tf, name)._settings(False, False))).rule
     everything = Yogi(**table.OPTIONS["together"])
-    yield "a user's rule with options", fuse(Settings(*everything._settings(True, True))).rule
+    yield "a user's rule with options", fuse(RuleOptions(*everything._settings(True, True))).rule
 
 
 RULES = dict([*raw_rules(), *optimizer_rules()])

@@ -13,7 +13,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import initializers
 from eagerflow.keras.layers.arguments import require_positive
 from eagerflow.keras.layers.base import Layer
@@ -104,7 +104,7 @@ class MultiHeadAttention(Layer):
         value: Tensor,
         key: Tensor | None = None,
         *,
-        attention_mask: Value = None,
+        attention_mask: TensorLike = None,
         return_attention_scores: bool = False,
         training: Any = None,
         use_causal_mask: bool = False,

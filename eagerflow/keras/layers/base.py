@@ -16,7 +16,7 @@ from eagerflow.array.casting import cast
 from eagerflow.autodiff.sandbox import Sandbox
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.recording import threads
-from eagerflow.core.tensor import Convertible, Tensor, Value
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
 from eagerflow.keras import backend, regularizers, symbols
 from eagerflow.keras.layers.context import contexts, pass_on_training
@@ -223,7 +223,7 @@ class Layer(WeightHolder):
     def name(self, name: str) -> None:
         self._name = name
 
-    def add_loss(self, loss: Value) -> None:
+    def add_loss(self, loss: TensorLike) -> None:
         """Lists a tensor in `losses` until the next call of the model."""
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")

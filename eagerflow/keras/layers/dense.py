@@ -8,7 +8,7 @@ from typing import Any
 from eagerflow import dtypes, errors, nn
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations, initializers
 from eagerflow.keras.layers.arguments import require_positive, weight_options
 from eagerflow.keras.layers.base import Layer
@@ -114,7 +114,7 @@ class Embedding(Layer):
         if not self.built:
             self.embeddings = self._options(self, "embeddings", (self.input_dim, self.output_dim))
 
-    def call(self, inputs: Value) -> Tensor:
+    def call(self, inputs: TensorLike) -> Tensor:
         ids = as_tensor(inputs)
         ids = ids if ids.dtype in dtypes.INDEX else cast(ids, dtypes.int32)
         return cast(nn.embedding_lookup(self.embeddings, ids), self._compute_dtype)

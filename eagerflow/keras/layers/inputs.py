@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Value
+from eagerflow.core.tensor import TensorLike
 from eagerflow.keras import backend
 from eagerflow.keras.layers.base import Layer
 from eagerflow.keras.symbols import Call, KerasTensor
@@ -35,7 +35,7 @@ class InputLayer(Layer):
         symbol._call = Call(self, ((), {}), [symbol])
         self._symbols, self._output_shapes, self.built = (symbol, symbol), TensorShape(sizes), True
 
-    def call(self, inputs: Value) -> Value:
+    def call(self, inputs: TensorLike) -> TensorLike:
         return inputs
 
 

@@ -9,7 +9,7 @@ from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.creation import ones, ones_like, zeros, zeros_like
 from eagerflow.array.joining import split, stack, unstack
 from eagerflow.array.selecting import where
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations
 from eagerflow.keras.layers.arguments import require_positive, weight_options
 from eagerflow.keras.layers.base import Layer
@@ -89,7 +89,7 @@ class _Recurrent(Layer):
         return self.bias
 
     def _stepper(self) -> Any:
-        """From a step's projected input, the thinned output and the states, to new states."""
+        """From a step's projected input, the dropped_out output and the states, to new states."""
         raise NotImplementedError
 
     @property
@@ -104,7 +104,7 @@ class _Recurrent(Layer):
 
     reset_states = reset_state
 
-    def get_initial_state(self, batch_size: Value) -> list[Tensor]:
+    def get_initial_state(self, batch_size: TensorLike) -> list[Tensor]:
         """Zeros, for `initial_state`."""
         return [zeros([batch_size, self.units], self._compute_dtype)] * self._num_states
 
@@ -125,15 +125,15 @@ class _Recurrent(Layer):
         self,
         sequences: Tensor,
         initial_state: Any = None,
-        mask: Value = None,
+        mask: TensorLike = None,
         training: Any = False,
     ) -> Any:
         x = cast(sequences, self._compute_dtype)
-        states, step, thinning = self._first_states(x, initial_state), self._stepper(), None
+        states, step, mask = self._first_states(x, initial_state), self._stepper(), None
         if training and self.input_dropout.rate:  # the same inputs drop out at every step
             x *= self.input_dropout(ones((len(x), 1, x.shape[2]), x.dtype), training=True)
         if training and self.state_dropout.rate:
-            thinning = self.state_dropout(ones_like(states[0]), training=True)
+            mask = self.state_dropout(ones_like(states[0]), training=True)
         projected = x @ self.kernel if self.bias is None else x @ self.kernel + self._input_bias()
         inputs = unstack(projected, axis=1)
         counts: list[Any] = [None] * len(inputs)
@@ -142,7 +142,7 @@ class _Recurrent(Layer):
         steps = list(zip(inputs, counts, strict=True))
         outputs, output = [], zeros_like(states[0])
         for each, count in reversed(steps) if self.go_backwards else steps:
-            new = step(each, states[0] if thinning is None else states[0] * thinning, *states)
+            new = step(each, states[0] if mask is None else states[0] * mask, *states)
             if count is not None:  # a masked step repeats the output and keeps the states
                 new = [where(count, *pair) for pair in zip(new, states, strict=True)]
             states, output = new, new[0] if count is None else where(count, new[0], output)
@@ -185,8 +185,10 @@ class LSTM(_Recurrent):
     def _stepper(self) -> Any:
         weights, gate = self.recurrent_kernel.read_value(), self.recurrent_activation
 
-        def step(projected: Tensor, thinned: Tensor, output: Tensor, cell: Tensor) -> list[Tensor]:
-            admit, keep, new, show = split(projected + thinned @ weights, 4, 1)
+        def step(
+            projected: Tensor, dropped_out: Tensor, output: Tensor, cell: Tensor
+        ) -> list[Tensor]:
+            admit, keep, new, show = split(projected + dropped_out @ weights, 4, 1)
             cell = gate(keep) * cell + gate(admit) * self.activation(new)
             return [gate(show) * self.activation(cell), cell]
 
@@ -216,16 +218,16 @@ class GRU(_Recurrent):
         for_gates, for_candidate = split(weights, sizes, 1)
         bias = self.bias[1] if self.reset_after and self.bias is not None else None
 
-        def step(projected: Tensor, thinned: Tensor, output: Tensor) -> list[Tensor]:
+        def step(projected: Tensor, dropped_out: Tensor, output: Tensor) -> list[Tensor]:
             gates, candidate = split(projected, sizes, 1)
             if self.reset_after:
-                inner = thinned @ weights if bias is None else thinned @ weights + bias
+                inner = dropped_out @ weights if bias is None else dropped_out @ weights + bias
                 inner_gates, remembered = split(inner, sizes, 1)
                 update, reset = split(gate(gates + inner_gates), 2, 1)
                 remembered = reset * remembered
             else:
-                update, reset = split(gate(gates + thinned @ for_gates), 2, 1)
-                remembered = (reset * thinned) @ for_candidate
+                update, reset = split(gate(gates + dropped_out @ for_gates), 2, 1)
+                remembered = (reset * dropped_out) @ for_candidate
             return [update * output + (1.0 - update) * self.activation(candidate + remembered)]
 
         return step

@@ -14,7 +14,7 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.keras import activations
 from eagerflow.keras.layers.arguments import is_channels_first
 from eagerflow.keras.layers.base import Layer
-from eagerflow.nn.thinning import thinned
+from eagerflow.nn.dropouts import dropped_out
 from eagerflow.random import Generator, split
 from eagerflow.random.streams import seed_for_weights
 
@@ -37,7 +37,7 @@ class Dropout(Layer):
     def call(self, inputs: Tensor, training: Any = False) -> Tensor:
         if not (self.rate and training):
             return inputs
-        return thinned(inputs, self.rate, self.noise_shape, self.seed_generator.uniform)
+        return dropped_out(inputs, self.rate, self.noise_shape, self.seed_generator.uniform)
 
 
 class Flatten(Layer):

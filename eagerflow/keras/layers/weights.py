@@ -15,7 +15,7 @@ from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.recording import unrecorded
 from eagerflow.core.scopes import name_scope
-from eagerflow.core.tensor import Value
+from eagerflow.core.tensor import TensorLike
 from eagerflow.keras import initializers, regularizers
 from eagerflow.keras.layers.context import Weight
 from eagerflow.keras.mixed_precision import DTypePolicy
@@ -51,7 +51,7 @@ class WeightHolder(Module):
     _times: dict[str, int]  # when each of `_holders` was set
     _holders: dict[str, Any]
     _weights: list[tuple[Variable, bool]]  # from `add_weight`, each with whether it may train
-    _penalties: list[tuple[Callable[..., Value], Variable]]
+    _penalties: list[tuple[Callable[..., TensorLike], Variable]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         layer = super().__new__(cls)
@@ -115,7 +115,7 @@ class WeightHolder(Module):
         trainable: bool = True,
         autocast: bool = True,
         regularizer: Any = None,
-        constraint: Callable[[Any], Value] | None = None,
+        constraint: Callable[[Any], TensorLike] | None = None,
         name: str | None = None,
     ) -> Variable:
         """A new variable. By position: `shape, initializer, dtype`, or `name, shape, dtype`."""
@@ -200,7 +200,7 @@ class WeightHolder(Module):
         """A copy of each of `weights`."""
         return [np.array(variable._master_copy()) for variable in self.weights]
 
-    def set_weights(self, weights: Sequence[Value]) -> None:
+    def set_weights(self, weights: Sequence[TensorLike]) -> None:
         """Gives each of `weights` a value. If one does not fit, none is set."""
         variables, given = self.weights, list(weights)
         if len(given) != len(variables):

@@ -9,7 +9,7 @@ from eagerflow import nn
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_ints
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras.layers.arguments import is_channels_first, require_positive
 from eagerflow.keras.layers.base import Layer
 from eagerflow.keras.layers.dense import Affine
@@ -236,7 +236,7 @@ class GlobalAveragePooling1D(_GlobalPooling):
 
     _rank, _reduce = 1, staticmethod(reduce_mean)
 
-    def call(self, inputs: Tensor, mask: Value = None) -> Tensor:
+    def call(self, inputs: Tensor, mask: TensorLike = None) -> Tensor:
         if mask is None:
             return super().call(inputs)
         x = self._depth_last(inputs)

@@ -13,7 +13,7 @@ from eagerflow.kernels import SMALL, with_shortcut
 from eagerflow.kernels.cpu import loops
 from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.precision import in_float32
-from eagerflow.kernels.scalar import Program, float_program, program_of
+from eagerflow.kernels.scalar import ScalarProgram, float_program, program_of
 
 # These are one pass in NumPy too, but on one thread, and slow where short rows broadcast.
 _BROADCASTING = ("add", "subtract", "multiply", "divide")
@@ -43,7 +43,7 @@ def kernel_for(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> C
     return with_shortcut(kernel, plain)
 
 
-def _with_typed_constants(program: Program, dtype: np.dtype) -> Callable[..., Any]:
+def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Callable[..., Any]:
     """The program as NumPy calls. On small arrays, a Python number would double their time."""
     names: dict[str, Any] = {}
 

@@ -1,4 +1,4 @@
-"""A `Program` as one vector loop over arrays that broadcast."""
+"""A `ScalarProgram` as one vector loop over arrays that broadcast."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from eagerflow.kernels import SMALL, Shape
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.source import VECTORISED
 from eagerflow.kernels.cpu.vectorised import compiled
-from eagerflow.kernels.scalar import Program
+from eagerflow.kernels.scalar import ScalarProgram
 
 _SHORTEST_ROW = 4
 
@@ -24,7 +24,12 @@ def functions_for(real: np.dtype) -> frozenset[str]:
 
 
 def write_loop(
-    code: Any, program: Program, patterns: tuple[str, ...], piece: Any, step: Any, *arrays: Any
+    code: Any,
+    program: ScalarProgram,
+    patterns: tuple[str, ...],
+    piece: Any,
+    step: Any,
+    *arrays: Any,
 ) -> None:
     """Over a piece of the first axis. A pattern has "-" for each axis that is broadcast."""
     sizes = arrays[-1].shape
@@ -67,7 +72,7 @@ def _merged(shapes: Sequence[Shape], shape: Shape) -> tuple[Shape, list[str]]:
 
 
 def loop_for(
-    program: Program,
+    program: ScalarProgram,
     shapes: Sequence[Shape],
     dtypes: Sequence[np.dtype],
     reused: Sequence[int | None] = (None,),

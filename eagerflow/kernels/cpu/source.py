@@ -1,4 +1,4 @@
-"""Writes a `Program` as the source of a Numba loop.
+"""Writes a `ScalarProgram` as the source of a Numba loop.
 
 Each array has its own dtype. Elements are computed in float64 if any array is float64, and
 otherwise in float32. Uniform steps run once, before the loop, in float64.
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from eagerflow.kernels.rule import Loop
-from eagerflow.kernels.scalar import PREDICATES, Program, Step
+from eagerflow.kernels.scalar import PREDICATES, ScalarProgram, Statement
 
 # These compile to vector instructions and round exactly as NumPy's do.
 VECTORISED = {
@@ -91,7 +91,7 @@ for row in range(len(a0)):
 class _Writer:
     """Writes the statements of one program."""
 
-    def __init__(self, program: Program, dtypes: Sequence[np.dtype]) -> None:
+    def __init__(self, program: ScalarProgram, dtypes: Sequence[np.dtype]) -> None:
         self.program = program
         self.dtypes = [dtype.name for dtype in dtypes]
         self.real = "np.float64" if "float64" in self.dtypes else "np.float32"
@@ -103,7 +103,7 @@ class _Writer:
             return f"{real}({str(operand).replace('inf', 'np.inf').replace('nan', 'np.nan')})"
         return f"{real}({operand})"
 
-    def statement(self, step: Step) -> str:
+    def statement(self, step: Statement) -> str:
         real = "np.float64" if step.uniform else self.real
         args = [self.value(arg, real) for arg in step.args]
         conditions = len(args) if "logical" in step.function else int(step.function == "where")
@@ -181,7 +181,7 @@ def _update_loop(writer: _Writer, loop: Loop) -> list[str]:
     return _filled(_ROWS, body=body, prefetch=[f"prefetch(a{array}, ahead, j)" for array in states])
 
 
-def update_source(program: Program, dtypes: Sequence[np.dtype], loop: Loop) -> str:
+def update_source(program: ScalarProgram, dtypes: Sequence[np.dtype], loop: Loop) -> str:
     """A loop that changes the states in place. The arrays are the states, then the gradient."""
     writer = _Writer(program, dtypes)
     lines = _update_loop(writer, loop)

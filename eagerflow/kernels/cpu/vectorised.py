@@ -12,7 +12,7 @@ FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 _SOURCE = """\
 from math import inf, nan
 from eagerflow.kernels.cpu.vector_code import staged
-from eagerflow.kernels.scalar import Program, Step
+from eagerflow.kernels.scalar import ScalarProgram, Statement
 from {module} import {writer} as writer
 
 body = staged(writer, {real!r}, {dtypes!r}, {is_shared}, *{constants!r})

@@ -13,7 +13,7 @@ from eagerflow.kernels import Array, Kernel, Prepare, indexing
 from eagerflow.kernels.cuda import fused
 from eagerflow.kernels.cuda.source import FUNCTIONS
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import Program
+from eagerflow.kernels.scalar import ScalarProgram
 
 # CuPy lacks these, or cannot give TensorFlow's errors for them. docs/gpu.md lists them.
 THROUGH_HOST = frozenset(
@@ -101,7 +101,7 @@ class CudaBackend:
     def fusable(self, real: np.dtype) -> Container[str]:
         return FUNCTIONS
 
-    def fused(self, program: Program, shapes: Any, dtypes: Any, reused: Any) -> Kernel:
+    def fused(self, program: ScalarProgram, shapes: Any, dtypes: Any, reused: Any) -> Kernel:
         return self._here(fused.program_kernel(program, dtypes, reused))
 
     def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:

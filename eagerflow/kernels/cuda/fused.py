@@ -16,7 +16,7 @@ from eagerflow.kernels.cuda.launch import prepare_launch
 from eagerflow.kernels.cuda.source import FUNCTIONS, elementwise_source, update_source
 from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import Program, float_program
+from eagerflow.kernels.scalar import ScalarProgram, float_program
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +50,7 @@ def elementwise(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> 
 
 
 def program_kernel(
-    program: Program, array_dtypes: Sequence[np.dtype], reused: Sequence[int | None]
+    program: ScalarProgram, array_dtypes: Sequence[np.dtype], reused: Sequence[int | None]
 ) -> Kernel:
     """See `Backend.fused`."""
     source = elementwise_source(program, array_dtypes)

@@ -1,4 +1,4 @@
-"""Writes a `Program` as CUDA C, with the precision rules of `kernels.cpu.source`.
+"""Writes a `ScalarProgram` as CUDA C, with the precision rules of `kernels.cpu.source`.
 
 The source needs no header, no barrier and no atomic: each element has exactly one thread. So it
 also builds for the host, where the tests run it.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eagerflow.kernels.rule import Loop
-from eagerflow.kernels.scalar import PREDICATES, Program, Step
+from eagerflow.kernels.scalar import PREDICATES, ScalarProgram, Statement
 
 _NAMED_ALIKE = "sqrt floor ceil exp expm1 log log1p log2 log10 cbrt sin cos tan tanh rint"
 FUNCTIONS = {
@@ -129,7 +129,7 @@ class Source(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, program: Program, dtypes: Sequence[np.dtype]) -> None:
+    def __init__(self, program: ScalarProgram, dtypes: Sequence[np.dtype]) -> None:
         self.program = program
         self.dtypes = [dtype.name for dtype in dtypes]
         self.real = "double" if "float64" in self.dtypes else "float"
@@ -139,7 +139,7 @@ class _Writer:
             operand = str(operand).replace("inf", "INFINITE").replace("nan", "NOT_A_NUMBER")
         return f"{real}({operand})"
 
-    def statement(self, step: Step) -> str:
+    def statement(self, step: Statement) -> str:
         real = "double" if step.uniform else self.real
         expression = step.template(FUNCTIONS).format(*[self.value(arg, real) for arg in step.args])
         return (
@@ -179,14 +179,14 @@ class _Writer:
         return Source(_PRELUDE + code, parameters)
 
 
-def elementwise_source(program: Program, dtypes: Sequence[np.dtype]) -> Source:
+def elementwise_source(program: ScalarProgram, dtypes: Sequence[np.dtype]) -> Source:
     """A kernel over flat arrays: the program's elements, then one for each result."""
     writer, count = _Writer(program, dtypes), program.num_elements
     body = writer.body([writer.element(array, "i") for array in range(count)], count, "i")
     return writer.kernel([], range(count, len(dtypes)), body)
 
 
-def update_source(program: Program, dtypes: Sequence[np.dtype], loop: Loop) -> Source:
+def update_source(program: ScalarProgram, dtypes: Sequence[np.dtype], loop: Loop) -> Source:
     """A kernel that changes the states in place. The arrays are the states, then the gradient."""
     writer, count = _Writer(program, dtypes), len(dtypes) - 1
     leading = [Parameter("scalars", "float64")]

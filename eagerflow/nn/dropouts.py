@@ -12,14 +12,14 @@ from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Tensor, Value
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
 
 def dropout(
-    x: Value,
-    rate: Value,
-    noise_shape: Value = None,
+    x: TensorLike,
+    rate: TensorLike,
+    noise_shape: TensorLike = None,
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -27,10 +27,14 @@ def dropout(
 
     Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
     """
-    return thinned(as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed))
+    return dropped_out(
+        as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed)
+    )
 
 
-def thinned(x: Tensor, rate: Value, noise_shape: Value, uniform: Callable[..., Tensor]) -> Tensor:
+def dropped_out(
+    x: Tensor, rate: TensorLike, noise_shape: TensorLike, uniform: Callable[..., Tensor]
+) -> Tensor:
     """`dropout`, with draws from `uniform(shape, dtype=...)`."""
     if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):
         raise ValueError(
