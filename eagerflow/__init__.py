@@ -58,8 +58,8 @@ from eagerflow.config import get_logger
 from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.interpreters import executing_eagerly
 from eagerflow.core.placement import device
-from eagerflow.core.recording import executing_eagerly
 from eagerflow.core.scopes import name_scope
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor, is_tensor

@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from eagerflow.core import devices
-from eagerflow.core.recording import function_settings
 from eagerflow.kernels import cuda
 
 __all__ = [
@@ -23,6 +22,8 @@ __all__ = [
     "set_soft_device_placement",
     "set_visible_devices",
 ]
+
+_functions_run_eagerly = False
 
 
 class PhysicalDevice(NamedTuple):
@@ -90,12 +91,13 @@ def set_soft_device_placement(enabled: bool) -> None:
 
 def run_functions_eagerly(run_eagerly: bool) -> None:
     """Whether `function` just calls what it decorates, as a debugger needs."""
-    function_settings.run_eagerly = bool(run_eagerly)
+    global _functions_run_eagerly
+    _functions_run_eagerly = bool(run_eagerly)
 
 
 def functions_run_eagerly() -> bool:
     """What `run_functions_eagerly` last set."""
-    return function_settings.run_eagerly
+    return _functions_run_eagerly
 
 
 def get_logger() -> Any:

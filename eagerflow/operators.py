@@ -15,7 +15,7 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.math import arithmetic, comparisons, exponentials, products
-from eagerflow.variables.variable import Variable, arithmetic_results
+from eagerflow.variables.variable import Variable
 
 _Operator = Callable[..., Any]
 
@@ -24,11 +24,12 @@ def _reflected(function: _Operator) -> _Operator:
     return lambda y, x: function(x, y)
 
 
-def _remembered(function: _Operator, is_reflected: bool) -> _Operator:
+def _on_a_variable(function: _Operator) -> _Operator:
+    """The read comes first, so that `function` takes its fast path for tensors."""
+
     def operator(variable: Variable, other: TensorLike) -> Tensor:
-        value, handle = variable._as_tensor(), variable._handle
-        result = function(other, value) if is_reflected else function(value, other)
-        arithmetic_results.append((result._id, handle._id, handle._array.name, value._array.shape))
+        result = function(variable._as_tensor(), other)
+        result._origin = variable._origin
         return result
 
     return operator
@@ -106,9 +107,8 @@ _OPERATORS: dict[str, _Operator] = {
 }
 for _name, _function in _OPERATORS.items():
     setattr(Operand, f"__{_name}__", _function)
-for _name in ("add", "sub", "mul", "truediv"):
-    setattr(Variable, f"__{_name}__", _remembered(_OPERATORS[_name], False))
-    setattr(Variable, f"__r{_name}__", _remembered(_OPERATORS[_name], True))
+for _name in ("add", "sub", "mul", "truediv", "radd", "rsub", "rmul", "rtruediv"):
+    setattr(Variable, f"__{_name}__", _on_a_variable(_OPERATORS[_name]))
 
 IndexedSlices._as_tensor = gathering.densify  # type: ignore[method-assign, assignment]
 conversion.stack = joining.stack

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.devices import current_device
-from eagerflow.core.op import Op
-from eagerflow.core.resource import new_handle
+from eagerflow.core.op import AnyOp, Attrs
+from eagerflow.core.resource import new_handle, resource_of
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.variables import resource_ops
@@ -63,18 +63,18 @@ def VarHandleOp(
 
 def _of_dtype(op_name: str, resource: Any, dtype: Any) -> Tensor:
     handle, dtype = as_handle(resource, f"{op_name}: the resource"), dtypes.as_dtype(dtype)
-    if handle._array.dtype is not dtype:
+    if resource_of(handle).dtype is not dtype:
         raise errors.InvalidArgumentError(
             f"{op_name}({handle._describe()}): it is not {dtype.name}."
         )
     return handle
 
 
-def _run(
-    op: Op, resource: Any, values: Sequence[TensorLike] = (), attrs: tuple[Any, ...] = ()
-) -> Any:
+def _run(op: AnyOp, resource: Any, values: Sequence[TensorLike] = (), attrs: Attrs = ()) -> Any:
     handle = as_handle(resource, f"{op.name}: the resource")
-    return op.run((handle, *[as_tensor(value, handle._array.dtype) for value in values]), attrs)
+    return op.run(
+        (handle, *[as_tensor(value, resource_of(handle).dtype) for value in values]), attrs
+    )
 
 
 def ReadVariableOp(*, resource: Tensor, dtype: Any, name: str | None = None) -> Tensor:

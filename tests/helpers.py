@@ -4,13 +4,12 @@ import sys
 import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from threading import Barrier
 
 import numpy as np
 
 import eagerflow as tf
-from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.interpreters import Recorder
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-10}
@@ -64,14 +63,7 @@ class Listener(Recorder):
         self.escapes += 1
 
 
-@contextmanager
-def listening():
-    listener = Listener()
-    threads.state.push(listener)
-    try:
-        yield listener
-    finally:
-        threads.state.remove(listener)
+listening = Listener
 
 
 def peak_bytes(function):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import eagerflow
 from eagerflow.autodiff.explanations import Explanation
-from eagerflow.core.recording import Recorder
+from eagerflow.core.interpreters import Interpreter
 from eagerflow.data.dataset import DatasetIterator
 from eagerflow.keras.symbols import KerasTensor
 from eagerflow.test.culprits import Culprit
@@ -37,7 +37,7 @@ def members(owner, path):
         # What a class inherits from a public one is listed there.
         ours = [owner, *itertools.takewhile(is_private, owner.__mro__[1:])]
         names = sorted({name for each in ours for name in vars(each) if name[0] != "_"})
-        names = [name for name in names if name not in vars(Recorder)]
+        names = [name for name in names if name not in vars(Interpreter)]
     for name in names:
         yield f"{path}.{name}", getattr(owner, name)
 

@@ -8,18 +8,24 @@ import numpy as np
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.derivatives import passthrough
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, passthrough
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType
 from eagerflow.kernels import Array
+from eagerflow.kernels.scalar import Scalar
 
 
 def _cast(x: Array, dtype: DType) -> Array:
     if x.dtype.kind == "c" and not (dtype.is_complex or dtype.is_bool):
         x = x.real
     return x.astype(dtypes.numpy_dtype(dtype))
+
+
+def _cast_scalar(x: Scalar, dtype: DType) -> object:
+    return x != 0 if dtype.is_bool else x * 1.0
 
 
 def _complex(real: Array, imag: Array) -> Array:
@@ -39,21 +45,23 @@ def _bitcast(x: Array, dtype: DType) -> Array:
     return bits.reshape(x.shape[:-1] if dtype.size > x.itemsize else x.shape)
 
 
-BITCAST = Op("Bitcast", _bitcast, [ANY])
-CAST = Op(
+BITCAST: Op[Tensor, DType] = Op("Bitcast", _bitcast, [ANY], attrs=("dtype",), reads_bits=True)
+CAST: Op[Tensor, DType] = Op(
     "Cast",
     _cast,
     [ANY],
     [lambda g, source, dtype: cast(g, source)],
     lambda inputs, output: (inputs[0].dtype,),
     linear=True,
+    attrs=("dtype",),
+    formula=_cast_scalar,
 )
-IDENTITY = Op("Identity", lambda x: x, [ANY], [passthrough], linear=True)
-STOP_GRADIENT = Op("StopGradient", lambda x: x, [ANY])
-CONJ = Op("Conj", np.conjugate, [COMPLEX], [lambda g: conj(g)], linear=True)
-REAL = Op("Real", lambda x: x.real, [COMPLEX], [lambda g: complex(g, 0.0)], linear=True)
-IMAG = Op("Imag", lambda x: x.imag, [COMPLEX], [lambda g: complex(0.0, g)], linear=True)
-MAKE_COMPLEX = Op(
+IDENTITY: Op[Tensor] = Op("Identity", lambda x: x, [ANY], [passthrough], linear=True, is_view=True)
+STOP_GRADIENT: Op[Tensor] = Op("StopGradient", lambda x: x, [ANY], is_view=True)
+CONJ: Op[Tensor] = Op("Conj", np.conjugate, [COMPLEX], [lambda g: conj(g)], linear=True)
+REAL: Op[Tensor] = Op("Real", lambda x: x.real, [COMPLEX], [lambda g: complex(g, 0.0)], linear=True)
+IMAG: Op[Tensor] = Op("Imag", lambda x: x.imag, [COMPLEX], [lambda g: complex(0.0, g)], linear=True)
+MAKE_COMPLEX: Op[Tensor] = Op(
     "Complex",
     _complex,
     [dtypes.FLOAT - dtypes.HALF],
@@ -78,7 +86,7 @@ def cast(x: TensorLike, dtype: Any, name: str | None = None) -> Any:
     return x if x._kind.dtype is dtype else CAST.run((x,), (dtype,))
 
 
-def _each_tensor(op: Op, value: TensorLike) -> Any:
+def _each_tensor(op: Op[Tensor], value: TensorLike) -> Any:
     if isinstance(value, IndexedSlices):
         return value._with_values(op.run((value.values,)))
     if nest.is_nested(value) and any(isinstance(x, IndexedSlices) for x in nest.flatten(value)):

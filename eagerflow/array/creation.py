@@ -11,14 +11,16 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
+from eagerflow.core.derivatives import passthrough
 from eagerflow.core.devices import Device, current_device
+from eagerflow.core.float_errors import quietly
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, passthrough
+from eagerflow.core.interpreters import threads
+from eagerflow.core.op import Op
 from eagerflow.core.placement import off_the_host
-from eagerflow.core.recording import quietly, threads
 from eagerflow.core.tensor import Operand, Tensor, TensorLike, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Shape
 
 
 def _fill(value: Array, shape: tuple[int, ...]) -> Array:
@@ -29,7 +31,9 @@ def _fill(value: Array, shape: tuple[int, ...]) -> Array:
     return result
 
 
-FILL = Op("Fill", _fill, [dtypes.ANY], [passthrough], linear=True, broadcasts=True)
+FILL: Op[Tensor, Shape] = Op(
+    "Fill", _fill, [dtypes.ANY], [passthrough], linear=True, broadcasts=True, attrs=("shape",)
+)
 _RANGE_DTYPES = (dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64)
 
 

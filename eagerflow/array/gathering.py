@@ -11,11 +11,13 @@ from eagerflow import errors
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
+from eagerflow.core.derivatives import keep_indices
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, keep_indices
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, INTEGER
 from eagerflow.kernels import Shape, indexing
+from eagerflow.kernels.cpu import updates
 
 
 def gather_gradient(g: Tensor, shape: Shape, indices: Tensor, axis: int, batch_dims: int) -> Any:
@@ -32,10 +34,16 @@ def _keep_second(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor]:
     return (inputs[1],)
 
 
-GATHER: Op = Op(
-    "GatherV2", indexing.gather, [ANY, INTEGER], [gather_gradient, None], keep_indices, linear=True
+GATHER: Op[Tensor, int, int] = Op(
+    "GatherV2",
+    indexing.gather,
+    [ANY, INTEGER],
+    [gather_gradient, None],
+    keep_indices,
+    linear=True,
+    attrs=("axis", "batch_dims"),
 )
-GATHER_GRAD: Op = Op(
+GATHER_GRAD: Op[Tensor, Shape, int, int] = Op(
     "GatherV2Grad",
     indexing.gather_transposed,
     [ANY, INTEGER],
@@ -43,8 +51,10 @@ GATHER_GRAD: Op = Op(
     _keep_second,
     linear=True,
     widens=True,
+    attrs=("shape", "axis", "batch_dims"),
+    fast=Kernels(cpu=updates.gather_transposed),
 )
-GATHER_ND: Op = Op(
+GATHER_ND: Op[Tensor] = Op(
     "GatherNd",
     indexing.gather_nd,
     [ANY, INDEX],
@@ -52,7 +62,7 @@ GATHER_ND: Op = Op(
     keep_indices,
     linear=True,
 )
-SCATTER_ND: Op = Op(
+SCATTER_ND: Op[Tensor, Shape] = Op(
     "ScatterNd",
     indexing.scatter_nd,
     [ANY, INDEX],
@@ -60,6 +70,7 @@ SCATTER_ND: Op = Op(
     _keep_second,
     linear=True,
     widens=True,
+    attrs=("shape",),
 )
 
 

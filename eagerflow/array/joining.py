@@ -13,8 +13,9 @@ from eagerflow.array.casting import identity
 from eagerflow.array.creation import filled
 from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
+from eagerflow.core.derivatives import Joint, keep_shape
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Joint, Op, keep_shape
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 
@@ -48,36 +49,40 @@ def _split_gradient(gradients: Gradients, shape: Any, sizes: Sequence[int], axis
     )
 
 
-SPLIT = Op(
+SPLIT: Op[tuple[Tensor, ...], tuple[int, ...], int] = Op(
     "SplitV",
     lambda x, sizes, axis: tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), axis)),
     [ANY],
     [_split_gradient],
     keep_shape,
     linear=True,
+    attrs=("sizes", "axis"),
 )
-CONCAT = Op(
+CONCAT: Op[Tensor, int] = Op(
     "ConcatV2",
     lambda *args: np.concatenate(args[:-1], args[-1]),
     [ANY],
     Joint(_concat_gradients),
     lambda inputs, output: ([x._array.shape for x in inputs],),
     linear=True,
+    attrs=("axis",),
 )
-STACK = Op(
+STACK: Op[Tensor, int] = Op(
     "Pack",
     lambda *args: np.stack(args[:-1], args[-1]),
     [ANY],
     Joint(lambda g, wanted, axis: unstack(g, axis=axis)),
     linear=True,
+    attrs=("axis",),
 )
-UNSTACK = Op(
+UNSTACK: Op[tuple[Tensor, ...], int] = Op(
     "Unpack",
     lambda x, axis: tuple(np.moveaxis(x, axis, 0)),
     [ANY],
     [_unstack_gradient],
     keep_shape,
     linear=True,
+    attrs=("axis",),
 )
 
 

@@ -13,8 +13,9 @@ from eagerflow.array.gathering import gather_nd, require_index_errors, scatter_n
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices
+from eagerflow.core.derivatives import Joint, keep_all
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Joint, Op, keep_all
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, NUMERIC, REAL, Family
 from eagerflow.kernels import Array, indexing
@@ -31,7 +32,9 @@ class Scatter(Protocol):
     ) -> Tensor: ...
 
 
-def _scattering(how: str, ufunc: Any, family: Family, derivatives: Any, **traits: Any) -> Op:
+def _scattering(
+    how: str, ufunc: Any, family: Family, derivatives: Any, **traits: Any
+) -> Op[Tensor]:
     def kernel(tensor: Array, updates: Array, indices: Array) -> Array:
         result = tensor.copy(order="C")
         indexing.combine_nd(ufunc, result, indices, updates)
@@ -62,7 +65,9 @@ def _shared_by_ties(
     return [kept * share, written * gather_nd(share, indices)]
 
 
-UPDATE: Op = _scattering("Update", None, ANY, [_where_kept, _where_written, None], linear=True)
+UPDATE: Op[Tensor] = _scattering(
+    "Update", None, ANY, [_where_kept, _where_written, None], linear=True
+)
 ADD = _scattering(
     "Add", np.add, NUMERIC, [lambda g, _: g, gather_nd, None], linear=True, widens=True
 )
@@ -78,7 +83,7 @@ MAX = _scattering("Max", np.maximum, REAL, Joint(_shared_by_ties), keeps=keep_al
 MIN = _scattering("Min", np.minimum, REAL, Joint(_shared_by_ties), keeps=keep_all)
 
 
-def _public(op: Op, doc: str) -> Scatter:
+def _public(op: Op[Tensor], doc: str) -> Scatter:
     def scatter(
         tensor: TensorLike,
         indices: TensorLike,

@@ -9,10 +9,11 @@ import numpy as np
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import Array
+from eagerflow.kernels.cpu import rows
 
 
 def _one_hot(indices: Array, depth: int, axis: int, dtype: dtypes.DType) -> Array:
@@ -22,7 +23,7 @@ def _one_hot(indices: Array, depth: int, axis: int, dtype: dtypes.DType) -> Arra
     return (np.expand_dims(indices, axis) == classes).astype(dtypes.numpy_dtype(dtype))
 
 
-SELECT: Op = Op(
+SELECT: Op[Tensor] = Op(
     "SelectV2",
     np.where,
     [dtypes.BOOL, dtypes.ANY],
@@ -31,9 +32,14 @@ SELECT: Op = Op(
     linear=True,
     broadcasts=True,
     widens=True,  # CuPy's `where` has no loop for bfloat16
+    fast=Kernels(cpu=rows.select),
+    formula=np.where,
+    selects=True,
 )
-WHERE = Op("Where", np.argwhere, [dtypes.ANY], shape_varies=True)
-ONE_HOT = Op("OneHot", _one_hot, [dtypes.INTEGER])
+WHERE: Op[Tensor] = Op("Where", np.argwhere, [dtypes.ANY], shape_varies=True)
+ONE_HOT: Op[Tensor, int, int, dtypes.DType] = Op(
+    "OneHot", _one_hot, [dtypes.INTEGER], attrs=("depth", "axis", "dtype")
+)
 
 
 def keep_where(condition: Tensor, x: Tensor) -> Tensor:

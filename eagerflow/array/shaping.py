@@ -9,10 +9,11 @@ import numpy as np
 from eagerflow import errors
 from eagerflow.array.casting import conj
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.op import Op, keep_shape, passthrough
+from eagerflow.core.derivatives import keep_shape, passthrough
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY
-from eagerflow.kernels import Array, Shape
+from eagerflow.kernels import Array, Axes, Shape
 
 _ON_HOST = (np.ndarray, np.generic)
 _SMALL = 4096  # elements that are quicker to copy than to view with zero strides
@@ -44,23 +45,40 @@ def repeat_to(x: Array, shape: Shape) -> Array:
     return result
 
 
-def _reshaping(op_name: str) -> Op:
+def _reshaping(op_name: str) -> Op[Tensor, Shape]:
     derivatives = [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))]
     return Op(
-        op_name, lambda x, shape: x.reshape(shape), [ANY], derivatives, keep_shape, linear=True
+        op_name,
+        lambda x, shape: x.reshape(shape),
+        [ANY],
+        derivatives,
+        keep_shape,
+        attrs=("shape",),
+        is_view=True,
+        linear=True,
     )
 
 
-RESHAPE: Op = _reshaping("Reshape")
+RESHAPE: Op[Tensor, Shape] = _reshaping("Reshape")
 EXPAND_DIMS = _reshaping("ExpandDims")
 SQUEEZE = _reshaping("Squeeze")
-BROADCAST_TO = Op("BroadcastTo", repeat_to, [ANY], [passthrough], linear=True, broadcasts=True)
-TRANSPOSE = Op(
+BROADCAST_TO: Op[Tensor, Shape] = Op(
+    "BroadcastTo",
+    repeat_to,
+    [ANY],
+    [passthrough],
+    linear=True,
+    broadcasts=True,
+    attrs=("shape",),
+    is_view=True,
+)
+TRANSPOSE: Op[Tensor, Axes] = Op(
     "Transpose",
     lambda x, perm: x.transpose(perm),
     [ANY],
     [lambda g, perm: transpose(g, [perm.index(axis) for axis in range(len(perm))])],
     linear=True,
+    attrs=("perm",),
 )
 
 

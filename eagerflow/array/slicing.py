@@ -9,11 +9,12 @@ import numpy as np
 
 from eagerflow.array.gathering import boolean_mask
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.op import Op, keep_shape
+from eagerflow.core.derivatives import keep_shape
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Shape
 
 Key = tuple[Any, ...]
 
@@ -24,20 +25,22 @@ def _place_in_zeros(values: Array, key: Key, shape: tuple[int, ...]) -> Array:
     return result
 
 
-STRIDED_SLICE: Op = Op(
+STRIDED_SLICE: Op[Tensor, Key] = Op(
     "StridedSlice",
     operator.getitem,
     [ANY],
     [lambda g, shape, key: STRIDED_SLICE_GRAD.run((g,), (key, shape))],
     keep_shape,
     linear=True,
+    attrs=("key",),
 )
-STRIDED_SLICE_GRAD: Op = Op(
+STRIDED_SLICE_GRAD: Op[Tensor, Key, Shape] = Op(
     "StridedSliceGrad",
     _place_in_zeros,
     [ANY],
     [lambda g, key, shape: STRIDED_SLICE.run((g,), (key,))],
     linear=True,
+    attrs=("key", "shape"),
 )
 
 

@@ -12,9 +12,10 @@ from eagerflow.array.creation import ones_like
 from eagerflow.array.gathering import GATHER_GRAD, take
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_axis, as_int, as_tensor
+from eagerflow.core.derivatives import not_implemented
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, not_implemented
+from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import BOOL, REAL
 from eagerflow.errors import InvalidArgumentError
@@ -68,11 +69,18 @@ def _search(sequences: Array, values: Array, side: Any) -> Array:
     return places
 
 
-UNIQUE = Op(
-    "Unique", _unique, [REAL | BOOL], [not_implemented("Unique")], widens=True, shape_varies=True
+UNIQUE: Op[tuple[Tensor, Tensor], dtypes.DType] = Op(
+    "Unique",
+    _unique,
+    [REAL | BOOL],
+    [not_implemented("Unique")],
+    widens=True,
+    shape_varies=True,
+    attrs=("dtype",),
+    location=Location.HOST,
 )
-ARGSORT = Op("ArgSort", _order, [REAL], widens=True)
-SEARCH = Op("SearchSorted", _search, [REAL], widens=True)
+ARGSORT: Op[Tensor, bool] = Op("ArgSort", _order, [REAL], widens=True, attrs=("descending",))
+SEARCH: Op[Tensor, str] = Op("SearchSorted", _search, [REAL], widens=True, attrs=("side",))
 
 
 def unique(x: TensorLike, out_idx: Any = dtypes.int32, name: str | None = None) -> Unique:
@@ -89,7 +97,12 @@ def unique_with_counts(
 
 
 # Unlike `Unique`, it gives a shape that no value affects, so `function` can replay it.
-UNIQUE_POSITIONS = Op("UniquePositions", lambda x: _unique(x, dtypes.int64)[1], [dtypes.INTEGER])
+UNIQUE_POSITIONS: Op[Tensor] = Op(
+    "UniquePositions",
+    lambda x: _unique(x, dtypes.int64)[1],
+    [dtypes.INTEGER],
+    location=Location.HOST,
+)
 
 
 def summed_rows(values: Tensor, indices: Tensor) -> Tensor:

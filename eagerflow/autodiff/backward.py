@@ -2,44 +2,56 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
-from eagerflow.array.casting import conj
+from eagerflow.array.casting import conj, identity
+from eagerflow.autodiff.recorder import TapeRecorder
+from eagerflow.autodiff.records import BackwardPass, Kept, Record
 from eagerflow.autodiff.sums import GradientSum
-from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Derivative, Joint, Op, passthrough
+from eagerflow.core.derivatives import BY_COMPOSITE, Derivative, Gradient, Joint, passthrough
+from eagerflow.core.interpreters import active
+from eagerflow.core.op import AnyOp, outputs_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import Shape
 from eagerflow.math.reductions import unbroadcast
 
-# The op, its inputs' ids, and its output's id and shape (tuples, unless it has just one).
-Record = tuple[Op, tuple[int, ...], Any, Any]
-Gradient = Tensor | IndexedSlices
+Seeds: TypeAlias = Sequence[tuple[int, Gradient]]  # the id and the gradient of each target
 
 
 def backward(
-    records: list[Record],
-    kept: list[tuple[Any, ...]],
-    tracked: dict[int, Shape],
-    watched: set[int],
-    seeds: list[tuple[int, Gradient]],
-    sources: set[int],
+    tape: TapeRecorder, records: list[Record], kept: list[Kept], seeds: Seeds, sources: set[int]
 ) -> dict[int, Gradient]:
     """The gradient for each source that has one.
 
     Args:
-        records: In the order in which the ops ran, so each comes after those that it depends on.
-        kept: For each record, what its derivatives need, then its attrs. This list is emptied
-            along the way, so that each value is freed as soon as it has been used.
-        tracked: The shape of each tensor that the tape follows.
-        watched: The ids from which all of those stem.
-        seeds: The id and the gradient of each target.
+        records: Those of the tape, or some of them.
+        kept: The values for each. This list is emptied along the way, so that each value is freed
+            as soon as it has been used.
         sources: The ids whose gradients to return.
     """
+    journal = tape.journal
+    if journal is None and not active():
+        return _walk_back(tape, records, kept, seeds, sources)
+    if journal is not None:
+        sources = sources | depending_on(sources, records, tape.tracked)
+    with BackwardPass(records, kept, tape.switches[0]):
+        found = _walk_back(tape, records, kept, seeds, sources)
+    if journal is not None:
+        journal.targets, journal.sources = [key for key, _ in seeds], sources
+        journal.gradients = found
+    return found
+
+
+def _walk_back(
+    tape: TapeRecorder, records: list[Record], kept: list[Kept], seeds: Seeds, sources: set[int]
+) -> dict[int, Gradient]:
+    tracked = tape.tracked
     # No other gradient is computed.
-    needed = set(tracked) if watched <= sources else depending_on(sources, records, tracked)
-    pending: dict[int, Any] = {}
+    needed = set(tracked) if tape.watched <= sources else depending_on(sources, records, tracked)
+    # By id: a gradient, or the `GradientSum` of several. The tuple of several ids is never a key.
+    pending: dict[Any, Any] = {}
     results: dict[int, Gradient] = {}
     for target_id, seed in seeds:
         pending[target_id] = _plus(pending[target_id], seed) if target_id in pending else seed
@@ -57,14 +69,14 @@ def backward(
                 continue
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
-            g = _settle(g, output_id, sources, results)
+            g = _settle(g, cast(int, output_id), sources, results)
             if needed.isdisjoint(input_ids):
                 continue
-            if op.broadcasts or op.derivatives != [passthrough]:
+            if not _keeps_gradient_sparse(op):
                 g = g._as_tensor()
 
         derivatives = op.derivatives
-        if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
+        if isinstance(derivatives, Joint) or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
         position = -1  # `enumerate` or `zip` here shows in the profile of small ops
         for derivative in derivatives:
@@ -72,7 +84,7 @@ def backward(
             input_id = input_ids[position]
             if input_id in needed and derivative is not None:
                 if derivative is passthrough:
-                    gradient = g
+                    gradient: Any = g
                 elif len(args) == 2:  # `*args` would take the call out of Python's fast path
                     gradient = derivative(g, args[0], args[1])
                 elif len(args) == 1:
@@ -94,6 +106,14 @@ def backward(
     return results
 
 
+def _keeps_gradient_sparse(op: AnyOp) -> bool:
+    """Whether its gradient is that of its output, as for the read of a variable."""
+    derivatives = op.derivatives
+    if op.broadcasts or isinstance(derivatives, Joint):
+        return False
+    return len(derivatives) > 0 and derivatives[0] is passthrough
+
+
 def depending_on(sources: set[int], records: list[Record], tracked: dict[int, Shape]) -> set[int]:
     """The ids of the tensors whose gradients could reach one of the sources."""
     needed = tracked.keys() & sources
@@ -107,8 +127,8 @@ def depending_on(sources: set[int], records: list[Record], tracked: dict[int, Sh
 
 
 def leading_to(
-    target: int, records: list[Record], kept: list[Any]
-) -> tuple[list[Record], list[Any]]:
+    target: int, records: list[Record], kept: list[Kept]
+) -> tuple[list[Record], list[Kept]]:
     """Only the records that `target` depends on, with their values: for many passes from it."""
     reached, positions = {target}, []
     for position in reversed(range(len(records))):
@@ -134,17 +154,19 @@ def _settle(gradient: Any, tensor_id: int, sources: set[int], results: dict[int,
     return gradient
 
 
-def _precomputed(op: Op, g: Any, wanted: list[bool], args: Any) -> list[Derivative | None]:
+def _precomputed(op: AnyOp, g: Any, wanted: list[bool], args: Any) -> list[Derivative | None]:
     gradients = input_gradients(op, g, wanted, args) if any(wanted) else ()
     return [None if each is None else lambda *_, each=each: each for each in gradients]
 
 
-def input_gradients(op: Op, g: Any, wanted: list[bool], args: tuple[Any, ...]) -> Sequence[Any]:
+def input_gradients(op: AnyOp, g: Any, wanted: list[bool], args: tuple[Any, ...]) -> Sequence[Any]:
     """The gradient for each wanted input of an op, before broadcasting is undone."""
+    if op.derivatives is BY_COMPOSITE:
+        return _through_composite(op, g, wanted, args)
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
     conjugate = op.holomorphic and g._kind.dtype.is_complex
     g = conj(g) if conjugate else g
-    if type(op.derivatives) is Joint:
+    if isinstance(op.derivatives, Joint):
         gradients = op.derivatives.function(g, wanted, *args)
     else:
         gradients = [
@@ -152,3 +174,22 @@ def input_gradients(op: Op, g: Any, wanted: list[bool], args: tuple[Any, ...]) -
             for derivative, needed in zip(op.derivatives, wanted, strict=False)
         ]
     return [conj(each) if conjugate and each is not None else each for each in gradients]
+
+
+def _through_composite(
+    op: AnyOp, g: Tensor | tuple[Tensor | None, ...], wanted: list[bool], args: tuple[Any, ...]
+) -> list[Gradient | None]:
+    """Runs the op again as its composite, under a tape, and differentiates that."""
+    assert op.composite is not None
+    # New tensors, since one may be given for several inputs.
+    inputs, attrs = list(map(identity, args[: len(wanted)])), args[len(wanted) :]
+    with TapeRecorder() as tape:
+        for x in itertools.compress(inputs, wanted):
+            tape.watch(x)
+        outputs = outputs_of(op.composite(*inputs, *attrs))
+    weights = zip(outputs, g if isinstance(g, tuple) else (g,), strict=True)
+    seeds = [(y._id, weight) for y, weight in weights if weight is not None]
+    tape.is_spent = True
+    found = _walk_back(tape, tape.records, tape.kept, seeds, tape.watched)
+    gradients = [found.get(x._id) for x in inputs]
+    return [None if each is None else each._as_tensor() for each in gradients]

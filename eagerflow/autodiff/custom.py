@@ -11,11 +11,13 @@ from eagerflow import nest
 from eagerflow.array.casting import cast, identity
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import Gradient, Joint, not_implemented
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Joint, Op
-from eagerflow.core.recording import Recorder, threads
-from eagerflow.core.resource import is_handle
-from eagerflow.core.tensor import Convertible, Tensor
+from eagerflow.core.interpreters import Marker, active
+from eagerflow.core.op import Op
+from eagerflow.core.resource import is_handle, resource_of
+from eagerflow.core.tensor import Convertible, Stateful, Tensor
+from eagerflow.kernels import Array
 from eagerflow.variables.variable import Variable
 
 # From a gradient for each output, and whether each input needs one, to those of the inputs.
@@ -26,16 +28,41 @@ class Override(NamedTuple):
     """A function's own gradient. `rerun` calls the function on other inputs, for the checker."""
 
     name: str
+    num_inputs: int
     backward: Backward
-    rerun: Callable[[Sequence[Tensor]], Any] | None = None
+    rerun: Callable[[Sequence[Tensor]], object] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _pass_results_on(*args: Any) -> tuple[Array, ...]:
+    *arrays, override = args
+    return tuple(arrays[override.num_inputs :])
+
+
+def _own_gradients(
+    g: tuple[Tensor | None, ...], wanted: list[bool], override: Override
+) -> Sequence[Gradient | None]:
+    return override.backward(list(g), wanted[: override.num_inputs])
+
+
+def _without_closure(override: Override) -> tuple[Override]:
+    """The gradient function holds the values of one call, so it would be wrong for any other."""
+    refuse = not_implemented(f"{override.name} in a recorded program")
+    return (Override(override.name, override.num_inputs, refuse),)
 
 
 # Its inputs are those of a function, and then that function's results, which it passes on.
-OVERRIDE = Op(
+OVERRIDE: Op[tuple[Tensor, ...], Override] = Op(
     "CustomGradient",
-    lambda *args: args[args[-2] : -2],
+    _pass_results_on,
     (),
-    Joint(lambda g, wanted, count, override: override.backward(list(g), wanted[:count])),
+    Joint(_own_gradients),
+    attrs=("override",),
+    for_program=_without_closure,
+    is_view=True,
+    overrides_gradient=True,
 )
 
 
@@ -43,25 +70,29 @@ def with_gradient(inputs: Sequence[Tensor], result: Any, override: Override) -> 
     """`result` as new tensors, whose gradients reach `inputs` through `override` alone."""
     leaves = nest.flatten(result)
     tensors = [as_tensor(leaf) for leaf in leaves if leaf is not None]
-    outputs = iter(OVERRIDE.run((*inputs, *tensors), (len(inputs), override)) if tensors else ())
+    outputs = iter(OVERRIDE.run((*inputs, *tensors), (override,)) if tensors else ())
     return nest.pack_sequence_as(
         result, [leaf if leaf is None else next(outputs) for leaf in leaves]
     )
 
 
-class VariableWatcher(Recorder):
-    """Notes the trainable variables that are read."""
+class VariableWatcher(Marker):
+    """Notes the trainable variables that are read, as by a function with a custom gradient."""
+
+    differentiates = True
 
     def __init__(self) -> None:
         self.variables: dict[int, Variable] = {}
 
-    def variable_accessed(self, variable: Variable) -> None:
+    def variable_accessed(self, variable: Stateful) -> None:
+        assert isinstance(variable, Variable)
         self.variables.setdefault(variable._handle._id, variable)
 
 
 def _spec(tensor: Tensor) -> tuple[Any, ...]:
     if is_handle(tensor):
-        return tensor._array.dims, tensor._array.dtype, tensor._kind.device
+        resource = resource_of(tensor)
+        return resource.dims, resource.dtype, resource.device
     return tensor._array.shape, tensor.dtype, tensor._kind.device
 
 
@@ -72,7 +103,7 @@ def _checked(gradient: Any, spec: tuple[Any, ...], function_name: str) -> Any:
     if isinstance(gradient, IndexedSlices):
         return IndexedSlices(cast(gradient.values, dtype), gradient.indices, shape)
     gradient = cast(gradient, dtype)
-    if any(recorder.observes for recorder in threads.state.recorders):
+    if any(not each.differentiates for each in active()):
         gradient = identity(gradient)  # it may come from NumPy, and no op would have seen it
     if gradient._array.shape != shape:
         raise ValueError(
@@ -99,12 +130,8 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     first = list(range(len(positional)))
     layouts = [first, first + [p for p in places if p >= len(first)], list(range(len(arguments)))]
 
-    watcher = VariableWatcher()
-    threads.state.push(watcher)
-    try:
+    with VariableWatcher() as watcher:
         returned = f(*args, **kwargs)
-    finally:
-        threads.state.remove(watcher)
     if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
         raise TypeError(f"{name} must return its result and a gradient function.")
     result, grad_fn = returned
@@ -146,7 +173,7 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
         new_args, values = nest.pack_sequence_as((args, [kwargs[key] for key in keys]), leaves)
         return _call(f, new_args, dict(zip(keys, values, strict=True)))
 
-    return with_gradient(inputs, result, Override(name, backward, rerun))
+    return with_gradient(inputs, result, Override(name, len(inputs), backward, rerun))
 
 
 class _WithCustomGradient:

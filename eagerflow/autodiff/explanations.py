@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from eagerflow import nest
 from eagerflow.autodiff.links import dtype_of, link_of
 from eagerflow.autodiff.paths import Cut, Paths
+from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import INEXACT
-from eagerflow.variables.variable import Variable, arithmetic_results
-
-if TYPE_CHECKING:
-    from eagerflow.autodiff.tape import GradientTape
+from eagerflow.variables.variable import Origin, Variable
 
 _DEBUG = "Run it again with GradientTape(debug=True), which keeps what is needed to tell."
 _INSIDE = "Compute it inside the `with` block."
@@ -64,7 +62,7 @@ class Explanation:
 
 
 def explain(
-    tape: GradientTape, target: Any, sources: Any, gradients: list[Any] | None = None
+    tape: TapeRecorder, target: Any, sources: Any, gradients: list[Any] | None = None
 ) -> Explanation:
     """See `GradientTape.explain`. With the `gradients`, it covers those that are None."""
     flat = nest.flatten(sources)
@@ -83,6 +81,10 @@ def _described(link: Tensor) -> str:
     return link._describe() if is_handle(link) else f"tensor {link._describe()}"
 
 
+def _origin_of(tensor: Tensor) -> Origin | None:
+    return getattr(tensor, "_origin", None)
+
+
 def _has_floats(link: Tensor) -> bool:
     return dtype_of(link) in INEXACT
 
@@ -90,11 +92,11 @@ def _has_floats(link: Tensor) -> bool:
 class _Case:
     """One question to a tape: its targets, and the paths that lead to them."""
 
-    def __init__(self, tape: GradientTape, targets: list[Any], is_none: bool) -> None:
+    def __init__(self, tape: TapeRecorder, targets: list[Any], is_none: bool) -> None:
         self._tape, self._is_none = tape, is_none
         self._targets = [link_of(each, "target") for each in targets]
-        if tape._journal is not None:  # it has not seen a target that no op made or used
-            tape._journal.tensors.update({each._id: each for each in self._targets})
+        if tape.journal is not None:  # it has not seen a target that no op made or used
+            tape.journal.tensors.update({each._id: each for each in self._targets})
         self._paths = Paths.on_tape(tape, [each._id for each in self._targets])
 
     def verdict(self, source: Any, title: str) -> Verdict:
@@ -104,7 +106,7 @@ class _Case:
             cause = Cut("integer dtype", "It does not hold floats, so it has no gradient.")
             return Verdict(f"{label} gets None.", [cause], [])
         cuts = self._paths.cuts_from(link._id)
-        is_followed = link._id in self._tape._tracked or any(each is link for each in self._targets)
+        is_followed = link._id in self._tape.tracked or any(each is link for each in self._targets)
         if cuts == [] and is_followed:
             return self._connected(link, label)
         causes = [*self._about_targets(), *self._about_source(source, link)]
@@ -120,16 +122,16 @@ class _Case:
         custom = self._paths.custom_gradients_between(link._id)
         if custom and self._is_none:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
-            return Verdict(f"{label} gets None.", [cut], [] if self._tape._journal else [_DEBUG])
+            return Verdict(f"{label} gets None.", [cut], [] if self._tape.journal else [_DEBUG])
         remarks = ["A custom gradient is on the way, and could still return None."]
-        remarks += [] if self._tape._journal else [_DEBUG]
+        remarks += [] if self._tape.journal else [_DEBUG]
         return Verdict(f"{label} is connected to the target.", [], remarks if custom else [])
 
     def _about_targets(self) -> Iterator[Cut]:
         floats = [target for target in self._targets if _has_floats(target)]
         if not floats:
             yield Cut("integer dtype", "The target does not hold floats, so it has no gradient.")
-        elif not any(is_handle(each) or self._tape._was_recording(each._id) for each in floats):
+        elif not any(is_handle(each) or self._tape.was_recording(each._id) for each in floats):
             yield Cut(
                 "outside the tape", "The target was computed while the tape was not recording."
             )
@@ -137,28 +139,19 @@ class _Case:
     def _about_source(self, source: Any, link: Tensor) -> Iterator[Cut]:
         tape = self._tape
         if isinstance(source, Variable):
-            if link._id not in tape._tracked and not source.trainable:
+            if link._id not in tape.tracked and not source.trainable:
                 yield Cut("not trainable", "It is not trainable, so tapes do not watch it unasked.")
-            elif link._id not in tape._tracked and not tape._watches_variables:
+            elif link._id not in tape.tracked and not tape.watches_variables:
                 text = "It was never watched, and the tape has watch_accessed_variables=False."
                 yield Cut("never watched", text)
-            for key, handle_id, _, _ in list(arithmetic_results):
-                if (
-                    handle_id == link._id
-                    and self._paths.is_leaf(key)
-                    and not tape._was_recording(key)
-                ):
-                    text = "The target uses a tensor that was computed from it outside the tape."
-                    yield Cut("outside the tape", text)
-                    break
-        elif link._id not in tape._tracked:
-            names = [
-                name
-                for key, _, name, dims in list(arithmetic_results)
-                if key == link._id and dims == link._array.shape and not tape._was_recording(key)
-            ]
-            if names:
-                text = f"It is a tensor, made by arithmetic on the variable {names[0]!r}."
+            origins = filter(None, map(_origin_of, self._paths.leaves_from_outside()))
+            if any(origin.handle_id == link._id for origin in origins):
+                text = "The target uses a tensor that was computed from it outside the tape."
+                yield Cut("outside the tape", text)
+        elif link._id not in tape.tracked:
+            origin = None if tape.was_recording(link._id) else _origin_of(link)
+            if origin is not None and origin.shape.is_compatible_with(link.shape):
+                text = f"It is a tensor, made by arithmetic on the variable {origin.name!r}."
                 yield Cut(
                     "replaced by a tensor", f"{text} A tape follows a tensor only if told to."
                 )
@@ -173,7 +166,7 @@ class _Case:
         paths, tape = self._paths, self._tape
         if all(not is_handle(each) and each._id < link._id for each in self._targets):
             return [Cut("unused", "It was made after the target, which cannot depend on it.")], []
-        if tape._journal is None:
+        if tape.journal is None:
             ends = sorted({node.name for node in paths.dead_ends(link._id)})
             facts = ["No recorded path leads from it to the target."]
             facts += [f"Its recorded paths end at: {', '.join(ends)}."] * bool(ends)
@@ -182,7 +175,7 @@ class _Case:
         if certain:
             return certain, []
         remarks = [f"Possibly: {cut.text}" for cut in possible]
-        if any(link._id < key for key in paths.leaves_from_outside()):
+        if any(link._id < leaf._id for leaf in paths.leaves_from_outside()):
             remarks.append(
                 "Possibly: the target uses tensors that were made while the tape was not "
                 f"recording. If one came from this source: {_INSIDE.lower()}"

@@ -10,27 +10,28 @@ from eagerflow import nest
 from eagerflow.array.creation import ones_like, zeros_like
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
-from eagerflow.autodiff.custom import OVERRIDE
 from eagerflow.autodiff.links import filled_like, link_of
+from eagerflow.autodiff.records import Node
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
-from eagerflow.core.conversion import convert_to_tensor
-from eagerflow.core.op import Joint, Op
-from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.derivatives import Joint
+from eagerflow.core.interpreters import Interpreter, active
+from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import add
 
 
-class ForwardAccumulator(Recorder):
+class ForwardAccumulator(Interpreter):
     """Computes Jacobian-vector products inside its `with` block, with memory like the forward pass.
 
     Args:
         primals: A tensor or variable, or a nested structure of them.
-        tangents: The direction in which each moves.
+        tangents: The tangent of each.
 
     Every tape sees this work, and so does each accumulator that was entered earlier.
     """
 
-    runs_ops = True
+    adds_ops = differentiates = True
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         self._tangents: dict[int, Any] = {}
@@ -51,41 +52,32 @@ class ForwardAccumulator(Recorder):
             self._tangents[link._id] = tangent
 
     def __enter__(self) -> Self:
-        if self in threads.state.recorders:
+        if self in active():
             raise ValueError("This accumulator is recording already.")
-        threads.state.push(self)
-        return self
+        return super().__enter__()
 
-    def __exit__(self, *exception: object) -> None:
-        threads.state.remove(self)
-
-    def record(
-        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
-    ) -> None:
-        """Called for every op: computes the tangents of its outputs."""
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        """Called for every op: runs it, and then the ops that compute its tangents."""
+        output = op.run(inputs, attrs)
         tangents = [self._tangents.get(x._id) for x in inputs]
-        if type(op.derivatives) is not Joint:
+        if not isinstance(op.derivatives, Joint):
             followed = [derivative is not None for derivative in op.derivatives]
             tangents = [
                 t if follows else None for t, follows in zip(tangents, followed, strict=False)
             ]
-        outputs = output if type(output) is tuple else (output,)
+        outputs = outputs_of(output)
         if all(t is None for t in tangents) or not any(y._kind.differentiable for y in outputs):
-            return
-        thread = threads.state
-        everyone = thread.recorders
-        thread.recorders = everyone[: everyone.index(self)]
+            return output
         try:
             results = _output_tangents(op, inputs, tangents, output, attrs)
         except LookupError as missing:  # an error only if someone asks for this tangent
             results = [missing.with_traceback(None)] * len(outputs)
-        finally:
-            thread.recorders = everyone
         for tensor, tangent in zip(outputs, results, strict=True):
             if tangent is not None and tensor._kind.differentiable:
                 self._tangents[tensor._id] = tangent
                 forget = functools.partial(_forget, weakref.ref(self), tensor._id)
                 self._owners[tensor._id] = weakref.ref(tensor, forget)
+        return output
 
     def jvp(
         self,
@@ -114,10 +106,10 @@ def _forget(owner: weakref.ref[ForwardAccumulator], tensor_id: int, dead: Any) -
 
 
 def _output_tangents(
-    op: Op, inputs: tuple[Tensor, ...], tangents: list[Any], output: Any, attrs: tuple[Any, ...]
+    op: AnyOp, inputs: Inputs, tangents: list[Any], output: Any, attrs: Attrs
 ) -> Any:
     for tangent in tangents:
-        if isinstance(tangent, LookupError) and op is not OVERRIDE:
+        if isinstance(tangent, LookupError) and not op.overrides_gradient:
             raise tangent
     if op.tangent is not None:
         return [op.tangent(tangents, *inputs, *attrs)]
@@ -129,24 +121,22 @@ def _output_tangents(
         result = op.run(tuple(arguments), attrs)
         return result if type(result) is tuple else [result]
     args = op.keeps(inputs, output) + attrs
-    if not op.elementwise:
-        return _by_transposition(op, tangents, output, args)
+    if not op.elementwise or isinstance(op.derivatives, Joint):
+        return _by_transposition(Node(op, (), (), attrs), tangents, output, args)
     pairs = zip(op.derivatives, tangents, strict=True)
-    total = functools.reduce(
-        add, [derivative(t, *args) for derivative, t in pairs if t is not None]
-    )
-    return [
-        total if total._array.shape == output._array.shape else broadcast_to(total, output.shape)
-    ]
+    terms = [derivative(t, *args) for derivative, t in pairs if derivative and t is not None]
+    total = functools.reduce(add, map(as_tensor, terms))
+    is_whole = total._array.shape == output._array.shape
+    return [total if is_whole else broadcast_to(total, output.shape)]
 
 
-def _by_transposition(op: Op, tangents: list[Any], output: Any, args: tuple[Any, ...]) -> Any:
+def _by_transposition(node: Node, tangents: list[Any], output: Any, args: tuple[Any, ...]) -> Any:
     """The reverse derivative is linear in the output's gradient. Its own reverse is the forward."""
     weights = [ones_like(y) for y in (output if type(output) is tuple else (output,))]
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([weight for weight in weights if weight._kind.differentiable])
         g = tuple(weights) if type(output) is tuple else weights[0]
-        gradients = input_gradients(op, g, [tangent is not None for tangent in tangents], args)
+        gradients = input_gradients(node.op, g, [tangent is not None for tangent in tangents], args)
         pairs = [
             (gradient._as_tensor(), tangent)
             for gradient, tangent in zip(gradients, tangents, strict=False)
@@ -155,10 +145,10 @@ def _by_transposition(op: Op, tangents: list[Any], output: Any, args: tuple[Any,
     for gradient, tangent in pairs:
         if isinstance(tangent, LookupError):
             raise tangent
-        if gradient._id not in tape._tracked and gradient._escape().any():
-            name = args[-1].name if op is OVERRIDE else op.name
+        if gradient._id not in tape._recorder.tracked and gradient._escape().any():
             raise LookupError(
-                f"Forward mode needs the gradient of {name} to be made of ops on the upstream one."
+                f"Forward mode needs the gradient of {node.name} to be made of ops on the "
+                "upstream one."
             )
     directions = [broadcast_to(tangent, gradient.shape) for gradient, tangent in pairs]
     results = tape.gradient([gradient for gradient, _ in pairs], weights, directions)

@@ -10,7 +10,8 @@ from typing import Any
 from eagerflow import errors
 from eagerflow.array.creation import filled, zeros_like
 from eagerflow.array.joining import stack
-from eagerflow.core.recording import threads
+from eagerflow.core.interpreters import active
+from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
 
 
@@ -44,7 +45,7 @@ def stacked_rows(
     axis, shape, device = int(batched), like._array.shape, like._kind.device
     count, lead = math.prod(shape[axis:]), (slice(None),) * axis
     # Unless someone follows the ops, each row goes straight to its place, and is freed.
-    in_place = not threads.state.recorders
+    in_place = all(isinstance(each, Placement) for each in active())
     results: list[Any] = [None] * num_sources
     for position in range(count):
         seed = device.backend.zeros((*shape[:axis], count), like._array.dtype)

@@ -2,45 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from eagerflow.autodiff.backward import Record
+import numpy as np
+
+from eagerflow.autodiff.records import Node, differentiated_now
 from eagerflow.core.callers import Line, is_being_shown, user_line
-from eagerflow.core.op import Op
-from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.derivatives import Gradient
+from eagerflow.core.interpreters import Recorder
+from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor, ids
-
-
-class Node(NamedTuple):
-    """One run of an op, between the ids of its tensors. A plain tape knows only that much."""
-
-    op: Op
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    attrs: tuple[Any, ...] | None = None
-    line: Line | None = None  # in a backward pass, that of the forward op
-    gradient_of: Node | None = None
-
-    @classmethod
-    def of(cls, record: Record) -> Node:
-        """The node for a tape's record."""
-        op, inputs, outputs, _ = record
-        return cls(op, inputs, outputs if type(outputs) is tuple else (outputs,))
-
-    @property
-    def name(self) -> str:
-        """The op's name, or that of the function whose custom gradient this is."""
-        return self.attrs[1].name if self.attrs and self.is_custom else self.op.name
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether this gives a function its own gradient."""
-        return self.op.name == "CustomGradient"
-
-    @property
-    def place(self) -> str:
-        """For a sentence: the line, if it is known."""
-        return f" ({self.line})" if self.line else ""
+from eagerflow.dtypes import DType
 
 
 class Escape(NamedTuple):
@@ -51,21 +23,8 @@ class Escape(NamedTuple):
     time: int
 
 
-def differentiated_now() -> Node | None:
-    """The op whose derivative this thread's backward pass is computing, if any."""
-    records, kept = threads.state.backward_pass
-    return Node.of(records[len(kept)]) if len(kept) < len(records) else None
-
-
-def outputs_of(output: Any) -> tuple[Tensor, ...]:
-    """What an op returned, as a tuple."""
-    return (output,) if isinstance(output, Tensor) else output or ()
-
-
 class Journal(Recorder):
     """Keeps every op that its thread runs, and every tensor."""
-
-    observes = True
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -77,11 +36,9 @@ class Journal(Recorder):
         # The targets and sources of the latest backward pass, and each gradient on the way.
         self.targets: list[int] = []
         self.sources: set[int] = set()
-        self.gradients: dict[int, Any] = {}
+        self.gradients: dict[int, Gradient] = {}
 
-    def record(
-        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
-    ) -> None:
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         outputs, forward = outputs_of(output), differentiated_now()
         forward = forward and self.makers.get(forward.outputs[0], forward)
         line = (forward and forward.line) or user_line()
@@ -97,5 +54,6 @@ class Journal(Recorder):
         if not is_being_shown():
             self.escapes.append(Escape(tensor, user_line(), next(ids)))
 
-    def imported(self, tensor: Tensor) -> None:
+    def imported(self, tensor: Tensor, array: np.ndarray, dtype: DType | None) -> Tensor:
         self.from_numpy.add(tensor._id)
+        return tensor

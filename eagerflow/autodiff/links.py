@@ -9,7 +9,7 @@ from eagerflow import nest
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.resource import is_handle
+from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import DType
 from eagerflow.variables.variable import Variable
@@ -28,15 +28,16 @@ def link_of(value: Any, role: str) -> Tensor:
 
 def dtype_of(link: Tensor) -> DType:
     """The dtype of a tensor, or of the variable behind a handle."""
-    return link._array.dtype if is_handle(link) else link.dtype
+    return resource_of(link).dtype if is_handle(link) else link.dtype
 
 
 def filled_like(value: Any, number: int) -> Tensor:
     """Zeros or ones like a source or a target, without reading it."""
     tensor = link_of(value, "source")
     if is_handle(tensor):
-        dims = value._dims() if isinstance(value, Variable) else tensor._array.read().shape
-        return filled(dims, number, tensor._array.dtype, tensor._kind.device)
+        resource = resource_of(tensor)
+        dims = value._dims() if isinstance(value, Variable) else resource.read().shape
+        return filled(dims, number, resource.dtype, resource.device)
     return filled(tensor._array.shape, number, tensor.dtype, tensor._kind.device)
 
 

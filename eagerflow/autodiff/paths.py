@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from eagerflow.array.casting import CAST, STOP_GRADIENT
-from eagerflow.autodiff.journal import Escape, Journal, Node
-from eagerflow.core.op import Joint
+from eagerflow.autodiff.journal import Escape, Journal
+from eagerflow.autodiff.recorder import TapeRecorder
+from eagerflow.autodiff.records import Node
+from eagerflow.core.callers import Line
+from eagerflow.core.derivatives import Joint
+from eagerflow.core.op import Effect
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
-from eagerflow.dtypes import RESOURCE
-from eagerflow.variables.resource_ops import ASSIGN
-
-if TYPE_CHECKING:
-    from eagerflow.autodiff.tape import GradientTape
 
 
 class Cut(NamedTuple):
@@ -23,6 +21,7 @@ class Cut(NamedTuple):
     cause: str
     text: str
     node: Node | None = None
+    line: Line | None = None  # for a cut that is not an op
 
 
 def cut_at(node: Node, position: int, gives_floats: bool) -> Cut | None:
@@ -32,23 +31,26 @@ def cut_at(node: Node, position: int, gives_floats: bool) -> Cut | None:
         return None
     if not node.outputs:
         return Cut("assign", f"Its value is written to a variable by {where}.", node)
-    if op is STOP_GRADIENT:
+    if op.stops_gradient:
         return Cut("stop_gradient", f"Its path is cut by stop_gradient{node.place}.", node)
-    if op is CAST and not gives_floats:
+    if op.linear and not gives_floats:
         return Cut("integer dtype", f"It is cast to integers or bools{node.place}.", node)
     if node.is_custom and position >= len(node.inputs) - len(node.outputs):
         text = f"It is used inside {where}, whose own gradient covers only its arguments."
         return Cut("custom gradient", text, node)
     slopes = op.derivatives
-    if not gives_floats or not (type(slopes) is Joint or (slopes and slopes[position])):
+    if not gives_floats or not (isinstance(slopes, Joint) or (slopes and slopes[position])):
         return Cut("no gradient", f"Its path is cut by {where}, which has no gradient.", node)
     return None
 
 
 def ends_of(node: Node) -> tuple[int, ...]:
-    """Where an op's result goes: its outputs, or the variable that it writes."""
-    takes_handle = bool(node.op.accepts) and node.op.accepts[0] is RESOURCE
-    return node.outputs or (node.inputs[:1] if takes_handle else ())
+    """Where an op's result goes: its outputs, or the variable that it writes.
+
+    A step of training is not followed: which gradient goes to which variable is not recorded.
+    """
+    writes_first_input = node.op.writes and node.op.effect is not Effect.UPDATE
+    return node.outputs or (node.inputs[:1] if writes_first_input else ())
 
 
 class Paths:
@@ -67,12 +69,12 @@ class Paths:
         targets: list[int],
         floats: Container[int],
         journal: Journal | None,
-        tape: GradientTape | None = None,
+        tape: TapeRecorder | None = None,
     ) -> None:
-        self._all, self._targets, self._floats = nodes, targets, floats
+        self.all_nodes, self._targets, self._floats = nodes, targets, floats
         self._journal, self._tape = journal, tape
         self._made = {key for node in nodes for key in node.outputs}
-        self._recorded = {Node.of(record).outputs for record in tape._records} if tape else set()
+        self._recorded = {Node.of(record).outputs for record in tape.records} if tape else set()
         self._ancestors = set(targets)
         self.nodes: list[Node] = []
         for node in reversed(nodes):
@@ -83,18 +85,18 @@ class Paths:
 
     @classmethod
     def in_journal(
-        cls, journal: Journal, targets: list[int], tape: GradientTape | None = None
+        cls, journal: Journal, targets: list[int], tape: TapeRecorder | None = None
     ) -> Paths:
         """Those among all that ran."""
         floats = {key for key, tensor in journal.tensors.items() if tensor._kind.differentiable}
         return cls(journal.nodes, targets, floats, journal, tape)
 
     @classmethod
-    def on_tape(cls, tape: GradientTape, targets: list[int]) -> Paths:
+    def on_tape(cls, tape: TapeRecorder, targets: list[int]) -> Paths:
         """Those that a tape knows of."""
-        if tape._journal is not None:
-            return cls.in_journal(tape._journal, targets, tape)
-        return cls(list(map(Node.of, tape._records)), targets, tape._tracked, None, tape)
+        if tape.journal is not None:
+            return cls.in_journal(tape.journal, targets, tape)
+        return cls(list(map(Node.of, tape.records)), targets, tape.tracked, None, tape)
 
     def cut(self, node: Node, position: int) -> Cut | None:
         """`cut_at`, and what this tape's own history adds to it."""
@@ -102,11 +104,11 @@ class Paths:
         found, tape, key = cut_at(node, position, gives_floats), self._tape, node.inputs[position]
         if found or tape is None or not node.outputs:
             return found
-        if node.outputs not in self._recorded or key not in tape._tracked:
+        if node.outputs not in self._recorded or key not in tape.tracked:
             where = f"{node.name}{node.place}"
-            if not tape._was_recording(node.outputs[0]):
+            if not tape.was_recording(node.outputs[0]):
                 return Cut("outside the tape", f"{where} ran while the tape was stopped.", node)
-            if key in tape._watched:
+            if key in tape.watched:
                 return Cut("watched too late", f"{where} used it before it was watched.", node)
         return self._withheld(node, key) if node.is_custom else None
 
@@ -132,7 +134,7 @@ class Paths:
                     ways.append({**reached[key], cut.text: cut} if cut else reached[key])
             if node.is_custom and any(key in reached for key in node.inputs[: -len(node.outputs)]):
                 ways = ways[: sum(key in reached for key in node.inputs[: -len(node.outputs)])]
-            if node.op is ASSIGN and not ways and node.inputs[0] != source:
+            if node.op.effect is Effect.ASSIGN and not ways and node.inputs[0] != source:
                 reached.pop(node.inputs[0], None)  # what was written before is gone
             if ways and source not in ends_of(node):
                 merged = {text: cut for way in ways for text, cut in way.items()}
@@ -158,22 +160,18 @@ class Paths:
 
     def dead_ends(self, source: int) -> Iterator[Node]:
         """The ops at which paths from a source are cut, wherever they lead."""
-        for cuts in self._spread(source, self._all).values():
+        for cuts in self._spread(source, self.all_nodes).values():
             yield from [cut.node for cut in cuts.values() if cut.node]
-
-    def is_leaf(self, key: int) -> bool:
-        """Whether the targets use this tensor, and no known op made it."""
-        return key in self._ancestors and key not in self._made
 
     def _leaves(self) -> list[Tensor]:
         tensors = self._journal.tensors if self._journal else {}
         leaves = [tensors[key] for key in sorted(self._ancestors - self._made) if key in tensors]
         return [leaf for leaf in leaves if leaf._kind.differentiable and not is_handle(leaf)]
 
-    def leaves_from_outside(self) -> list[int]:
+    def leaves_from_outside(self) -> list[Tensor]:
         """The floats that the targets use, and that were made while the tape was not recording."""
         tape = self._tape
-        return [leaf._id for leaf in self._leaves() if tape and not tape._was_recording(leaf._id)]
+        return [leaf for leaf in self._leaves() if tape and not tape.was_recording(leaf._id)]
 
     def through_numpy(self, source: int) -> tuple[list[Cut], list[Cut]]:
         """Where a value that depends on the source went to Python, and a constant came after.
@@ -181,7 +179,7 @@ class Paths:
         Nothing follows a value through Python. The first list has the cases in which the constant
         looks like that value coming back. The second has the rest.
         """
-        reached, leaves = self._spread(source, self._all), self._leaves()
+        reached, leaves = self._spread(source, self.all_nodes), self._leaves()
         likely: dict[str, Cut] = {}
         possible: dict[str, Cut] = {}
         for escape in self._journal.escapes if self._journal else ():
@@ -194,7 +192,7 @@ class Paths:
                 found = (
                     likely if any(self._comes_back(escape, leaf) for leaf in later) else possible
                 )
-                found[text] = Cut("numpy", text, Node(CAST, (), (), line=escape.line))
+                found[text] = Cut("numpy", text, line=escape.line)
         return list(likely.values()), [cut for text, cut in possible.items() if text not in likely]
 
     def _comes_back(self, escape: Escape, leaf: Tensor) -> bool:

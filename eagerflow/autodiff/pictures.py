@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from eagerflow import errors
-from eagerflow.autodiff.journal import Node
 from eagerflow.autodiff.paths import Paths, ends_of
-from eagerflow.core.resource import is_handle
+from eagerflow.autodiff.recorder import TapeRecorder
+from eagerflow.autodiff.records import Node, output_shapes
+from eagerflow.core.op import Effect
+from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
-
-if TYPE_CHECKING:
-    from eagerflow.autodiff.tape import GradientTape
 
 _MOST_VALUES, _LONGEST_LINE, _MOST_FOLDED_KINDS, _MOST_LEAVES = 6, 60, 6, 8
 _VARIABLE, _WATCHED, _READ = "#ffd98a", "#c9ecc1", "#fff1d0"
@@ -50,17 +49,17 @@ def _small(label: str, value: Any) -> str:
 
 
 class _Picture:
-    def __init__(self, tape: GradientTape, max_ops: int) -> None:
-        self._tape, self._journal = tape, tape._journal
+    def __init__(self, tape: TapeRecorder, max_ops: int) -> None:
+        self._tape, self._journal = tape, tape.journal
         self._paths = Paths.on_tape(tape, [])
-        self._shapes = dict(tape._tracked)
-        for operation in tape.operations():
-            self._shapes.update(zip(operation.outputs, operation.output_shapes, strict=True))
-        self._nodes = self._paths._all
+        self._shapes = dict(tape.tracked)
+        for record in tape.records:
+            self._shapes.update(zip(Node.of(record).outputs, output_shapes(record), strict=True))
+        self._nodes = self._paths.all_nodes
         self._statements: dict[str, None] = {}  # in order, each once
         self._boxes: dict[int, str] = {}  # for each tensor, the box that stands for it
         self._folded = self._to_fold(max_ops)
-        self._has_gradient = set(tape._watched)
+        self._has_gradient = set(tape.watched)
 
     def _to_fold(self, max_ops: int) -> set[int]:
         """The positions of the ops in the middle. Cuts are the last to go."""
@@ -68,7 +67,7 @@ class _Picture:
 
         def interest(position: int) -> tuple[bool, int]:
             node = self._nodes[position]
-            tracked = [i for i, key in enumerate(node.inputs) if key in self._tape._tracked]
+            tracked = [i for i, key in enumerate(node.inputs) if key in self._tape.tracked]
             is_cut = bool(tracked) and all(self._paths.cut(node, i) for i in tracked)
             return is_cut, -min(position, count - 1 - position)
 
@@ -85,12 +84,12 @@ class _Picture:
         return [tensor._describe(), _small("", tensor), gradient]
 
     def _leaf(self, key: int) -> str:
-        variable = self._tape._variables.get(key)
+        variable = self._tape.variables.get(key)
         handle = variable._handle if variable is not None else None
         tensor = self._journal.tensors.get(key) if self._journal else handle
-        is_watched = key in self._tape._watched
+        is_watched = key in self._tape.watched
         if tensor is not None and is_handle(tensor):
-            resource = tensor._array
+            resource = resource_of(tensor)
             kind = f"{resource.dtype.name}{list(resource.dims or ())}"
             lines = [resource.name, f"variable {kind}", "" if is_watched else "not watched"]
             shape, colour = "cylinder", _VARIABLE if is_watched else _PALE
@@ -128,7 +127,7 @@ class _Picture:
             if self._box(key) != box:
                 self._add(f"{self._box(key)} -> {box}{style}")
         if box != "folded":
-            colour = _PALE if not is_live else _READ if node.name == "ReadVariableOp" else _OP
+            colour = _PALE if not is_live else _READ if node.op.effect is Effect.READ else _OP
             place = node.line and f"{os.path.basename(node.line.file)}:{node.line.number}"
             facts = [fact for key in node.outputs[:3] for fact in self._facts(key)]
             border = f' color="{_RED}"' if is_cut and not is_live else ""
@@ -166,7 +165,7 @@ class _Picture:
         return "digraph tape {\n" + "".join(f"  {s};\n" for s in (*head, *self._statements)) + "}\n"
 
 
-def to_dot(tape: GradientTape, max_ops: int) -> str:
+def to_dot(tape: TapeRecorder, max_ops: int) -> str:
     """See `GradientTape.to_dot`."""
     if not isinstance(max_ops, int) or max_ops < 0:
         raise ValueError(f"max_ops must be an integer from 0, not {max_ops!r}.")

@@ -5,59 +5,108 @@ from __future__ import annotations
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from eagerflow import nest
-from eagerflow.array.casting import IDENTITY, identity
-from eagerflow.autodiff.custom import OVERRIDE, Override, with_gradient
+from eagerflow.array.casting import identity
+from eagerflow.autodiff.custom import Override, with_gradient
 from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.op import Op
-from eagerflow.core.recording import Recorder, threads
+from eagerflow.core.derivatives import Joint
+from eagerflow.core.interpreters import Interpreter, Recorder, active, only
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Location, Op, Output
 from eagerflow.core.resource import is_handle
-from eagerflow.core.tensor import Convertible, Tensor, ids, wrap
+from eagerflow.core.tensor import Convertible, Stateful, Tensor, ids
+
+# An op that reads or draws, and the ids of its handles.
+_StateKey: TypeAlias = tuple[AnyOp, tuple[int, ...]]
 
 
-class _Pass(Recorder):
-    """One run of the function: notes the earlier tensors that it uses, and takes over its state."""
+class _Captures(Recorder):
+    """Notes the earlier tensors that one run of the function uses."""
 
-    def __init__(self, listeners: tuple[Recorder, ...] = ()) -> None:
-        self._listeners = listeners
+    differentiates = True
+
+    def __init__(self, hidden: Sequence[Interpreter] = ()) -> None:
+        self._hidden = hidden  # tapes that see none of its ops, but must watch its variables
         self._start = next(ids)
-        self._outer_mode = threads.state.mode
-        self.used: dict[int, Tensor] = {}
+        self.tensors: dict[int, Tensor] = {}
 
-    def record(self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: Any) -> None:
-        self.used.update(
-            {x._id: x for x in inputs if x._id < self._start and x._kind.differentiable}
-        )
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        reads_variable = op.effect is Effect.READ and bool(op.derivatives)
+        for x in inputs:  # a variable counts even if the function made it
+            if x._kind.differentiable and (
+                x._id < self._start or (reads_variable and is_handle(x))
+            ):
+                self.tensors[x._id] = x
 
-    def variable_accessed(self, variable: Any) -> None:
-        for listener in self._listeners:
-            listener.variable_accessed(variable)
-
-    def escaped(self, tensor: Tensor) -> None:
-        for listener in self._listeners:
-            listener.escaped(tensor)
-
-    def run_op(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
-        return (self._outer_mode or Op.run)(op, inputs, attrs)
-
-    def call(self, function: Callable[[], Any], mode: Any, others: tuple[Recorder, ...]) -> Any:
-        thread = threads.state
-        before = thread.recorders, thread.mode
-        thread.recorders, thread.mode = (self, *others), mode
-        try:
-            return nest.map_structure(
-                lambda y: identity(y) if isinstance(y, Convertible) else y, function()
-            )
-        finally:
-            thread.recorders, thread.mode = before
+    def variable_accessed(self, variable: Stateful) -> None:
+        for interpreter in self._hidden:
+            interpreter.variable_accessed(variable)
 
 
-def _state_key(op: Op, inputs: tuple[Tensor, ...]) -> tuple[Op, int] | None:
-    return (op, inputs[0]._id) if is_handle(inputs[0]) and op is not OVERRIDE else None
+def _state_key(op: AnyOp, inputs: Inputs) -> _StateKey | None:
+    handles = tuple([x._id for x in inputs if is_handle(x)])
+    return (op, handles) if handles and op.effect is not Effect.NONE else None
+
+
+class _FirstRun(Interpreter):
+    """Keeps what each read and draw gave. A read keeps its value, whatever is assigned later."""
+
+    def __init__(self) -> None:
+        self.results: dict[_StateKey, list[Tensor]] = defaultdict(list)
+        self.effects: set[AnyOp] = set()  # such as writes and prints
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        output = op.run(inputs, attrs)
+        if output is None:
+            self.effects.add(op)
+        elif key := _state_key(op, inputs):
+            self.results[key].append(output)
+        return output
+
+
+@functools.cache  # there are three ops that read a variable and have a gradient
+def _repeated(read: AnyOp) -> AnyOp:
+    """An op with the derivatives of a read. It takes one more input: the value to give."""
+    assert not isinstance(read.derivatives, Joint) and read.tangent is not None
+    count, tangent = len(read.derivatives), read.tangent
+    return Op(
+        read.name,
+        lambda *args: args[count],
+        (),
+        [*read.derivatives, None],
+        lambda inputs, output: read.keeps(inputs[:count], output),
+        attrs=read.attrs,
+        location=Location.LAST_INPUT,
+        is_view=True,
+        is_builtin=False,
+        tangent=lambda tangents, *args: tangent(tangents, *args[:count], *args[count + 1 :]),
+    )
+
+
+class _SecondRun(Interpreter):
+    """Gives each read and draw its result from the first run, and repeats no effect."""
+
+    def __init__(self, first: _FirstRun, name: str) -> None:
+        self._first, self._name = first, name
+        self._queues = {key: deque(results) for key, results in first.results.items()}
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        if op in self._first.effects:
+            return None
+        if (key := _state_key(op, inputs)) is None:
+            return op.run(inputs, attrs)
+        if not self._queues.get(key):
+            raise _not_repeatable(self._name)
+        earlier = self._queues[key].popleft()
+        return _repeated(op).run((*inputs, earlier), attrs) if op.derivatives else earlier
+
+    def is_shifted(self) -> bool:
+        """The draws that made a new variable are not repeated, so later ones got their results."""
+        results = self._first.results
+        return any(0 < len(left) < len(results[key]) for key, left in self._queues.items())
 
 
 def _not_repeatable(name: str) -> RuntimeError:
@@ -68,28 +117,20 @@ def _not_repeatable(name: str) -> RuntimeError:
 
 
 class _Recomputation:
-    def __init__(self, function: Callable[[], Any], name: str) -> None:
-        self._function, self._name = function, name
-        # What each read and draw gave. Holding a read keeps its value, whatever is assigned later.
-        self._results: dict[Any, list[Tensor]] = defaultdict(list)
-        self._effects: set[Op] = set()
+    def __init__(self, function: Callable[[], object], name: str) -> None:
+        self._function, self._name, self._first = function, name, _FirstRun()
 
-    def forward(self) -> Any:
-        observers = tuple([each for each in threads.state.recorders if each.observes])
-        first = _Pass(tuple([each for each in threads.state.recorders if not each.observes]))
+    def _call(self) -> object:
+        """Each result is a new tensor, also one that is an argument or a variable."""
+        return nest.map_structure(
+            lambda y: identity(y) if isinstance(y, Convertible) else y, self._function()
+        )
 
-        def noting(op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
-            output = first.run_op(op, inputs, attrs)
-            if output is None:
-                self._effects.add(op)
-            elif key := _state_key(op, inputs):
-                self._results[key].append(output)
-                if op.derivatives:  # a variable that was created in the function counts too
-                    first.used[inputs[0]._id] = inputs[0]
-            return output
-
-        result = first.call(self._function, noting, observers)
-        self._inputs = list(first.used.values())
+    def forward(self) -> object:
+        captures = _Captures([each for each in active() if each.differentiates])
+        with only(each for each in active() if not each.differentiates), captures, self._first:
+            result = self._call()
+        self._inputs = list(captures.tensors.values())
         leaves = nest.flatten(result)
         for leaf in leaves:
             if not (leaf is None or isinstance(leaf, Convertible | int | float | str | np.ndarray)):
@@ -97,38 +138,20 @@ class _Recomputation:
                     f"recompute_grad: {self._name} returned a {type(leaf).__name__}, in which no "
                     "tensor can be found. Return tensors, or lists, tuples and dicts of them."
                 )
-        override = Override(f"recompute_grad({self._name})", self._backward)
+        override = Override(f"recompute_grad({self._name})", len(self._inputs), self._backward)
         outputs = iter(with_gradient(self._inputs, _tensors(result), override))
         leaves = [next(outputs) if isinstance(leaf, Convertible) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)
 
     def _backward(self, g: list[Any], wanted: Sequence[bool]) -> list[Any]:
-        second, queues = _Pass(), {key: deque(results) for key, results in self._results.items()}
-
-        def replaying(op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Any:
-            if op in self._effects:  # writes and prints have happened once already
-                return None
-            if (key := _state_key(op, inputs)) is None:
-                return second.run_op(op, inputs, attrs)
-            if not queues.get(key):
-                raise _not_repeatable(self._name)
-            earlier = queues[key].popleft()
-            output = wrap(earlier._array, earlier._kind)
-            for recorder in threads.state.recorders:
-                if recorder.observes:  # it heard of the real read, in the first run
-                    recorder.record(IDENTITY, (earlier,), output, ())
-                else:
-                    recorder.record(op, inputs, output, attrs)
-            return output
-
+        captures, second = _Captures(), _SecondRun(self._first, self._name)
         sources = [x for x, needed in zip(self._inputs, wanted, strict=True) if needed]
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            outputs = _tensors(second.call(self._function, replaying, threads.state.recorders))
-        # The draws that made a new variable are not repeated, so the later ones would be shifted.
-        is_shifted = any(0 < len(queues[key]) < len(self._results[key]) for key in queues)
-        is_missed = any(x._id not in second.used and not is_handle(x) for x in self._inputs)
-        if is_shifted or is_missed or len(outputs) != len(g):
+            with captures, second:
+                outputs = _tensors(self._call())
+        is_missed = any(x._id not in captures.tensors and not is_handle(x) for x in self._inputs)
+        if second.is_shifted() or is_missed or len(outputs) != len(g):
             raise _not_repeatable(self._name)
         pairs = [(y, each) for y, each in zip(outputs, g, strict=True) if each is not None]
         pairs = [(y, each) for y, each in pairs if y._kind.differentiable]
@@ -149,7 +172,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def recomputing(*args: Any, **kwargs: Any) -> Any:
-        if not threads.state.recorders:
+        if not any(each.differentiates for each in active()):
             return f(*args, **kwargs)
         name = getattr(f, "__name__", "the function")
         return _Recomputation(functools.partial(f, *args, **kwargs), name).forward()

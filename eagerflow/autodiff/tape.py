@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import bisect
 import enum
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from eagerflow import errors, nest
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import reshape
 from eagerflow.autodiff import explanations, jacobians, pictures
-from eagerflow.autodiff.backward import Record, Shape, backward, depending_on, leading_to
+from eagerflow.autodiff.backward import backward, leading_to
 from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.links import filled_like, link_of, seeds_of
+from eagerflow.autodiff.recorder import TapeRecorder
+from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, keep_inputs, keep_nothing
-from eagerflow.core.recording import Recorder, ThreadState, threads
+from eagerflow.core.interpreters import ThreadState, threads
 from eagerflow.core.tensor import Tensor, ids
+from eagerflow.kernels import Shape
 from eagerflow.variables.variable import Variable
 
 _LEAVES = frozenset({Tensor, Variable})
@@ -42,7 +43,7 @@ class Operation(NamedTuple):
     output_shapes: tuple[Shape, ...]
 
 
-class GradientTape(Recorder):
+class GradientTape:
     """Records the ops that this thread runs on watched tensors, inside its `with` block.
 
     Args:
@@ -62,113 +63,56 @@ class GradientTape(Recorder):
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._thread: ThreadState | None = None  # set while recording
-        self._was_entered = False
         self._clear()
 
     def _clear(self) -> None:
-        self._records: list[Record] = []
-        self._kept: list[tuple[Any, ...]] = []
-        self._tracked: dict[int, Any] = {}
-        self._watched: set[int] = set()
-        self._variables: dict[int, Variable] = {}
-        self._spent = False
-        self._switches: list[int] = []  # the next tensor's id, whenever recording starts or stops
-        self._journal = Journal() if self._debug else None
+        self._recorder = TapeRecorder(self._watches_variables, Journal() if self._debug else None)
 
     def __enter__(self) -> Self:
         if self._thread is not None:
             raise ValueError("This tape is recording already: a tape cannot be nested in itself.")
-        if self._spent:
+        if self._recorder.is_spent:
             self._clear()
-        self._was_entered = True
-        self._thread = threads.state
-        self._thread.push(self)
-        self._switches.append(next(ids))
-        if self._journal is not None:
-            self._thread.push(self._journal)
+        self._thread, recorder = threads.state, self._recorder
+        recorder.switches.append(next(ids))
+        self._thread.push(recorder)
+        if recorder.journal is not None:
+            self._thread.push(recorder.journal)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._thread is not None:
-            self._thread.remove(self)
-            self._switches.append(next(ids))
-            if self._journal is not None:
-                self._thread.remove(self._journal)
+            recorder = self._recorder
+            self._thread.remove(recorder)
+            recorder.switches.append(next(ids))
+            if recorder.journal is not None:
+                self._thread.remove(recorder.journal)
             self._thread = None
-
-    def _was_recording(self, tensor_id: int) -> bool:
-        """Whether the tape was recording when that tensor was made."""
-        return bisect.bisect(self._switches, tensor_id) % 2 == 1
-
-    def record(
-        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
-    ) -> None:
-        """Called for every op: keeps those that have a tracked input."""
-        tracked = self._tracked
-        if len(inputs) == 2:
-            x, y = inputs
-            if x._id not in tracked and y._id not in tracked:
-                return
-            input_ids: tuple[int, ...] = x._id, y._id
-        elif len(inputs) == 1:
-            (x,) = inputs
-            if x._id not in tracked:
-                return
-            input_ids = (x._id,)
-        else:
-            input_ids = tuple([x._id for x in inputs])
-            if tracked.keys().isdisjoint(input_ids):
-                return
-        if type(output) is Tensor:
-            output_id, shape = output._id, output._array.shape
-            if op.derivatives and output._kind.differentiable:
-                tracked[output_id] = shape
-        else:
-            outputs = output or ()
-            output_id = tuple([y._id for y in outputs])  # type: ignore[assignment]
-            shape = tuple([y._array.shape for y in outputs])
-            if op.derivatives:
-                tracked.update({y._id: y._array.shape for y in outputs if y._kind.differentiable})
-        self._records.append((op, input_ids, output_id, shape))
-        keeps = op.keeps
-        if keeps is keep_nothing:
-            self._kept.append(attrs)
-        else:
-            self._kept.append((inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs)
-
-    def variable_accessed(self, variable: Variable) -> None:
-        """Called before each read of a trainable variable."""
-        key = variable._handle._id
-        if key not in self._variables and self._watches_variables:
-            self._variables[key], self._tracked[key] = variable, ()
-            self._watched.add(key)
 
     def watch(self, tensor: Any) -> None:
         """Follows a tensor or variable, or a nested structure of them, from now on."""
         for each in nest.flatten(tensor):
             each = each.values if isinstance(each, IndexedSlices) else each
             if isinstance(each, Variable):
-                self._variables[each._handle._id], each = each, each._handle
+                self._recorder.variables[each._handle._id], each = each, each._handle
             if not isinstance(each, Tensor):
                 raise ValueError(f"A tape watches tensors and variables, not {each!r:.80}.")
             if each._kind.differentiable:
-                self._tracked[each._id] = each._array.shape
-                self._watched.add(each._id)
+                self._recorder.watch(each)
             else:
                 message = f"A tensor of {each._describe()} has no gradient: watch floats."
                 warnings.warn(message, stacklevel=2)
 
     def watched_variables(self) -> tuple[Variable, ...]:
         """The variables that this tape watches, in the order of their creation."""
-        return tuple([self._variables[key] for key in sorted(self._variables)])
+        variables = self._recorder.variables
+        return tuple([cast(Variable, variables[key]) for key in sorted(variables)])
 
     def operations(self) -> list[Operation]:
         """What the tape has recorded, in order."""
         return [
-            Operation(
-                op.name, inputs, *((out, shape) if type(out) is tuple else ((out,), (shape,)))
-            )
-            for op, inputs, out, shape in self._records
+            Operation(record[0].name, record[1], Node.of(record).outputs, output_shapes(record))
+            for record in self._recorder.records
         ]
 
     @contextmanager
@@ -176,7 +120,7 @@ class GradientTape(Recorder):
         """Pauses this tape, and no other, inside a `with` block."""
         if self._thread is None:
             raise RuntimeError("Cannot stop a tape that is not recording.")
-        thread, journal = self._thread, self._journal
+        thread, journal = self._thread, self._recorder.journal
         self.__exit__()
         if journal is not None:
             thread.push(journal)
@@ -185,7 +129,7 @@ class GradientTape(Recorder):
         finally:
             if journal is not None:
                 thread.remove(journal)
-            if not self._spent:
+            if not self._recorder.is_spent:
                 self.__enter__()
 
     def _recording(self) -> AbstractContextManager[Any]:
@@ -228,32 +172,12 @@ class GradientTape(Recorder):
         ]
         seeds = seeds_of(target, output_gradients)
 
-        found = self._backward(*self._hand_over(), seeds, set(source_ids))
+        found = backward(self._recorder, *self._hand_over(), seeds, set(source_ids))
 
         gradients = list(map(found.get, source_ids))
         if unconnected is not UnconnectedGradients.NONE:
             gradients = self._without_none(gradients, target, flat_sources, unconnected)
         return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
-
-    def _backward(
-        self, records: list[Record], kept: list[Any], seeds: Any, sources: set[int]
-    ) -> dict[int, Any]:
-        thread, journal = threads.state, self._journal
-        if not thread.recorders and journal is None:
-            return backward(records, kept, self._tracked, self._watched, seeds, sources)
-        for recorder in thread.recorders:
-            recorder.differentiates(self._switches[0])
-        if journal is not None:
-            sources = sources | depending_on(sources, records, self._tracked)
-        outer, thread.backward_pass = thread.backward_pass, (records, kept)
-        try:
-            found = backward(records, kept, self._tracked, self._watched, seeds, sources)
-        finally:
-            thread.backward_pass = outer
-        if journal is not None:
-            journal.targets, journal.sources = [key for key, _ in seeds], sources
-            journal.gradients = found
-        return found
 
     def _without_none(
         self, gradients: list[Any], target: Any, sources: list[Any], how: UnconnectedGradients
@@ -265,17 +189,17 @@ class GradientTape(Recorder):
 
     def _require_all(self, gradients: list[Any], target: Any, sources: list[Any]) -> None:
         if any(gradient is None for gradient in gradients):
-            raise ValueError(str(explanations.explain(self, target, sources, gradients)))
+            raise ValueError(str(explanations.explain(self._recorder, target, sources, gradients)))
 
     def explain(self, target: Any, sources: Any) -> explanations.Explanation:
         """Why each source gets no gradient, and what to do. Call it before `gradient` or after."""
-        if not self._was_entered:
+        if not self._recorder.switches:
             self._check_usable()
-        return explanations.explain(self, target, sources)
+        return explanations.explain(self._recorder, target, sources)
 
     def to_dot(self, max_ops: int = 60) -> str:
         """The tape as a graph in Graphviz's language. Beyond `max_ops`, the middle is folded."""
-        return pictures.to_dot(self, max_ops)
+        return pictures.to_dot(self._recorder, max_ops)
 
     def to_svg(self, max_ops: int = 60) -> str:
         """`to_dot`, drawn by Graphviz's program `dot`. A notebook shows a tape this way."""
@@ -331,7 +255,7 @@ class GradientTape(Recorder):
 
         def pull_back(seed: Tensor) -> list[Any]:
             seeds: Any = [(target_id, seed)] if seed._kind.differentiable else []
-            found = self._backward(records, kept[:], seeds, set(source_ids))
+            found = backward(self._recorder, records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 
         rows = jacobians.stacked_rows(pull_back, like, len(sources), batched)
@@ -346,18 +270,19 @@ class GradientTape(Recorder):
         return list(map(finished, rows, shapes, likes))
 
     def _check_usable(self) -> None:
-        if not self._was_entered:
+        if not self._recorder.switches:
             raise RuntimeError("This tape has recorded nothing: use it in a `with` block first.")
-        if self._spent:
+        if self._recorder.is_spent:
             raise RuntimeError(
                 "A non-persistent GradientTape gives one set of gradients. Ask for all sources in "
                 "one call, or use GradientTape(persistent=True)."
             )
 
-    def _hand_over(self) -> tuple[list[Record], list[tuple[Any, ...]]]:
+    def _hand_over(self) -> tuple[list[Record], list[Kept]]:
         """The records and their values, for a backward pass to use up."""
+        recorder = self._recorder
         if self._persistent:  # it may still be recording, and then records that pass too
-            return self._records[:], self._kept[:]
+            return recorder.records[:], recorder.kept[:]
         self.__exit__()
-        kept, self._kept, self._spent = self._kept, [], True
-        return self._records, kept
+        kept, recorder.kept, recorder.is_spent = recorder.kept, [], True
+        return recorder.records, kept

@@ -1,1 +1,1 @@
-"""Tensors, ops, resources and the recorder stack: what every other layer stands on."""
+"""Tensors, ops, resources and the interpreter stack: what every other layer stands on."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import available
-from eagerflow.core.recording import quietly, threads
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.interpreters import active
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
@@ -97,14 +98,9 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
     own_dtype = dtypes.as_dtype(array.dtype)
     if own_dtype.is_complex and dtype is not None and not dtype.is_complex:
         raise TypeError(f"Cannot convert complex values to {dtype.name}.")
-    thread = threads.state
-    if thread.converting is not None and own_dtype in dtypes.INEXACT:
-        tensor = thread.converting(array, dtype)
-    else:
-        tensor = from_host(_host_array(array, dtype or own_dtype))
-    for recorder in thread.recorders:
-        if recorder.observes:
-            recorder.imported(tensor)
+    tensor = from_host(_host_array(array, dtype or own_dtype))
+    for interpreter in active():
+        tensor = interpreter.imported(tensor, array, dtype)
     return tensor
 
 

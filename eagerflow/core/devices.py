@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.core.recording import threads
+from eagerflow.core.interpreters import threads
 from eagerflow.kernels import Backend, cuda
 from eagerflow.kernels.cpu import CpuBackend
 

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_tensor, as_tensors
-from eagerflow.core.op import Derivative, Keeps, Op, keep_nothing
+from eagerflow.core.derivatives import Derivative, Keeps, keep_nothing
+from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 
 
@@ -17,14 +18,24 @@ def elementwise(
     accepts: dtypes.Family,
     derivatives: Sequence[Derivative | None] = (),
     keeps: Keeps = keep_nothing,
-) -> Op:
+    location: Location = Location.INPUTS,
+) -> Op[Tensor]:
     """Declares an op whose kernel is a formula over scalars: see `eagerflow.kernels.scalar`.
 
     Each derivative multiplies its first argument by a partial derivative, so it serves reverse
     and forward mode alike.
     """
-    traits: dict[str, Any] = {"holomorphic": True, "broadcasts": True, "elementwise": True}
-    return Op(name, formula, [accepts], derivatives, keeps, **traits)
+    return Op(
+        name,
+        formula,
+        [accepts],
+        derivatives,
+        keeps,
+        location=location,
+        elementwise=True,
+        holomorphic=True,
+        broadcasts=True,
+    )
 
 
 class Unary(Protocol):
@@ -79,11 +90,18 @@ def binary(
     doc: str,
     mismatch: type[Exception] = TypeError,
 ) -> Binary:
-    """Declares an elementwise op of two inputs, and returns its public function.
+    """Declares an elementwise op of two inputs, and returns its public function."""
+    return binary_function(
+        elementwise(op_name, formula, accepts, derivatives, keeps), doc, mismatch
+    )
+
+
+def binary_function(op: Op[Tensor], doc: str, mismatch: type[Exception] = TypeError) -> Binary:
+    """The public function of an op with two inputs.
 
     `mismatch` is raised for a Python number that does not fit the other operand's dtype.
     """
-    run = elementwise(op_name, formula, accepts, derivatives, keeps).run
+    run, op_name = op.run, op.name
 
     def function(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
         if type(x) is Tensor:

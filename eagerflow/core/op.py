@@ -2,188 +2,189 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, TypeVarTuple, overload
 
 import numpy as np
 from numpy import ndarray
 
 from eagerflow import dtypes, errors
+from eagerflow.core.derivatives import BY_COMPOSITE, Derivatives, Keeps, keep_inputs, keep_nothing
 from eagerflow.core.devices import CPU, Device, Kind, transfer
-from eagerflow.core.recording import note_beyond_ops, threads
+from eagerflow.core.interpreters import note_beyond_ops, threads
 from eagerflow.core.tensor import Tensor, ids, wrap
-from eagerflow.kernels import SMALL, Backend, Kernel
+from eagerflow.kernels import SMALL, Array, Kernel
 from eagerflow.kernels.precision import in_float32
 
-# `derivative(gradient of the output, *kept values, *attrs)` is the gradient of one input.
-Derivative = Callable[..., Any]
-# `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
-Keeps = Callable[[tuple[Tensor, ...], Any], tuple[Any, ...]]
-# A kernel; another for a small first operand, if there is one; and the kind for a result's dtype.
-Plan = tuple[Kernel, Kernel | None, Callable[[np.dtype], Kind]]
+# These four are for code that handles any op. Code that runs one op gets that op's own types.
+AnyOp: TypeAlias = "Op[Any, *tuple[Any, ...]]"
+Inputs: TypeAlias = tuple[Tensor, ...]
+Attrs: TypeAlias = tuple[object, ...]
+Output: TypeAlias = Tensor | tuple[Tensor, ...] | None
 
-OPS: dict[str, Op] = {}
-_MOST_CACHED_OPERANDS = 256
+_Output = TypeVar("_Output", bound=Output)
+_Attrs = TypeVarTuple("_Attrs")
+# A kernel; another for a small first input, if there is one; and the kind for a result's dtype.
+_Plan: TypeAlias = tuple[Kernel, Kernel | None, Callable[[np.dtype], Kind]]
+_PlanKey: TypeAlias = Kind | tuple[Kind, ...]
+
+OPS: dict[str, AnyOp] = {}  # the built-in ones
+_MOST_PLANS = 128  # for each op
 kind_of, _array_of = operator.attrgetter("_kind"), operator.attrgetter("_array")
 
 
-def keep_nothing(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return ()
+class Effect(enum.Enum):
+    """What an op does besides computing its outputs. The resources concerned are its inputs."""
+
+    NONE = enum.auto()
+    PROBE = enum.auto()  # asks whether a resource has a value
+    READ = enum.auto()
+    LOCK = enum.auto()  # a program with this op holds the resource's lock from start to end
+    WRITE = enum.auto()  # changes a value in place
+    UPDATE = enum.auto()  # a step of training, which may change many values in place
+    ASSIGN = enum.auto()  # replaces a whole value, so that nothing of the old one is left
+    ALLOCATE = enum.auto()  # gives a resource its memory, or frees it
+    DRAW = enum.auto()  # reads a random stream, and advances it
+    EXTERNAL = enum.auto()  # prints, asserts, or talks to other processes
 
 
-def keep_inputs(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return inputs
+class Location(enum.Enum):
+    """Where an op's kernel runs. Inputs that are elsewhere are copied there."""
+
+    INPUTS = enum.auto()  # at its variable, which cannot move; else on the GPU if any input is
+    HOST = enum.auto()  # the same to the user, but a GPU's arrays go to the CPU and come back
+    LAST_INPUT = enum.auto()
+    ANYWHERE = enum.auto()  # nothing is copied: the kernel takes each input where it is
 
 
-def keep_output(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return (output,)
+class Kernels(NamedTuple):
+    """Kernels for one device, which take the place of an op's portable one there."""
+
+    cpu: Kernel | None = None
+    cpu_small: Kernel | None = None  # for a first input below `SMALL`, to save a Python call
+    cuda: Kernel | None = None
 
 
-def keep_all(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return *inputs, output
+class _NoKernel(Exception):
+    """The op must run as its composite."""
 
 
-def keep_shape(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return (inputs[0]._array.shape,)
+@dataclass(slots=True, eq=False, repr=False)
+class Op(Generic[_Output, *_Attrs]):
+    """An operation on tensors, with all that any transform needs to know of it.
 
-
-def keep_indices(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    """The shape of the first input, and the second."""
-    return inputs[0]._array.shape, inputs[1]
-
-
-def passthrough(gradient: Any, *attrs: Any) -> Any:
-    """The derivative of an input that reaches the output unchanged."""
-    return gradient
-
-
-def not_implemented(what: str) -> Derivative:
-    """A derivative that exists in mathematics, but not here."""
-
-    def refuse(*args: Any) -> Any:
-        raise LookupError(f"The gradient of {what} is not implemented.")
-
-    return refuse
-
-
-class Joint:
-    """One function for the gradients of all inputs, where their number varies or they share work.
-
-    `function(gradient, wanted, *kept values, *attrs)` returns a gradient or None for each input.
-    `wanted` has a bool for each.
+    Its type names its output and its attrs: `Op[Tensor, Axes, bool]`. There are no subclasses,
+    because Python's attribute caches in `run` would miss on every other op.
     """
 
-    __slots__ = ("function",)
+    # TensorFlow's name for it, where there is one.
+    name: str
+    # `kernel(*arrays, *attrs)` returns an array, a tuple of arrays, or None. For a handle it gets
+    # the `Resource`. Written with NumPy's functions, it serves every device.
+    kernel: Kernel | None
+    # The dtypes that each input may have. The last entry stands for any further inputs, and inputs
+    # with the same entry must have the same dtype. Without entries, the kernel checks.
+    accepts: Sequence[dtypes.Family]
+    # One for each input, or None where that is not differentiable. They are written in ops, so they
+    # can be differentiated in turn. An op with several outputs gets a tuple of gradients, with None
+    # for the outputs that have none.
+    derivatives: Derivatives = ()
+    keeps: Keeps = keep_nothing
+    _: KW_ONLY
+    # The names of its arguments that are not tensors. Their values must never change.
+    attrs: tuple[str, ...] = ()
 
-    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
-        self.function = function
+    # How it runs.
+    fast: Kernels = Kernels()  # noqa: RUF009 - it is immutable
+    location: Location = Location.INPUTS
+    widens: bool = False  # 16-bit floats are computed in float32
+    allocates: bool = False  # its result is always new memory, which a replay may reuse
+    # `lower(reused inputs, *attrs)` is a kernel made for one place in a replay.
+    lower: Callable[..., Kernel] | None = None
+    # `for_program(*attrs)` gives the attrs to record, if those of one run do not hold for another.
+    for_program: Callable[..., Attrs] | None = None
 
+    # What it computes.
+    # `composite(*inputs, *attrs)` is the same in other ops. It stands in for a missing kernel, and
+    # for missing derivatives.
+    composite: Callable[..., Output] | None = None
+    # `formula(*scalars, *attrs)` is one element of the result, for floats and bools. It can fuse.
+    formula: Callable[..., object] | None = None
+    elementwise: bool = False  # the kernel itself is such a formula: see `core.elementwise`
+    is_view: bool = False  # the outputs are its last inputs, if the shapes are the same
+    selects: bool = False  # the first input chooses between the other two
+    reads_bits: bool = False  # the result depends on how its floats are stored
+    reads_one_triangle: bool = False  # of a matrix, which the derivatives take to be symmetric
+    effect: Effect = Effect.NONE
+    shape_varies: bool = False  # the shapes of its outputs depend on the values of its inputs
+    may_fail: bool = False  # it may raise for some floats, so a replay runs it even if it is unused
+    is_builtin: bool = True  # otherwise its name may repeat, and a replay checks what it returns
 
-class Op:
-    """An operation on tensors.
+    # How it is differentiated.
+    linear: bool = False  # in its differentiable inputs, with real coefficients
+    holomorphic: bool = False  # derivatives are as for reals, and the tape conjugates around them
+    broadcasts: bool = False  # the tape sums each gradient to the shape of its input
+    # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
+    # need none, and for other ops without one the derivatives are transposed.
+    tangent: Callable[..., Tensor] | None = None
+    overrides_gradient: bool = False  # of a function, as its one attr says: see `autodiff.custom`
 
-    Args:
-        name: TensorFlow's name for it, where there is one.
-        kernel: `kernel(*arrays, *attrs)` returns an array, a tuple of arrays, or None. Written
-            with NumPy's functions, it serves every device; a back end may substitute its own.
-        accepts: The dtypes that each input may have; the last entry stands for any further
-            inputs. Inputs with the same entry must have the same dtype.
-        derivatives: One for each input, None where it is not differentiable. They are written in
-            ops, so they can be differentiated in turn. An op with several outputs gets a tuple of
-            gradients, with None for the outputs that have none.
-        keeps: What the derivatives need.
-        linear: The op is linear in its differentiable inputs, with real coefficients.
-        holomorphic: The derivatives are written as for real numbers, and the tape conjugates
-            around them for complex ones.
-        broadcasts: The inputs broadcast, and the tape sums each gradient to its input's shape.
-        widens: 16-bit floats are computed in float32.
-        tangent: `tangent(the inputs' tangents, *inputs, *attrs)` for forward mode. Linear and
-            elementwise ops need none, and without one the derivatives are transposed.
-        elementwise: The kernel is a formula over scalars. See `core.elementwise`.
-        has_effect: It returns something, and also changes state: each run must happen, once.
-        shape_varies: The shape of its first output depends on the inputs' values.
-        may_fail: It may raise for some floats, so a replay runs it even if nothing uses its result.
-        allocates: Its result is always new memory, which a replay may reuse once it is dead.
+    # By the inputs' kinds. Pairs are apart, since one kind, which hashes fast, keys both.
+    _plans: dict[_PlanKey, _Plan] = field(default_factory=dict, init=False)
+    _pair_plans: dict[_PlanKey, _Plan] = field(default_factory=dict, init=False)
 
-    There are no subclasses: Python's attribute caches in `run` would miss on every other op.
-    """
+    def __post_init__(self) -> None:
+        if self.is_builtin and OPS.setdefault(self.name, self) is not self:
+            raise ValueError(f"There is an op named {self.name} already.")
+        self.allocates |= isinstance(self.kernel, np.ufunc)
+        if self.elementwise:
+            self.formula = self.kernel
+        if self.composite is not None and not self.derivatives:
+            self.derivatives, self.keeps = BY_COMPOSITE, keep_inputs
 
-    __slots__ = (
-        "_pair_plans",
-        "_plans",
-        "accepts",
-        "allocates",
-        "broadcasts",
-        "derivatives",
-        "elementwise",
-        "has_effect",
-        "holomorphic",
-        "keeps",
-        "kernel",
-        "linear",
-        "may_fail",
-        "name",
-        "shape_varies",
-        "tangent",
-        "widens",
-    )
+    @property
+    def has_effect(self) -> bool:
+        """Whether each run must happen, once and in order."""
+        return self.effect not in (Effect.NONE, Effect.PROBE, Effect.READ, Effect.LOCK)
 
-    def __init__(
-        self,
-        name: str,
-        kernel: Kernel,
-        accepts: Sequence[dtypes.Family],
-        derivatives: Sequence[Derivative | None] | Joint = (),
-        keeps: Keeps = keep_nothing,
-        *,
-        linear: bool = False,
-        holomorphic: bool = False,
-        broadcasts: bool = False,
-        widens: bool = False,
-        tangent: Callable[..., Tensor] | None = None,
-        elementwise: bool = False,
-        has_effect: bool = False,
-        shape_varies: bool = False,
-        may_fail: bool = False,
-        allocates: bool = False,
-    ) -> None:
-        if OPS.setdefault(name, self) is not self:
-            raise ValueError(f"There is an op named {name} already.")
-        self.name = name
-        self.kernel = kernel
-        self.accepts = accepts
-        self.derivatives: Any = derivatives
-        self.keeps = keeps
-        self.linear = linear
-        self.holomorphic = holomorphic
-        self.broadcasts = broadcasts
-        self.widens = widens
-        self.tangent = tangent
-        self.elementwise = elementwise
-        self.has_effect = has_effect
-        self.shape_varies = shape_varies
-        self.may_fail = may_fail
-        self.allocates = allocates or isinstance(kernel, np.ufunc)
-        # By the operands' kinds. Pairs are apart, since one kind, which hashes fast, keys both.
-        self._plans: dict[Any, Plan] = {}
-        self._pair_plans: dict[Any, Plan] = {}
+    @property
+    def writes(self) -> bool:
+        """Whether it changes the resources among its inputs."""
+        return self.has_effect and self.effect is not Effect.EXTERNAL
 
-    def run(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...] = ()) -> Any:
-        """Runs the kernel, wraps its result, and tells the thread's recorders."""
+    @property
+    def stops_gradient(self) -> bool:
+        """Whether it passes its input on, as a constant."""
+        return self.is_view and not self.derivatives
+
+    def named(self, attrs: Attrs) -> dict[str, object]:
+        """The values of its attrs, by name."""
+        return dict(zip(self.attrs, attrs, strict=True))
+
+    @overload
+    def run(self: Op[_Output], inputs: Inputs) -> _Output: ...
+    @overload
+    def run(self, inputs: Inputs, attrs: tuple[*_Attrs]) -> _Output: ...
+    def run(self, inputs: Inputs, attrs: Attrs = ()) -> Output:
+        """Hands the op to the top interpreter; or runs its kernel, and tells the recorders."""
         thread = threads.state
-        if thread.mode is not None:
-            mode, thread.mode = thread.mode, None
+        stack = thread.stack
+        if stack.below is not None:
             try:
-                return mode(self, inputs, attrs)
+                thread.stack = stack.below
+                return stack.members[-1].process(self, inputs, attrs)
             finally:
-                thread.mode = mode
+                thread.stack = stack
         try:
             # The common cases are spelt out: building lists would double the cost of a small op.
             if len(inputs) == 2:
                 x, y = inputs
-                key: Any = x._kind if x._kind is y._kind else (x._kind, y._kind)
-                kernel, small, kind_for = self._pair_plans.get(key) or self._plan(key, inputs)
+                key = x._kind if x._kind is y._kind else (x._kind, y._kind)
+                plan = self._pair_plans.get(key) or self._plan(key, (x._kind, y._kind))
+                kernel, small, kind_for = plan
                 if small is not None and x._array.size < SMALL:
                     kernel = small
                 if attrs:
@@ -192,7 +193,8 @@ class Op:
                     result = thread.quietly(kernel, x._array, y._array)
             elif len(inputs) == 1:
                 x = inputs[0]
-                kernel, small, kind_for = self._plans.get(x._kind) or self._plan(x._kind, inputs)
+                plan = self._plans.get(x._kind) or self._plan(x._kind, (x._kind,))
+                kernel, small, kind_for = plan
                 if small is not None and x._array.size < SMALL:
                     kernel = small
                 if attrs:
@@ -200,20 +202,12 @@ class Op:
                 else:
                     result = thread.quietly(kernel, x._array)
             else:
-                key = tuple(map(kind_of, inputs))
-                kernel, _, kind_for = self._plans.get(key) or self._plan(key, inputs)
+                kinds = tuple(map(kind_of, inputs))
+                kernel, _, kind_for = self._plans.get(kinds) or self._plan(kinds, kinds)
                 result = thread.quietly(kernel, *map(_array_of, inputs), *attrs)
-        except errors.OpError:
-            note_beyond_ops(f"it caught an error of {self.name}")
-            raise
-        except errors.KERNEL_ERRORS as error:
-            note_beyond_ops(f"it caught an error of {self.name}")
-            raise errors.from_kernel_error(error, self._describe(inputs)) from None
-        except RuntimeError as error:
-            if "cannot enter context" not in str(error):
-                raise
-            thread.renew_context()  # we are in a signal handler that interrupted a kernel
-            return self.run(inputs, attrs)
+        except Exception as error:
+            return self._after_failure(error, inputs, attrs)
+        output: Output
         if type(result) is ndarray:
             output = Tensor()  # `wrap`, less the cost of a call
             output._array = result
@@ -221,58 +215,78 @@ class Op:
             output._id = next(ids)
         else:
             output = _wrap(result, kind_for)
-        for recorder in thread.recorders:
+        for recorder in stack.recorders:
             recorder.record(self, inputs, output, attrs)
         return output
 
-    def kernel_for(self, inputs: tuple[Tensor, ...]) -> Kernel:
-        """The kernel that `run` calls on the arrays of these inputs."""
-        key = tuple(map(kind_of, inputs))
-        kernel, small, _ = self._plans_for(inputs).get(key) or self._plan(key, inputs)
-        is_small = len(inputs) in (1, 2) and inputs[0]._array.size < SMALL
+    def _after_failure(self: AnyOp, error: Exception, inputs: Inputs, attrs: Attrs) -> Output:
+        """Finds another way to run the op, or raises the error in the user's terms."""
+        if isinstance(error, _NoKernel) and self.composite is not None:
+            return self.composite(*inputs, *attrs)
+        if isinstance(error, RuntimeError) and "cannot enter context" in str(error):
+            threads.state.renew_context()  # we are in a signal handler that interrupted a kernel
+            return self.run(inputs, attrs)
+        note_beyond_ops(f"it caught an error of {self.name}")
+        if isinstance(error, errors.OpError) or not isinstance(error, errors.KERNEL_ERRORS):
+            raise error
+        cause = None if self.is_builtin else error  # the traceback of a user's kernel helps
+        raise errors.from_kernel_error(error, self._describe(inputs)) from cause
+
+    def kernel_for(self, kinds: tuple[Kind, ...], first_size: int) -> Kernel:
+        """The kernel that `run` calls for inputs of these kinds."""
+        plans = self._pair_plans if len(kinds) == 2 else self._plans
+        kernel, small, _ = plans.get(kinds) or self._plan(kinds, kinds)
+        is_small = len(kinds) in (1, 2) and first_size < SMALL
         return small if small is not None and is_small else kernel
 
-    def _plans_for(self, inputs: tuple[Tensor, ...]) -> dict[Any, Plan]:
-        return self._pair_plans if len(inputs) == 2 else self._plans
-
-    def _plan(self, key: Any, inputs: tuple[Tensor, ...]) -> Plan:
+    def _plan(self, key: _PlanKey, kinds: tuple[Kind, ...]) -> _Plan:
         """Checks a combination of dtypes and devices, once, and picks the kernel for it."""
-        chosen: dict[int, dtypes.DType] = {}
-        for position, x in enumerate(inputs if self.accepts else ()):
-            family = self.accepts[min(position, len(self.accepts) - 1)]
-            if chosen.setdefault(id(family), x.dtype) is not x.dtype:
-                raise ValueError("the operands must have the same dtype; use cast()")
-            if x.dtype not in family:
-                names = ", ".join(sorted(dtype.name for dtype in family))
-                raise ValueError(f"input {position} is {x.dtype.name}, not one of {names}")
-        device = self._device_for(inputs)
-        worker = CPU if device.backend.runs_on_host(self.name) else device
-        kernel = self._device_kernel(worker.backend, inputs)
-        if worker is not device or any(x._kind.device is not device for x in inputs):
-            kernel = _with_transfers(kernel, [x._kind for x in inputs], worker, device)
-        plan = kernel, getattr(kernel, "for_small", None), device.kinds.__getitem__
-        if len(inputs) <= _MOST_CACHED_OPERANDS:
-            self._plans_for(inputs)[key] = plan
+        self._check_dtypes([kind.dtype for kind in kinds])
+        home = self._device_for(kinds)
+        worker = CPU if self.location is Location.HOST else home
+        kernel, small = self._kernels_on(worker, kinds)
+        is_in_place = worker is home and all(kind.device is home for kind in kinds)
+        if not is_in_place and self.location is not Location.ANYWHERE:
+            kernel, small = _with_transfers(kernel, kinds, worker, home), None
+        plans = self._pair_plans if len(kinds) == 2 else self._plans
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        plan = plans[key] = kernel, small, home.kinds.__getitem__
         return plan
 
-    def _device_for(self, inputs: tuple[Tensor, ...]) -> Device:
-        """That of a variable, which cannot move; or else the GPU, if any operand is there."""
-        if self.name == "Copy":
-            return inputs[1]._kind.device
-        if self.accepts and inputs[0].dtype is dtypes.resource:
-            return inputs[0]._kind.device
-        return next((x._kind.device for x in inputs if x._kind.device is not CPU), CPU)
+    def _check_dtypes(self, given: list[dtypes.DType]) -> None:
+        chosen: dict[int, dtypes.DType] = {}
+        for position, dtype in enumerate(given if self.accepts else ()):
+            family = self.accepts[min(position, len(self.accepts) - 1)]
+            if chosen.setdefault(id(family), dtype) is not dtype:
+                raise ValueError("the operands must have the same dtype; use cast()")
+            if dtype not in family:
+                names = ", ".join(sorted(each.name for each in family))
+                raise ValueError(f"input {position} is {dtype.name}, not one of {names}")
 
-    def _device_kernel(self, backend: Backend, inputs: tuple[Tensor, ...]) -> Kernel:
+    def _device_for(self, kinds: tuple[Kind, ...]) -> Device:
+        if self.location is Location.LAST_INPUT:
+            return kinds[-1].device
+        if self.accepts and kinds[0].dtype is dtypes.resource:
+            return kinds[0].device
+        return next((kind.device for kind in kinds if kind.device is not CPU), CPU)
+
+    def _kernels_on(self, device: Device, kinds: tuple[Kind, ...]) -> tuple[Kernel, Kernel | None]:
+        """The kernel for a device, and that for a small first input if there is one."""
+        if self.kernel is None:
+            raise _NoKernel
         if self.elementwise:
-            return backend.elementwise(self.kernel, tuple([x._array.dtype for x in inputs]))
-        kernel = backend.kernel(self.name, self.kernel)
-        halves = [x.dtype for x in inputs if x._kind.is_half]
+            operands = tuple([dtypes.numpy_dtype(kind.dtype) for kind in kinds])
+            kernel = device.backend.elementwise(self.kernel, operands)
+            return kernel, getattr(kernel, "for_small", None)
+        own = self.fast.cpu if device is CPU else self.fast.cuda
+        kernel = device.backend.on_device(own or self.kernel)
+        halves = [kind.dtype for kind in kinds if kind.is_half]
         if self.widens and halves:
-            return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(inputs))
-        return kernel
+            return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(kinds)), None
+        return kernel, self.fast.cpu_small if device is CPU else None
 
-    def _describe(self, inputs: tuple[Tensor, ...]) -> str:
+    def _describe(self, inputs: Inputs) -> str:
         operands = [x._describe() for x in inputs]
         if len(operands) > 8:
             operands = [*list(dict.fromkeys(operands))[:8], "..."]
@@ -282,25 +296,28 @@ class Op:
         return f"<Op {self.name}>"
 
 
-def _with_transfers(kernel: Kernel, kinds: list[Kind], worker: Device, home: Device) -> Kernel:
+def outputs_of(output: Output) -> tuple[Tensor, ...]:
+    """What an op returned, as a tuple."""
+    return (output,) if isinstance(output, Tensor) else output or ()
+
+
+def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home: Device) -> Kernel:
     """`kernel`, with its operands copied to `worker`, and its results from there to `home`."""
 
-    def returned(result: Any) -> Any:
-        if isinstance(result, tuple):
-            return tuple(map(returned, result))
-        return result if result is None else transfer(as_array(result), worker, home)
-
-    def moving(*args: Any) -> Any:
+    def moving(*args: Any) -> Array | tuple[Array, ...] | None:
         arrays = [
             array if kind.dtype is dtypes.resource else transfer(array, kind.device, worker)
             for array, kind in zip(args, kinds, strict=False)
         ]
-        return returned(kernel(*arrays, *args[len(kinds) :]))
+        result = kernel(*arrays, *args[len(kinds) :])
+        if isinstance(result, tuple):
+            return tuple([transfer(as_array(part), worker, home) for part in result])
+        return result if result is None else transfer(as_array(result), worker, home)
 
     return moving
 
 
-def _wrap(result: Any, kind_for: Callable[[np.dtype], Kind]) -> Any:
+def _wrap(result: Array | tuple[Array, ...] | None, kind_for: Callable[[np.dtype], Kind]) -> Output:
     if result is None:
         return None
     if isinstance(result, tuple):
@@ -308,6 +325,6 @@ def _wrap(result: Any, kind_for: Callable[[np.dtype], Kind]) -> Any:
     return wrap(as_array(result), kind_for(result.dtype))
 
 
-def as_array(result: Any) -> Any:
+def as_array(result: Array | np.generic) -> Array:
     """A kernel's result as an array: for rank 0, NumPy gives a scalar."""
     return np.asarray(result) if isinstance(result, np.generic) else result

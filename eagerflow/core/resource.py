@@ -10,7 +10,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from sys import getrefcount
 from typing import Any
 
@@ -144,12 +145,27 @@ def write(
             resource.lock.release()
 
 
+@contextmanager
+def holding_locks(resources: Iterable[Resource]) -> Iterator[None]:
+    """Holds their locks inside the block. They are taken in the same order as in `write`."""
+    with ExitStack() as stack:
+        for resource in sorted(set(resources), key=id):
+            stack.enter_context(resource.lock)
+        yield
+
+
 def new_handle(dtype: dtypes.DType, device: Device, name: str) -> Tensor:
-    """The scalar tensor that stands for a new resource. Its array is the `Resource` itself."""
+    """The scalar tensor that stands for a new resource. Kernels get the `Resource` for it."""
     return wrap(Resource(dtype, device, name), device.handle_kind)
 
 
-def is_handle(value: Any) -> bool:
+def resource_of(handle: Tensor) -> Resource:
+    """The resource behind a handle. Nothing outside `core` reads a handle's `_array`."""
+    resource: Any = handle._array
+    return resource
+
+
+def is_handle(value: object) -> bool:
     """Whether `value` came from `new_handle`."""
     return type(value) is Tensor and value._kind.dtype is dtypes.resource
 

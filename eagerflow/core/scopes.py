@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from eagerflow.core.recording import threads
+from eagerflow.core.interpreters import threads
 
 
 class name_scope:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import CPU, Kind, current_device, stays_on_host
-from eagerflow.core.recording import quietly, threads
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.interpreters import active
 from eagerflow.core.shapes import TensorShape, known_shape
 
 # Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
@@ -29,6 +30,13 @@ class Convertible:
 
     def _as_tensor(self) -> Tensor:
         raise NotImplementedError
+
+
+class Stateful(Protocol):
+    """All that `core` knows of a variable."""
+
+    @property
+    def _handle(self) -> Tensor: ...
 
 
 class Operand(Convertible):
@@ -105,8 +113,8 @@ class Operand(Convertible):
         tensor = self._as_tensor()
         if tensor._kind.dtype is dtypes.resource:
             raise TypeError("A resource handle has no value. Read it with raw_ops.ReadVariableOp.")
-        for recorder in threads.state.recorders:
-            recorder.escaped(tensor)
+        for interpreter in active():
+            interpreter.escaped(tensor)
         return tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -165,11 +173,12 @@ class Operand(Convertible):
 class Tensor(Operand):
     """An immutable array. Make one with `constant` or `convert_to_tensor`."""
 
-    __slots__ = ("__weakref__", "_array", "_id", "_kind")
+    __slots__ = ("__weakref__", "_array", "_id", "_kind", "_origin")
 
     _array: Any
     _kind: Kind
     _id: int  # lets a tape name the tensor without keeping it alive
+    _origin: object  # unset, unless a variable's operator made it: see `variables.variable.Origin`
 
     @property
     def dtype(self) -> dtypes.DType:

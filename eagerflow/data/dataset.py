@@ -10,8 +10,8 @@ import numpy as np
 from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.devices import CPU
+from eagerflow.core.interpreters import note_beyond_ops, unrecorded
 from eagerflow.core.placement import device
-from eagerflow.core.recording import note_beyond_ops, unrecorded
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.data import ordering, saving, sources, transforms

@@ -10,7 +10,7 @@ import numpy as np
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.joining import stack, unstack
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import unrecorded
+from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.data.elements import as_element, call, each, leaves
 from eagerflow.data.stage import (

@@ -10,7 +10,7 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op
+from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
@@ -31,7 +31,14 @@ def _check(holds: Array, *args: Any) -> None:
         raise InvalidArgumentError("\n".join(lines))
 
 
-ASSERT = Op("Assert", _check, ())
+ASSERT: Op[None, str, Sequence[str], int | None] = Op(
+    "Assert",
+    _check,
+    (),
+    attrs=("claim", "labels", "summarize"),
+    location=Location.HOST,
+    effect=Effect.EXTERNAL,
+)
 
 
 def _require(holds: Tensor, claim: str, message: Any, summarize: Any, **shown: Tensor) -> None:

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eagerflow.array.selecting import SELECT
-from eagerflow.autodiff.backward import Record
-from eagerflow.autodiff.journal import Node
+from eagerflow.autodiff.records import Node, Record
 from eagerflow.core.callers import Line
 from eagerflow.core.tensor import Tensor
 
@@ -30,7 +28,7 @@ def in_backward(
     beyond: set[int] = set()  # what follows such a `where`
     for node in map(Node.of, records):
         inputs = set(node.inputs)
-        if node.op is SELECT and (condition := conditions.get(node.outputs[0])) is not None:
+        if node.op.selects and (condition := conditions.get(node.outputs[0])) is not None:
             chosen = condition._peek()
             for key, unused in zip(node.inputs[1:], (~chosen, chosen), strict=True):
                 if key in reached and _covers(unused, bad):

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.array.selecting import SELECT
-from eagerflow.autodiff.journal import Node, differentiated_now, outputs_of
+from eagerflow.autodiff.records import BackwardPass, Node, differentiated_now
 from eagerflow.core.callers import Line, is_infinity_expected, user_line, user_lines
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.op import Op
-from eagerflow.core.recording import Recorder, quietly, threads
-from eagerflow.core.resource import Resource, is_handle
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.interpreters import Recorder, find, threads
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Op, Output, outputs_of
+from eagerflow.core.resource import Resource, is_handle, resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.debugging import branches
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
-from eagerflow.variables.updates import updated_by
 
 _MOST_LINES = 100_000  # of forward ops; between once and twice as many are remembered
 _MOST_INPUTS = 8
@@ -43,9 +42,9 @@ def _faults(array: np.ndarray) -> str:
 
 
 def _summary(value: Tensor) -> str:
-    if is_handle(value) and value._array.buffer is None:
+    if is_handle(value) and resource_of(value).buffer is None:
         return value._describe()
-    array = _on_host(value._array if is_handle(value) else value)
+    array = _on_host(resource_of(value) if is_handle(value) else value)
     finite = array[np.isfinite(array)]
     parts = [value._describe()]
     if finite.size:
@@ -56,29 +55,30 @@ def _summary(value: Tensor) -> str:
 
 
 class _Checker(Recorder):
-    observes = True
-
     def __init__(self, stack_height_limit: int, path_length_limit: int) -> None:
         self._height, self._path_length = stack_height_limit, path_length_limit
         self._origins: dict[int, tuple[str, Line | None]] = {}
         self._older_origins: dict[int, tuple[str, Line | None]] = {}
         self._conditions: dict[int, Tensor] = {}  # of each `where` in this backward pass
 
-    def record(
-        self, op: Op, inputs: tuple[Tensor, ...], output: Any, attrs: tuple[Any, ...]
-    ) -> None:
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         outputs, forward = outputs_of(output), differentiated_now()
         if forward is None:
             self._conditions.clear()
-        elif op is SELECT and forward.op is SELECT:
+        elif op.selects and forward.op.selects:
             self._conditions[forward.outputs[0]] = inputs[0]
         if outputs:
             if len(self._origins) >= _MOST_LINES:
                 self._older_origins, self._origins = self._origins, {}
             line = self._origin(forward)[1] if forward else user_line()
             self._origins[outputs[0]._id] = Node(op, (), (), attrs).name, line
-        written = [x._array for x in inputs[:1] if is_handle(x)] + updated_by(attrs)
-        for result in outputs or [each for each in written if each.buffer is not None]:
+        written = [resource_of(x) for x in inputs if op.writes and is_handle(x)]
+        if op.effect is Effect.UPDATE:  # the report is of its gradients, not of all its slots
+            inputs = tuple([x for x in inputs if not is_handle(x)])
+        results: Sequence[Tensor | Resource] = outputs or [
+            x for x in written if x.buffer is not None
+        ]
+        for result in results:
             array = result.read() if isinstance(result, Resource) else result._array
             if not _is_finite(array) and not is_infinity_expected():
                 raise InvalidArgumentError(self._report(op, inputs, result, forward))
@@ -87,12 +87,14 @@ class _Checker(Recorder):
         key = node.outputs[0]
         return self._origins.get(key) or self._older_origins.get(key) or (node.name, None)
 
-    def _report(self, op: Op, inputs: tuple[Tensor, ...], result: Any, forward: Node | None) -> str:
+    def _report(
+        self, op: AnyOp, inputs: Inputs, result: Tensor | Resource, forward: Node | None
+    ) -> str:
         array = _on_host(result)
         name, line = self._origin(forward) if forward else (op.name, user_line())
         where = result.describe() if isinstance(result, Resource) else result._describe()
         during = f", in the backward pass of {name}," if forward else ""
-        arrays = [x._array.buffer if is_handle(x) else x._array for x in inputs]
+        arrays = [resource_of(x).buffer if is_handle(x) else x._array for x in inputs]
         were_finite = isinstance(result, Resource) or all(map(_is_finite, arrays))
         verb = "made" if were_finite else "passed on"
         lines = [f"{op.name}{during} {verb} {_faults(array)} in {where}."]
@@ -103,9 +105,9 @@ class _Checker(Recorder):
             lines.append(f"No checked op made that: see the gradient function of {name}.")
         elif not were_finite:
             lines.append("No checked op made that: it came in with data, a constant or a variable.")
-        elif forward is not None:
-            records = threads.state.backward_pass[0]
-            lines += branches.in_backward(forward, records, self._conditions, ~np.isfinite(array))
+        elif forward is not None and (current := find(BackwardPass)) is not None:
+            is_bad = ~np.isfinite(array)
+            lines += branches.in_backward(forward, current.records, self._conditions, is_bad)
         elif line is not None:
             lines += branches.in_source(line)
         calls = list(itertools.islice(user_lines(), self._height))
@@ -129,9 +131,8 @@ def enable_check_numerics(stack_height_limit: int = 30, path_length_limit: int =
 
 def disable_check_numerics() -> None:
     """Undoes `enable_check_numerics` in this thread."""
-    for recorder in threads.state.recorders:
-        if isinstance(recorder, _Checker):
-            threads.state.remove(recorder)
+    if (checker := find(_Checker)) is not None:
+        threads.state.remove(checker)
 
 
 def _checked(x: Array, message: str) -> Array:
@@ -150,8 +151,14 @@ def _checked_gradient(g: Tensor, message: str) -> Tensor:
     return CHECK_NUMERICS.run((g,), (f"The gradient is not finite: {message}",))
 
 
-CHECK_NUMERICS: Op = Op(
-    "CheckNumerics", _checked, [dtypes.FLOAT], [_checked_gradient], linear=True, may_fail=True
+CHECK_NUMERICS: Op[Tensor, str] = Op(
+    "CheckNumerics",
+    _checked,
+    [dtypes.FLOAT],
+    [_checked_gradient],
+    linear=True,
+    may_fail=True,
+    attrs=("message",),
 )
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from eagerflow import nest
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.op import Op
+from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.tensor import Convertible
 
 
@@ -39,7 +39,14 @@ def _print(*args: Any) -> None:
         builtins.print(*filled, sep=sep, end=end, file=stream or sys.stderr)
 
 
-PRINT = Op("PrintV2", _print, ())
+PRINT: Op[None, object, TextIO | str | None, int, str, str] = Op(
+    "PrintV2",
+    _print,
+    (),
+    attrs=("template", "stream", "summarize", "sep", "end"),
+    location=Location.HOST,
+    effect=Effect.EXTERNAL,
+)
 
 
 def print(

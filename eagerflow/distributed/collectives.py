@@ -10,12 +10,13 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import identity
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import not_implemented
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, not_implemented
+from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.distributed import arrays
 from eagerflow.distributed.world import world
-from eagerflow.variables import late_restores
+from eagerflow.train import restoring
 from eagerflow.variables.variable import Variable
 
 Average, Sum = "average", "sum"
@@ -41,29 +42,35 @@ def _allgather(x: np.ndarray) -> np.ndarray:
 def _broadcast(*args: Any) -> tuple[np.ndarray, ...]:
     *values, root = args
     # Such values would reach that rank's variables later, and no other's.
-    waits = any(restore.unused and not restore.is_quiet for restore in late_restores.waiting)
-    state = "with a restore that waits for variables, " * waits
+    state = (
+        "with a restore that waits for variables, " if restoring.is_expecting_variables() else ""
+    )
     world().agree(f"{state}broadcast from rank {root} of {len(values)}: {arrays.described(values)}")
     return tuple([arrays.broadcast(x, root) for x in values])
 
 
-ALLREDUCE: Op = Op(
+ALLREDUCE: Op[Tensor, int] = Op(
     "Allreduce",
     _allreduce,
     [dtypes.NUMERIC],
     [lambda g, divisor: ALLREDUCE.run((g,), (divisor,))],
     linear=True,
-    has_effect=True,
+    effect=Effect.EXTERNAL,
+    attrs=("divisor",),
+    location=Location.HOST,
 )
-ALLGATHER = Op(
+ALLGATHER: Op[Tensor] = Op(
     "Allgather",
     _allgather,
     [dtypes.ANY],
     [not_implemented("allgather")],
-    has_effect=True,
+    effect=Effect.EXTERNAL,
     shape_varies=True,
+    location=Location.HOST,
 )
-BROADCAST = Op("Broadcast", _broadcast, (), has_effect=True)
+BROADCAST: Op[tuple[Tensor, ...], int] = Op(
+    "Broadcast", _broadcast, (), effect=Effect.EXTERNAL, attrs=("root",), location=Location.HOST
+)
 
 
 def allreduce(tensor: TensorLike, *, op: str = Average, name: str | None = None) -> Any:

@@ -9,10 +9,11 @@ import numpy as np
 from eagerflow import dtypes, nest
 from eagerflow.autodiff.links import link_of
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.core.derivatives import Joint, not_implemented
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Joint, Op, not_implemented
-from eagerflow.core.recording import note_beyond_ops
-from eagerflow.core.resource import is_handle
+from eagerflow.core.interpreters import note_beyond_ops
+from eagerflow.core.op import Effect, Location, Op
+from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.distributed import arrays
 from eagerflow.distributed.collectives import Average, divisor_for
@@ -66,12 +67,14 @@ def _averaged(*args: Any) -> tuple[np.ndarray, ...]:
     return forms, *[array for each in results for array in each]
 
 
-AVERAGE_GRADIENTS = Op(
+AVERAGE_GRADIENTS: Op[tuple[Tensor, ...], tuple[_Source, ...], int] = Op(
     "AllreduceGradients",
     _averaged,
     (),
     Joint(not_implemented("an averaged gradient")),
-    has_effect=True,
+    effect=Effect.EXTERNAL,
+    attrs=("sources", "divisor"),
+    location=Location.HOST,
 )
 
 
@@ -79,7 +82,7 @@ def _source(value: Any, gradient: Any) -> _Source:
     link = link_of(value, "source")
     form = _NONE if gradient is None else _SPARSE if isinstance(gradient, IndexedSlices) else _DENSE
     if is_handle(link):
-        return _Source(link._array.dtype, link._array.dims or (), form)
+        return _Source(resource_of(link).dtype, resource_of(link).dims or (), form)
     return _Source(link.dtype, link._array.shape, form)
 
 

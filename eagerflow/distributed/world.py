@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from eagerflow import errors
-from eagerflow.core.recording import function_settings
 from eagerflow.kernels.cpu import pool
+from eagerflow.tracing import fusion
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _ENDING = "ending its script"
@@ -112,7 +112,7 @@ def init() -> None:
     _joined.append(World(MPI if MPI.COMM_WORLD.size > 1 else None))
     if _joined[0].size > 1:
         _joined[0].guard()
-        function_settings.rounds_exactly = True
+        fusion.round_as_eagerly()  # one rank may replay a call that another runs eagerly
 
 
 def world() -> World:

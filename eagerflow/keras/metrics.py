@@ -184,9 +184,9 @@ class MeanMetricWrapper(Mean):
         super().__init__(name or fn.__name__, dtype)
         self._function = functools.partial(fn, **kwargs)
 
-    def update_state(
+    def update_state(  # type: ignore[override]
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         """Adds a batch."""
         y_pred = as_tensor(y_pred)
         y_pred = cast(y_pred, self.dtype) if y_pred.dtype.is_floating else y_pred
@@ -289,9 +289,9 @@ class RootMeanSquaredError(Mean):
     def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
         super().__init__(name, dtype)
 
-    def update_state(
+    def update_state(  # type: ignore[override]
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         """Adds a batch."""
         errors = squared_difference(*alike(y_true, cast(y_pred, self.dtype)))
         super().update_state(errors, sample_weight)

@@ -26,7 +26,7 @@ from eagerflow.namespaces import SEE_ALSO
 from eagerflow.train import files
 from eagerflow.train.checkpoint import PathLike, save_object
 from eagerflow.train.restoring import Restore
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
 from eagerflow.variables.module import snake_case, variables_in
 
 __all__ = ["Model", "Sequential"]
@@ -224,7 +224,7 @@ class Sequential(Model):
             self._symbols = self.input, layer(self.output)
         layers.append(layer)
         self._note_a_change()
-        late_restores.catch_up(variables_in(layer))
+        new_state.announce(variables_in(layer))
 
     def pop(self, rebuild: bool = True) -> Layer:
         """Removes the last layer, and returns it."""

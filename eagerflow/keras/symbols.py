@@ -1,7 +1,7 @@
 """`KerasTensor`: what `Input` gives, and layers give for it, while a model is being described.
 
-To learn the shape of its result, a layer runs on made-up values, twice, with other sizes for
-the unknown axes. Those runs change no variable that existed before.
+For shape inference, a layer runs on made-up values, twice, with other sizes for the unknown axes.
+Those runs change no variable that existed before.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.creation import zeros
-from eagerflow.autodiff.sandbox import Sandbox
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand
 from eagerflow.random import stateless_uniform
+from eagerflow.variables.sandbox import Sandbox
 
 # Sizes to try for the unknown axes after the first, until a layer takes them.
-_TRIAL_SIZES = ((32, 64), (2, 3), (256, 384))
+_SAMPLE_SIZES = ((32, 64), (2, 3), (256, 384))
 
 
 class Call(NamedTuple):
@@ -72,24 +72,24 @@ def _sample(x: Any, batch: int, size: int) -> Any:
     return stateless_uniform(shape, [0, 0], dtype=x.dtype) if is_float else zeros(shape, x.dtype)
 
 
-def _trials(function: Callable[..., Any], arguments: Any) -> list[Any]:
+def _run_on_samples(function: Callable[..., Any], arguments: Any) -> list[Any]:
     failures: list[Exception] = []
     has_free_axes = any(None in x.shape[1:] for x in symbols_in(arguments))
-    for sizes in _TRIAL_SIZES[: None if has_free_axes else 1]:
+    for sizes in _SAMPLE_SIZES[: None if has_free_axes else 1]:
         results = []
         try:
             for batch, size in enumerate(sizes, 2):
                 args, kwargs = nest.map_structure(
                     partial(_sample, batch=batch, size=size), arguments
                 )
-                with Sandbox({}, None, widens=False).running():
+                with Sandbox().running():
                     results.append(function(*args, **kwargs))
             return results
         except (ValueError, errors.InvalidArgumentError) as failure:
             failures.append(failure)
     failures[0].add_note(
-        "That was a trial run, to find a shape. If this needs a certain batch, give Input a "
-        "batch_size; or give Lambda an output_shape, or the layer a compute_output_shape."
+        "That was shape inference, on made-up values. If this needs a certain batch, give Input "
+        "a batch_size; or give Lambda an output_shape, or the layer a compute_output_shape."
     )
     raise failures[0]
 
@@ -97,9 +97,9 @@ def _trials(function: Callable[..., Any], arguments: Any) -> list[Any]:
 def call_on_symbols(
     function: Any, args: Any, kwargs: dict[str, Any], declared: Callable[[Any], Any] | None = None
 ) -> Any:
-    """The symbols for what `function` returns. If no trial run works, the `declared` shapes."""
+    """The symbols for what `function` returns. If shape inference fails, those `declared`."""
     try:
-        first, second = _trials(function, (args, kwargs))
+        first, second = _run_on_samples(function, (args, kwargs))
     except (ValueError, errors.InvalidArgumentError):
         if declared is None:
             raise

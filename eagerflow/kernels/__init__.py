@@ -44,14 +44,11 @@ class Backend(Protocol):
     def copy_of(self, foreign: Any) -> Array:
         """A copy of another library's array that is on this device."""
 
-    def runs_on_host(self, op_name: str) -> bool:
-        """Whether an op's operands must go to the CPU, and its results come back."""
-
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         """A new C-contiguous array of zeros."""
 
-    def kernel(self, op_name: str, portable: Kernel) -> Kernel:
-        """This device's own kernel for an op, or else the op's portable one."""
+    def on_device(self, kernel: Kernel) -> Kernel:
+        """`kernel`, made to run on this device from any thread."""
 
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""

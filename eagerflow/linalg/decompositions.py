@@ -15,7 +15,8 @@ from eagerflow.array.casting import cast, imag
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.op import keep_all, keep_output
+from eagerflow.core.derivatives import keep_all, keep_output
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint, diag, diag_part
@@ -102,9 +103,15 @@ def _qr_gradient(
     return concat([square, q @ for_r[..., rows:]], -1)
 
 
-EIGH = matrix_op("SelfAdjointEigV2", lapack.eigh, [_eigh_gradient], keep_output)
-SVD = matrix_op("Svd", lapack.svd, [_svd_gradient], keep_output)
-QR_OP = matrix_op("Qr", lapack.qr, [_qr_gradient], keep_all)
+EIGH: Op[tuple[Tensor, Tensor]] = matrix_op(
+    "SelfAdjointEigV2", lapack.eigh, [_eigh_gradient], keep_output, reads_one_triangle=True
+)
+SVD: Op[tuple[Tensor, Tensor, Tensor], bool] = matrix_op(
+    "Svd", lapack.svd, [_svd_gradient], keep_output, attrs=("full_matrices",)
+)
+QR_OP: Op[tuple[Tensor, Tensor], bool] = matrix_op(
+    "Qr", lapack.qr, [_qr_gradient], keep_all, attrs=("full_matrices",)
+)
 
 
 def eigh(tensor: TensorLike, name: str | None = None) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,9 @@ from eagerflow.array.joining import stack, unstack
 from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import expand_dims, move_axis, squeeze
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
+from eagerflow.core.derivatives import keep_shape
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op, keep_shape
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import Array, Shape
 from eagerflow.math.products import matmul
@@ -28,20 +29,22 @@ def _on_diagonal(values: Array, offset: int, shape: Shape) -> Array:
     return result
 
 
-DIAG: Op = Op(
+DIAG: Op[Tensor, int, Shape] = Op(
     "MatrixDiagV3",
     _on_diagonal,
     [dtypes.ANY],
     [lambda g, offset, shape: DIAG_PART.run((g,), (offset,))],
     linear=True,
+    attrs=("offset", "shape"),
 )
-DIAG_PART: Op = Op(
+DIAG_PART: Op[Tensor, int] = Op(
     "MatrixDiagPartV3",
     lambda x, offset: x.diagonal(offset, -2, -1),
     [dtypes.ANY],
     [lambda g, shape, offset: DIAG.run((g,), (offset, shape))],
     keep_shape,
     linear=True,
+    attrs=("offset",),
 )
 
 

@@ -13,12 +13,21 @@ from eagerflow.array.creation import eye, zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import (
+    Derivatives,
+    Joint,
+    Keeps,
+    keep_all,
+    keep_inputs,
+    keep_output,
+    not_implemented,
+)
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Joint, Op, keep_all, keep_inputs, keep_output, not_implemented
+from eagerflow.core.op import AnyOp, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import lapack
+from eagerflow.kernels import Kernel, lapack
 from eagerflow.linalg.matrices import adjoint as dagger
 from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
 from eagerflow.math.arithmetic import abs
@@ -102,8 +111,11 @@ def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
     return expm(block)[..., :size, size:] * scale
 
 
-def matrix_op(name: str, kernel: Any, derivatives: Any, keeps: Any, **traits: Any) -> Op:
-    """Declares an op whose kernel is LAPACK's."""
+def matrix_op(
+    name: str, kernel: Kernel, derivatives: Derivatives, keeps: Keeps, **traits: Any
+) -> AnyOp:
+    """Declares an op whose kernel is LAPACK's. CuPy lacks those, or cannot give their errors."""
+    traits.setdefault("location", Location.HOST)
     return Op(name, kernel, [INEXACT], derivatives, keeps, widens=True, may_fail=True, **traits)
 
 
@@ -111,29 +123,38 @@ def _keep_matrix_and_solution(inputs: tuple[Tensor, ...], output: Tensor) -> tup
     return inputs[0], output
 
 
-SOLVE, TRIANGULAR_SOLVE = (
-    matrix_op(name, kernel, Joint(gradients), _keep_matrix_and_solution, broadcasts=True)
-    for name, kernel, gradients in (
-        ("MatrixSolve", lapack.solve, _solve_gradients),
-        ("MatrixTriangularSolve", lapack.triangular_solve, _triangular_gradients),
-    )
+SOLVE: Op[Tensor] = matrix_op(
+    "MatrixSolve", lapack.solve, Joint(_solve_gradients), _keep_matrix_and_solution, broadcasts=True
 )
-CHOLESKY = matrix_op("Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output)
-INVERSE = matrix_op(
+TRIANGULAR_SOLVE: Op[Tensor, bool] = matrix_op(
+    "MatrixTriangularSolve",
+    lapack.triangular_solve,
+    Joint(_triangular_gradients),
+    _keep_matrix_and_solution,
+    broadcasts=True,
+    attrs=("lower",),
+    location=Location.INPUTS,
+)
+CHOLESKY: Op[Tensor] = matrix_op(
+    "Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output, reads_one_triangle=True
+)
+INVERSE: Op[Tensor] = matrix_op(
     "MatrixInverse", np.linalg.inv, [lambda g, y: -(dagger(y) @ g @ dagger(y))], keep_output
 )
-COFACTORS = matrix_op(
+COFACTORS: Op[Tensor] = matrix_op(
     "Cofactors", lapack.cofactors, [_cofactors_gradient], keep_all, holomorphic=True
 )
-DETERMINANT = matrix_op(
+DETERMINANT: Op[Tensor] = matrix_op(
     "MatrixDeterminant",
     np.linalg.det,
     [lambda g, a: g[..., None, None] * COFACTORS.run((a,))],
     keep_inputs,
     holomorphic=True,
 )
-SLOGDET = matrix_op("LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all)
-PINV_TURNING: Op = matrix_op(
+SLOGDET: Op[tuple[Tensor, Tensor]] = matrix_op(
+    "LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all
+)
+PINV_TURNING: Op[Tensor] = matrix_op(
     "PinvTruncationGrad",
     lapack.pinv_turning,
     [
@@ -143,8 +164,8 @@ PINV_TURNING: Op = matrix_op(
     ],
     keep_inputs,
 )
-PINV = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
-EXPM = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
+PINV: Op[Tensor] = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
+EXPM: Op[Tensor] = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
 
 
 def solve(

@@ -12,14 +12,15 @@ from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import drop_where, keep_where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.elementwise import Binary, binary, elementwise, operands, unary
+from eagerflow.core.derivatives import Joint, keep_all, keep_inputs, keep_output, passthrough
+from eagerflow.core.elementwise import Binary, binary, binary_function, elementwise, operands, unary
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import OPS, Joint, Op, keep_all, keep_inputs, keep_output, passthrough
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
 from eagerflow.kernels import Array
 from eagerflow.kernels.precision import accurate_sum
-from eagerflow.kernels.scalar import holds_integers
+from eagerflow.kernels.scalar import Scalar, holds_integers
 
 
 def _nonzero(divisor: Any) -> Any:
@@ -37,15 +38,14 @@ add = binary(
     mismatch=errors.InvalidArgumentError,
 )
 subtract = binary("Sub", np.subtract, NUMERIC, [passthrough, lambda g: -g], doc="`x - y`.")
-multiply = binary(
+MUL: Op[Tensor] = elementwise(
     "Mul",
     np.multiply,
     NUMERIC,
     [lambda g, x, y: MUL.run((g, y)), lambda g, x, y: MUL.run((g, x))],
     keep_inputs,
-    doc="`x * y`.",
 )
-MUL: Op = OPS["Mul"]
+multiply = binary_function(MUL, doc="`x * y`.")
 REAL_DIV = elementwise(
     "RealDiv",
     np.divide,
@@ -117,7 +117,7 @@ round = unary(
 )
 ABS = elementwise("Abs", np.absolute, REAL, [lambda g, x: g * sign(x)], keep_inputs)
 SIGN = elementwise("Sign", np.sign, REAL, [lambda g: zeros_like(g)])
-COMPLEX_ABS = Op(
+COMPLEX_ABS: Op[Tensor] = Op(
     "ComplexAbs",
     np.absolute,
     [COMPLEX],
@@ -139,8 +139,19 @@ def _add_n(first: Array, *others: Array) -> Array:
     return _add_n(first, *others[:middle]) + _add_n(*others[middle:])
 
 
-ADD_N = Op(
-    "AddN", _add_n, [NUMERIC], Joint(lambda g, wanted: [g] * len(wanted)), linear=True, widens=True
+def _in_pairs(*terms: Scalar) -> Scalar:
+    half = len(terms) // 2
+    return _in_pairs(*terms[:half]) + _in_pairs(*terms[half:]) if half else terms[0]
+
+
+ADD_N: Op[Tensor] = Op(
+    "AddN",
+    _add_n,
+    [NUMERIC],
+    Joint(lambda g, wanted: [g] * len(wanted)),
+    linear=True,
+    widens=True,
+    formula=_in_pairs,
 )
 
 

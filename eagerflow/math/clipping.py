@@ -10,15 +10,16 @@ from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.sorting import merge_rows, summed_rows
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import keep_inputs
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels.precision import half_sum_of_squares
 from eagerflow.math.arithmetic import add_n, maximum, minimum, scalar_mul, square
 from eagerflow.math.exponentials import sqrt
 from eagerflow.math.reductions import reduce_sum
 
-L2_LOSS = Op(
+L2_LOSS: Op[Tensor] = Op(
     "L2Loss", half_sum_of_squares, [dtypes.FLOAT], [lambda g, x: g * x], keep_inputs, widens=True
 )
 

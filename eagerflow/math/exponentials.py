@@ -8,8 +8,9 @@ import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import keep_all, keep_inputs, keep_output
 from eagerflow.core.elementwise import elementwise, operands, unary
-from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
 from eagerflow.kernels.scalar import holds_integers
@@ -45,7 +46,7 @@ rsqrt = unary(
     doc="`1 / sqrt(x)`.",
 )
 
-TANH_GRAD_GRAD: Op = elementwise(
+TANH_GRAD_GRAD: Op[Tensor] = elementwise(
     "TanhGradGrad",
     lambda a, b, c: -2 * a * b * c,
     INEXACT,
@@ -56,7 +57,7 @@ TANH_GRAD_GRAD: Op = elementwise(
     ],
     keep_inputs,
 )
-TANH_GRAD: Op = elementwise(
+TANH_GRAD: Op[Tensor] = elementwise(
     "TanhGrad",
     lambda y, dy: dy * (1 - y * y),
     INEXACT,
@@ -71,7 +72,7 @@ tanh = unary(
     keep_output,
     doc="The hyperbolic tangent.",
 )
-SIGMOID_GRAD: Op = elementwise(
+SIGMOID_GRAD: Op[Tensor] = elementwise(
     "SigmoidGrad",
     lambda y, dy: dy * y * (1 - y),
     INEXACT,
@@ -105,7 +106,9 @@ def _power(x: Any, y: Any) -> Any:
     return np.power(x, y)
 
 
-POW: Op = elementwise("Pow", _power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all)
+POW: Op[Tensor] = elementwise(
+    "Pow", _power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all
+)
 
 
 def pow(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:

@@ -8,41 +8,52 @@ from typing import Any
 
 from eagerflow.array.casting import cast, conj
 from eagerflow.array.shaping import reshape
+from eagerflow.core.derivatives import keep_inputs
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.op import AnyOp, Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import NUMERIC
-from eagerflow.kernels import matrices
+from eagerflow.kernels import Kernel, matrices
+from eagerflow.kernels.cpu import products
 
 
-def product_rule(op: Op) -> Callable[..., Tensor]:
+def product_rule(op: AnyOp) -> Callable[..., Tensor]:
     """The `tangent` of an op that is linear in each of its two inputs."""
 
-    def tangent(moves: list[Any], a: Tensor, b: Tensor, *attrs: Any) -> Tensor:
-        pairs = (moves[0], b), (a, moves[1])
+    def tangent(tangents: list[Tensor | None], a: Tensor, b: Tensor, *attrs: object) -> Tensor:
+        pairs = (tangents[0], b), (a, tangents[1])
         terms = [op.run((x, y), attrs) for x, y in pairs if x is not None and y is not None]
         return terms[0] + terms[1] if len(terms) == 2 else terms[0]
 
     return tangent
 
 
-def _product(op_name: str, broadcasts: bool) -> Op:
+def _product(op_name: str, on_cpu: Kernel, broadcasts: bool) -> Op[Tensor, bool, bool]:
     def for_a(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((b, g), (flip_b, True)) if flip_a else op.run((g, b), (False, not flip_b))
 
     def for_b(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
-    traits: dict[str, Any] = {"holomorphic": True, "broadcasts": broadcasts, "widens": True}
-    op = Op(
-        op_name, matrices.matmul, [NUMERIC], [for_a, for_b], keep_inputs, allocates=True, **traits
+    op: Op[Tensor, bool, bool] = Op(
+        op_name,
+        matrices.matmul,
+        [NUMERIC],
+        [for_a, for_b],
+        keep_inputs,
+        attrs=("transpose_a", "transpose_b"),
+        fast=Kernels(cpu=on_cpu),
+        widens=True,
+        allocates=True,
+        holomorphic=True,
+        broadcasts=broadcasts,
     )
     op.tangent = product_rule(op)
     return op
 
 
-MATMUL = _product("MatMul", broadcasts=False)
-BATCH_MATMUL = _product("BatchMatMulV2", broadcasts=True)
+MATMUL = _product("MatMul", products.matrix_product, broadcasts=False)
+BATCH_MATMUL = _product("BatchMatMulV2", products.matmul, broadcasts=True)
 
 
 def matmul(

@@ -12,10 +12,12 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.op import Op, keep_all, keep_inputs, keep_shape
+from eagerflow.core.derivatives import keep_all, keep_inputs, keep_shape
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import BOOL, NUMERIC, REAL
 from eagerflow.kernels import Array, Axes, Kernel, Shape
+from eagerflow.kernels.cpu import rows
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
 
@@ -63,6 +65,12 @@ def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     return (np.sign(total) * (abs(total) // max(count, 1))).astype(x.dtype)
 
 
+def _fast_mean(x: Array, axes: Axes, keepdims: bool) -> Array:
+    if x.dtype.kind in "iu":
+        return _mean(x, axes, keepdims)
+    return rows.summed(x, axes, keepdims) / _count(x.shape, axes)
+
+
 def _extreme(method: str, sign: int) -> Callable[..., Array]:
     def kernel(x: Array, axes: Axes, keepdims: bool) -> Array:
         if x.size:
@@ -83,12 +91,22 @@ def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -
     return repeat_to(g, shape)
 
 
-def _summing(name: str, kernel: Kernel, as_mean: bool) -> Op:
+def _summing(name: str, kernel: Kernel, fast: Kernels, as_mean: bool) -> Op[Tensor, Axes, bool]:
     def spread(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
         return SPREAD.run((g,), (shape, axes, keepdims, as_mean))
 
-    traits: dict[str, Any] = {"linear": True, "widens": True, "allocates": True}
-    return Op(name, kernel, [NUMERIC], [spread], keep_shape, **traits)
+    return Op(
+        name,
+        kernel,
+        [NUMERIC],
+        [spread],
+        keep_shape,
+        attrs=("axes", "keepdims"),
+        fast=fast,
+        linear=True,
+        widens=True,
+        allocates=True,
+    )
 
 
 def _summed_back(g: Tensor, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -> Tensor:
@@ -114,12 +132,40 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
     return others * with_kept_dims(g, shape, axes)
 
 
-SUM: Op = _summing("Sum", accurate_sum, as_mean=False)
-MEAN: Op = _summing("Mean", _mean, as_mean=True)
-SPREAD: Op = Op("ReductionGrad", _spread, [NUMERIC], [_summed_back], linear=True, widens=True)
-MAX = Op("Max", _extreme("max", 1), [REAL], [_extreme_gradient], keep_all, widens=True)
-MIN = Op("Min", _extreme("min", -1), [REAL], [_extreme_gradient], keep_all, widens=True)
-PROD = Op(
+SUM: Op[Tensor, Axes, bool] = _summing(
+    "Sum", accurate_sum, Kernels(cpu=rows.summed, cpu_small=rows.small_sum), as_mean=False
+)
+MEAN: Op[Tensor, Axes, bool] = _summing(
+    "Mean", _mean, Kernels(cpu=_fast_mean, cpu_small=_mean), as_mean=True
+)
+SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
+    "ReductionGrad",
+    _spread,
+    [NUMERIC],
+    [_summed_back],
+    linear=True,
+    widens=True,
+    attrs=("shape", "axes", "keepdims", "as_mean"),
+)
+MAX: Op[Tensor, Axes, bool] = Op(
+    "Max",
+    _extreme("max", 1),
+    [REAL],
+    [_extreme_gradient],
+    keep_all,
+    widens=True,
+    attrs=("axes", "keepdims"),
+)
+MIN: Op[Tensor, Axes, bool] = Op(
+    "Min",
+    _extreme("min", -1),
+    [REAL],
+    [_extreme_gradient],
+    keep_all,
+    widens=True,
+    attrs=("axes", "keepdims"),
+)
+PROD: Op[Tensor, Axes, bool] = Op(
     "Prod",
     lambda x, axes, keepdims: x.prod(axes, x.dtype, keepdims=keepdims),
     [NUMERIC],
@@ -127,12 +173,23 @@ PROD = Op(
     keep_inputs,
     holomorphic=True,
     widens=True,
+    attrs=("axes", "keepdims"),
 )
-ALL = Op("All", lambda x, axes, keepdims: x.all(axes, keepdims=keepdims), [BOOL])
-ANY = Op("Any", lambda x, axes, keepdims: x.any(axes, keepdims=keepdims), [BOOL])
+ALL: Op[Tensor, Axes, bool] = Op(
+    "All",
+    lambda x, axes, keepdims: x.all(axes, keepdims=keepdims),
+    [BOOL],
+    attrs=("axes", "keepdims"),
+)
+ANY: Op[Tensor, Axes, bool] = Op(
+    "Any",
+    lambda x, axes, keepdims: x.any(axes, keepdims=keepdims),
+    [BOOL],
+    attrs=("axes", "keepdims"),
+)
 
 
-def _reduction(op: Op, doc: str) -> Reduction:
+def _reduction(op: Op[Tensor, Axes, bool], doc: str) -> Reduction:
     def reduce(
         input_tensor: TensorLike,
         axis: TensorLike = None,
@@ -174,11 +231,25 @@ def _position(find: Callable[..., Array], skip_nan: np.ufunc, worst: float) -> C
     return kernel
 
 
-ARG_MAX = Op("ArgMax", _position(np.argmax, np.fmax, -np.inf), [REAL | BOOL], widens=True)
-ARG_MIN = Op("ArgMin", _position(np.argmin, np.fmin, np.inf), [REAL | BOOL], widens=True)
+ARG_MAX: Op[Tensor, int, dtypes.DType] = Op(
+    "ArgMax",
+    _position(np.argmax, np.fmax, -np.inf),
+    [REAL | BOOL],
+    widens=True,
+    attrs=("axis", "dtype"),
+)
+ARG_MIN: Op[Tensor, int, dtypes.DType] = Op(
+    "ArgMin",
+    _position(np.argmin, np.fmin, np.inf),
+    [REAL | BOOL],
+    widens=True,
+    attrs=("axis", "dtype"),
+)
 
 
-def _find(op: Op, input: TensorLike, axis: TensorLike, output_type: Any) -> Tensor:
+def _find(
+    op: Op[Tensor, int, dtypes.DType], input: TensorLike, axis: TensorLike, output_type: Any
+) -> Tensor:
     x, dtype = as_tensor(input), dtypes.as_dtype(output_type)
     if not dtype.is_integer:
         raise errors.InvalidArgumentError(f"{op.name}: output_type must be an integer type.")

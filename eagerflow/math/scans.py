@@ -8,7 +8,8 @@ from eagerflow.array.creation import filled
 from eagerflow.array.joining import concat
 from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_tensor
-from eagerflow.core.op import Joint, Op, keep_all
+from eagerflow.core.derivatives import Joint, keep_all
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT, NUMERIC
 from eagerflow.kernels import Array
@@ -57,16 +58,17 @@ def _recurrence_gradients(
     return [for_terms * _delayed(h, axis, 0) if wanted[0] else None, for_terms]
 
 
-CUMSUM = Op(
+CUMSUM: Op[Tensor, int] = Op(
     "Cumsum",
     _cumsum,
     [NUMERIC],
     [lambda g, axis: cumsum(g, axis, reverse=True)],
     linear=True,
     widens=True,
+    attrs=("axis",),
 )
 # The usual gradient of a product divides by its factors, and fails at zero. This one never divides.
-CUMPROD = Op(
+CUMPROD: Op[Tensor, int] = Op(
     "Cumprod",
     lambda x, axis: np.cumprod(x, axis, x.dtype),
     [NUMERIC],
@@ -74,8 +76,9 @@ CUMPROD = Op(
     keep_all,
     holomorphic=True,
     widens=True,
+    attrs=("axis",),
 )
-RECURRENCE: Op = Op(
+RECURRENCE: Op[Tensor, int] = Op(
     "LinearRecurrence",
     _recurrence,
     [INEXACT],
@@ -83,11 +86,17 @@ RECURRENCE: Op = Op(
     keep_all,
     holomorphic=True,
     widens=True,
+    attrs=("axis",),
 )
 
 
 def _scan(
-    op: Op, neutral: int, x: TensorLike, axis: TensorLike, exclusive: bool, reverse: bool
+    op: Op[Tensor, int],
+    neutral: int,
+    x: TensorLike,
+    axis: TensorLike,
+    exclusive: bool,
+    reverse: bool,
 ) -> Tensor:
     x = as_tensor(x)
     axis = as_axis(axis, x._array.ndim, op.name)

@@ -17,11 +17,12 @@ from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import reshape
 from eagerflow.array.sorting import argsort
 from eagerflow.core.conversion import as_indices, as_int, as_tensor
-from eagerflow.core.op import Op, keep_all, keep_inputs
+from eagerflow.core.derivatives import keep_all, keep_inputs
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INDEX, NUMERIC, REAL
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Array, indexing
+from eagerflow.kernels import Array, Kernel, indexing
 from eagerflow.math.arithmetic import maximum
 from eagerflow.math.exponentials import sqrt
 from eagerflow.math.scans import RECURRENCE
@@ -74,7 +75,7 @@ def _product_gradient(g: Tensor, data: Tensor, ids: Tensor, count: int) -> Tenso
     return take(others, argsort(order), 0) * _of_own_segment(g, ids, count)
 
 
-SUM: Op = Op(
+SUM: Op[Tensor, int] = Op(
     "UnsortedSegmentSum",
     _kernel(np.add, lambda dtype: 0),
     [NUMERIC, INDEX],
@@ -82,8 +83,9 @@ SUM: Op = Op(
     lambda inputs, output: inputs[1:],
     linear=True,
     widens=True,
+    attrs=("num_segments",),
 )
-PROD = Op(
+PROD: Op[Tensor, int] = Op(
     "UnsortedSegmentProd",
     _kernel(np.multiply, lambda dtype: 1),
     [NUMERIC, INDEX],
@@ -91,17 +93,23 @@ PROD = Op(
     keep_inputs,
     holomorphic=True,
     widens=True,
+    attrs=("num_segments",),
 )
-MAX, MIN = (
-    Op(op_name, _kernel(ufunc, start), [REAL, INDEX], [_extreme_gradient, None], keep_all)
-    for op_name, ufunc, start in (
-        ("UnsortedSegmentMax", np.maximum, lambda dtype: dtype.min),
-        ("UnsortedSegmentMin", np.minimum, lambda dtype: dtype.max),
+
+
+def _extreme(name: str, kernel: Kernel) -> Op[Tensor, int]:
+    return Op(
+        name, kernel, [REAL, INDEX], [_extreme_gradient, None], keep_all, attrs=("num_segments",)
     )
-)
 
 
-def _reduce(op: Op, data: TensorLike, segment_ids: TensorLike, num_segments: TensorLike) -> Tensor:
+MAX = _extreme("UnsortedSegmentMax", _kernel(np.maximum, lambda dtype: dtype.min))
+MIN = _extreme("UnsortedSegmentMin", _kernel(np.minimum, lambda dtype: dtype.max))
+
+
+def _reduce(
+    op: Op[Tensor, int], data: TensorLike, segment_ids: TensorLike, num_segments: TensorLike
+) -> Tensor:
     x, ids = as_tensor(data), as_indices(segment_ids)
     if x._array.shape[: ids.ndim] != ids._array.shape or as_int(num_segments) < 0:
         raise InvalidArgumentError(

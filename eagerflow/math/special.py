@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import (
+    Derivative,
+    keep_all,
+    keep_inputs,
+    keep_output,
+    not_implemented,
+)
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
-from eagerflow.core.op import Op, keep_all, keep_inputs, keep_output, not_implemented
+from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.math.arithmetic import abs, sign
@@ -93,13 +100,23 @@ def _beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     return exp(xlogy(a - 1.0, x) + xlog1py(b - 1.0, -x) + lgamma(a + b) - lgamma(a) - lgamma(b))
 
 
-def _in_last_input(op_name: str, formula: Any, parameters: int, derivative: Any) -> Op:
+def _in_last_input(
+    op_name: str,
+    formula: Any,
+    parameters: int,
+    derivative: Derivative,
+    location: Location = Location.INPUTS,
+) -> Op[Tensor]:
     missing = [not_implemented(f"{op_name} for its parameters")] * parameters
-    return elementwise(op_name, formula, FLOAT, [*missing, derivative], keep_inputs)
+    return elementwise(op_name, formula, FLOAT, [*missing, derivative], keep_inputs, location)
 
 
-POLYGAMMA = _in_last_input("Polygamma", _polygamma, 1, lambda g, a, x: g * polygamma(a + 1.0, x))
-ZETA = _in_last_input("Zeta", _scipy("zeta"), 1, lambda g, x, q: -g * x * zeta(x + 1.0, q))
+POLYGAMMA = _in_last_input(
+    "Polygamma", _polygamma, 1, lambda g, a, x: g * polygamma(a + 1.0, x), Location.HOST
+)
+ZETA = _in_last_input(
+    "Zeta", _scipy("zeta"), 1, lambda g, x, q: -g * x * zeta(x + 1.0, q), Location.HOST
+)
 IGAMMA = _in_last_input("Igamma", _scipy("gammainc"), 1, lambda g, *at: g * _gamma_density(*at))
 IGAMMAC = _in_last_input("Igammac", _scipy("gammaincc"), 1, lambda g, *at: -g * _gamma_density(*at))
 BETAINC = _in_last_input("Betainc", _scipy("betainc"), 2, lambda g, *at: g * _beta_density(*at))
@@ -146,7 +163,9 @@ def _bessel_slope(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return g * (0.5 * (below + above) - sign(x) * y)
 
 
-BESSEL: Op = elementwise("BesselIe", _scipy("ive"), FLOAT, [None, _bessel_slope], keep_all)
+BESSEL: Op[Tensor] = elementwise(
+    "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_slope], keep_all, Location.HOST
+)
 
 
 def bessel_i0e(x: TensorLike, name: str | None = None) -> Tensor:

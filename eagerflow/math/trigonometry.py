@@ -9,8 +9,8 @@ import numpy as np
 from eagerflow.array.casting import imag, real
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import keep_inputs, keep_output
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
-from eagerflow.core.op import keep_inputs, keep_output
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INEXACT
 from eagerflow.math.exponentials import rsqrt

@@ -12,17 +12,19 @@ from eagerflow.array.joining import concat
 from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_axis, as_tensor
+from eagerflow.core.derivatives import keep_inputs, keep_output
 from eagerflow.core.elementwise import elementwise
-from eagerflow.core.op import Op, keep_inputs, keep_output
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
 from eagerflow.kernels import softmax as kernels
+from eagerflow.kernels.cpu import rows
 from eagerflow.math.arithmetic import abs, minimum
 from eagerflow.math.exponentials import exp, sigmoid
 from eagerflow.math.reductions import reduce_sum
 from eagerflow.math.special import erfc
 
-RELU_GRAD: Op = elementwise(
+RELU_GRAD: Op[Tensor] = elementwise(
     "ReluGrad",
     lambda dy, y: dy * (y > 0),
     FLOAT,
@@ -44,7 +46,7 @@ def softmax_gradient(g: Tensor, probabilities: Tensor) -> Tensor:
     return (g - reduce_sum(g * probabilities, -1, keepdims=True)) * probabilities
 
 
-SOFTMAX = Op(
+SOFTMAX: Op[Tensor] = Op(
     "Softmax",
     kernels.softmax,
     [FLOAT],
@@ -52,8 +54,9 @@ SOFTMAX = Op(
     keep_output,
     widens=True,
     allocates=True,
+    fast=Kernels(cpu=rows.softmax_of_rows),
 )
-LOG_SOFTMAX = Op(
+LOG_SOFTMAX: Op[Tensor] = Op(
     "LogSoftmax",
     kernels.log_softmax,
     [FLOAT],
@@ -63,7 +66,7 @@ LOG_SOFTMAX = Op(
 )
 
 
-def _along(op: Op, logits: TensorLike, axis: TensorLike) -> Tensor:
+def _along(op: Op[Tensor], logits: TensorLike, axis: TensorLike) -> Tensor:
     x = as_tensor(logits)
     if axis is None:
         return op.run((x,))

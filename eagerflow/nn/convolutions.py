@@ -11,38 +11,54 @@ from eagerflow.array.joining import concat, split
 from eagerflow.array.shaping import reshape
 from eagerflow.array.tiling import repeat
 from eagerflow.core.conversion import as_ints
+from eagerflow.core.derivatives import Derivative, keep_inputs
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, windows
+from eagerflow.kernels.cpu import windows as cpu_windows
 from eagerflow.kernels.windows import Window
 from eagerflow.math.products import product_rule
 from eagerflow.nn.windows import Layout, padded
 
+# A portable kernel, and the CPU's own.
+_KernelPair = tuple[Kernel, Kernel]
 
-def _family(name: str, *kernels: Kernel) -> tuple[Op, Op]:
-    def declare(suffix: str, kernel: Kernel, *derivatives: Any) -> Op:
-        op = Op(
-            name + suffix, kernel, [FLOAT], derivatives, keep_inputs, widens=True, allocates=True
+
+def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], Op[Tensor, Window]]:
+    """A convolution and its two gradients, each of which is a derivative of the others."""
+
+    def declare(suffix: str, pair: _KernelPair, *derivatives: Derivative) -> Op[Tensor, Window]:
+        portable, on_cpu = pair
+        op: Op[Tensor, Window] = Op(
+            name + suffix,
+            portable,
+            [FLOAT],
+            derivatives,
+            keep_inputs,
+            attrs=("window",),
+            fast=Kernels(cpu=on_cpu),
+            widens=True,
+            allocates=True,
         )
         op.tangent = product_rule(op)
         return op
 
-    forward: Op = declare(
+    forward: Op[Tensor, Window] = declare(
         "",
         kernels[0],
         lambda h, x, w, window: for_input.run((h, w), (window,)),
         lambda h, x, w, window: for_filters.run((x, h), (window,)),
     )
-    for_input: Op = declare(
+    for_input: Op[Tensor, Window] = declare(
         "BackpropInput",
         kernels[1],
         lambda h, g, w, window: forward.run((h, w), (window,)),
         lambda h, g, w, window: for_filters.run((h, g), (window,)),
     )
-    for_filters: Op = declare(
+    for_filters: Op[Tensor, Window] = declare(
         "BackpropFilter",
         kernels[2],
         lambda h, x, g, window: for_input.run((g, h), (window,)),
@@ -52,13 +68,16 @@ def _family(name: str, *kernels: Kernel) -> tuple[Op, Op]:
 
 
 CONV, CONV_FOR_INPUT = _family(
-    "Conv2D", windows.convolve, windows.convolve_for_input, windows.convolve_for_filters
+    "Conv2D",
+    (windows.convolve, cpu_windows.convolve),
+    (windows.convolve_for_input, cpu_windows.convolve_for_input),
+    (windows.convolve_for_filters, cpu_windows.convolve_for_filters),
 )
 DEPTHWISE, _ = _family(
     "DepthwiseConv2dNative",
-    windows.depthwise,
-    windows.depthwise_for_input,
-    windows.depthwise_for_filters,
+    (windows.depthwise, cpu_windows.depthwise),
+    (windows.depthwise_for_input, cpu_windows.depthwise_for_input),
+    (windows.depthwise_for_filters, cpu_windows.depthwise_for_filters),
 )
 
 

@@ -14,11 +14,13 @@ from eagerflow.array.gathering import gather
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis, reshape
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
+from eagerflow.core.derivatives import keep_inputs
 from eagerflow.core.elementwise import elementwise, operands
-from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.kernels import softmax as kernels
+from eagerflow.kernels.cpu import cross_entropy
 from eagerflow.math.arithmetic import divide_no_nan, maximum
 from eagerflow.math.clipping import L2_LOSS
 from eagerflow.math.comparisons import is_finite
@@ -57,7 +59,7 @@ def _keep_slopes(inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> t
     return *inputs, output[1]
 
 
-SOFTMAX_CROSS_ENTROPY = Op(
+SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     "SoftmaxCrossEntropyWithLogits",
     kernels.cross_entropy,
     [FLOAT],
@@ -65,13 +67,14 @@ SOFTMAX_CROSS_ENTROPY = Op(
     _keep_slopes,
     widens=True,
 )
-SPARSE_SOFTMAX_CROSS_ENTROPY = Op(
+SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     "SparseSoftmaxCrossEntropyWithLogits",
     kernels.sparse_cross_entropy,
     [FLOAT, INDEX],
     [_logits_gradient, None],
     _keep_slopes,
     widens=True,
+    fast=Kernels(cpu=cross_entropy.sparse_cross_entropy),
 )
 SIGMOID_CROSS_ENTROPY = elementwise(
     "SigmoidCrossEntropyWithLogits",

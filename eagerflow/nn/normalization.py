@@ -7,18 +7,18 @@ from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
-from eagerflow.array.creation import ones_like
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op, keep_inputs
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
+from eagerflow.kernels.cpu import rows
 from eagerflow.math.arithmetic import add
 from eagerflow.math.exponentials import rsqrt
-from eagerflow.math.reductions import as_axes, reduce_mean, reduce_sum
+from eagerflow.math.reductions import as_axes, reduce_mean
 from eagerflow.math.statistics import reduce_variance
 
 
@@ -33,33 +33,28 @@ def _standardize_gradient(
     return functools.reduce(add, terms)
 
 
-def _slope_in_y(h: Tensor, g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
-    return -scale * (h * reduce_mean(g * y, axes, True) + g * reduce_mean(h * y, axes, True))
+def _projection(g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
+    return (g - reduce_mean(g, axes, True) - y * reduce_mean(g * y, axes, True)) * scale
 
 
-def _slope_in_scale(h: Tensor, g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
-    return reduce_sum(h * STANDARDIZE_GRAD.run((g, y, ones_like(scale)), (axes,)), axes, True)
-
-
-STANDARDIZE_GRAD: Op = Op(
+STANDARDIZE_GRAD: Op[Tensor, Axes] = Op(
     "StandardizeGrad",
     kernels.standardize_gradient,
     [dtypes.FLOAT],
-    [
-        lambda h, g, y, scale, axes: STANDARDIZE_GRAD.run((h, y, scale), (axes,)),
-        _slope_in_y,
-        _slope_in_scale,
-    ],
-    keep_inputs,
+    attrs=("axes",),
+    fast=Kernels(cpu=rows.standardize_gradient),
     allocates=True,
+    composite=_projection,
 )
-STANDARDIZE = Op(
+STANDARDIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
     "Standardize",
     kernels.standardize,
     [dtypes.FLOAT],
     [_standardize_gradient],
     lambda inputs, output: (output[0], output[2]),
     allocates=True,
+    attrs=("axes", "epsilon"),
+    fast=Kernels(cpu=rows.standardize),
 )
 
 

@@ -8,11 +8,13 @@ from typing import Any
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.op import Op
+from eagerflow.core.derivatives import Derivative
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import windows
+from eagerflow.kernels import Kernel, windows
+from eagerflow.kernels.cpu import windows as cpu_windows
 from eagerflow.kernels.windows import Window
 from eagerflow.nn.convolutions import DEPTHWISE
 from eagerflow.nn.windows import Layout, padded
@@ -22,30 +24,36 @@ def _keep_winners(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
     return (output[1],) if type(output) is tuple else inputs[1:]
 
 
-def _at_winners(name: str, kernel: Any, derivative: Any) -> Op:
+def _at_winners(
+    name: str, kernel: Kernel, fast: Kernels, derivative: Derivative
+) -> Op[Tensor, Window]:
     return Op(
         name,
         kernel,
         [FLOAT, INDEX],
         [derivative, None],
         _keep_winners,
+        attrs=("window",),
+        fast=fast,
         linear=True,
         widens=True,
         allocates=True,
     )
 
 
-UNPOOL: Op = _at_winners(
+UNPOOL: Op[Tensor, Window] = _at_winners(
     "MaxPoolGradWithArgmax",
     windows.unpool,
+    Kernels(cpu=cpu_windows.unpool),
     lambda g, winners, window: PICK.run((g, winners), (window,)),
 )
-PICK: Op = _at_winners(
+PICK: Op[Tensor, Window] = _at_winners(
     "MaxPoolGradGradWithArgmax",
     windows.pick,
+    Kernels(),
     lambda g, winners, window: UNPOOL.run((g, winners), (window,)),
 )
-MAX_POOL = Op(
+MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
     "MaxPoolWithArgmax",
     windows.max_pool,
     [FLOAT],
@@ -53,6 +61,8 @@ MAX_POOL = Op(
     _keep_winners,
     widens=True,
     allocates=True,
+    attrs=("window",),
+    fast=Kernels(cpu=cpu_windows.max_pool),
 )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from eagerflow.kernels.formulas import New, X
 from eagerflow.kernels.rule import Rule, parameters_of
 
-# These, and the scalars with an @, are no identifiers, so no name in a rule can collide with them.
+# The names of the options' own slots and scalars. None is an identifier, as a rule's names are.
 ACCUMULATOR, AVERAGE = "accumulated gradient", "moving average"
+CALLS, PERIOD, LOSS_SCALE, NORM, PROCEED = "@calls", "@period", "@loss_scale", "@norm", "@proceed"
 
 
 class RuleOptions(NamedTuple):
@@ -33,14 +34,14 @@ class RuleOptions(NamedTuple):
 
 
 _SCALARS = {
-    "unscale": ("@loss_scale",),
-    "clip_norm": ("@norm", "clipnorm"),
-    "clip_global_norm": ("@norm", "global_clipnorm"),
+    "unscale": (LOSS_SCALE,),
+    "clip_norm": (NORM, "clipnorm"),
+    "clip_global_norm": (NORM, "global_clipnorm"),
     "clip_value": ("clipvalue",),
     "decay": ("weight_decay", "learning_rate"),
     "average": ("ema_momentum",),
     "overwrite": ("ema_overwrite_frequency",),
-    "guarded": ("@proceed",),
+    "guarded": (PROCEED,),
 }
 
 
@@ -63,15 +64,15 @@ def _with_options(
     """One step, in Keras's order. There were `calls` before it, and each `period`-th updates."""
     own_count = len(states) - on.accumulate - on.average
     var, *slots = own = states[:own_count]
-    period = given["@period"]
-    updates = np.floor(given["@calls"] / period)
+    period = given[PERIOD]
+    updates = np.floor(given[CALLS] / period)
     if on.unscale:
-        grad = grad * (1 / given["@loss_scale"])
+        grad = grad * (1 / given[LOSS_SCALE])
     if on.accumulate:
         total = states[own_count] + grad
         grad = total * (1 / period)
     if on.clip_norm or on.clip_global_norm:
-        norm, limit = given["@norm"], given["clipnorm" if on.clip_norm else "global_clipnorm"]
+        norm, limit = given[NORM], given["clipnorm" if on.clip_norm else "global_clipnorm"]
         grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # NaN if infinite
     if on.clip_value:
         grad = np.clip(grad, -given["clipvalue"], given["clipvalue"])
@@ -83,7 +84,7 @@ def _with_options(
     new = tuple(new) if isinstance(new, tuple | list) else (new,)
 
     if on.accumulate:
-        is_due = (given["@calls"] + 1) % period == 0
+        is_due = (given[CALLS] + 1) % period == 0
         new = _either(is_due, (*new, 0), (*own, total))
     if on.average:
         momentum = np.where(updates == 0, 0, given["ema_momentum"])
@@ -92,7 +93,7 @@ def _with_options(
             is_time = (updates + 1) % given["ema_overwrite_frequency"] == 0
             new = (np.where(is_time, average, new[0]), *new[1:])
         new = (*new, average)
-    return _either(given["@proceed"], new, states) if on.guarded else new
+    return _either(given[PROCEED], new, states) if on.guarded else new
 
 
 @lru_cache(maxsize=1024)
@@ -104,7 +105,7 @@ def fuse(on: RuleOptions) -> Fused:
     slots = (*names.states[1:], *[ACCUMULATOR] * on.accumulate, *[AVERAGE] * on.average)
     optional = [name for option in _SCALARS if getattr(on, option) for name in _SCALARS[option]]
     own = [name for name in names.scalars if name != "step"]
-    scalars = tuple(dict.fromkeys(["@calls", "@period", *own, *optional]))
+    scalars = tuple(dict.fromkeys([CALLS, PERIOD, *own, *optional]))
     count = 1 + len(slots)
 
     def step(*args: X) -> New:

@@ -8,11 +8,10 @@ from typing import Any
 
 from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
 from eagerflow.variables.variable import Variable
-
-Gradient = Tensor | IndexedSlices
 
 
 def as_variables(variables: Iterable[Any]) -> list[Variable]:
@@ -24,7 +23,7 @@ def as_variables(variables: Iterable[Any]) -> list[Variable]:
                 f"An optimizer updates variables, not {variable!r:.80}. Pairs go as (gradient, "
                 "variable), and arithmetic on a variable gives a tensor."
             )
-        if not variable._handle._array.dtype.is_floating:
+        if not variable._resource.dtype.is_floating:
             raise errors.InvalidArgumentError(
                 f"An optimizer needs real floats, not {variable._handle._describe()}."
             )

@@ -15,7 +15,7 @@ from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
+from eagerflow.core.op import Effect, Op
 from eagerflow.core.resource import Resource
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import RESOURCE
@@ -24,6 +24,7 @@ from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
 from eagerflow.optimizers import builtin, proximal
 from eagerflow.optimizers.optimizer import Optimizer
 from eagerflow.optimizers.stepper import Stepper
+from eagerflow.variables.updates import locked
 from eagerflow.variables.variable import Variable
 
 # At zero or infinity, halving and doubling could never bring the scale back.
@@ -42,7 +43,7 @@ def _all_finite(*arrays: Array) -> Array:
     return np.stack(finite).all()
 
 
-ALL_FINITE = Op("AllFinite", _all_finite, ())
+ALL_FINITE: Op[Tensor] = Op("AllFinite", _all_finite, ())
 
 
 class _SkipWatch:
@@ -65,7 +66,13 @@ class _SkipWatch:
             self._has_warned = count >= _POLL_EVERY
 
 
-POLL_SKIPS = Op("PollSkips", lambda skips, scale, watch: watch.poll(skips, scale), [RESOURCE])
+POLL_SKIPS: Op[None, _SkipWatch] = Op(
+    "PollSkips",
+    lambda skips, scale, watch: watch.poll(skips, scale),
+    [RESOURCE],
+    attrs=("watch",),
+    effect=Effect.EXTERNAL,
+)
 
 
 def _values(grad: Any) -> Tensor:
@@ -179,7 +186,7 @@ class LossScaleOptimizer(Stepper):
         values = tuple([_values(grad) for grad in grads])
         originals = self._unscaled.get(threading.get_ident())
         is_scaled = originals is None or originals.issuperset([each._id for each in values])
-        with inner._calls._handle._array.lock if inner.use_locking else contextlib.nullcontext():
+        with locked(inner._calls._handle) if inner.use_locking else contextlib.nullcontext():
             finite = ALL_FINITE.run(values)
             inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
             self._adjust(finite)

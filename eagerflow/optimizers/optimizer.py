@@ -12,16 +12,18 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.op import kind_of
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.optimizers import schedules
 from eagerflow.optimizers.fusion import AVERAGE, RuleOptions, fuse
-from eagerflow.optimizers.gradients import Gradient, as_variables, present
+from eagerflow.optimizers.gradients import as_variables, present
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
 from eagerflow.optimizers.stepper import Stepper
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
+from eagerflow.variables.updates import locked
 from eagerflow.variables.variable import Variable
 
 NUMBERS = (int, float, np.integer, np.floating)
@@ -207,16 +209,16 @@ class Optimizer(Stepper):
 
     def build(self, var_list: Iterable[Variable]) -> None:
         """Fixes the variables to train and makes their slots. The first step does so unasked."""
-        with self._calls._handle._array.lock:
+        with self._calls._resource.lock:
             variables = as_variables(var_list)
             if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
                 raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
             slots = self._slots or Slots(self.name, variables)
             names = fuse(RuleOptions(*self._settings(False, False))).slots
             for variable in variables:
-                slots.resources(variable, names, self.initial_slot_values)
+                slots.handles(variable, names, self.initial_slot_values)
             self._slots = slots
-            late_restores.catch_up()
+            new_state.announce()
 
     def _built_slots(self) -> Slots:
         if self._slots is None:
@@ -290,11 +292,13 @@ class Optimizer(Stepper):
         if step is None:
             if len(self._steps) >= _MOST_STEPS_KEPT:
                 self._steps.clear()
-            step = self._steps[key] = Step(self, RuleOptions(*settings), grads, variables)
-            late_restores.catch_up()  # it may have made slots
+            self._check_options()
+            options, slots = RuleOptions(*settings), self._built_slots()
+            step = self._steps[key] = Step(self, self._op_name(), options, slots, grads, variables)
+            new_state.announce()  # it may have made slots
         if not self.use_locking:
             return step.run(self, grads, scale, proceed)
-        with self._calls._handle._array.lock:  # so that no two steps get the same number
+        with locked(self._calls._handle):  # so that no two steps get the same number
             return step.run(self, grads, scale, proceed)
 
     def _saved_children(self) -> Mapping[str, Any]:

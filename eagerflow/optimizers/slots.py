@@ -10,7 +10,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.creation import fill
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.placement import device
-from eagerflow.core.resource import Resource
+from eagerflow.core.tensor import Tensor
 from eagerflow.optimizers.fusion import AVERAGE
 from eagerflow.variables.variable import Variable, zero_initializer
 
@@ -45,15 +45,15 @@ class Slots:
             )
         return self._entries[variable._handle._id][1]
 
-    def resources(
+    def handles(
         self, variable: Variable, names: tuple[str, ...], initial: Mapping[str, float]
-    ) -> list[Resource]:
+    ) -> list[Tensor]:
         """Those of the variable and of these slots, which are made on first need."""
         slots = self.of(variable)
         for name in names:
             if name not in slots:  # of racing threads, the first to finish wins
                 slots.setdefault(name, self._new(variable, name, initial.get(name, 0)))
-        return [each._handle._array for each in (variable, *[slots[name] for name in names])]
+        return [each._handle for each in (variable, *[slots[name] for name in names])]
 
     def _new(self, variable: Variable, slot_name: str, value: float) -> Variable:
         dtype = dtypes.float32 if variable.dtype in dtypes.HALF else variable.dtype

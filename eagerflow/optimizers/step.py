@@ -2,38 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast, widened
-from eagerflow.array.creation import zeros
+from eagerflow.array.creation import filled, zeros
 from eagerflow.array.selecting import where
 from eagerflow.array.sorting import summed_rows
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
-from eagerflow.core.resource import Resource
+from eagerflow.core.op import Inputs, Op
+from eagerflow.core.resource import resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.precision import wide_sum_of_squares
 from eagerflow.kernels.rule import Loop
 from eagerflow.math.arithmetic import add_n
 from eagerflow.math.exponentials import sqrt
-from eagerflow.optimizers.fusion import ACCUMULATOR, Fused, RuleOptions, fuse
-from eagerflow.optimizers.gradients import Gradient
-from eagerflow.variables.updates import Update, UpdatePlan, pack_scalars, require_floats
+from eagerflow.optimizers.fusion import (
+    ACCUMULATOR,
+    CALLS,
+    LOSS_SCALE,
+    NORM,
+    PERIOD,
+    PROCEED,
+    Fused,
+    RuleOptions,
+    fuse,
+)
+from eagerflow.optimizers.slots import Slots
+from eagerflow.variables.hyperparameters import pack_scalars
+from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
-if TYPE_CHECKING:
-    from eagerflow.optimizers.optimizer import Optimizer
-
-
 # In float64: the squares of a gradient that was scaled up may overflow float32.
-SQUARED_NORM = Op("SquaredNorm", wide_sum_of_squares, [dtypes.FLOAT])
+SQUARED_NORM: Op[Tensor] = Op("SquaredNorm", wide_sum_of_squares, [dtypes.FLOAT])
 
 
 def _unchanged(var: X, grad: X) -> X:
     return var
+
+
+class Owner(Protocol):
+    """What a step needs of its optimizer, besides the rule's hyperparameters as attributes."""
+
+    gradient_accumulation_steps: int | None
+    initial_slot_values: Mapping[str, float]
+    use_locking: bool
+    _calls: Variable
+
+    @property
+    def learning_rate(self) -> TensorLike: ...
+
+    def _decays(self, variable: Variable) -> bool: ...
+
+    def _after_update(self, proceed: Tensor | None) -> None: ...
 
 
 class Step:
@@ -41,28 +66,28 @@ class Step:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Owner,
+        op_name: str,
         settings: RuleOptions,
+        slots: Slots,
         grads: list[Gradient],
         variables: list[Variable],
     ) -> None:
-        optimizer._check_options()
-        self._settings, self._variables = settings, variables
+        self._settings, self._slots, self._variables = settings, slots, variables
         self._constrained = [v._master_copy() for v in variables if v.constraint is not None]
         if self._constrained and settings.lazy:
             raise ValueError(
                 f"lazy=True cannot honour the constraint of {self._constrained[0].name!r}."
             )
-        self._slots = slots = optimizer._built_slots()
         self._rules: list[Fused] = []
-        self._resources: list[Resource] = []
-        op_name, updates = optimizer._op_name(), []
+        self._handles: Inputs = ()
+        updates: list[Update] = []
 
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
-            states = slots.resources(variable, fused.slots, optimizer.initial_slot_values)
-            types = require_floats(op_name, states, grad_dtype)
-            updates.append(Update(fused.rule, loop, states[0].device, types))
-            self._resources += states
+            handles = slots.handles(variable, fused.slots, optimizer.initial_slot_values)
+            states = list(map(resource_of, handles))
+            updates.append(by_rule(op_name, fused.rule, loop, states, grad_dtype))
+            self._handles += tuple(handles)
             self._rules.append(fused)
 
         for grad, variable in zip(grads, variables, strict=True):
@@ -81,14 +106,21 @@ class Step:
         }
         for variable in self._idle:
             add(variable, fuse(RuleOptions(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
-        self._resources.append(optimizer._calls._handle._array)
-        self._plan = UpdatePlan(op_name, updates)
-        is_dense = all(update.loop is Loop.DENSE for update in updates)
+        is_dense = not any(update.is_sparse for update in updates)
         self._is_uniform = is_dense and len(set(self._rules)) == 1 and not settings.clip_norm
+
+        # The count of calls is updated in the same op, so that it too changes with all or none.
+        counter = optimizer._calls
+        self._handles += (counter._handle,)
+        self._op, self._updates = (
+            update_op(op_name),
+            Updates([*updates, by_counting(counter._resource)]),
+        )
+        self._true = filled((), 1, dtypes.bool, counter._resource.device)
 
     def run(
         self,
-        optimizer: Optimizer,
+        optimizer: Owner,
         grads: list[Gradient],
         loss_scale: TensorLike,
         proceed: Tensor | None,
@@ -96,18 +128,18 @@ class Step:
         """`loss_scale` divides every gradient. Unless `proceed` is true, nothing changes."""
         settings = self._settings
         given = {
-            "@calls": optimizer._calls,
-            "@period": optimizer.gradient_accumulation_steps or 1,
+            CALLS: optimizer._calls,
+            PERIOD: optimizer.gradient_accumulation_steps or 1,
             "learning_rate": optimizer.learning_rate,
-            "@loss_scale": loss_scale,
-            "@proceed": proceed,
+            LOSS_SCALE: loss_scale,
+            PROCEED: proceed,
         }
         if settings.clip_global_norm:
             squares = [
                 self._squared_norm(*pair, given)
                 for pair in zip(grads, self._variables, strict=True)
             ]
-            given["@norm"] = sqrt(add_n(squares))
+            given[NORM] = sqrt(add_n(squares))
         if self._idle:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
@@ -117,23 +149,23 @@ class Step:
             operands[1::2] = grads
         else:
             operands = self._operands(optimizer, grads, given)
-        if proceed is not None:
-            operands.append(proceed)
-        self._plan.run(self._resources, tuple(operands), optimizer.use_locking)
+        increment = self._true if proceed is None else proceed
+        inputs = (*self._handles, *operands, increment, increment)  # the counter needs no scalars
+        self._op.run(inputs, (self._updates, optimizer.use_locking))
 
         optimizer._after_update(proceed)
         for variable in self._constrained:
-            with variable._handle._array.lock if optimizer.use_locking else nullcontext():
+            with variable._resource.lock if optimizer.use_locking else nullcontext():
                 allowed = variable.constraint(variable)  # type: ignore[misc]
                 variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
 
-    def _operands(self, optimizer: Optimizer, grads: list[Gradient], given: Any) -> list[Tensor]:
-        """See `UpdatePlan.run`. Neighbours with the same rule share their scalars."""
+    def _operands(self, optimizer: Owner, grads: list[Gradient], given: Any) -> list[Tensor]:
+        """See `Updates`. Neighbours with the same rule share their scalars."""
         operands: list[Tensor] = []
         packed_for = None
         for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
-            if self._settings.clip_norm and "@norm" in fused.scalars:
-                given["@norm"] = sqrt(self._squared_norm(grad, self._variables[position], given))
+            if self._settings.clip_norm and NORM in fused.scalars:
+                given[NORM] = sqrt(self._squared_norm(grad, self._variables[position], given))
                 packed_for = None
             if fused is not packed_for:
                 scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
@@ -145,19 +177,19 @@ class Step:
 
     def _squared_norm(self, grad: Gradient, variable: Variable, given: dict[str, Any]) -> Tensor:
         """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""
-        divisor = given["@loss_scale"]
+        divisor = given[LOSS_SCALE]
         if self._settings.accumulate:
             earlier = self._slots.of(variable)[ACCUMULATOR]
             grad = cast(grad, earlier.dtype)._as_tensor()
             grad = earlier + (grad if divisor is None else grad / cast(divisor, earlier.dtype))
-            divisor = given["@period"]
+            divisor = given[PERIOD]
         elif isinstance(grad, IndexedSlices):
             grad = summed_rows(widened(grad.values), grad.indices)
         squares = SQUARED_NORM.run((widened(grad),))
         return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
 
 
-def _packed(optimizer: Optimizer, names: tuple[str, ...], given: dict[str, Any]) -> Tensor:
+def _packed(optimizer: Owner, names: tuple[str, ...], given: dict[str, Any]) -> Tensor:
     values = [given[name] if name in given else getattr(optimizer, name) for name in names]
     try:
         return pack_scalars(values[:])

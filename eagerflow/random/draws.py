@@ -15,7 +15,7 @@ from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.devices import current_device
-from eagerflow.core.op import Op
+from eagerflow.core.op import Location, Op
 from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, numpy_dtype
@@ -46,13 +46,15 @@ def _generator(seed: np.ndarray) -> Any:
     return _scratch.generator
 
 
-def _drawing(op_name: str, draw: Callable[[Any, Shape, Any], np.ndarray]) -> Op:
+def _drawing(
+    op_name: str, draw: Callable[[Any, Shape, Any], np.ndarray]
+) -> Op[Tensor, Shape, DType]:
     def kernel(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
         if not dtype.is_floating:
             raise TypeError(f"{op_name}: dtype must be a float type, not {dtype.name}.")
         return draw(_generator(seed), shape, dtype).astype(numpy_dtype(dtype), copy=False)
 
-    return Op(op_name, kernel, [dtypes.INDEX])
+    return Op(op_name, kernel, [dtypes.INDEX], attrs=("shape", "dtype"), location=Location.HOST)
 
 
 def _working_type(dtype: DType) -> type:
@@ -101,15 +103,31 @@ def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
     return np.array(rows, np.int64).reshape(darts.shape)
 
 
-CATEGORICAL = Op(
-    "Multinomial", _categories, [dtypes.INDEX, dtypes.REAL], widens=True, may_fail=True
+CATEGORICAL: Op[Tensor, int] = Op(
+    "Multinomial",
+    _categories,
+    [dtypes.INDEX, dtypes.REAL],
+    widens=True,
+    may_fail=True,
+    attrs=("count",),
+    location=Location.HOST,
 )
 UNIFORM = _drawing("RandomUniform", _unit_interval)
 NORMAL = _drawing("RandomStandardNormal", _bell)
 TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_bell)
-UNIFORM_INT = Op("RandomUniformInt", _integers, [dtypes.INDEX, dtypes.INTEGER])
-PERMUTATION = Op(
-    "RandomPermutation", lambda seed, count: _generator(seed).permutation(count), [dtypes.INDEX]
+UNIFORM_INT: Op[Tensor, Shape] = Op(
+    "RandomUniformInt",
+    _integers,
+    [dtypes.INDEX, dtypes.INTEGER],
+    attrs=("shape",),
+    location=Location.HOST,
+)
+PERMUTATION: Op[Tensor, int] = Op(
+    "RandomPermutation",
+    lambda seed, count: _generator(seed).permutation(count),
+    [dtypes.INDEX],
+    attrs=("count",),
+    location=Location.HOST,
 )
 
 
@@ -156,7 +174,7 @@ def stateless_uniform(
     return _rescaled(unit, minval, maxval - minval)
 
 
-def _bell_shaped(op: Op, like: str) -> Callable[..., Tensor]:
+def _bell_shaped(op: Op[Tensor, Shape, DType], like: str) -> Callable[..., Tensor]:
     def draw(
         shape: TensorLike,
         seed: TensorLike,

@@ -15,7 +15,7 @@ from eagerflow import dtypes
 from eagerflow.array.shaping import transpose
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.devices import CPU
-from eagerflow.core.op import Op
+from eagerflow.core.op import Effect, Op
 from eagerflow.core.placement import device
 from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -29,11 +29,11 @@ def _take_seed(buffers: list[np.ndarray]) -> np.ndarray:
     return seed
 
 
-NEXT_SEED = Op(
+NEXT_SEED: Op[Tensor] = Op(
     "RngReadAndSkip",
     lambda state: write((state,), True, _take_seed),
     [dtypes.RESOURCE],
-    has_effect=True,
+    effect=Effect.DRAW,
 )
 
 

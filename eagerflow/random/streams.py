@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.recording import note_beyond_ops
+from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.random import draws
 from eagerflow.random.generators import Generator, first_state

@@ -10,7 +10,8 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.recording import quietly, threads
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.interpreters import threads
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.summary.writers import current, should_record_summaries
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import note_beyond_ops
+from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
 
 

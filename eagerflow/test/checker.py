@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes, nest
-from eagerflow.array.casting import STOP_GRADIENT
 from eagerflow.autodiff.custom import VariableWatcher
 from eagerflow.autodiff.links import dtype_of
-from eagerflow.autodiff.sandbox import Sandbox, wide_value
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.resource import resource_of
 from eagerflow.core.tensor import Tensor, ids
 from eagerflow.random import streams
 from eagerflow.test.culprits import Inquiry, Suspect
+from eagerflow.test.double_precision import wide_value
 from eagerflow.test.probes import VERDICTS, Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in
 from eagerflow.test.report import Report
+from eagerflow.variables.sandbox import Sandbox
 from eagerflow.variables.variable import Variable
 
 _NEGLIGIBLE = 1e-15
@@ -64,7 +65,7 @@ def _problem(f: Callable[..., Any], args: Sequence[Any], holds: bool) -> Problem
     # The first run may create variables. Those that the second still reads are inputs.
     for _ in range(2):
         start, watcher = next(ids), VariableWatcher()
-        with Sandbox({}, None, widens=False).running(watcher):
+        with Sandbox().running(), watcher:
             floats_in(f(*arguments))
         if all(key < start for key in watcher.variables):
             break
@@ -80,7 +81,9 @@ def _problem(f: Callable[..., Any], args: Sequence[Any], holds: bool) -> Problem
     links = [leaves[place] for place in places] + handles
     if not links:
         raise ValueError("There is nothing to check: no float argument, and no trainable variable.")
-    names = [leaf_names[place] for place in places] + [repr(each._array.name) for each in handles]
+    names = [leaf_names[place] for place in places] + [
+        repr(resource_of(each).name) for each in handles
+    ]
     problem = Problem(function, links, list(map(wide_value, links)), names, holds)
     if not problem.results:
         raise ValueError("There is nothing to check: the function returns no tensor of floats.")
@@ -129,7 +132,7 @@ class _Check:
             return finding, None
         inquiry = Inquiry(prober, self._rtol, self._rng)
         for cut in inquiry.cuts() if prober.problem.holds else ():
-            if cut.node and cut.node.op is STOP_GRADIENT:
+            if cut.node and cut.node.op.stops_gradient:
                 note = f"The result of stop_gradient{cut.node.place} was held constant."
                 self._notes[note] = None
         if finding.verdict == "correct" and not doubts:

@@ -7,21 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eagerflow.array.casting import BITCAST, STOP_GRADIENT
-from eagerflow.autodiff.backward import depending_on
-from eagerflow.autodiff.journal import Journal, Node
+from eagerflow.autodiff.backward import backward, depending_on
+from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.paths import Cut, Paths
-from eagerflow.autodiff.sandbox import Sandbox, wide_value
+from eagerflow.autodiff.records import Node
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.callers import Line
-from eagerflow.core.recording import threads
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
+from eagerflow.test.double_precision import DoublePrecision, wide_value
 from eagerflow.test.probes import Finding, Prober, gravest
 from eagerflow.test.problems import Problem, floats_in, joined
-
-# These read one triangle, and their gradients are for both. Alone, they always look wrong.
-_FOR_SYMMETRIC_CHANGES = ("Cholesky", "SelfAdjointEigV2")
 
 
 class Culprit(NamedTuple):
@@ -62,13 +58,11 @@ class Inquiry:
         self._gradients: dict[int, np.ndarray] = {}
         self._problem.run(self._run, self._problem.point)
 
-    def _run(self, sandbox: Sandbox, inputs: list[Tensor]) -> list[Tensor]:
+    def _run(self, sandbox: DoublePrecision, inputs: list[Tensor]) -> list[Tensor]:
         problem, journal = self._problem, self._journal
-        with GradientTape(watch_accessed_variables=False) as tape:
+        with GradientTape(watch_accessed_variables=False) as tape, journal:
             tape.watch(inputs)
-            threads.state.push(journal)
             outputs = problem.function(inputs)
-            threads.state.remove(journal)
         journal.tensors.update({y._id: y for y in outputs})
         self._sources = [x._id for x in inputs]
         self._paths = Paths.in_journal(journal, [y._id for y in outputs])
@@ -79,8 +73,9 @@ class Inquiry:
         if "reverse" in self._prober.modes:
             weights = map(sandbox.tensor, problem.split(self._prober.weights), outputs)
             seeds = [(y._id, weight) for y, weight in zip(outputs, weights, strict=True)]
-            wanted = depending_on(set(self._sources), tape._records, tape._tracked)
-            found = tape._backward(*tape._hand_over(), seeds, wanted)
+            recorder = tape._recorder
+            wanted = depending_on(set(self._sources), recorder.records, recorder.tracked)
+            found = backward(recorder, recorder.records, recorder.kept, seeds, wanted)
             self._gradients = {key: wide_value(g._as_tensor()) for key, g in found.items()}
         return []
 
@@ -119,29 +114,32 @@ class Inquiry:
         nodes = list(self._on_the_way())[::-1]
         # Those without a gradient are inside a function that has its own, or behind a cut.
         nodes.sort(key=lambda pair: self._gradients.keys().isdisjoint(pair[0].outputs))
-        nodes.sort(key=lambda pair: pair[0].name in _FOR_SYMMETRIC_CHANGES)
+        # An op that reads one triangle has a gradient for both, so alone it always looks wrong.
+        nodes.sort(key=lambda pair: pair[0].op.reads_one_triangle)
         for node, moving in nodes:
             is_in_custom = node.gradient_of is not None and node.gradient_of.is_custom
-            is_held = node.op is STOP_GRADIENT and self._problem.holds and not is_in_custom
+            is_held = node.op.stops_gradient and self._problem.holds and not is_in_custom
             if node.outputs and not is_held and (prober := self._alone(node, moving)):
                 finding = gravest([Finding("correct"), *prober.findings()])
                 if finding.verdict not in ("correct", "inconclusive"):
                     matters = any(
                         self._gradients.get(key, np.zeros(1)).any() for key in node.outputs
                     )
-                    matters &= node.name not in _FOR_SYMMETRIC_CHANGES
+                    matters &= not node.op.reads_one_triangle
                     if node.is_custom and finding.verdict == "wrong" and not prober.is_linear():
                         finding = finding._replace(what="", mode="reverse")
                     yield Suspect(_title(node), node.line, finding, matters)
 
     def _alone(self, node: Node, moving: list[int]) -> Prober | None:
-        attrs, tensors = node.attrs or (), [self._journal.tensors[key] for key in node.inputs]
-        if node.is_custom:
-            tensors, moving = tensors[: attrs[0]], [i for i in moving if i < attrs[0]]
-        moving = [i for i in moving if node.inputs[i] in self._values]
-        if not moving or (node.is_custom and attrs[1].rerun is None):
+        tensors, override = [self._journal.tensors[key] for key in node.inputs], node.override
+        if override is not None:
+            tensors = tensors[: override.num_inputs]
+        elif node.op.is_view and len(tensors) > 1:
+            return None  # a read that `recompute_grad` repeats: its value comes from the first run
+        moving = [i for i in moving if i < len(tensors) and node.inputs[i] in self._values]
+        if not moving or (override is not None and override.rerun is None):
             return None
-        still = Sandbox({}, None)
+        still = DoublePrecision({}, None)
 
         def as_it_was(x: Tensor) -> Tensor:
             return x if is_handle(x) else still.tensor(self._values[x._id], x)
@@ -149,9 +147,9 @@ class Inquiry:
         def function(links: list[Tensor]) -> list[Tensor]:
             given = dict(zip(moving, links, strict=True))
             operands = [given[i] if i in given else as_it_was(x) for i, x in enumerate(tensors)]
-            if node.is_custom:
-                return floats_in(attrs[1].rerun(operands))
-            return floats_in(node.op.run(tuple(operands), attrs))
+            if override is not None and override.rerun is not None:
+                return floats_in(override.rerun(operands))
+            return floats_in(node.op.run(tuple(operands), node.attrs))
 
         links, point = [tensors[i] for i in moving], [self._values[node.inputs[i]] for i in moving]
         names = [f"input {i}" for i in moving]
@@ -177,13 +175,14 @@ class Inquiry:
         cuts = [
             cut
             for cut in self.cuts()
-            if cut.cause in ("assign", "custom gradient") or (cut.node and cut.node.op is BITCAST)
+            if cut.cause in ("assign", "custom gradient") or (cut.node and cut.node.op.reads_bits)
         ]
         likely, possible = ([cut for pair in escapes for cut in pair[i]] for i in (0, 1))
         for cut in (*likely, *cuts, *possible):
-            if cut.node is not None:
-                name = "NumPy" if cut.cause == "numpy" else _title(cut.node)
-                yield Suspect(name, cut.node.line, cut.text)
+            if cut.node is None:
+                yield Suspect("NumPy", cut.line, cut.text)
+            else:
+                yield Suspect(_title(cut.node), cut.node.line, cut.text)
 
     def _is_steep(self, node: Node) -> bool:
         """Whether this op's own derivative is not finite here."""
@@ -193,6 +192,6 @@ class Inquiry:
         with GradientTape(watch_accessed_variables=False) as tape:
             floats = [x for x in tensors if x._kind.differentiable]
             tape.watch(floats)
-            outputs = floats_in(node.op.run(tuple(tensors), node.attrs or ()))
+            outputs = floats_in(node.op.run(tuple(tensors), node.attrs))
         gradients = floats_in(tape.gradient(outputs, floats))
         return not np.isfinite(joined(list(map(wide_value, gradients)))).all()

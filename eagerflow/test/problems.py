@@ -9,11 +9,11 @@ import numpy as np
 
 from eagerflow import nest
 from eagerflow.autodiff.forward import ForwardAccumulator
-from eagerflow.autodiff.sandbox import Sandbox, wide_value
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Convertible, Tensor
+from eagerflow.test.double_precision import DoublePrecision, wide_value
 
 # From its inputs, which are tensors and the handles of variables, to its float outputs.
 Function = Callable[[list[Tensor]], list[Tensor]]
@@ -86,7 +86,7 @@ class Problem:
         self.outputs: list[Tensor] = []
         self.may_round = False  # code outside the ops may compute in less than float64
 
-        def first(sandbox: Sandbox, inputs: list[Tensor]) -> list[Tensor]:
+        def first(sandbox: DoublePrecision, inputs: list[Tensor]) -> list[Tensor]:
             self.outputs = function(inputs)
             self.may_round = sandbox.escaped_as is not None
             return self.outputs
@@ -99,13 +99,15 @@ class Problem:
 
     def run(
         self,
-        body: Callable[[Sandbox, list[Tensor]], list[Tensor]],
+        body: Callable[[DoublePrecision, list[Tensor]], list[Tensor]],
         point: list[np.ndarray],
         held: list[Tensor] | None = None,
     ) -> list[np.ndarray]:
         """Calls `body` with the inputs at a point, in a sandbox, and returns the wide results."""
         pairs = list(zip(self.links, point, strict=True))
-        sandbox = Sandbox({link._id: value for link, value in pairs if is_handle(link)}, held)
+        sandbox = DoublePrecision(
+            {link._id: value for link, value in pairs if is_handle(link)}, held
+        )
         with sandbox.running():
             inputs = [link if is_handle(link) else sandbox.tensor(x, link) for link, x in pairs]
             return list(map(wide_value, body(sandbox, inputs)))
@@ -125,7 +127,7 @@ class Problem:
     def pulled_back(self, weights: np.ndarray) -> list[np.ndarray]:
         """By reverse mode, the gradient of the weighted outputs for each input."""
 
-        def body(sandbox: Sandbox, inputs: list[Tensor]) -> list[Tensor]:
+        def body(sandbox: DoublePrecision, inputs: list[Tensor]) -> list[Tensor]:
             seeds = map(sandbox.tensor, self.split(weights), self.outputs)
             return derivative_of(self.function, "reverse", len(inputs))([*inputs, *seeds])
 
@@ -134,7 +136,7 @@ class Problem:
     def pushed_forward(self, position: int, direction: np.ndarray) -> np.ndarray:
         """By forward mode, how `value` changes as one input moves."""
 
-        def body(sandbox: Sandbox, inputs: list[Tensor]) -> list[Tensor]:
+        def body(sandbox: DoublePrecision, inputs: list[Tensor]) -> list[Tensor]:
             tangent = sandbox.tensor(shaped(direction, self.point[position]), inputs[position])
             with ForwardAccumulator(inputs[position], tangent) as accumulator:
                 outputs = self.function(inputs)
@@ -159,7 +161,7 @@ class Problem:
             likes, values, kind = self.links, self.point, "tangent of "
             names, results = self.names, [f"tangent of {name}" for name in self.result_names]
         extra = [shaped(random_weights(reals(each).size, rng), each) for each in values]
-        plain = Sandbox({}, None)
+        plain = DoublePrecision({}, None)
         with plain.running():
             tensors = [plain.tensor(value, like) for value, like in zip(extra, likes, strict=True)]
         return Problem(

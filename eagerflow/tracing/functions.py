@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 import threading
 import types
@@ -17,10 +18,11 @@ import numpy as np
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.casting import identity
+from eagerflow.config import functions_run_eagerly
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.placement import only_places
-from eagerflow.core.recording import function_settings, threads
+from eagerflow.core.interpreters import threads
+from eagerflow.core.placement import Placement
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.debugging.printing import Verbatim
@@ -29,14 +31,14 @@ from eagerflow.tracing import keys
 from eagerflow.tracing.recordings import Recording
 from eagerflow.tracing.replay import EarlyError
 from eagerflow.tracing.signatures import fitted
-from eagerflow.tracing.tracer import Tracer
+from eagerflow.tracing.tracer import Tracer, is_tracing
 from eagerflow.variables.variable import Variable
 
 _TENSORS = frozenset({Tensor})
 _MOST_KEYS = 64
 _MOST_BRANCHES = 4  # recordings for one key, which differ in their guards
 _FREE_ATTEMPTS = 4  # recordings in a row that were never replayed; after those, ever fewer are made
-_MOST_MAKINGS = 3  # TensorFlow refuses a second call that makes variables
+_MOST_CALLS_MAKING_VARIABLES = 3  # TensorFlow refuses a second call that makes variables
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
 
@@ -57,7 +59,7 @@ class _Entry:
         self.reason = reason  # for the next recording
         self.obstacle = ""  # why they all run eagerly
         self.misses = 0  # calls since the last replay
-        self.makings = 0  # recordings in a row that made a variable
+        self.calls_making_variables = 0  # in a row
 
 
 class Function:
@@ -99,15 +101,16 @@ class Function:
         return Function, (self.python_function, self.input_signature)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if function_settings.run_eagerly:
+        if functions_run_eagerly():
             return self.python_function(*args, **kwargs)
         if self.input_signature is not None:
             args, kwargs = fitted(self.input_signature, self.python_function, args, kwargs)
         thread = threads.state
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             args, kwargs = keys.with_tensors((args, kwargs))
-        if thread.recorders or (thread.mode is not None and not only_places(thread.mode)):
-            if not any(recorder.traces for recorder in thread.recorders):
+        interpreters = thread.stack.members
+        if interpreters and not all(isinstance(each, Placement) for each in interpreters):
+            if not is_tracing():
                 self._note("ran eagerly: a tape, or another check, was following its ops")
             return self._eagerly(args, kwargs)
         tensors: list[Tensor] = []
@@ -117,7 +120,7 @@ class Function:
                 (tuple, None, *parts),
                 keys.key_of(kwargs, tensors) if kwargs else None,
                 thread.device,
-                function_settings.context(),
+                *map(operator.call, keys.contexts),
             )
         except keys.Unrecordable as reason:
             self._note(f"ran eagerly: {reason}")
@@ -178,35 +181,36 @@ class Function:
         return entry.misses <= _FREE_ATTEMPTS or entry.misses.bit_count() == 1
 
     def _record(self, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer, thread = Tracer(), threads.state
+        tracer = Tracer()
         args, kwargs = keys.refilled((args, kwargs), tracer.argument)
         self._num_recordings += 1
         self._note(f"recorded: {entry.reason}")
-        thread.push(tracer)
-        try:
+        with tracer:
             result = _as_results(self.python_function(*args, **kwargs))
-        finally:
-            thread.remove(tracer)
         tensors: list[Tensor] = []
         for leaf in nest.flatten(result):
             if not isinstance(leaf, _PLAIN_RESULTS):
                 tracer.beyond_ops(f"it returns a {type(leaf).__name__}, which may hold tensors")
         keys.refilled(result, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        trace = tracer.finished(tensors)
-        entry.makings = entry.makings + 1 if tracer.made_variable else 0
-        if entry.makings == _MOST_MAKINGS and not tracer.obstacle:
+        program = tracer.program(tensors)
+        entry.calls_making_variables = (
+            entry.calls_making_variables + 1 if tracer.made_variable else 0
+        )
+        if entry.calls_making_variables == _MOST_CALLS_MAKING_VARIABLES and not tracer.obstacle:
             warnings.warn(
                 f"This function makes a variable ({tracer.made_variable!r}) in every call, so each "
                 "starts afresh. Make layers, optimizers and variables once, outside it.",
                 stacklevel=3,
             )
         # A first call may do things that no later one does, but a third has shown its habits.
-        if tracer.upset and not (tracer.obstacle and entry.makings >= _MOST_MAKINGS):
-            entry.reason = f"the last recording was discarded, because {tracer.upset}"
+        if tracer.reason_to_discard and not (
+            tracer.obstacle and entry.calls_making_variables >= _MOST_CALLS_MAKING_VARIABLES
+        ):
+            entry.reason = f"the last recording was discarded, because {tracer.reason_to_discard}"
         elif tracer.obstacle:
             entry.obstacle, entry.recordings = tracer.obstacle, ()
         else:
-            entry.recordings += (Recording(tracer, trace, result),)
+            entry.recordings += (Recording(tracer, program, result),)
         return result
 
     def experimental_get_tracing_count(self) -> int:
@@ -223,10 +227,10 @@ class Function:
             if not entry.recordings:
                 lines.append(f"  It runs eagerly: {entry.obstacle or entry.reason}.")
             for recording in entry.recordings:
-                trace = recording.replay.trace
-                counts = f"{recording.num_ops} ops became {len(trace.nodes)} steps"
+                before, after = recording.program, recording.replay.program
+                counts = f"{len(before.instructions)} ops became {len(after.instructions)} steps"
                 lines.append(f"  {counts}, replayed {recording.replays} times:")
-                lines += [f"    {line}" for line in trace.listing()]
+                lines += [f"    {line}" for line in str(after).splitlines()]
         return Verbatim("\n".join(lines))
 
 

@@ -2,167 +2,179 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from eagerflow import dtypes
-from eagerflow.array.casting import CAST
-from eagerflow.array.selecting import SELECT
-from eagerflow.core.op import Op
-from eagerflow.core.recording import function_settings
-from eagerflow.kernels import SMALL
-from eagerflow.kernels.scalar import ScalarProgram, Statement, program_of
-from eagerflow.math.arithmetic import ADD_N
-from eagerflow.tracing.trace import FUSED, Node, Trace
+from eagerflow.core.op import AnyOp, Attrs, Op
+from eagerflow.core.program import Instruction, Program
+from eagerflow.core.tensor import Tensor
+from eagerflow.kernels import SMALL, Kernel
+from eagerflow.kernels.scalar import Scalar, ScalarProgram, trace
 
 _MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
 _MOST_OPERANDS = 64
 # 16-bit floats round after each op, which a fused kernel would not.
-_DTYPES = frozenset({dtypes.bool, dtypes.float32, dtypes.float64})
-# Ops whose kernels are no formulas over scalars, though on these dtypes they could be.
-_FORMULAS: dict[Op | None, Callable[..., Any]] = {
-    SELECT: np.where,
-    CAST: lambda x: x * 1.0,
-    ADD_N: lambda *terms: _in_pairs(terms),
-}
+_FLOATS = frozenset({dtypes.float32, dtypes.float64})
+_rounds_as_eagerly = False
 
 
-def _is_true(x: Any) -> Any:
-    return x != 0
+def round_as_eagerly() -> None:
+    """From now on, only what keeps the bits of an eager call is fused."""
+    global _rounds_as_eagerly
+    _rounds_as_eagerly = True
 
 
-def _in_pairs(terms: Any) -> Any:
-    half = len(terms) // 2
-    return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
+def _scalar_program(body: Program) -> ScalarProgram:
+    """The formulas of a program's ops, as one."""
+
+    def formula(*scalars: Scalar) -> list[object]:
+        values: dict[int, object] = dict(zip(body.arguments, scalars, strict=True))
+        for op, inputs, (output,), attrs, *_ in body.instructions:
+            assert op.formula is not None
+            values[output] = op.formula(*[values[x] for x in inputs], *attrs)
+        return [values[result] for result in body.results]
+
+    return trace(formula, len(body.arguments))
 
 
-def _piece(trace: Trace, node: Node) -> tuple[Any, ScalarProgram] | None:
-    """If the node can be fused: which nodes with, and its program."""
-    formula = node.op.kernel if node.op and node.op.elementwise else _FORMULAS.get(node.op)
-    kinds = {trace.specs[value].kind for value in node.inputs + node.outputs}
-    if node.op is CAST and node.attrs[0] is dtypes.bool:
-        formula = _is_true
-    floats = {kind.dtype for kind in kinds} - {dtypes.bool}
-    is_uniform = len(floats) <= 1 and len({kind.device for kind in kinds}) == 1
-    if formula is None or not is_uniform or not floats <= _DTYPES:
+@functools.lru_cache(maxsize=256)
+def _loop(reused: tuple[int | None, ...], body: Program) -> Kernel | None:
+    """One kernel for the whole body, or None if that would not pay."""
+    specs = [body.specs[value] for value in body.arguments + body.results]
+    shapes = [spec.shape for spec in specs[: len(body.arguments)]]
+    array_dtypes = [dtypes.numpy_dtype(spec.kind.dtype) for spec in specs]
+    return specs[-1].kind.device.backend.fused(_scalar_program(body), shapes, array_dtypes, reused)
+
+
+def _lower(reused: tuple[int | None, ...], body: Program) -> Kernel:
+    kernel = _loop(reused, body)
+    assert kernel is not None  # the pass has asked before
+    return kernel
+
+
+def _run_body(*args: Any) -> tuple[Tensor, ...]:
+    *inputs, body = args
+    return body.run(*inputs)
+
+
+FUSED: Op[tuple[Tensor, ...], Program] = Op(
+    "fused", None, (), attrs=("body",), allocates=True, lower=_lower, composite=_run_body
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _functions_of(op: AnyOp, num_inputs: int, attrs: Attrs) -> tuple[str, ...] | None:
+    """The scalar function of each step in an op's formula, unless that needs whole arrays."""
+    if (formula := op.formula) is None:
         return None
-    shape, kind = trace.specs[node.outputs[0]]
-    real, program = next(iter(floats), dtypes.float32), program_of(formula, len(node.inputs))
-    if program is None or 0 in shape:
+    try:
+        steps = trace(lambda *scalars: formula(*scalars, *attrs), num_inputs).steps
+    except TypeError:
         return None
-    functions = {node.name, *[step.function for step in program.steps]}
-    if function_settings.rounds_exactly and not functions.isdisjoint(("AddN", "exp", "tanh")):
+    return tuple([step.function for step in steps])
+
+
+def _group_key(program: Program, instruction: Instruction) -> Hashable | None:
+    """Equal for instructions that can share a kernel, and None for one that cannot be fused."""
+    op, inputs, outputs, attrs, *_ = instruction
+    if op.formula is None or (_rounds_as_eagerly and op.formula is not op.kernel):
         return None
+    kinds = {program.specs[value].kind for value in inputs + outputs}
+    numbers = {kind.dtype for kind in kinds} - {dtypes.bool}
+    shape, kind = program.specs[outputs[0]]
+    is_uniform = len(numbers) <= 1 and all(each.device is kind.device for each in kinds)
+    if not is_uniform or not numbers <= _FLOATS or 0 in shape:
+        return None
+    real = next(iter(numbers), dtypes.float32)
     supported = kind.device.backend.fusable(dtypes.numpy_dtype(real))
-    if not all(step.function in supported for step in program.steps):
+    functions = _functions_of(op, len(inputs), attrs)
+    if functions is None or not all(each in supported for each in functions):
         return None
-    return (shape, real, kind.device), program
+    if _rounds_as_eagerly and not {"exp", "tanh"}.isdisjoint(functions):
+        return None
+    return shape, real, kind.device
 
 
-def _joined(
-    pieces: list[tuple[Node, ScalarProgram]], inputs: list[int], outputs: list[int]
-) -> ScalarProgram:
-    names: dict[int, str | float] = {value: f"x{i}" for i, value in enumerate(inputs)}
-    steps: list[Statement] = []
-    for node, program in pieces:
-        local: dict[Any, Any] = {f"x{i}": names[value] for i, value in enumerate(node.inputs)}
-        for step in program.steps:
-            local[step.name] = f"t{len(steps)}"
-            args = tuple([local.get(arg, arg) for arg in step.args])
-            steps.append(Statement(local[step.name], step.function, args, False))
-        names[node.outputs[0]] = local.get(program.results[0], program.results[0])
-    return ScalarProgram(len(inputs), 0, tuple(steps), tuple([names[value] for value in outputs]))
-
-
-def _groups(trace: Trace) -> Iterator[list[tuple[Node, Any]]]:
-    """The nodes in an order that is as good, with those that can share a kernel together.
+def _groups(program: Program) -> Iterator[tuple[list[Instruction], bool]]:
+    """The instructions in an order that is as good, in groups, and whether each can be fused.
 
     A group stays open until something needs one of its values. No group is open across an effect:
     it might hold a read, which would make the write copy its variable.
     """
-    opened: dict[Any, list[tuple[Node, ScalarProgram]]] = {}
-    owners: dict[int, Any] = {}
+    open_groups: dict[Hashable, list[Instruction]] = {}
+    owners: dict[int, Hashable] = {}  # for each value, the key of the open group that makes it
 
-    def closed(keys: Any) -> Iterator[list[tuple[Node, ScalarProgram]]]:
-        for key in [key for key in opened if key in keys]:
-            for node, _ in opened[key]:
-                del owners[node.outputs[0]]
-            yield opened.pop(key)
+    def closed(keys: Container[Hashable]) -> Iterator[tuple[list[Instruction], bool]]:
+        for key in [key for key in open_groups if key in keys]:
+            for instruction in open_groups[key]:
+                del owners[instruction.outputs[0]]
+            yield open_groups.pop(key), True
 
-    for node in trace.nodes:
-        key, program = _piece(trace, node) or (None, None)
-        needed = {owners[value] for value in node.inputs if value in owners} - {key}
-        is_full = len(opened.get(key, ())) >= _MOST_OPS
-        yield from closed(set(opened) if node.is_effect else needed | {key} if is_full else needed)
-        if program is None:
-            yield [(node, None)]
+    for instruction in program.instructions:
+        key = _group_key(program, instruction)
+        needed = {owners[value] for value in instruction.inputs if value in owners} - {key}
+        if len(open_groups.get(key, ())) >= _MOST_OPS:
+            needed.add(key)
+        yield from closed(set(open_groups) if instruction.op.has_effect else needed)
+        if key is None:
+            yield [instruction], False
         else:
-            opened.setdefault(key, []).append((node, program))
-            owners[node.outputs[0]] = key
-    yield from closed(set(opened))
+            open_groups.setdefault(key, []).append(instruction)
+            owners[instruction.outputs[0]] = key
+    yield from closed(set(open_groups))
 
 
 class _Fuser:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._uses_left = Counter(value for node in trace.nodes for value in node.inputs)
-        self._uses_left.update(trace.results)
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._uses_left = Counter(value for each in program.instructions for value in each.inputs)
+        self._uses_left.update(program.results)
         self._unshared: set[int] = set()  # values whose memory no other value can be a view of
 
-    def nodes(self) -> Iterator[Node]:
-        for group in _groups(self._trace):
-            yield from self._emitted(group)
+    def instructions(self) -> Iterator[Instruction]:
+        for group, can_fuse in _groups(self._program):
+            yield from self._emitted(group, can_fuse)
 
-    def _emitted(self, group: list[tuple[Node, Any]]) -> Iterator[Node]:
-        uses = Counter(value for node, _ in group for value in node.inputs)
-        made = dict.fromkeys(value for node, _ in group for value in node.outputs)
-        inputs = [value for value in uses if value not in made]
-        outputs = [value for value in made if self._uses_left[value] > uses[value]]
+    def _emitted(self, group: list[Instruction], can_fuse: bool) -> Iterator[Instruction]:
+        uses = Counter(value for each in group for value in each.inputs)
+        made = dict.fromkeys(value for each in group for value in each.outputs)
+        inputs = tuple([value for value in uses if value not in made])
+        outputs = tuple([value for value in made if self._uses_left[value] > uses[value]])
         if len(group) > 1 and len(inputs) + len(outputs) > _MOST_OPERANDS:
-            yield from self._emitted(group[: len(group) // 2])
-            yield from self._emitted(group[len(group) // 2 :])
+            yield from self._emitted(group[: len(group) // 2], can_fuse)
+            yield from self._emitted(group[len(group) // 2 :], can_fuse)
             return
         self._uses_left.subtract(uses)
-        fused = None if group[0][1] is None else self._fused(group, inputs, outputs)
-        for node in [fused] if fused else [node for node, _ in group]:
-            if node is fused or (node.op is not None and node.op.allocates):
-                self._unshared.update(node.outputs)
+        body = Program(inputs, tuple(group), outputs, self._program.specs, {})
+        joined = self._fused(body) if can_fuse else None
+        for instruction in [joined] if joined else group:
+            if instruction.op.allocates:
+                self._unshared.update(instruction.outputs)
             else:
-                self._unshared.difference_update(node.inputs)
-            yield node
+                self._unshared.difference_update(instruction.inputs)
+            yield instruction
 
-    def _fused(
-        self, group: list[tuple[Node, ScalarProgram]], inputs: list[int], outputs: list[int]
-    ) -> Node | None:
-        specs = self._trace.specs
-        free = [x for x in inputs if x in self._unshared and not self._uses_left[x]]
+    def _fused(self, body: Program) -> Instruction | None:
+        specs, inputs, outputs = body.specs, body.arguments, body.results
+        free = [i for i, x in enumerate(inputs) if x in self._unshared and not self._uses_left[x]]
         reused: list[int | None] = []
         for output in outputs:
-            alike = [x for x in free if specs[x] == specs[output] and inputs.index(x) not in reused]
-            reused.append(inputs.index(alike[0]) if alike else None)
-        shape, kind = specs[outputs[0]]
+            alike = [i for i in free if specs[inputs[i]] == specs[output] and i not in reused]
+            reused.append(alike[0] if alike else None)
         # One pass of NumPy is as good, unless it would allocate much.
-        is_one_step = len(group) == 1 == len(group[0][1].steps)
-        if is_one_step and (reused == [None] or np.prod(shape) < SMALL):
+        is_one_pass = len(body.instructions) == 1 == len(_scalar_program(body).steps)
+        if is_one_pass and (reused == [None] or math.prod(specs[outputs[0]].shape) < SMALL):
             return None
-        operands = [specs[value] for value in inputs + outputs]
-        kernel = kind.device.backend.fused(
-            _joined(group, inputs, outputs),
-            [each.shape for each in operands[: len(inputs)]],
-            [dtypes.numpy_dtype(each.kind.dtype) for each in operands],
-            reused,
-        )
-        counts = Counter(node.name for node, _ in group)
-        note = ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
-        note += ", in place" * any(each is not None for each in reused)
-        if kernel is None:
+        if _loop(tuple(reused), body) is None:
             return None
-        return Node(FUSED, kernel, tuple(inputs), tuple(outputs), gives_tuple=True, note=note)
+        return Instruction(FUSED, inputs, outputs, (body,), True, tuple(reused))
 
 
-def fused(trace: Trace) -> Trace:
-    """The pass. It needs a trace without dead ops."""
-    return trace._replace(nodes=tuple(_Fuser(trace).nodes()))
+def fused(program: Program) -> Program:
+    """The pass. It needs a program without dead code."""
+    return replace(program, instructions=tuple(_Fuser(program).instructions()))

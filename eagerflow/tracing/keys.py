@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ from eagerflow.tensor_array import TensorArray
 from eagerflow.variables.variable import Variable
 
 _BY_VALUE = (type(None), bool, int, str, bytes, range, enum.Enum, dtypes.DType, TensorSpec)
+
+# Higher layers add functions here, for any state of the thread on which a recording may depend.
+contexts: list[Callable[[], Hashable]] = []
 
 
 class Unrecordable(Exception):

@@ -1,117 +1,125 @@
-"""Each pass takes a trace and gives one with the same results, effects and errors."""
+"""Each pass takes a program and gives one with the same results, effects and errors.
+
+Its gradients need not be the same: the passes are for a replay, which nothing differentiates.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from eagerflow.array.casting import IDENTITY, STOP_GRADIENT
-from eagerflow.array.shaping import BROADCAST_TO, RESHAPE
-from eagerflow.autodiff.custom import OVERRIDE
-from eagerflow.core.op import as_array
-from eagerflow.core.recording import quietly
-from eagerflow.tracing.trace import Node, Trace
-from eagerflow.variables.updates import updated_by
+from eagerflow.core.interpreters import only
+from eagerflow.core.op import outputs_of
+from eagerflow.core.program import Instruction, Program, attr_key
+from eagerflow.core.resource import Resource
 
-_UNCHANGING = (IDENTITY, STOP_GRADIENT, RESHAPE, BROADCAST_TO)  # unless the shape changes
 _MOST_BYTES_COMPARED = 4096
 
 
-def _rewritten(trace: Trace, replace: Callable[[Node], Any], same: dict[int, int]) -> Trace:
-    """Drops each node for which `replace` gives values that can stand for its outputs."""
+def _rewritten(
+    program: Program,
+    substitute: Callable[[Instruction], Sequence[int] | None],
+    same: dict[int, int],
+) -> Program:
+    """Drops each instruction for which `substitute` gives values that can stand for its outputs."""
     kept = []
-    for node in trace.nodes:
-        node = node._replace(inputs=tuple([same.get(value, value) for value in node.inputs]))
-        if (others := replace(node)) is None:
-            kept.append(node)
+    for instruction in program.instructions:
+        inputs = tuple([same.get(value, value) for value in instruction.inputs])
+        instruction = instruction._replace(inputs=inputs)
+        if (others := substitute(instruction)) is None:
+            kept.append(instruction)
         else:
-            same.update(zip(node.outputs, others, strict=True))
-    results = tuple([same.get(value, value) for value in trace.results])
-    return trace._replace(nodes=tuple(kept), results=results)
+            same.update(zip(instruction.outputs, others, strict=True))
+    results = tuple([same.get(value, value) for value in program.results])
+    return replace(program, instructions=tuple(kept), results=results)
 
 
-def without_copies(trace: Trace) -> Trace:
-    """Some ops only matter to gradients, and the backward pass is part of the trace already."""
-
-    def passed_on(node: Node) -> Any:
-        if node.op is OVERRIDE:
-            return node.inputs[-len(node.outputs) :]
-        if node.op in _UNCHANGING and trace.specs[node.inputs[0]] == trace.specs[node.outputs[0]]:
-            return node.inputs
-        return None
-
-    return _rewritten(trace, passed_on, {})
+def _must_run(instruction: Instruction) -> bool:
+    """An op without outputs, such as a guard, is there for some other reason than its result."""
+    return instruction.op.has_effect or not instruction.outputs
 
 
-def with_constants_folded(trace: Trace) -> Trace:
+def without_views(program: Program) -> Program:
+    """Some ops only matter to gradients, and the backward pass is part of the program already."""
+
+    def passed_on(instruction: Instruction) -> Sequence[int] | None:
+        if not instruction.op.is_view:
+            return None
+        sources = instruction.inputs[-len(instruction.outputs) :]
+        pairs = zip(sources, instruction.outputs, strict=True)
+        return sources if all(program.specs[x] == program.specs[y] for x, y in pairs) else None
+
+    return _rewritten(program, passed_on, {})
+
+
+def with_constants_folded(program: Program) -> Program:
     """Runs now the ops that would give the same in every call."""
-    constants = dict(trace.constants)
+    constants = dict(program.constants)
 
-    def folded(node: Node) -> Any:
-        if (
-            node.is_effect
-            or not node.outputs
-            or not all(x in constants and not trace.is_handle(x) for x in node.inputs)
+    def folded(instruction: Instruction) -> Sequence[int] | None:
+        op, inputs, outputs, attrs, *_ = instruction
+        if _must_run(instruction) or any(
+            x not in constants or program.is_handle(x) for x in inputs
         ):
             return None
-        result = quietly(node.kernel, *map(constants.get, node.inputs), *node.attrs)
-        arrays = map(as_array, result if node.gives_tuple else [result])
-        constants.update(zip(node.outputs, arrays, strict=True))
-        return node.outputs
+        output = op.run(tuple([constants[x] for x in inputs]), attrs)
+        constants.update(zip(outputs, outputs_of(output), strict=True))
+        return outputs
 
-    return _rewritten(trace, folded, {})._replace(constants=constants)
+    with only(()):
+        return replace(_rewritten(program, folded, {}), constants=constants)
 
 
-def with_results_shared(trace: Trace) -> Trace:
+def without_common_subexpressions(program: Program) -> Program:
     """Equal constants become one; so do equal ops, and reads with no write between them."""
-    firsts: dict[Any, Any] = {}
+    first_constants: dict[Hashable, int] = {}
     same = {}
-    for value, array in trace.constants.items():
+    for value, tensor in program.constants.items():
+        array = tensor._array
         is_small = isinstance(array, np.ndarray) and array.nbytes <= _MOST_BYTES_COMPARED
-        key = trace.specs[value], array.tobytes() if is_small else id(array)
-        same[value] = firsts.setdefault(key, value)
-    writes: dict[int, int] = {}  # so far, by the id of each resource
+        key = program.specs[value], array.tobytes() if is_small else id(array)
+        same[value] = first_constants.setdefault(key, value)
+    first_outputs: dict[Hashable, tuple[int, ...]] = {}
+    writes: Counter[Resource] = Counter()  # so far
 
-    def earlier(node: Node) -> Any:
-        resources = [id(trace.constants[x]) for x in node.inputs if trace.is_handle(x)]
-        if node.is_effect:
-            for resource in resources + list(map(id, updated_by(node.attrs))):
-                writes[resource] = writes.get(resource, 0) + 1
-        if node.is_effect or not node.outputs:
+    def earlier(instruction: Instruction) -> Sequence[int] | None:
+        op, inputs, outputs, attrs, *_ = instruction
+        resources = program.resources_of(instruction)
+        if op.writes:
+            writes.update(resources)
+        if _must_run(instruction):
             return None
-        # By `repr`, because slices have no hash, and because 1 == True == 1.0.
-        key = node.name, node.inputs, repr(node.attrs), *map(writes.get, resources)
-        outputs = firsts.setdefault(key, node.outputs)
-        return None if outputs is node.outputs else outputs
+        key = op, inputs, attr_key(attrs), *[writes[resource] for resource in resources]
+        first = first_outputs.setdefault(key, outputs)
+        return None if first is outputs else first
 
-    return _rewritten(trace, earlier, same)
-
-
-def may_fail(trace: Trace, node: Node) -> bool:
-    """Whether a node that ran once could raise for other values. Any may for some integers."""
-    varying = [trace.specs[x].kind.dtype for x in node.inputs if x not in trace.constants]
-    return (node.op is not None and node.op.may_fail) or any(dtype.is_integer for dtype in varying)
+    return _rewritten(program, earlier, same)
 
 
-def without_dead_ops(trace: Trace) -> Trace:
+def _may_fail(program: Program, instruction: Instruction) -> bool:
+    """Whether an op that ran once could raise for other values. Any may for some integers."""
+    varying = [
+        program.specs[x].kind.dtype for x in instruction.inputs if x not in program.constants
+    ]
+    return instruction.op.may_fail or any(dtype.is_integer for dtype in varying)
+
+
+def without_dead_code(program: Program) -> Program:
     """Keeps what leads to a result, an effect or a guard, and what checks its indices."""
-    needed, kept = set(trace.results), []
-    for node in reversed(trace.nodes):
-        if (
-            node.is_effect
-            or not node.outputs
-            or needed.intersection(node.outputs)
-            or may_fail(trace, node)
-        ):
-            needed.update(node.inputs)
-            kept.append(node)
-    constants = {value: array for value, array in trace.constants.items() if value in needed}
-    return trace._replace(nodes=tuple(kept[::-1]), constants=constants)
+    needed, kept = set(program.results), []
+    for instruction in reversed(program.instructions):
+        is_used = not needed.isdisjoint(instruction.outputs)
+        if is_used or _must_run(instruction) or _may_fail(program, instruction):
+            needed.update(instruction.inputs)
+            kept.append(instruction)
+    constants = {value: x for value, x in program.constants.items() if value in needed}
+    return replace(program, instructions=tuple(kept[::-1]), constants=constants)
 
 
-def simplified(trace: Trace) -> Trace:
+def simplified(program: Program) -> Program:
     """All of the above."""
-    trace = without_dead_ops(without_copies(trace))
-    return without_dead_ops(with_results_shared(with_constants_folded(trace)))
+    program = without_dead_code(without_views(program))
+    return without_dead_code(without_common_subexpressions(with_constants_folded(program)))

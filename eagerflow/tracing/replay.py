@@ -1,16 +1,19 @@
-"""Writes a trace as one Python function over arrays, with a line for each kernel."""
+"""Writes a program as one Python function over arrays, with a line for each kernel."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
 
 from eagerflow import errors
-from eagerflow.core.op import as_array
-from eagerflow.core.recording import quietly
-from eagerflow.tracing.trace import GUARD, SHAPE_GUARD, Node, Trace
-from eagerflow.variables.updates import updated_by
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.op import AnyOp, Attrs, as_array
+from eagerflow.core.program import Instruction, Program, Spec
+from eagerflow.core.resource import holding_locks
+from eagerflow.dtypes import numpy_dtype
+from eagerflow.kernels import Array, Kernel
+from eagerflow.tracing.tracer import GuardFailed
 
 
 class EarlyError(Exception):
@@ -24,71 +27,93 @@ class Replay:
     happened. The call can then still run eagerly, where the user's own code may catch that error.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self._names: dict[str, Any] = {f"v{value}": x for value, x in trace.constants.items()}
-        self._nodes: dict[int, Node] = {}  # by line number, those that come too late to go back
-        lines = [f"def replay({', '.join(f'v{value}' for value in trace.arguments)}):"]
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._locked = program.locked_resources()
+        self._names: dict[str, object] = {
+            f"v{key}": x._array for key, x in program.constants.items()
+        }
+        self._too_late: dict[int, Instruction] = {}  # to go back, by the numbers of their lines
+        lines = [f"def replay({_listed(program.arguments)}):"]
         has_acted = False
-        last_uses = {x: i for i, node in enumerate(trace.nodes) for x in node.outputs + node.inputs}
-        for position, node in enumerate(trace.nodes):
-            lines += [f" {self._call(position, node)}"]
+        for instruction, dead in zip(program.instructions, program.last_uses(), strict=True):
+            lines.append(f" {self._call(instruction, len(lines))}")
             # A write checks all before it changes anything. A collective has involved others.
-            if has_acted or (node.is_effect and node.outputs):
-                self._nodes[len(lines)] = node
-            has_acted |= node.is_effect
-            lines += [f" {line}" for line in self._after(node, position, last_uses)]
-        lines.append(f" return [{', '.join(f'v{value}' for value in trace.results)}]")
+            if has_acted or (instruction.op.has_effect and instruction.outputs):
+                self._too_late[len(lines)] = instruction
+            has_acted |= instruction.op.has_effect
+            for value in instruction.outputs:
+                if not program.specs[value].shape:  # NumPy gives a scalar
+                    lines.append(f" v{value} = as_array(v{value})")
+            if dead:
+                lines.append(f" del {_listed(dead)}")
+        lines.append(f" return [{_listed(program.results)}]")
         self._names["as_array"] = as_array
         exec(compile("\n".join(lines), "<replay>", "exec"), self._names)
-        self._function: Callable[..., Any] = self._names.pop("replay")
-        # With `use_locking`, an optimizer's whole step is under the lock of its counter.
-        locking = [node.attrs for node in trace.nodes if updated_by(node.attrs) and node.attrs[2]]
-        self._locked = sorted(
-            {updated_by(attrs)[-1] for attrs in locking if attrs[0].counts(attrs[1])}, key=id
-        )
+        self._function = cast(Callable[..., list[Array]], self._names.pop("replay"))
 
-    def _call(self, position: int, node: Node) -> str:
-        self._names[f"k{position}"] = node.kernel
-        self._names.update({f"a{position}_{i}": attr for i, attr in enumerate(node.attrs)})
-        operands = [f"v{x}" for x in node.inputs] + [
-            f"a{position}_{i}" for i in range(len(node.attrs))
-        ]
-        call = f"k{position}({', '.join(operands)})"
-        if node.name in (GUARD, SHAPE_GUARD):
-            return f"if not {call}: return None"
-        targets = ", ".join(f"v{value}" for value in node.outputs) + "," * node.gives_tuple
-        return f"{targets} = {call}" if node.outputs else call
+    def _call(self, instruction: Instruction, number: int) -> str:
+        kernel, attrs = _lowered(self.program, instruction)
+        named_attrs = {f"a{number}_{position}": attr for position, attr in enumerate(attrs)}
+        self._names.update({f"k{number}": kernel, **named_attrs})
+        operands = [*[f"v{value}" for value in instruction.inputs], *named_attrs]
+        call = f"k{number}({', '.join(operands)})"
+        if instruction.gives_tuple:
+            return f"[{_listed(instruction.outputs)}] = {call}"
+        return f"v{instruction.outputs[0]} = {call}" if instruction.outputs else call
 
-    def _after(self, node: Node, position: int, last_uses: dict[int, int]) -> Iterator[str]:
-        trace = self.trace
-        for value in node.outputs:
-            if not trace.specs[value].shape:  # NumPy gives a scalar
-                yield f"v{value} = as_array(v{value})"
-        # Each value goes as early as it can: a read that lived on would make a write copy.
-        for value in dict.fromkeys(node.inputs + node.outputs):
-            if (
-                last_uses[value] == position
-                and value not in trace.constants
-                and value not in trace.results
-            ):
-                yield f"del v{value}"
-
-    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+    def __call__(self, arrays: list[Array]) -> list[Array] | None:
         try:
             if not self._locked:
                 return quietly(self._function, *arrays)
-            with contextlib.ExitStack() as stack:
-                for resource in self._locked:
-                    stack.enter_context(resource.lock)
+            with holding_locks(self._locked):
                 return quietly(self._function, *arrays)
-        except (*errors.KERNEL_ERRORS, errors.OpError) as error:
+        except GuardFailed:
+            return None
+        except Exception as error:
             place = error.__traceback__
             while place is not None and place.tb_frame.f_code is not self._function.__code__:
                 place = place.tb_next
-            if (node := self._nodes.get(place.tb_lineno if place else 0)) is None:
+            if (instruction := self._too_late.get(place.tb_lineno if place else 0)) is None:
                 raise EarlyError from None
-            if isinstance(error, errors.OpError):
+            if isinstance(error, errors.OpError) or not isinstance(error, errors.KERNEL_ERRORS):
                 raise
-            operands = ", ".join(str(self.trace.specs[value]) for value in node.inputs[:8])
-            raise errors.from_kernel_error(error, f"{node.name}({operands})") from None
+            operands = ", ".join(str(self.program.specs[x]) for x in instruction.inputs[:8])
+            raise errors.from_kernel_error(error, f"{instruction.op.name}({operands})") from None
+
+
+def _listed(values: Sequence[int]) -> str:
+    return ", ".join(f"v{value}" for value in values)
+
+
+def _lowered(program: Program, instruction: Instruction) -> tuple[Kernel, Attrs]:
+    """The kernel for an instruction, and what to pass it after the arrays."""
+    op, inputs, outputs, attrs, _, reused = instruction
+    if op.lower is not None:
+        return op.lower(reused, *attrs), ()
+    specs = [program.specs[value] for value in inputs]
+    first_size = math.prod(specs[0].shape) if specs else 0
+    kernel = op.kernel_for(tuple([spec.kind for spec in specs]), first_size)
+    if outputs and not op.is_builtin:
+        kernel = _checking_results(kernel, op, [program.specs[value] for value in outputs])
+    return kernel, attrs
+
+
+def _checking_results(kernel: Kernel, op: AnyOp, expected: list[Spec]) -> Kernel:
+    """Later kernels were compiled for these shapes and dtypes, and check neither."""
+
+    def checked(*args: object) -> Array | tuple[Array, ...]:
+        result = kernel(*args)
+        for array, spec in zip(
+            result if isinstance(result, tuple) else [result], expected, strict=True
+        ):
+            fits = op.shape_varies or array.shape == spec.shape  # a guard follows if it varies
+            if not fits or array.dtype != numpy_dtype(spec.kind.dtype):
+                raise ValueError(
+                    f"it returned {array.dtype}{list(array.shape)}, but {spec} when the function "
+                    "was recorded. Its dtype must not depend on the inputs' values, and if its "
+                    "shape does, define it with shape_varies=True."
+                )
+        return result
+
+    return checked

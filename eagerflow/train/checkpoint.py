@@ -12,13 +12,13 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import note_beyond_ops
+from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
 from eagerflow.train.restoring import RANDOM, Restore, awaited_by
 from eagerflow.train.status import Status
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
 from eagerflow.variables.module import variables_in
 from eagerflow.variables.variable import Variable
 
@@ -28,7 +28,7 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 def save_object(root: Any, path: Path, weights_only: bool) -> None:
     """Writes the state below `root` to exactly this path."""
     note_beyond_ops("it saves a checkpoint")
-    late_restores.catch_up()
+    new_state.announce()
     aliases: dict[str, str] = {}
     objects = list(graph.walk([("", root)], aliases, weights_only))
     paths = {each._handle._id: name for name, each in objects if isinstance(each, Variable)}
@@ -76,7 +76,7 @@ class Checkpoint:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        late_restores.catch_up(variables_in(value))
+        new_state.announce(variables_in(value))
 
     def _saved_children(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("_root", "_counter")}

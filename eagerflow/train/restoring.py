@@ -11,15 +11,29 @@ from typing import Any
 import numpy as np
 
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import note_beyond_ops
+from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.random import streams
 from eagerflow.train import files, graph
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
 from eagerflow.variables.variable import Variable
 
 RANDOM = "#random/"
 # By the id of an object that may still get variables: its path, and the restore that it awaits.
 _anchors: dict[int, tuple[weakref.ref[Any], str, Restore]] = {}
+_waiting: weakref.WeakSet[Restore] = weakref.WeakSet()
+
+
+def _catch_up(in_place: set[int]) -> None:
+    """A new variable takes its saved value once it is in place. Later, it may have been trained."""
+    for restore in list(_waiting):
+        restore.catch_up(in_place)
+    if not _waiting:
+        new_state.listener = None
+
+
+def is_expecting_variables() -> bool:
+    """Whether a restore has values for variables that are yet to be made."""
+    return any(restore.unused and not restore.is_quiet for restore in _waiting)
 
 
 def some_of(names: list[str]) -> str:
@@ -175,7 +189,11 @@ class Restore:
         waits = bool(self.unused) or any(_is_unbuilt(owner) for _, owner in owners)
         for path, owner in reversed(owners):
             self._anchor(path, owner, waits)
-        (late_restores.waiting.add if waits else late_restores.waiting.discard)(self)
+        if waits:
+            _waiting.add(self)
+            new_state.listener = _catch_up
+        else:
+            _waiting.discard(self)
 
     def _anchor(self, path: str, owner: Any, waits: bool) -> None:
         key = id(owner)

@@ -6,7 +6,7 @@ import warnings
 from typing import Self
 
 from eagerflow.train.restoring import Restore, some_of
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
 
 
 class Status:
@@ -19,7 +19,7 @@ class Status:
         self._was_asked = True
         if self._restore is None:
             raise AssertionError("Nothing was restored: the path was None.")
-        late_restores.catch_up()
+        new_state.announce()
         return self._restore
 
     def assert_existing_objects_matched(self) -> Self:

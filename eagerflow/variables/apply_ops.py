@@ -11,21 +11,17 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_tensor
-from eagerflow.core.devices import CPU
-from eagerflow.core.recording import quietly
-from eagerflow.core.resource import Resource, is_handle
+from eagerflow.core.devices import CPU, Device
+from eagerflow.core.float_errors import quietly
+from eagerflow.core.op import Inputs
+from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.variables.updates import (
-    PACK_SCALARS,
-    Update,
-    UpdatePlan,
-    pack_scalars,
-    require_floats,
-)
+from eagerflow.variables.hyperparameters import PACK_SCALARS, pack_scalars
+from eagerflow.variables.updates import Updates, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
 _WITH_SPARSE: dict[str, Callable[..., Any]] = {
@@ -90,7 +86,9 @@ class _ApplyOp:
         self._checks_signs = kind == "ProximalAdagrad" or (sparse and kind.startswith("Ftrl"))
         self._grad = "delta" if kind.endswith("GradientDescent") and not sparse else "grad"
         self._positions = tuple(range(len(self._names.scalars)))
-        self._plans: dict[Any, UpdatePlan] = {}
+        self._states_label = f"{self.name}: each of {self._names.states}"
+        self._op = update_op(self.name)
+        self._updates: dict[tuple[str, Device, tuple[bool, ...]], Updates] = {}
 
     def function(self) -> Callable[..., Any]:
         names = self._names
@@ -117,17 +115,19 @@ class _ApplyOp:
         grad: TensorLike,
         indices: TensorLike = None,
     ) -> None:
-        resources = []
-        for state in states:
-            is_ready = self._on_handles and type(state) is Tensor and type(state._array) is Resource
-            resources.append(state._array if is_ready else self._resource(state))
-        dtype, device = resources[0].dtype, resources[0].device
-        for resource in resources:
-            if resource.dtype is not dtype or resource.device is not device:
-                described = ", ".join(each.describe() for each in resources)
+        handles = (
+            states if self._on_handles and all(map(is_handle, states)) else self._handles(states)
+        )
+        first = resource_of(handles[0])
+        dtype, device = first.dtype, first.device
+        for handle in handles[1:]:
+            if (slot := resource_of(handle)).dtype is not dtype or slot.device is not device:
+                described = ", ".join(each._describe() for each in handles)
                 raise InvalidArgumentError(f"{self.name}({described}): dtypes or devices differ.")
         key = dtype.name, device, flags
-        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(resources, flags))
+        updates = self._updates.get(key) or self._updates.setdefault(
+            key, self._plan(handles, flags)
+        )
 
         if type(grad) is not Tensor or grad._kind.dtype is not dtype:
             grad = self._operand(self._grad, grad, dtype)
@@ -137,20 +137,20 @@ class _ApplyOp:
             values = packed._escape().tolist() if packed._kind.device is CPU else given
             self._check_signs(values, zero_rate_is_fine=any(flags))
         operands = (packed, grad, as_indices(indices)) if self._sparse else (packed, grad)
-        plan.run(resources, operands, use_locking)
+        self._op.run(handles + operands, (updates, use_locking))
 
-    def _resource(self, state: Any) -> Resource:
-        if not self._on_handles and not isinstance(state, Variable):
-            raise TypeError(f"{self.name} takes variables, not {state!r:.80}.")
-        return as_handle(state, f"{self.name}: each of {self._names.states}")._array
+    def _handles(self, states: tuple[object, ...]) -> Inputs:
+        for state in states:
+            if not self._on_handles and not isinstance(state, Variable):
+                raise TypeError(f"{self.name} takes variables, not {state!r:.80}.")
+        return tuple([as_handle(state, self._states_label) for state in states])
 
-    def _plan(self, resources: list[Resource], flags: tuple[bool, ...]) -> UpdatePlan:
-        names, device = self._names, resources[0].device
-        types = require_floats(self.name, resources, resources[0].dtype)
+    def _plan(self, handles: Inputs, flags: tuple[bool, ...]) -> Updates:
+        names, states = self._names, list(map(resource_of, handles))
         formula = partial(self._formula, **dict(zip(names.flags, flags, strict=True)))
         rule = Rule(formula, len(names.states), len(names.scalars))
         loop = Loop.ROWS if self._sparse else Loop.DENSE
-        return UpdatePlan(self.name, [Update(rule, loop, device, types)])
+        return Updates([by_rule(self.name, rule, loop, states, states[0].dtype)])
 
     def _operand(self, name: str, value: TensorLike, dtype: dtypes.DType) -> Tensor:
         tensor = as_tensor(value, dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
+from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.tensor import Tensor
 from eagerflow.variables.variable import Variable
 
@@ -43,7 +44,7 @@ class MixedPrecisionVariable(Variable):
     def _as_tensor(self) -> Tensor:
         return cast(super()._as_tensor(), self._read_dtype)
 
-    def _read_part(self, op: Any, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Tensor:
+    def _read_part(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Tensor:
         return cast(super()._read_part(op, inputs, attrs), self._read_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from eagerflow.core.recording import threads
+from eagerflow.core.interpreters import active, threads
 from eagerflow.core.scopes import name_scope
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
+from eagerflow.variables.sandbox import Sandbox
 from eagerflow.variables.variable import Variable
 
 _CONTAINERS = (list, tuple, Mapping)
@@ -42,6 +44,19 @@ def variables_in(value: Any) -> Iterator[Variable]:
             yield each
         else:
             yield from [variable for _, own in each._tree({}) for variable in own]
+
+
+@contextmanager
+def building(module: Module) -> Iterator[None]:
+    """For code that makes a module's variables. They are in place when the outermost block ends."""
+    is_outermost = not new_state.is_in_batch()
+    with new_state.batch():
+        yield
+        new_state.announce(variables_in(module))
+    if is_outermost:
+        for each in active():
+            if isinstance(each, Sandbox):
+                each.finish_building()
 
 
 def distinct(variables: list[Variable]) -> list[Variable]:
@@ -93,8 +108,8 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if late_restores.waiting and next(held_in(value), None) is not None:
-            late_restores.catch_up(variables_in(value))
+        if new_state.listener is not None and next(held_in(value), None) is not None:
+            new_state.announce(variables_in(value))
 
     def _saved_children(self) -> Mapping[str, Any]:
         """What a checkpoint looks into. The names are part of its format."""

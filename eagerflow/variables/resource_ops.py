@@ -3,55 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from eagerflow import errors
 from eagerflow.array import gathering
 from eagerflow.array.slicing import STRIDED_SLICE, Key
-from eagerflow.core.op import Op, passthrough
-from eagerflow.core.resource import Resource, write
+from eagerflow.core.derivatives import passthrough
+from eagerflow.core.op import Effect, Op
+from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
-from eagerflow.kernels import Array, indexing
+from eagerflow.kernels import Array, Kernel, Shape, indexing
 from eagerflow.kernels.scalar import holds_integers
 
 
-def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Any, ...]:
-    return inputs[0]._array.dims, *inputs[1:]
+def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[object, ...]:
+    return resource_of(inputs[0]).dims, *inputs[1:]
 
 
-READ = Op(
+READ: Op[Tensor] = Op(
     "ReadVariableOp",
     Resource.read,
     [RESOURCE],
     [passthrough],
-    tangent=lambda moves, handle: moves[0],
+    effect=Effect.READ,
+    tangent=lambda tangents, handle: tangents[0],
 )
-GATHER = Op(
+GATHER: Op[Tensor, int, int] = Op(
     "ResourceGather",
     lambda resource, *args: resource.gather(indexing.gather, *args),
     [RESOURCE, INTEGER],
     [gathering.gather_gradient, None],
     _keep_dims,
-    tangent=lambda moves, handle, indices, *attrs: gathering.GATHER.run((moves[0], indices), attrs),
+    attrs=("axis", "batch_dims"),
+    effect=Effect.READ,
+    tangent=lambda tangents, handle, indices, *attrs: gathering.GATHER.run(
+        (tangents[0], indices), attrs
+    ),
 )
 # A copy, not a view: a slice that is kept must not make the next write copy the whole variable.
-SLICE = Op(
+SLICE: Op[Tensor, Key] = Op(
     "ResourceStridedSlice",
     lambda resource, key: resource.gather(lambda buffer: buffer[key].copy()),
     [RESOURCE],
     STRIDED_SLICE.derivatives,
     _keep_dims,
-    tangent=lambda moves, handle, key: STRIDED_SLICE.run((moves[0],), (key,)),
+    attrs=("key",),
+    effect=Effect.READ,
+    tangent=lambda tangents, handle, key: STRIDED_SLICE.run((tangents[0],), (key,)),
 )
-IS_INITIALIZED = Op(
+IS_INITIALIZED: Op[Tensor] = Op(
     "VarIsInitializedOp",
     lambda resource: resource.device.backend.from_host(np.array(resource.buffer is not None)),
     [RESOURCE],
+    effect=Effect.PROBE,
 )
-ZERO_INITIALIZE = Op("ZeroVarInitializer", Resource.zero_initialize, [RESOURCE])
+ZERO_INITIALIZE: Op[None, Shape] = Op(
+    "ZeroVarInitializer",
+    Resource.zero_initialize,
+    [RESOURCE],
+    attrs=("shape",),
+    effect=Effect.ALLOCATE,
+)
 
 
 def _check_dtype(resource: Resource, value: Array) -> None:
@@ -71,18 +85,32 @@ def _destroy(resource: Resource, ignore_lookup_error: bool) -> None:
         raise errors.NotFoundError(f"DestroyResourceOp: variable {resource.name!r} has no value.")
 
 
-ASSIGN = Op("AssignVariableOp", _assign, [RESOURCE, ANY])
-DESTROY = Op("DestroyResourceOp", _destroy, [RESOURCE])
+ASSIGN: Op[None, bool] = Op(
+    "AssignVariableOp", _assign, [RESOURCE, ANY], attrs=("validate_shape",), effect=Effect.ASSIGN
+)
+DESTROY: Op[None, bool] = Op(
+    "DestroyResourceOp",
+    _destroy,
+    [RESOURCE],
+    attrs=("ignore_lookup_error",),
+    effect=Effect.ALLOCATE,
+)
 
 
-def _writing(op_name: str, accepts: list[Family], change: Callable[..., None], *first: Any) -> Op:
-    """An op that calls `change(*first, buffer, value, ...)` under the variable's lock."""
+def _in_place(change: Callable[..., None], *first: object) -> Kernel:
+    """A kernel that calls `change(*first, buffer, value, ...)` under the variable's lock."""
 
-    def kernel(resource: Resource, value: Array, *args: Any) -> None:
+    def kernel(resource: Resource, value: Array, *args: object) -> None:
         _check_dtype(resource, value)
         write((resource,), True, lambda buffers: change(*first, buffers[0], value, *args))
 
-    return Op(op_name, kernel, [RESOURCE, *accepts])
+    return kernel
+
+
+def _writing(
+    op_name: str, accepts: list[Family], change: Callable[..., None], ufunc: np.ufunc | None
+) -> Op[None]:
+    return Op(op_name, _in_place(change, ufunc), [RESOURCE, *accepts], effect=Effect.WRITE)
 
 
 def _combine(ufunc: np.ufunc, buffer: Array, value: Array) -> None:
@@ -95,7 +123,7 @@ def _assign_slice(buffer: Array, value: Array, key: Key) -> None:
     buffer[key] = value
 
 
-def _scatter(ufunc: Any, buffer: Array, updates: Array, indices: Array) -> None:
+def _scatter(ufunc: np.ufunc | None, buffer: Array, updates: Array, indices: Array) -> None:
     if buffer.ndim == 0:
         raise ValueError("a scalar variable has no rows")
     expected = indices.shape + buffer.shape[1:]
@@ -117,13 +145,19 @@ def _divide_integer_rows(buffer: Array, rows: Array, divisors: Array) -> None:
         buffer[row] = (buffer[row] - np.fmod(buffer[row], divisor)) // divisor
 
 
-def _scatter_nd(ufunc: Any, buffer: Array, updates: Array, indices: Array) -> None:
+def _scatter_nd(ufunc: np.ufunc | None, buffer: Array, updates: Array, indices: Array) -> None:
     indexing.combine_nd(ufunc, buffer, indices, updates)
 
 
 ASSIGN_ADD = _writing("AssignAddVariableOp", [NUMERIC], _combine, np.add)
 ASSIGN_SUB = _writing("AssignSubVariableOp", [NUMERIC], _combine, np.subtract)
-ASSIGN_SLICE = _writing("ResourceStridedSliceAssign", [ANY], _assign_slice)
+ASSIGN_SLICE: Op[None, Key] = Op(
+    "ResourceStridedSliceAssign",
+    _in_place(_assign_slice),
+    [RESOURCE, ANY],
+    attrs=("key",),
+    effect=Effect.WRITE,
+)
 
 _COMBINERS = {
     "Update": (None, ANY),

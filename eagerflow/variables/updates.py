@@ -1,139 +1,146 @@
-"""The one op behind every apply op and optimizer step: it checks all, then writes all."""
+"""The op behind every apply op and optimizer step: it checks all, then writes all."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import CPU, Device, available, transfer
-from eagerflow.core.op import OPS, Op
-from eagerflow.core.resource import Resource, write
-from eagerflow.core.tensor import Tensor, TensorLike, from_host
-from eagerflow.kernels import Array
+from eagerflow.core.op import Effect, Location, Op
+from eagerflow.core.resource import Resource, resource_of, write
+from eagerflow.core.tensor import Tensor
+from eagerflow.kernels import Array, Prepare, Shape
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.variables.variable import Variable
-
-
-def _pack(*args: Any) -> Array:
-    numbers = [*args[-2]]
-    for position, value in zip(args[-1], args):  # noqa: B905 - the attrs follow the operands
-        array = value.read() if type(value) is Resource else value
-        if array.ndim or type(number := array.item()) is complex:
-            raise ValueError("a hyperparameter must be a real scalar")
-        numbers[position] = number
-    return np.array(numbers, np.float64)
-
-
-PACK_SCALARS = Op("PackScalars", _pack, ())
-
-
-def pack_scalars(values: list[TensorLike]) -> Tensor:
-    """Hyperparameters as one float64 vector. They are data, so changing one compiles nothing."""
-    positions, tensors = [], []
-    for position, value in enumerate(values):
-        if type(value) is not float and type(value) is not int:
-            tensors.append(value._handle if type(value) is Variable else as_tensor(value))
-            positions.append(position)
-            values[position] = 0.0
-    if not tensors:
-        return from_host(np.array(values, np.float64))
-    return PACK_SCALARS.run(tuple(tensors), (tuple(values), tuple(positions)))
 
 
 class Update(NamedTuple):
     """One variable's part in a step."""
 
-    rule: Rule
-    loop: Loop
-    device: Device
-    dtypes: tuple[dtypes.DType, ...]  # of the variable, its slots, and the gradient
+    prepare: Prepare
+    num_states: int  # the variable and its slots
+    is_sparse: bool
 
 
-def require_floats(
-    op_name: str, states: Sequence[Resource], grad_dtype: dtypes.DType
-) -> tuple[dtypes.DType, ...]:
-    """`Update.dtypes` for a variable and its slots, if a kernel can take them."""
+def by_rule(
+    op_name: str, rule: Rule, loop: Loop, states: Sequence[Resource], grad_dtype: dtypes.DType
+) -> Update:
+    """The update that applies a rule to a variable and its slots."""
     types, device = (*[state.dtype for state in states], grad_dtype), states[0].device
     if not dtypes.FLOAT.issuperset(types) or any(state.device is not device for state in states):
         raise errors.InvalidArgumentError(
             f"{op_name}({', '.join(state.describe() for state in states)}, gradient "
             f"{grad_dtype.name}): all must be real floats on {device.short_name}."
         )
-    return types
+    prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
+    return Update(_fetching(prepare, device), len(states), loop is not Loop.DENSE)
 
 
-class UpdatePlan:
-    """Updates that happen together or not at all."""
-
-    def __init__(self, op_name: str, updates: Sequence[Update]) -> None:
-        self.op = OPS.get(op_name) or Op(op_name, _kernel, ())
-        self._parts = []
-        self._num_states = 0
-        for rule, loop, device, types in updates:
-            prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
-            if len(available()) > 1:
-                prepare = partial(_prepare_on, device, prepare)
-            span = slice(self._num_states, self._num_states + len(types) - 1)
-            self._parts.append((prepare, span, loop is not Loop.DENSE))
-            self._num_states = span.stop
-
-    def run(self, resources: list[Resource], operands: tuple[Tensor, ...], locks: bool) -> None:
-        """Runs the updates in order, as one op.
-
-        Args:
-            resources: Each update's variable and slots. One more at the end counts the runs.
-            operands: Each update's scalars, its gradient and, if that is sparse, its indices.
-                One more at the end is added to the count in place of 1.
-            locks: TensorFlow's `use_locking`.
-        """
-        self.op.run(operands, (self, resources, locks))
-
-    def counts(self, resources: list[Resource]) -> bool:
-        """Whether the last of these counts the runs."""
-        return len(resources) > self._num_states
-
-    def _change(self, buffers: list[Array], resources: list[Resource], operands: Any) -> None:
-        rest, writes = iter(operands), []
-        for (prepare, span, is_sparse), scalars, grad in zip(self._parts, rest, rest):  # noqa: B905
-            states, shape, indices = buffers[span], grad.shape, None
-            if is_sparse:
-                shape, indices = states[0].shape, next(rest)
-                if fault := _fault_in_rows(shape, grad, indices):
-                    raise self._misfit(resources[span], grad, fault)
-            for state in states:
-                if state.shape != shape:
-                    raise self._misfit(resources[span], grad, "shapes differ")
-            writes.append(prepare(scalars, states, grad, indices))
-        for run in writes:
-            run()
-        if len(buffers) > self._num_states:
-            count, step = buffers[-1], next(rest, None)
-            count[()] = count[()] + (1 if step is None else _moved(step, resources[-1].device))
-
-    def _misfit(self, states: list[Resource], grad: Array, fault: str) -> errors.OpError:
-        described = ", ".join(each.describe() for each in states)
-        return errors.InvalidArgumentError(
-            f"{self.op.name}({described}, gradient {grad.dtype}{list(grad.shape)}): {fault}."
-        )
+def by_counting(counter: Resource) -> Update:
+    """The update of an integer scalar. In place of a gradient, it takes a bool to add."""
+    return Update(_fetching(_prepare_count, counter.device), 1, False)
 
 
-def _moved(array: Array, target: Device) -> Array:
-    return transfer(array, CPU if type(array) is np.ndarray else available()["GPU:0"], target)
+def _prepare_count(
+    scalars: Array, states: list[Array], increment: Array, indices: Array | None
+) -> Callable[[], None]:
+    def count() -> None:
+        states[0][()] = states[0][()] + increment[()]
+
+    return count
 
 
-def _prepare_on(device: Device, prepare: Any, scalars: Array, states: Any, *gradient: Array) -> Any:
+def _fetching(prepare: Prepare, device: Device) -> Prepare:
     """Each variable is updated where it is, wherever its gradient was computed."""
-    grad, indices = (each if each is None else _moved(each, device) for each in gradient)
-    return prepare(_moved(scalars, device), states, grad, indices)
+    if len(available()) == 1:
+        return prepare
+
+    def fetched(array: Array) -> Array:
+        return transfer(array, CPU if type(array) is np.ndarray else available()["GPU:0"], device)
+
+    return lambda scalars, states, grad, indices: prepare(
+        fetched(scalars), states, fetched(grad), None if indices is None else fetched(indices)
+    )
 
 
-def _fault_in_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> str:
+class Updates:
+    """Updates that happen in order, together or not at all. They are an attr of an update op.
+
+    That op's inputs are the handles of each update's variable and slots; and after all of those,
+    each update's scalars, its gradient and, if that is sparse, its indices.
+    """
+
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self.parts: list[tuple[Prepare, slice, bool]] = []  # with the positions of its handles
+        self.num_handles = 0
+        for prepare, num_states, is_sparse in updates:
+            handles = slice(self.num_handles, self.num_handles + num_states)
+            self.parts.append((prepare, handles, is_sparse))
+            self.num_handles = handles.stop
+
+    def __repr__(self) -> str:
+        return f"<{len(self.parts)} updates>"
+
+
+UpdateOp: TypeAlias = Op[None, Updates, bool]
+
+
+@functools.lru_cache(maxsize=256)
+def update_op(name: str) -> UpdateOp:
+    """The op for a raw apply op, or for the steps of an optimizer class."""
+
+    def kernel(*args: Any) -> None:
+        updates, use_locking = args[-2:]
+        resources, operands = args[: updates.num_handles], args[updates.num_handles : -2]
+        write(resources, use_locking, _apply, name, updates, resources, operands)
+
+    return Op(
+        name,
+        kernel,
+        (),
+        attrs=("updates", "use_locking"),
+        location=Location.ANYWHERE,
+        effect=Effect.UPDATE,
+        is_builtin=False,
+    )
+
+
+def _apply(
+    buffers: list[Array],
+    op_name: str,
+    updates: Updates,
+    resources: Sequence[Resource],
+    operands: Sequence[Array],
+) -> None:
+    remaining, writes = iter(operands), []
+    for prepare, handles, is_sparse in updates.parts:
+        states, scalars, grad = buffers[handles], next(remaining), next(remaining)
+        shape, indices = grad.shape, None
+        if is_sparse:
+            shape, indices = states[0].shape, next(remaining)
+            if fault := _fault_in_rows(shape, grad, indices):
+                raise _misfit(op_name, resources[handles], grad, fault)
+        for state in states:
+            if state.shape != shape:
+                raise _misfit(op_name, resources[handles], grad, "shapes differ")
+        writes.append(prepare(scalars, states, grad, indices))
+    for run in writes:
+        run()
+
+
+def _misfit(op_name: str, states: Sequence[Resource], grad: Array, fault: str) -> errors.OpError:
+    described = ", ".join(each.describe() for each in states)
+    return errors.InvalidArgumentError(
+        f"{op_name}({described}, gradient {grad.dtype}{list(grad.shape)}): {fault}."
+    )
+
+
+def _fault_in_rows(shape: Shape, grad: Array, indices: Array) -> str:
     if not shape or indices.ndim != 1 or indices.dtype.kind not in "iu":
         return "a sparse update needs a variable with rows, and a vector of integer indices"
     if grad.shape != (len(indices), *shape[1:]):
@@ -145,11 +152,12 @@ def _fault_in_rows(shape: tuple[int, ...], grad: Array, indices: Array) -> str:
     return ""
 
 
-def _kernel(*args: Any) -> None:
-    plan, resources, locks = args[-3:]
-    write(resources, locks, plan._change, resources, args[:-3])
+LOCK: Op[None] = Op("MutexLock", lambda resource: None, [dtypes.RESOURCE], effect=Effect.LOCK)
 
 
-def updated_by(attrs: tuple[Any, ...]) -> list[Resource]:
-    """The resources that an op with these attrs writes, if it is an update."""
-    return attrs[1] if attrs and type(attrs[0]) is UpdatePlan else []
+@contextmanager
+def locked(handle: Tensor) -> Iterator[None]:
+    """Holds a resource's lock inside the block. A recording of it holds the lock throughout."""
+    with resource_of(handle).lock:
+        LOCK.run((handle,))
+        yield

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from eagerflow import dtypes, errors
 from eagerflow.array import gathering, slicing
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
-from eagerflow.core.devices import available, current_device
+from eagerflow.core.devices import Device, available, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
-from eagerflow.core.recording import note_beyond_ops, threads
-from eagerflow.core.resource import new_handle
+from eagerflow.core.interpreters import note_beyond_ops, threads
+from eagerflow.core.op import AnyOp, Attrs, Inputs
+from eagerflow.core.resource import Resource, new_handle, resource_of
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Operand, Tensor, TensorLike, shown
-from eagerflow.variables import late_restores
+from eagerflow.variables import new_state
 from eagerflow.variables import resource_ops as ops
 
-# The latest results of `+ - * /` on a variable: their id, and its id, name and shape. A source that
-# is among them was probably meant to be the variable, and `GradientTape.explain` says so.
-arithmetic_results: deque[tuple[int, int, str, Any]] = deque(maxlen=4096)
+
+class Origin(NamedTuple):
+    """Names a variable without keeping it alive. The results of its `+ - * /` refer to this.
+
+    A source like that was probably meant to be the variable, and `GradientTape.explain` says so.
+    """
+
+    handle_id: int
+    name: str
+    shape: TensorShape
 
 
 class VariableSynchronization(enum.Enum):
@@ -119,22 +126,42 @@ class Variable(Operand):
         self.synchronization = VariableSynchronization(synchronization)
         self.aggregation = VariableAggregation(aggregation)
         self.assign(value)
-        late_restores.before_first_use(self)
+        if new_state.listener is not None:
+            self._unused_handle = vars(self).pop("_handle")
 
     def _declare(
         self, shape: TensorShape, dtype: dtypes.DType, trainable: bool, name: Any, constraint: Any
     ) -> None:
         if constraint is not None and not callable(constraint):
             raise ValueError(f"A constraint must be callable, not {constraint!r:.80}.")
-        self._handle = new_handle(
+        self._shape = shape
+        self._make_resource(
             dtype, current_device(), f"{threads.state.name_scope}{name or 'Variable'}:0"
         )
-        self._shape = shape
         self._trainable = bool(trainable)
         self._constraint = constraint
         self._initializer: Callable[..., TensorLike] | None = None
         self.synchronization = VariableSynchronization.AUTO
         self.aggregation = VariableAggregation.NONE
+
+    def _make_resource(self, dtype: dtypes.DType, device: Device, name: str) -> None:
+        self._handle = new_handle(dtype, device, name)
+        self._origin = Origin(self._handle._id, name, self._shape)
+
+    @functools.cached_property
+    def _handle(self) -> Tensor:
+        """Every use goes through this, which is a plain attribute as a rule.
+
+        A variable that was made while `new_state` had a listener lacks that attribute at first. So
+        its first use comes here, and announces it: by now it is in its list or attribute.
+        """
+        handle = vars(self)["_handle"] = self._unused_handle
+        new_state.announce([self])
+        return handle
+
+    @property
+    def _resource(self) -> Resource:
+        return resource_of(self._handle)
 
     @classmethod
     def uninitialized(
@@ -162,12 +189,12 @@ class Variable(Operand):
     @property
     def name(self) -> str:
         """The name, followed by `:0`."""
-        return self._handle._array.name
+        return self._resource.name
 
     @property
     def dtype(self) -> dtypes.DType:
         """The type of the elements."""
-        return self._handle._array.dtype
+        return self._resource.dtype
 
     @property
     def shape(self) -> TensorShape:
@@ -212,14 +239,14 @@ class Variable(Operand):
 
     def _as_tensor(self) -> Tensor:
         if self._trainable:
-            for recorder in threads.state.recorders:
-                recorder.variable_accessed(self)
+            for interpreter in threads.state.stack.members:
+                interpreter.variable_accessed(self)
         return ops.READ.run((self._handle,))
 
-    def _read_part(self, op: Op, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> Tensor:
+    def _read_part(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Tensor:
         if self._trainable:
-            for recorder in threads.state.recorders:
-                recorder.variable_accessed(self)
+            for interpreter in threads.state.stack.members:
+                interpreter.variable_accessed(self)
         return op.run((self._handle, *inputs), attrs)
 
     def _gather(self, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
@@ -229,7 +256,7 @@ class Variable(Operand):
         """The variable that reads this resource in its own dtype."""
         return self
 
-    def _operand(self, op: Op, value: TensorLike) -> Tensor:
+    def _operand(self, op: AnyOp, value: TensorLike) -> Tensor:
         try:
             return convert_to_tensor(value, self.dtype)
         except (TypeError, ValueError) as error:
@@ -237,9 +264,9 @@ class Variable(Operand):
 
     def _dims(self) -> tuple[int, ...]:
         """The shape of the value, or else the declared one."""
-        dims = self._handle._array.dims
+        dims = self._resource.dims
         if dims is None and not self._shape.is_fully_defined():
-            self._handle._array.read()  # raises, and names the variable
+            self._resource.read()  # raises, and names the variable
         return as_ints(self._shape) if dims is None else dims
 
     def read_value(self) -> Tensor:
@@ -334,17 +361,21 @@ class Variable(Operand):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        resource = self._handle._array
+        resource = self._resource
         value = None if resource.buffer is None else ops.READ.run((self._handle,))
+        own = {
+            name: x for name, x in vars(self).items() if name not in ("_origin", "_unused_handle")
+        }
         return {
-            **vars(self),
+            **own,
             "_handle": (resource.dtype, resource.name, resource.device.short_name, value),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         dtype, name, place, value = state["_handle"]
         device = available().get(place) or current_device()
-        vars(self).update(state, _handle=new_handle(dtype, device, name))
+        vars(self).update(state)
+        self._make_resource(dtype, device, name)
         if value is not None:
             self.assign(value)
 
@@ -352,7 +383,7 @@ class Variable(Operand):
         return super().__format__(spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        value = "<uninitialized>" if self._handle._array.buffer is None else shown(self)
+        value = "<uninitialized>" if self._resource.buffer is None else shown(self)
         return (
             f"<tf.{type(self).__name__} {self.name!r} shape={self._shape} "
             f"dtype={self.dtype.name}, numpy={value}>"

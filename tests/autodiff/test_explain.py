@@ -27,7 +27,7 @@ def tensor(tape):
 
 @case("never watched")
 def variable_on_a_selective_tape(tape):
-    tape._watches_variables, w = False, tf.Variable(2.0)
+    tape._recorder.watches_variables, w = False, tf.Variable(2.0)
     with tape:
         return w * w, w
 

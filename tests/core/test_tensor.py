@@ -8,7 +8,7 @@ import pytest
 
 import eagerflow as tf
 from eagerflow.core import devices
-from eagerflow.core.recording import threads
+from eagerflow.core.interpreters import Interpreter, threads
 from tests.helpers import (
     assert_close,
     assert_equal,
@@ -214,16 +214,14 @@ def test_without_a_gpu(monkeypatch):
         pass
 
 
-def test_a_mode_acts_before_the_kernel():
-    def doubling(op, inputs, attrs):
-        return op.run(tuple(x + x for x in inputs), attrs)
+def test_an_interpreter_acts_before_the_kernel():
+    class Doubling(Interpreter):
+        def process(self, op, inputs, attrs):
+            return op.run(tuple(x + x for x in inputs), attrs)
 
     x = tf.constant(3.0)
-    threads.state.mode = doubling
-    try:
+    with Doubling():
         y = tf.square(x)
-    finally:
-        threads.state.mode = None
     assert float(y) == 36
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import eagerflow as tf
-from eagerflow.kernels.cuda import backend, launch
+from eagerflow.core.op import OPS, Location
+from eagerflow.kernels.cuda import launch
 from eagerflow.kernels.cuda.source import elementwise_source
 from eagerflow.kernels.scalar import trace
 from tests.helpers import FLOATS, TOLERANCE, assert_close, assert_equal, in_threads, run_python
@@ -209,7 +210,9 @@ def test_gpu_arrays_of_other_libraries_are_copied_in():
 
 def test_the_docs_list_the_ops_that_go_through_the_host():
     page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
-    assert set(re.findall(r"`(\w+)`", page)) >= backend.THROUGH_HOST
+    assert set(re.findall(r"`(\w+)`", page)) >= {
+        name for name, op in OPS.items() if op.location is Location.HOST
+    }
 
 
 def test_a_bad_index_gets_the_cpus_error():

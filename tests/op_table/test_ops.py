@@ -72,9 +72,8 @@ def test_every_op_has_a_row():
     with listening() as heard:
         for row in ROWS.values():
             gradients_of(row, arrays_of(row, row.dtypes[-1]))
-    # The apply ops have a table of their own, in tests/variables. Copy is in tests/cuda, and
-    # the collectives are in tests/distributed.
+    # Copy is in tests/cuda, and the collectives are in tests/distributed. The rest of these matter
+    # only to replays, and are in tests/tracing.
     elsewhere = {"Copy", "Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
-    assert {name for name in OPS if "Apply" not in name and name not in elsewhere} - set(
-        heard.names
-    ) == set()
+    elsewhere |= {"fused", "MarkLossesStale", "MutexLock", "ShapeGuard", "ValueGuard"}
+    assert set(OPS) - elsewhere - set(heard.names) == set()

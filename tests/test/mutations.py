@@ -11,7 +11,8 @@ import numpy as np
 
 import eagerflow as tf
 from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.op import OPS, Joint
+from eagerflow.core.derivatives import Joint
+from eagerflow.core.op import OPS
 from tests.helpers import wide
 from tests.op_table import ROWS, derivatives
 from tests.op_table.rows import arrays_of, of_floats
@@ -92,10 +93,10 @@ def recorded_ops(function, arrays):
     with GradientTape() as tape:
         tape.watch(tensors)
         function(*tensors)
-    tracked = tape._tracked
+    tracked = tape._recorder.tracked
     return {
         (op.name, position)
-        for op, inputs, _, _ in tape._records
+        for op, inputs, _, _ in tape._recorder.records
         for position, key in enumerate(inputs)
         if key in tracked and op.derivatives
         if (position < 2 if isinstance(op.derivatives, Joint) else op.derivatives[position])

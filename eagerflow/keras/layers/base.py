@@ -13,26 +13,27 @@ import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
-from eagerflow.autodiff.sandbox import Sandbox
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.recording import threads
+from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
 from eagerflow.keras import backend, regularizers, symbols
 from eagerflow.keras.layers.context import contexts, pass_on_training
 from eagerflow.keras.layers.weights import WeightHolder, clock
 from eagerflow.keras.mixed_precision import as_policy
-from eagerflow.variables import late_restores
-from eagerflow.variables.module import snake_case, variables_in
-
-
-def _tracers() -> list[Any]:
-    return [recorder for recorder in threads.state.recorders if recorder.traces]
+from eagerflow.tracing.tracer import is_tracing
+from eagerflow.variables.module import building, snake_case
 
 
 def _mark_stale(reference: weakref.ref[Layer]) -> None:
     if (layer := reference()) is not None:
         layer._traced_at = next(clock)
+
+
+# It is an op so that each replay of a `function` runs it too. To repeat it is harmless.
+MARK_LOSSES_STALE: Op[None, weakref.ref[Layer]] = Op(
+    "MarkLossesStale", _mark_stale, (), attrs=("layer",)
+)
 
 
 class replaceable:
@@ -85,15 +86,12 @@ class Layer(WeightHolder):
         if (build := vars(cls).get("build")) is not None:
 
             @functools.wraps(build)
-            def building(self: Layer, *args: Any, **kwargs: Any) -> None:
-                with late_restores.postponing() as is_outermost:
+            def wrapped_build(self: Layer, *args: Any, **kwargs: Any) -> None:
+                with building(self):
                     build(self, *args, **kwargs)
                     self.built = True
-                    late_restores.catch_up(variables_in(self))
-                if is_outermost and isinstance(mode := threads.state.mode, Sandbox):
-                    mode.protect_new_variables()
 
-            cls.build = building  # type: ignore[method-assign]
+            cls.build = wrapped_build  # type: ignore[method-assign]
 
     def build(self, input_shape: Any) -> None:
         """Makes the weights. It runs once, before the first `call`."""
@@ -206,7 +204,7 @@ class Layer(WeightHolder):
         return nest.map_structure(operator.attrgetter("shape"), self.output)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        """The shape of the result, by a trial run. Define it for a layer that cannot run so."""
+        """The shape of the result, by a run on made-up values. Define it where that cannot work."""
         result = symbols.call_on_symbols(self, [symbols.symbols_for(input_shape, self.dtype)], {})
         return nest.map_structure(operator.attrgetter("shape"), result)
 
@@ -228,17 +226,15 @@ class Layer(WeightHolder):
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
         self._losses += map(as_tensor, nest.flatten(loss))
-        for tracer in _tracers():
-            mark_stale = functools.partial(_mark_stale, weakref.ref(self))
-            tracer.replay_listeners.append(mark_stale)
-            mark_stale()
+        if is_tracing():
+            MARK_LOSSES_STALE.run((), (weakref.ref(self),))
 
     @property
     def losses(self) -> list[Tensor]:
         """What `add_loss` got in the latest call, and the penalty on each trainable weight."""
         layers = self._layers_below()
         called = [each for each in layers if each._called_in >= self._called_in and each._losses]
-        if any(each._traced_at > self._called_in for each in layers) and not _tracers():
+        if any(each._traced_at > self._called_in for each in layers) and not is_tracing():
             raise RuntimeError(
                 "These losses were added inside a `function`, and its replays do not renew them. "
                 "Read `losses` in that function, and return them."

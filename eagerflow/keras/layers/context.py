@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eagerflow import dtypes
-from eagerflow.core.recording import function_settings
+from eagerflow.tracing import keys
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
 
 
@@ -37,7 +37,7 @@ def _passed_on() -> str:
     return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
 
 
-function_settings.context = _passed_on
+keys.contexts.append(_passed_on)
 
 
 class Weight(MixedPrecisionVariable):

@@ -13,13 +13,12 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints
-from eagerflow.core.recording import unrecorded
+from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.scopes import name_scope
 from eagerflow.core.tensor import TensorLike
 from eagerflow.keras import initializers, regularizers
 from eagerflow.keras.layers.context import Weight
 from eagerflow.keras.mixed_precision import DTypePolicy
-from eagerflow.variables import late_restores
 from eagerflow.variables.module import Module, distinct, held_in
 from eagerflow.variables.variable import Variable, assign_all
 
@@ -144,7 +143,7 @@ class WeightHolder(Module):
             self._penalties.append((regularizers.get(regularizer), variable))  # type: ignore[arg-type]
         are_floats = kind.is_floating and self._compute_dtype.is_floating
         if autocast and are_floats and kind is not self._compute_dtype:
-            late_restores.before_first_use(variable := Weight(variable, self._compute_dtype))
+            variable = Weight(variable, self._compute_dtype)
         self._weights.append((variable, trainable))
         self._note_a_change()
         return variable

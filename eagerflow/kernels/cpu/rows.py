@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Axes, normalization, softmax, with_shortcut
+from eagerflow.kernels import SMALL, Axes, normalization, softmax
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.cpu.vectorised import FLOATS, compiled
@@ -79,7 +79,7 @@ def write_row_sums(code: Any, start: Any, stop: Any, x: Any, sums: Any) -> None:
         sums[row] = _row_sum(code, x.shape[1], (x + row * x.shape[1]).load)
 
 
-def _small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
+def small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> Any:
     """For the gradient of a bias, a product with ones takes a quarter of the time of a sum."""
     if axes == (0,) and x.ndim == 2 and not keepdims and len(x) <= _BLOCK and x.dtype in _ONES:
         return _ONES[x.dtype][: len(x)].dot(x)
@@ -226,12 +226,3 @@ def select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     if x.dtype not in FLOATS or max(condition.size, x.size, y.size) < SMALL:
         return np.where(condition, x, y)
     return run_fused(_chosen, (condition, x, y), x.dtype)
-
-
-KERNELS = {
-    "SelectV2": select,
-    "Sum": with_shortcut(summed, _small_sum),
-    "Softmax": softmax_of_rows,
-    "Standardize": standardize,
-    "StandardizeGrad": standardize_gradient,
-}

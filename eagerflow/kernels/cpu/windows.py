@@ -229,15 +229,3 @@ def unpool(g: np.ndarray, winners: np.ndarray, window: Window) -> np.ndarray:
 
     _in_pieces(work, window, dx.size * _ELEMENT, dx, g, winners)
     return dx
-
-
-KERNELS = {
-    "Conv2D": convolve,
-    "Conv2DBackpropInput": convolve_for_input,
-    "Conv2DBackpropFilter": convolve_for_filters,
-    "DepthwiseConv2dNative": depthwise,
-    "DepthwiseConv2dNativeBackpropInput": depthwise_for_input,
-    "DepthwiseConv2dNativeBackpropFilter": depthwise_for_filters,
-    "MaxPoolWithArgmax": max_pool,
-    "MaxPoolGradWithArgmax": unpool,
-}

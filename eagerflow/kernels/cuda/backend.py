@@ -15,15 +15,6 @@ from eagerflow.kernels.cuda.source import FUNCTIONS
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
-# CuPy lacks these, or cannot give TensorFlow's errors for them. docs/gpu.md lists them.
-THROUGH_HOST = frozenset(
-    "Allgather Allreduce AllreduceGradients Broadcast "
-    "Assert BesselIe Cholesky Cofactors LogMatrixDeterminant MatrixDeterminant MatrixExponential "
-    "MatrixInverse MatrixSolve Multinomial Pinv PinvTruncationGrad Polygamma PrintV2 Qr "
-    "RandomPermutation RandomStandardNormal RandomUniform RandomUniformInt SelfAdjointEigV2 Svd "
-    "TruncatedNormal Unique UniquePositions Zeta".split()
-)
-
 
 @functools.cache
 def _row_rule(ufunc: Any) -> Rule:
@@ -43,18 +34,6 @@ def _change_rows(ufunc: Any, loop: Loop, table: Array, rows: Array, values: Arra
 
 
 indexing.ROW_WRITERS[cupy.ndarray] = _change_rows
-
-
-def _pack_scalars(*args: Any) -> Array:
-    """Hyperparameters that are on the GPU stay there."""
-    *values, numbers, positions = args
-    packed = cupy.asarray(np.array(numbers, np.float64))
-    for position, value in zip(positions, values, strict=True):
-        array = value.read() if hasattr(value, "read") else value
-        if array.ndim or array.dtype.kind == "c":
-            raise ValueError("a hyperparameter must be a real scalar")
-        packed[position] = cupy.asarray(array).astype(np.float64)
-    return packed
 
 
 class CudaBackend:
@@ -89,11 +68,8 @@ class CudaBackend:
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return self._here(cupy.zeros)(shape, dtype)
 
-    def kernel(self, op_name: str, portable: Kernel) -> Kernel:
-        return self._here(_pack_scalars if op_name == "PackScalars" else portable)
-
-    def runs_on_host(self, op_name: str) -> bool:
-        return op_name in THROUGH_HOST
+    def on_device(self, kernel: Kernel) -> Kernel:
+        return self._here(kernel)
 
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         return self._here(fused.elementwise(formula, operands))

@@ -1,0 +1,77 @@
+"""How an op declares its derivatives, and what those need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.tensor import Tensor
+from eagerflow.kernels import Shape
+
+Gradient: TypeAlias = Tensor | IndexedSlices
+# `derivative(gradient of the output, *kept values, *attrs)` is the gradient of one input.
+Derivative: TypeAlias = Callable[..., Gradient | None]
+# `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
+# The output is a tensor or a tuple of them, as the op that names the function has it.
+Keeps: TypeAlias = Callable[[tuple[Tensor, ...], Any], tuple[object, ...]]
+
+
+class Joint:
+    """One function for the gradients of all inputs, where their number varies or they share work.
+
+    `function(gradient, wanted, *kept values, *attrs)` returns a gradient or None for each input.
+    `wanted` has a bool for each.
+    """
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Sequence[Gradient | None]]) -> None:
+        self.function = function
+
+
+Derivatives: TypeAlias = Sequence[Derivative | None] | Joint
+
+
+def keep_nothing(inputs: tuple[Tensor, ...], output: object) -> tuple[()]:
+    return ()
+
+
+def keep_inputs(inputs: tuple[Tensor, ...], output: object) -> tuple[Tensor, ...]:
+    return inputs
+
+
+def keep_output(inputs: tuple[Tensor, ...], output: object) -> tuple[object]:
+    return (output,)
+
+
+def keep_all(inputs: tuple[Tensor, ...], output: object) -> tuple[object, ...]:
+    return *inputs, output
+
+
+def keep_shape(inputs: tuple[Tensor, ...], output: object) -> tuple[Shape]:
+    return (inputs[0]._array.shape,)
+
+
+def keep_indices(inputs: tuple[Tensor, ...], output: object) -> tuple[Shape, Tensor]:
+    """The shape of the first input, and the second input."""
+    return inputs[0]._array.shape, inputs[1]
+
+
+def passthrough(gradient: Gradient, *attrs: object) -> Gradient:
+    """The derivative of an input that reaches the output unchanged."""
+    return gradient
+
+
+def not_implemented(what: str) -> Callable[..., NoReturn]:
+    """A derivative that exists in mathematics, but not here."""
+
+    def refuse(*args: object) -> NoReturn:
+        raise LookupError(f"The gradient of {what} is not implemented.")
+
+    return refuse
+
+
+# The derivatives of an op that declares a composite and none of its own. The backward pass
+# recognises this object, and differentiates the composite.
+BY_COMPOSITE = Joint(not_implemented("a composite op"))

@@ -1,0 +1,196 @@
+"""Each thread's stack of interpreters: the one way to see an op, or to change what it does.
+
+An op goes to the interpreter on top. While that one works, the stack holds only those below it, so
+every op that it runs goes on to them. Below the last one is the kernel.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from eagerflow.core.float_errors import QUIET
+from eagerflow.dtypes import DType
+
+if TYPE_CHECKING:
+    from eagerflow.core.devices import Device
+    from eagerflow.core.op import AnyOp, Attrs, Inputs, Output
+    from eagerflow.core.tensor import Stateful, Tensor
+
+_Wanted = TypeVar("_Wanted")
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class Interpreter:
+    """Gets every op that its thread runs inside its `with` block."""
+
+    __slots__ = ()
+    adds_ops = False  # it runs further ops beside each one, which recorders must see too
+    differentiates = False  # `unrecorded` hides ops from it
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        """Returns the op's output. `op.run` passes it on to the interpreters below."""
+        return op.run(inputs, attrs)
+
+    def goes_below(self, other: Interpreter) -> bool:
+        """Whether to take a place below one that was entered earlier, and not on top of it."""
+        return False
+
+    def __enter__(self) -> Self:
+        threads.state.push(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        threads.state.remove(self)
+
+    # The rest are events that are not ops. Every interpreter on the stack is told of them.
+
+    def entered(self, other: Interpreter) -> None:
+        """Another interpreter is about to join the stack."""
+
+    def variable_accessed(self, variable: Stateful) -> None:
+        """A trainable variable is about to be read."""
+
+    def escaped(self, tensor: Tensor) -> None:
+        """The value of `tensor` went to Python, where no op can follow it."""
+
+    def imported(self, tensor: Tensor, array: np.ndarray, dtype: DType | None) -> Tensor:
+        """`array` was converted to `tensor`, for a requested `dtype`. Returns the tensor to use."""
+        return tensor
+
+    def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
+        """Something happened that ops do not show. Unless `is_lasting`, it may not happen again."""
+
+
+class Recorder(Interpreter):
+    """An interpreter that only takes note of ops, as a tape does. It runs none of its own."""
+
+    __slots__ = ()
+
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        """`op` has run."""
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        output = op.run(inputs, attrs)
+        self.record(op, inputs, output, attrs)
+        return output
+
+    def goes_below(self, other: Interpreter) -> bool:
+        return other.adds_ops
+
+
+class Marker(Recorder):
+    """Says what is under way, such as a backward pass. It lies lowest, where all can `find` it."""
+
+    __slots__ = ()
+
+    def goes_below(self, other: Interpreter) -> bool:
+        return True
+
+
+class Stack:
+    """Interpreters, from the lowest to the top. A stack never changes: a thread gets a new one.
+
+    If all of them are recorders, `below` is None, and `Op.run` calls the kernel and then each of
+    `recorders` in a flat loop. That has the same result as passing the op down, and is faster.
+    """
+
+    __slots__ = ("below", "members", "recorders")
+
+    def __init__(self, members: tuple[Interpreter, ...]) -> None:
+        self.members = members
+        self.recorders = tuple([each for each in members if isinstance(each, Recorder)])
+        self.below = None if len(self.recorders) == len(members) else Stack(members[:-1])
+
+
+EMPTY = Stack(())
+
+
+class ThreadState:
+    """One thread's interpreters, and where its new tensors and variables go."""
+
+    __slots__ = ("device", "name_scope", "quietly", "stack")
+
+    def __init__(self) -> None:
+        self.stack = EMPTY
+        self.device: Device | None = None
+        self.name_scope = ""
+        self.renew_context()
+
+    def renew_context(self) -> None:
+        """`self.quietly` is `quietly` without the copy, so it cannot be called inside itself."""
+        self.quietly = QUIET.copy().run
+
+    def push(self, new: Interpreter) -> None:
+        """Puts an interpreter on top, from where it sinks as far as its `goes_below` says."""
+        members = self.stack.members
+        for each in members:
+            each.entered(new)
+        position = len(members)
+        while position and new.goes_below(members[position - 1]):
+            position -= 1
+        self.stack = Stack((*members[:position], new, *members[position:]))
+
+    def remove(self, old: Interpreter) -> None:
+        """Undoes `push`, in any order."""
+        members = self.stack.members
+        if members == (old,):
+            self.stack = EMPTY
+        else:
+            self.stack = Stack(tuple([each for each in members if each is not old]))
+
+
+class _Threads(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+threads = _Threads()
+
+
+def active() -> tuple[Interpreter, ...]:
+    """The interpreters that an op of this thread would reach now, from the lowest."""
+    return threads.state.stack.members
+
+
+def find(cls: type[_Wanted]) -> _Wanted | None:
+    """The lowest active interpreter of a class. Of several markers, that is the innermost."""
+    for each in threads.state.stack.members:
+        if isinstance(each, cls):
+            return each
+    return None
+
+
+@contextmanager
+def only(members: Iterable[Interpreter]) -> Iterator[None]:
+    """Inside the block, this thread's stack starts as these."""
+    thread = threads.state
+    outer, thread.stack = thread.stack, Stack(tuple(members))
+    try:
+        yield
+    finally:
+        thread.stack = outer
+
+
+def unrecorded(function: Callable[[*_Arguments], _Result], *args: *_Arguments) -> _Result:
+    """Calls a function whose ops no tape or accumulator sees."""
+    if not active():
+        return function(*args)
+    with only(each for each in active() if not each.differentiates):
+        return function(*args)
+
+
+def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
+    """Tells this thread's interpreters: see `Interpreter.beyond_ops`."""
+    for each in active():
+        each.beyond_ops(reason, is_lasting)
+
+
+def executing_eagerly() -> bool:
+    """Always true."""
+    return True

@@ -1,0 +1,219 @@
+"""`Program`: recorded ops between numbered values. It can be run again, rewritten and printed."""
+
+from __future__ import annotations
+
+import reprlib
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from eagerflow import dtypes
+from eagerflow.core.devices import Kind
+from eagerflow.core.interpreters import Recorder, active
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
+from eagerflow.core.resource import Resource, holding_locks, resource_of
+from eagerflow.core.tensor import Stateful, Tensor, wrap
+from eagerflow.kernels import Shape
+
+_MOST_OPERANDS_SHOWN, _MOST_OUTPUTS_SHOWN, _MOST_INNER_LINES = 14, 6, 20
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxother, _brief.maxtuple = 160, 60, 8
+
+
+class Spec(NamedTuple):
+    """What is fixed about a value."""
+
+    shape: Shape
+    kind: Kind
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Spec:
+        return cls(tensor._array.shape, tensor._kind)
+
+    def __str__(self) -> str:
+        return f"{self.kind.dtype.name}{list(self.shape)}"
+
+
+class Instruction(NamedTuple):
+    """`outputs = op(*inputs, *attrs)`. An attr may be a program of its own."""
+
+    op: AnyOp
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    attrs: Attrs = ()
+    gives_tuple: bool = False
+    # For `Op.lower`: for each output, the position of an input whose memory it may take, or None.
+    reused: tuple[int | None, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A value is an argument, a constant, or the output of an instruction.
+
+    The handles of variables are constants, and `variables` has the trainable ones.
+    """
+
+    arguments: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    specs: Mapping[int, Spec]
+    constants: Mapping[int, Tensor]
+    variables: tuple[weakref.ref[Stateful], ...] = ()
+
+    def run(self, *arguments: Tensor) -> tuple[Tensor, ...]:
+        """Runs the ops again, under whatever interpreters are active."""
+        expected = [self.specs[value] for value in self.arguments]
+        if [(x._array.shape, x.dtype) for x in arguments] != [
+            (spec.shape, spec.kind.dtype) for spec in expected
+        ]:
+            given = ", ".join(x._describe() for x in arguments)
+            raise ValueError(f"A program for ({', '.join(map(str, expected))}) got ({given}).")
+        for reference in self.variables:
+            if (variable := reference()) is not None:
+                for interpreter in active():
+                    interpreter.variable_accessed(variable)
+        values = {**self.constants, **dict(zip(self.arguments, arguments, strict=True))}
+        with holding_locks(self.locked_resources()):
+            for instruction, dead in zip(self.instructions, self.last_uses(), strict=True):
+                op, inputs, outputs, attrs, *_ = instruction
+                made = outputs_of(op.run(tuple([values[value] for value in inputs]), attrs))
+                values.update(zip(outputs, made, strict=True))
+                del made
+                for value in dead:
+                    del values[value]
+        return tuple([values[value] for value in self.results])
+
+    def last_uses(self) -> list[list[int]]:
+        """For each instruction, the values to free after it.
+
+        A read that lived on would make the next write copy its variable.
+        """
+        last = {
+            value: position
+            for position, instruction in enumerate(self.instructions)
+            for value in instruction.outputs + instruction.inputs
+        }
+        dead: list[list[int]] = [[] for _ in self.instructions]
+        for value in sorted(last.keys() - self.constants.keys() - set(self.results)):
+            dead[last[value]].append(value)
+        return dead
+
+    def is_handle(self, value: int) -> bool:
+        return self.specs[value].kind.dtype is dtypes.resource
+
+    def resources_of(self, instruction: Instruction) -> list[Resource]:
+        """Those that an instruction reads or writes."""
+        return [resource_of(self.constants[x]) for x in instruction.inputs if self.is_handle(x)]
+
+    def locked_resources(self) -> list[Resource]:
+        """Those whose locks it holds while it runs."""
+        locking = [each for each in self.instructions if each.op.effect is Effect.LOCK]
+        return [resource for each in locking for resource in self.resources_of(each)]
+
+    def __str__(self) -> str:
+        arguments = [f"arg{position}" for position in range(len(self.arguments))]
+        return "\n".join(self._lines(arguments, "v"))
+
+    def _lines(self, arguments: Sequence[str], prefix: str) -> Iterator[str]:
+        names = dict(zip(self.arguments, arguments, strict=True))
+        names |= {value: _shown(tensor) for value, tensor in self.constants.items()}
+        made = [value for instruction in self.instructions for value in instruction.outputs]
+        names |= {value: f"{prefix}{number}" for number, value in enumerate(made)}
+        for op, inputs, outputs, attrs, *_ in self.instructions:
+            operands = [names[value] for value in inputs]
+            named = op.named(attrs)
+            bodies = {name: body for name, body in named.items() if isinstance(body, Program)}
+            shown = _shortened(operands, _MOST_OPERANDS_SHOWN)
+            shown += [f"{name}={_brief.repr(named[name])}" for name in named if name not in bodies]
+            targets = [f"{names[value]}: {self.specs[value]}" for value in outputs]
+            call = f"{op.name}({', '.join(shown)})"
+            yield f"{', '.join(_shortened(targets, _MOST_OUTPUTS_SHOWN))} = {call}".lstrip(" =")
+            for name, body in bodies.items():  # each takes the op's last inputs
+                given = operands[len(operands) - len(body.arguments) :]
+                lines = list(body._lines(given, f"{prefix}_"))
+                yield f"  {name}:"
+                yield from [f"    {line}" for line in _shortened(lines, _MOST_INNER_LINES)]
+        yield f"return {', '.join(names[value] for value in self.results)}".strip()
+
+
+def _shortened(texts: list[str], most: int) -> list[str]:
+    if len(texts) <= most:
+        return texts[:]
+    return [*texts[: most - 2], f"... {len(texts) - most + 1} more", texts[-1]]
+
+
+def _shown(constant: Tensor) -> str:
+    if constant.dtype is dtypes.resource:
+        return repr(resource_of(constant).name)
+    if constant._array.ndim:
+        return f"constant {constant._describe()}"
+    number = complex(constant._peek())
+    return f"{number if number.imag else number.real:.6g}"
+
+
+def attr_key(value: object) -> Hashable:
+    """Equal for two attrs only if no op could tell them apart, as it can 1, 1.0 and True."""
+    cls: type = type(value)
+    if isinstance(value, tuple | list):
+        return cls, *map(attr_key, value)
+    if isinstance(value, Mapping):
+        return cls, attr_key(list(value.items()))
+    if isinstance(value, slice):
+        return slice, attr_key((value.start, value.stop, value.step))
+    if isinstance(value, np.ndarray | np.generic | float | complex):
+        array = np.asarray(value)  # by its bytes, NaN equals itself and -0.0 is not 0.0
+        return cls, array.dtype, array.shape, array.tobytes()
+    try:
+        return cls, hash(value), value
+    except TypeError:
+        return cls, id(value)
+
+
+class ProgramRecorder(Recorder):
+    """Makes a program of the ops that run inside its `with` block."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self._arguments: list[int] = []
+        self._specs: dict[int, Spec] = {}
+        self._constants: dict[int, Tensor] = {}
+        self._variables: dict[int, weakref.ref[Stateful]] = {}
+
+    def argument(self, tensor: Tensor) -> Tensor:
+        """A new tensor for an argument, since another argument or a closure might be the same."""
+        fresh = wrap(tensor._array, tensor._kind)
+        self._arguments.append(self._made(fresh))
+        return fresh
+
+    def _made(self, tensor: Tensor) -> int:
+        self._specs[tensor._id] = Spec.of(tensor)
+        return tensor._id
+
+    def _used(self, tensor: Tensor) -> int:
+        if tensor._id not in self._specs:
+            self._constants[self._made(tensor)] = tensor
+        return tensor._id
+
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        used, made = tuple(map(self._used, inputs)), tuple(map(self._made, outputs_of(output)))
+        if op.for_program is not None:
+            attrs = op.for_program(*attrs)
+        self.instructions.append(Instruction(op, used, made, attrs, type(output) is tuple))
+
+    def variable_accessed(self, variable: Stateful) -> None:
+        self._variables[variable._handle._id] = weakref.ref(variable)
+
+    def program(self, results: Sequence[Tensor]) -> Program:
+        """What was recorded, as a program that returns these tensors."""
+        returned = tuple(map(self._used, results))
+        return Program(
+            tuple(self._arguments),
+            tuple(self.instructions),
+            returned,
+            self._specs,
+            self._constants,
+            tuple(self._variables.values()),
+        )

@@ -1,0 +1,65 @@
+"""Packs an update's hyperparameters into one vector: as data, they can change without a compile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.devices import available
+from eagerflow.core.op import Effect, Kernels, Op
+from eagerflow.core.resource import Resource
+from eagerflow.core.tensor import Tensor, TensorLike, from_host
+from eagerflow.kernels import Array
+from eagerflow.variables.variable import Variable
+
+_NOT_A_REAL_SCALAR = "a hyperparameter must be a real scalar"
+
+
+def _pack(*args: Any) -> Array:
+    *operands, numbers, positions = args
+    packed = list(numbers)
+    for position, operand in zip(positions, operands):  # noqa: B905 - a keyword would slow each step
+        array = operand.read() if type(operand) is Resource else operand
+        if array.ndim or type(number := array.item()) is complex:
+            raise ValueError(_NOT_A_REAL_SCALAR)
+        packed[position] = number
+    return np.array(packed, np.float64)
+
+
+def _pack_on_gpu(*args: Any) -> Array:
+    """Hyperparameters that are on the GPU stay there."""
+    *operands, numbers, positions = args
+    backend = available()["GPU:0"].backend
+    packed = backend.from_host(np.array(numbers, np.float64))
+    for position, operand in zip(positions, operands, strict=True):
+        array = operand.read() if type(operand) is Resource else operand
+        if array.ndim or array.dtype.kind == "c":
+            raise ValueError(_NOT_A_REAL_SCALAR)
+        packed[position] = backend.from_host(array).astype(np.float64)
+    return packed
+
+
+# Its inputs are tensors and handles. Each replaces the number at its entry in `positions`.
+PACK_SCALARS: Op[Tensor, tuple[float, ...], tuple[int, ...]] = Op(
+    "PackScalars",
+    _pack,
+    (),
+    attrs=("numbers", "positions"),
+    fast=Kernels(cuda=_pack_on_gpu),
+    effect=Effect.READ,
+)
+
+
+def pack_scalars(values: list[TensorLike]) -> Tensor:
+    """The values as a float64 vector. The list is used up."""
+    positions, tensors = [], []
+    for position, value in enumerate(values):
+        if type(value) is not float and type(value) is not int:
+            tensors.append(value._handle if type(value) is Variable else as_tensor(value))
+            positions.append(position)
+            values[position] = 0.0
+    if not tensors:
+        return from_host(np.array(values, np.float64))
+    return PACK_SCALARS.run(tuple(tensors), (tuple(values), tuple(positions)))
