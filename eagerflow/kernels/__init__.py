@@ -15,12 +15,18 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 Kernel: TypeAlias = Callable[..., Any]
+Write: TypeAlias = Callable[[], object]
 # `prepare(scalars, states, grad, indices or None)` allocates what an update needs, and returns the
 # call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.
-Prepare: TypeAlias = Callable[[Array, list[Array], Array, Array], Callable[[], None]]
+Prepare: TypeAlias = Callable[[Array, list[Array], Array, Array], Write]
 
 # Below this many elements NumPy's passes stay in the cache, and a script need not load Numba.
 SMALL = 1 << 13
+
+
+def ceil_divide(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
+    return (a + b - 1) // b
 
 
 def with_shortcut(kernel: Any, for_small: Kernel) -> Kernel:
@@ -53,8 +59,11 @@ class Backend(Protocol):
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
 
-    def fusable(self, real: np.dtype) -> Container[str]:
-        """The functions that `fused` can compute in this precision."""
+    def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
+        """The functions that `fused` computes well in this precision.
+
+        With `exactly`, only those whose results have the bits of the eager op's.
+        """
 
     def fused(
         self,

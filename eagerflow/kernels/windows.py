@@ -6,9 +6,10 @@ tensor, whatever the window's.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Window(NamedTuple):
     dilations: Pair
 
     @property
+    @functools.lru_cache(maxsize=256)  # noqa: B019 - a window is a few integers
     def positions(self) -> Pair:
         """The height and width of the result."""
         height, width = [
@@ -34,7 +36,7 @@ class Window(NamedTuple):
         ]
         return height, width
 
-    def taps(self) -> Iterator[tuple[Pair, tuple[Any, ...]]]:
+    def taps(self) -> Iterator[tuple[Pair, tuple[slice, ...]]]:
         """Each place in the window, and the key for the pixels that pass under it."""
         for place in itertools.product(range(self.size[0]), range(self.size[1])):
             parts = zip(place, self.dilations, self.strides, self.positions, strict=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eagerflow as tf
-from eagerflow.kernels.cpu.cache import compile_kernel
+from eagerflow.kernels.cpu.compiler import compile_kernel
 from tests.helpers import (
     TOLERANCE,
     assert_close,

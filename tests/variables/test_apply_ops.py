@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eagerflow as tf
-from eagerflow.kernels.cpu.cache import compile_kernel
+from eagerflow.kernels.cpu.compiler import compile_kernel
 from tests.helpers import FLOATS, TOLERANCE, assert_close, assert_equal, in_threads, peak_bytes
 from tests.variables import apply_table as table
 from tests.variables.apply_table import FORMS, SHAPE

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow.kernels import Kernel
-from eagerflow.kernels.cpu import elementwise, loops, updates
+from eagerflow.kernels.cpu import elementwise, fused, updates
 
 # glibc gives freed memory back to the system, so that each step would fault it in again, until it
 # has seen a large block freed. This one is never touched.
@@ -19,7 +19,7 @@ class CpuBackend:
 
     dlpack_type, ordinal = 1, 0
     elementwise = staticmethod(elementwise.kernel_for)
-    fusable, fused = staticmethod(loops.functions_for), staticmethod(loops.loop_for)
+    fusable, fused = staticmethod(fused.fusable), staticmethod(fused.fused_kernel)
     updater = staticmethod(updates.updater)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:

@@ -1,61 +1,96 @@
-"""The sparse cross-entropy as one loop. On short rows, NumPy's ten passes are mostly overhead."""
+"""The sparse cross-entropy as one kernel. On short rows, NumPy's ten passes are mostly overhead."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, softmax
-from eagerflow.kernels.cpu import rows
-from eagerflow.kernels.cpu.source import array_type
-from eagerflow.kernels.indexing import check_indices
+from eagerflow.kernels import SMALL, indexing, softmax
+from eagerflow.kernels.cpu import pool
+from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
+from eagerflow.kernels.cpu.rows import LONGEST_ROW, write_softmax_row
+from eagerflow.kernels.cpu.vector_code import Code, Pointer
+from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr, apply, where
 
-# Beyond these, vectors along the rows win.
+# Beyond both of these, vectors along each row win.
 _MOST_CLASSES, _MOST_LOGITS = 12, 2048
-_SOURCE = """\
-SIGNATURE = types.boolean({logits}, {labels}, types.{real}[::1], types.{real}[:, ::1])
-def kernel(logits, labels, losses, slopes):
-    classes = logits.shape[1]
-    for row in range(len(logits)):
-        label = labels[row]
-        if not 0 <= label < classes:
-            return False
-        highest, total = logits[row, 0], 0.0
-        for j in range(classes):
-            highest = select(logits[row, j] > highest, logits[row, j], highest)
-        for j in range(classes):
-            slopes[row, j] = np.exp(logits[row, j] - highest)
-            total += slopes[row, j]
-        for j in range(classes):
-            slopes[row, j] *= np.{real}(1 / total)
-        slopes[row, label] -= 1
-        losses[row] = np.log(total) - (logits[row, label] - highest)
-    return True
-"""
 
 
-@cache
-def _loop(real: np.dtype, index: np.dtype) -> Callable[..., bool]:
-    from eagerflow.kernels.cpu.cache import compile_kernel
+def _write_exponentials(code: Code, chunk: Chunk, x: Pointer, y: Pointer, shifts: Pointer) -> None:
+    """`y = exp(x - shifts)`, where `shifts` gets each row's maximum. Vectors span several rows."""
+    width = x.shape[1]
+    for row in code.range(chunk.start, chunk.stop):
+        line, highest = x + row * width, code.local(x[row * width])
+        for j in code.range(1, width):
+            highest.value = where(line[j] > highest.value, line[j], highest.value)
+        for j in code.range(0, width):
+            y[row * width + j] = line[j] - highest.value
+        shifts[row] = highest.value
+    for index, count in code.vectors(chunk.start * width, chunk.stop * width):
+        y.store(index, apply("exp", y.load(index, count)), count)
 
-    logits, labels = array_type(real.name, 2), array_type(index.name, 1)
-    return compile_kernel(_SOURCE.format(logits=logits, labels=labels, real=real.name))
+
+def _write_normalized(code: Code, y: Pointer, width: Expr) -> Expr:
+    """Divides a short row by its sum, and returns that in float64."""
+    total = code.local(code.constant(0, FLOAT64))
+    for j in code.range(0, width):
+        total.value += y[j]
+    scale = (1 / total.value).astype(code.real)
+    for j in code.range(0, width):
+        y[j] *= scale
+    return total.value
 
 
-def sparse_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> Any:
+@vector_kernel
+def _cross_entropy(
+    code: Code,
+    chunk: Chunk,
+    logits: Pointer,
+    labels: Pointer,
+    losses: Pointer,
+    slopes: Pointer,
+    *,
+    has_short_rows: bool,
+) -> Expr:
+    """Returns how many labels are out of range."""
+    classes, faults = logits.shape[1], code.local(0)
+    if has_short_rows:
+        _write_exponentials(code, chunk, logits, slopes, losses)
+    for row in code.range(chunk.start, chunk.stop):
+        x, y, label = logits + row * classes, slopes + row * classes, labels[row].astype(np.int64)
+        if has_short_rows:
+            highest, total = losses[row], _write_normalized(code, y, classes)
+        else:
+            highest, total = write_softmax_row(code, x, y, classes)
+        is_valid = (label >= 0) & (label < classes)
+        faults.value += ~is_valid
+        with code.when(is_valid):
+            y[label] -= 1
+            losses[row] = apply("log", total) - (x[label] - highest)
+    return faults.value
+
+
+@lru_cache(maxsize=64)
+def _compiled(real: np.dtype, index: np.dtype, has_short_rows: bool) -> Compiled:
+    types = (real, 2), (index, 1), (real, 1), (real, 2)
+    return _cross_entropy.compiled(*types, has_short_rows=has_short_rows)
+
+
+def sparse_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """See `kernels.softmax.sparse_cross_entropy`."""
-    shape, dtype = logits.shape, logits.dtype
-    if len(shape) == 2 and (shape[1] <= _MOST_CLASSES or logits.size <= _MOST_LOGITS):
-        losses, slopes = np.empty(shape[0], dtype), np.empty(shape, dtype)
-        if _loop(dtype, labels.dtype)(np.ascontiguousarray(logits), labels.ravel(), losses, slopes):
-            return losses, slopes
-    if dtype == np.float32 and logits.size >= SMALL and 4 <= shape[-1] <= rows.LONGEST_ROW:
-        check_indices(labels, shape[-1], "labels")
-        slopes, highest, totals = rows.softmax_with_parts(logits)
-        chosen = np.arange(0, logits.size, shape[-1]) + labels.ravel()
-        slopes.ravel()[chosen] -= 1
-        return (np.log(totals) - (logits.take(chosen) - highest)).reshape(labels.shape), slopes
+    shape, dtype, size = logits.shape, logits.dtype, logits.size
+    if len(shape) != 2 and size >= SMALL:
+        indexing.check_indices(labels, shape[-1], "labels")  # to name a bad one's position
+        losses, slopes = sparse_cross_entropy(logits.reshape(-1, shape[-1]), labels.ravel())
+        return losses.reshape(labels.shape), slopes.reshape(shape)
+    if len(shape) == 2 and size:
+        has_short_rows = shape[1] <= _MOST_CLASSES or size <= _MOST_LOGITS
+        if has_short_rows or (dtype == FLOAT32 and size >= SMALL and shape[1] <= LONGEST_ROW):
+            kernel = _compiled(dtype, labels.dtype, has_short_rows)
+            losses, slopes = np.empty(shape[0], dtype), np.empty(shape, dtype)
+            task = pool.split(shape[0], size)
+            if not kernel(task, np.ascontiguousarray(logits), labels.ravel(), losses, slopes):
+                return losses, slopes
     return softmax.sparse_cross_entropy(logits, labels)  # which also reports a bad label

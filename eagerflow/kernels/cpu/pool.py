@@ -1,166 +1,138 @@
-"""Spreads a long loop over the cores.
+"""The worker threads, which take chunks of parallel kernels from the work queue.
 
-Kernels release the GIL, and plain threads help with their pieces. Numba's own parallel layers are
-avoided: their workers spin against those of BLAS, die in a forked child, or abort when two threads
-call them. Here the caller takes pieces too, so it never waits for a helper without a free
-core, and helpers sleep after a fraction of a millisecond without work.
-
-Pieces are Python calls (`run_pieces`), or parts of one vector kernel (`board`), which costs a
-fiftieth as much to hand over.
+Numba's own parallel layers are avoided: their workers spin against those of BLAS, die in a forked
+child, or abort when two threads call them. Here the caller takes chunks too, so it never waits for
+a worker without a free core, and workers sleep after a fraction of a millisecond without work.
 """
 
 from __future__ import annotations
 
 import atexit
-import functools
+import contextlib
 import os
 import queue
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-# Elements in a piece that is a Python call. Waking a thread takes a fifth as long as one.
-PIECE = 1 << 18
-_SHARED_PIECE = 1 << 15
+from eagerflow.kernels import Write, ceil_divide
+from eagerflow.kernels.cpu import work_queue
+from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu.compiler import Indices, Task, vector_kernel
+from eagerflow.kernels.cpu.vector_code import Code
+
+CHUNK = 1 << 15  # elements that are worth handing to another thread
+_most_threads = sys.maxsize
 
 
-class Board:
-    """Positions in the array through which vector kernels share pieces: see `sharing`."""
-
-    TAKEN, FUNCTION, ARGUMENTS, LEFT, UNFINISHED, RECALLED, SIZE = range(7)
-
-
-class _Job:
-    """Pieces, and a seat for each helper that may join. A seat is held while its helper works."""
-
-    def __init__(self, pieces: list[Callable[[], None]], helpers: int) -> None:
-        self.pieces = deque(pieces)
-        self.seats = [threading.Lock() for _ in range(helpers)]
-        self.errors: list[BaseException] = []
-
-    def work(self) -> None:
-        while self.pieces:
-            try:
-                piece = self.pieces.popleft()
-            except IndexError:
-                return
-            piece()
-
-    def join(self, seat: threading.Lock) -> None:
-        if seat.acquire(blocking=False):  # or else the job is over
-            try:
-                self.work()
-            except BaseException as error:
-                self.errors.append(error)
-            seat.release()
+@vector_kernel
+def _serve(code: Code, fields: Indices) -> None:
+    work_queue.write_worker(code, fields)
 
 
 class _Pool:
-    most_threads = sys.maxsize
+    """The work queue, and threads that sleep until `wake` sends them to poll it."""
 
     def __init__(self) -> None:
-        from numba import config
-
-        self.board = np.zeros(Board.SIZE, np.int64)
-        self.tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.fields = np.zeros(work_queue.SIZE, np.int64)
+        self.address: int = self.fields.ctypes.data
         self.size = 0
-        self.watchers: list[None] = []  # one entry for each helper that is asked to watch the board
-        try:
-            for _ in range(min(config.NUMBA_NUM_THREADS, _Pool.most_threads) - 1):
-                threading.Thread(None, self._help, "eagerflow", daemon=True).start()
+        self._lock = threading.Lock()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._num_wakeups = 0
+        self._is_started = False
+
+    def start(self) -> None:
+        if self._is_started:
+            return
+        self._serve = _serve.compiled((self.fields.dtype, 1))
+        with self._lock, contextlib.suppress(RuntimeError):  # while Python exits, no thread starts
+            while self.size < threads() - 1:
+                threading.Thread(None, self._work, "eagerflow", daemon=True).start()
                 self.size += 1
-        except RuntimeError:  # no new threads, as while Python exits
-            pass
+        self._is_started = True
 
-    def _help(self) -> None:
+    def _work(self) -> None:
         while True:
-            self.tasks.get()()
+            self._wakeups.get()
+            self._serve(self.fields)
 
-    @functools.cached_property
-    def watching(self) -> Callable[[], None]:
-        from eagerflow.kernels.cpu.sharing import write_helper
-        from eagerflow.kernels.cpu.vectorised import compiled
+    def awake(self) -> int:
+        """How many workers poll the queue, or are on their way there."""
+        return self._num_wakeups - self.fields.item(work_queue.DEPARTURES)
 
-        kernel = compiled(write_helper, "float32", "int64:1")
+    def wake(self, count: int) -> None:
+        """Sees that this many workers are awake, if there are so many."""
+        self.start()
+        while self.awake() < min(count, self.size, _most_threads - 1):
+            with self._lock:
+                self._num_wakeups += 1
+                self._wakeups.put(None)
 
-        def watch() -> None:
-            kernel(self.board)
-            self.watchers.pop()
 
-        return watch
+_pool = _Pool()
 
 
-_pool = functools.cache(_Pool)
+def _forget_workers() -> None:
+    """A forked child has none of the threads, and must not finish its parent's task."""
+    global _pool
+    _pool = _Pool()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_forget_workers)
 
 
 @atexit.register
-def _recall() -> None:
-    """No helper may still be in compiled code when Numba frees it."""
-    if _pool.cache_info().currsize and _pool().watchers:
-        _pool().board[Board.RECALLED] = 1
-        time.sleep(0.005)
-
-
-def board(pieces: int) -> np.ndarray:
-    """What a shared kernel takes first. Helpers are woken for that many pieces."""
-    pool = _pool()
-    while pieces > 1 and len(pool.watchers) < min(pool.size, pieces - 1):
-        task, pool.board[Board.RECALLED] = pool.watching, 0
-        pool.watchers.append(None)
-        pool.tasks.put(task)
-    return pool.board
+def _close() -> None:
+    """No worker may still be in compiled code when Numba frees it. Later kernels run alone."""
+    limit_threads(1)
+    _pool.fields[work_queue.CLOSED] = 1
+    deadline = time.monotonic() + 1
+    while _pool.awake() > 0 and time.monotonic() < deadline:
+        time.sleep(0.0005)
 
 
 def limit_threads(count: int) -> None:
     """From now on, at most this many work on a kernel."""
-    _Pool.most_threads = count
-    if _pool.cache_info().currsize:
-        _pool().size = min(_pool().size, count - 1)
+    global _most_threads
+    _most_threads = count
 
 
 def threads() -> int:
-    """How many can work at once."""
-    return _pool().size + 1
+    """How many may work at once, the caller included."""
+    from numba import config
+
+    return min(config.NUMBA_NUM_THREADS, _most_threads)
 
 
-def shares(length: int, elements: int) -> tuple[int, int]:
-    """How many pieces to cut `range(length)` into, and their length, for this many elements."""
-    step = max(-(-length // max(elements // _SHARED_PIECE, 1)), 1)
-    return -(-length // step), step
+def chunk_length(length: int, elements: int) -> int:
+    """How much of `range(length)` makes a chunk, if the whole range stands for so many elements."""
+    return ceil_divide(length, elements // CHUNK or 1) or 1
 
 
-def run_pieces(pieces: list[Callable[[], None]]) -> None:
-    """Calls each piece once, in any order and on any thread."""
-    if len(pieces) == 1:
-        return pieces[0]()
-    pool = _pool()
-    job, pool.board[Board.RECALLED] = _Job(pieces, min(pool.size, len(pieces) - 1)), 1
-    try:
-        for seat in job.seats:
-            pool.tasks.put(functools.partial(job.join, seat))
-        job.work()
-    finally:
-        job.work()  # after Ctrl-C too: nothing is left half-written
-        for seat in job.seats:
-            seat.acquire()
-    if job.errors:
-        raise job.errors[0]
+def alone(length: int) -> Task:
+    """The task of covering `range(length)` in one chunk, on the caller's thread."""
+    return 0, length, length or 1
 
 
-def split(kernel: Callable[..., None], scalars: Any, arrays: list[Any]) -> Callable[[], None]:
-    """The call `kernel(scalars, *arrays)` on flat arrays, in pieces if they are long."""
-    length = len(arrays[0])
-    if length < 2 * PIECE:
-        return functools.partial(kernel, scalars, *arrays)
-    pieces: list[Callable[[], None]] = [
-        functools.partial(kernel, scalars, *[array[start : start + PIECE] for array in arrays])
-        for start in range(0, length, PIECE)
-    ]
-    return functools.partial(run_pieces, pieces)
+def task(length: int, step: int) -> Task:
+    """The task of covering `range(length)` in chunks of `step`. Workers are woken for it now."""
+    if length <= step:
+        return 0, length, step
+    _pool.wake((length - 1) // step)
+    return _pool.address, length, step
+
+
+def split(length: int, elements: int) -> Task:
+    """The task for `range(length)`, in as many chunks as so many elements are worth."""
+    return task(length, chunk_length(length, elements)) if elements > CHUNK else alone(length)
+
+
+def deferred(kernel: Compiled, length: int, step: int, *arrays: np.ndarray) -> Write:
+    """The call `kernel(task(length, step), *arrays)`. What could fail in it is done now."""
+    if length > step:
+        _pool.start()
+    return lambda: kernel(task(length, step), *arrays)

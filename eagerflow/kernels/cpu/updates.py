@@ -1,70 +1,134 @@
-"""Runs update rules as generated Numba loops."""
+"""Update rules as vector loops: over all elements, over given rows, or over all rows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Prepare, indexing
+from eagerflow.kernels import SMALL, Array, Prepare, Shape, Write, indexing
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.source import NO_SCALARS, array_type, as_numba_arrays, update_source
-from eagerflow.kernels.cpu.vectorised import FLOATS
+from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
+from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
+from eagerflow.kernels.expr import FLOAT32, FLOAT64, FLOATS, INT64, Expr, minimum, where
 from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import ScalarProgram
 
 _ravel = np.ndarray.ravel
+_ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
+# Fresh rows are scattered over memory, where the hardware cannot foresee them. So the first cache
+# lines of a later row are asked for early.
+_ROWS_AHEAD, _PREFETCHED, _PER_CACHE_LINE = 8, 128, 16
+# Elements of the states that lie side by side: the first, their number, and what loads their gradient.
+_Spans: TypeAlias = Iterator[tuple[Expr, Expr, Callable[[Expr, Count], Expr]]]
 
-# Numbers the distinct rows in order of first appearance, with a hash table: sorting is slower.
-_NUMBER_ROWS = f"""\
-SIGNATURE = types.int64({array_type("int64", 1)}, *[types.int64[::1]] * 3)
-def kernel(rows, table, distinct, numbers):
-    count, mask = 0, len(table) - 1
-    for k in range(len(rows)):
-        slot = (rows[k] * 0x2545F4914F6CDD1D >> 24) & mask
-        while table[slot] >= 0 and distinct[table[slot]] != rows[k]:
-            slot = (slot + 1) & mask
-        if table[slot] < 0:
-            table[slot] = count
-            distinct[count] = rows[k]
-            count += 1
-        numbers[k] = table[slot]
-    return count
-"""
+
+@vector_kernel
+def _update(
+    code: Code, chunk: Chunk, scalars: Doubles, *arrays: Pointer, program: ScalarProgram, loop: Loop
+) -> None:
+    """The arrays are the states, the gradient and, if that is sparse, its rows."""
+    uniforms = code.run_uniform_steps(program, [scalars[i] for i in range(program.num_uniforms)])
+    states, (grad, *rows) = arrays[: len(program.results)], arrays[len(program.results) :]
+    if loop is Loop.DENSE:
+        spans: _Spans = iter([(chunk.start, chunk.stop - chunk.start, (grad + chunk.start).load)])
+    elif loop is Loop.ALL_ROWS:
+        spans = _all_rows(code, chunk, grad, *rows)
+    else:
+        spans = _given_rows(code, chunk, states, grad, *rows)
+    for start, length, load_grad in spans:
+        for index, count in code.vectors(0, length):
+            old = [state.load(start + index, count) for state in states]
+            new = code.run_program(program, [*old, load_grad(index, count)], uniforms)
+            for i, state in enumerate(states):
+                if program.results[i] != f"x{i}":  # or else the rule leaves this state alone
+                    state.store(start + index, new[i], count)
+
+
+def _given_rows(
+    code: Code, chunk: Chunk, tables: Sequence[Pointer], grad: Pointer, rows: Pointer
+) -> _Spans:
+    """The chunk is of `rows`."""
+    width = grad.shape[1]
+    for k in code.range(chunk.start, chunk.stop):
+        ahead = rows[minimum(k + _ROWS_AHEAD, chunk.stop - 1)] * width
+        for j in code.range(0, minimum(width, _PREFETCHED), _PER_CACHE_LINE):
+            for table in tables:
+                table.prefetch(ahead + j, for_writing=True)
+        yield rows[k] * width, width, grad.row(k).load
+
+
+def _all_rows(code: Code, chunk: Chunk, grad: Pointer, rows: Pointer, firsts: Pointer) -> _Spans:
+    """The chunk is of the tables' rows. A span is a given row, or all those before the next one.
+
+    `rows` is sorted, and ends with the tables' height. `firsts` has each chunk's first place in it.
+    """
+    width, row, k = grad.shape[1], code.local(chunk.start), code.local(firsts[chunk.number])
+    with code.repeat_while(lambda: row.value < chunk.stop):
+        is_given = rows[k.value] == row.value
+        stop = where(is_given, row.value + 1, minimum(rows[k.value], chunk.stop))
+
+        def load_grad(index: Expr, count: Count) -> Expr:
+            loaded = code.local(code.vector(0.0))
+            with code.when(is_given):
+                loaded.value = grad.row(k.value).load(index, count)
+            return loaded.value
+
+        yield row.value * width, (stop - row.value) * width, load_grad
+        row.value, k.value = stop, k.value + is_given
+
+
+@vector_kernel
+def _number_rows(
+    code: Code, rows: Indices, buckets: Indices, distinct: Indices, numbers: Indices
+) -> Expr:
+    """Numbers the distinct rows in order of first appearance, and counts them. Sorting is slower.
+
+    `buckets` is a hash table of those numbers. It starts as -1, and its size is a power of two.
+    """
+    count, mask = code.local(0), buckets.shape[0] - 1
+    for k in code.range(0, rows.shape[0]):
+        row = rows[k]
+        bucket, number = code.local(row * 0x2545F4914F6CDD1D >> 24), code.local(-1)
+        with code.repeat_while(lambda: number.value < 0):  # noqa: B023 - it is called at once
+            found = buckets[bucket.value & mask]
+            with code.when(found >= 0):
+                number.value = where(distinct[found] == row, found, -1)
+            with code.when(found < 0):
+                buckets[bucket.value & mask] = number.value = count.value
+                distinct[count.value] = row
+                count.value += 1
+            bucket.value += 1
+        numbers[k] = number.value
+    return count.value
 
 
 @lru_cache(maxsize=1024)
-def _kernel(rule: Rule, loop: Loop, *dtypes: np.dtype) -> Callable[..., None]:
-    from eagerflow.kernels.cpu.cache import compile_kernel
-
-    return compile_kernel(update_source(rule.program, dtypes, loop))
-
-
-@cache
-def _add_rule() -> Rule:
-    return Rule(np.add, 1, 0)
+def _compiled(rule: Rule, loop: Loop, *dtypes: np.dtype) -> Compiled:
+    rank, index_arrays = {Loop.DENSE: (1, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
+    types = [(FLOAT64, 1), *[(dtype, rank) for dtype in dtypes], *[(INT64, 1)] * index_arrays]
+    return _update.compiled(*types, program=rule.program, loop=loop)
 
 
-def _merge(rows: np.ndarray, grad: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows, and the sum of the gradients of each, which is of `dtype` if new."""
-    from eagerflow.kernels.cpu.cache import compile_kernel
-
-    table = np.full(2 << len(rows).bit_length(), -1)
+    buckets = np.full(2 << len(rows).bit_length(), -1)
     distinct, numbers = np.empty_like(rows), np.empty_like(rows)
-    count = compile_kernel(_NUMBER_ROWS)(rows, table, distinct, numbers)
+    count = _number_rows(rows, buckets, distinct, numbers)
     if count == len(rows):
         return rows, grad
     sums = np.zeros((count, grad.shape[1]))  # float64: one row may be hit millions of times
-    _kernel(_add_rule(), Loop.ROWS, sums.dtype, grad.dtype)(
-        NO_SCALARS, numbers, sums, *as_numba_arrays([grad])
-    )
+    add_rows = _compiled(_ADD, Loop.ROWS, sums.dtype, grad.dtype)
+    add_rows(pool.alone(len(rows)), _NO_SCALARS, sums, grad, numbers)
     return distinct[:count], sums.astype(dtype, copy=False)
 
 
 def gather_transposed(
-    values: np.ndarray, indices: np.ndarray, shape: Any, *axes: int
+    values: np.ndarray, indices: np.ndarray, shape: Shape, *axes: int
 ) -> np.ndarray:
     """See `kernels.indexing.gather_transposed`."""
     is_ours = values.size >= SMALL and values.dtype in FLOATS and not any(axes)
@@ -78,53 +142,45 @@ def gather_transposed(
     return result
 
 
-@lru_cache(maxsize=1024)
 def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
-    """See `Backend.updater`."""
-    if loop is Loop.ROWS:
-        return partial(_prepare_rows, _kernel(rule, loop, *dtypes))
-    if loop is not Loop.DENSE:
+    """See `Backend.updater`. A write is one call of machine code, which Ctrl-C cannot split."""
+    if loop in (Loop.MERGED_ROWS, Loop.ALL_ROWS):
         return partial(_prepare_merged, rule, loop)
-    kernel, has_halves = _kernel(rule, loop, *dtypes), any(each.itemsize == 2 for each in dtypes)
+    kernel = _compiled(rule, loop, *dtypes)
 
-    def prepare(scalars: Any, states: list[np.ndarray], grad: np.ndarray, indices: None) -> Any:
-        if grad.size < pool.PIECE and not has_halves:
-            flat = states if grad.ndim == 1 else map(_ravel, states)
-            return partial(kernel, scalars, *flat, grad.ravel())
-        return pool.split(kernel, scalars, as_numba_arrays(list(map(_ravel, (*states, grad)))))
+    def dense(scalars: Array, states: list[Array], grad: Array, _: None) -> Write:
+        flat, size = states if grad.ndim == 1 else map(_ravel, states), grad.size
+        if size <= pool.CHUNK:  # `pool.alone`, written out: a step may have many small variables
+            return partial(kernel, (0, size, pool.CHUNK), scalars, *flat, grad.ravel())
+        step = pool.chunk_length(size, size)
+        return pool.deferred(kernel, size, step, scalars, *flat, grad.ravel())
 
-    return prepare
+    def in_order(scalars: Array, states: list[Array], grad: Array, rows: Array) -> Write:
+        task = pool.alone(len(rows))  # rows may repeat
+        return partial(kernel, task, scalars, *_as_tables(states, grad, rows))
+
+    return dense if loop is Loop.DENSE else in_order
 
 
-def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) -> Any:
-    """The rows as int64, and the states and the gradient as matrices."""
+def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) -> list[np.ndarray]:
+    """The states and the gradient as matrices, and the rows as int64."""
     arrays = [*states, np.ascontiguousarray(grad)]
     if grad.ndim != 2:
         arrays = [array.reshape(len(array), math.prod(grad.shape[1:])) for array in arrays]
-    return np.ascontiguousarray(indices, np.int64), arrays
+    return [*arrays, np.ascontiguousarray(indices, np.int64)]
 
 
-def _prepare_rows(kernel: Callable[..., None], scalars: Any, *operands: Any) -> Callable[[], None]:
-    rows, arrays = _as_tables(*operands)
-    return partial(kernel, scalars, rows, *as_numba_arrays(arrays))  # one thread: rows may repeat
-
-
-def _prepare_merged(rule: Rule, loop: Loop, scalars: Any, *operands: Any) -> Callable[[], None]:
-    rows, (*tables, grad) = _as_tables(*operands)
-    height, width = tables[0].shape
-    rows, grad = _merge(rows, grad, np.float64 if grad.itemsize == 8 else np.float32)
-    kernel = _kernel(rule, loop, *[array.dtype for array in (*tables, grad)])
-    *tables, grad = as_numba_arrays([*tables, grad])
-    step = max(pool.PIECE // max(width, 1), 1)
-    pieces: list[Callable[[], None]] = []
+def _prepare_merged(
+    rule: Rule, loop: Loop, scalars: Array, states: list[Array], grad: Array, rows: Array
+) -> Write:
+    *tables, grad, rows = _as_tables(states, grad, rows)
+    rows, grad = _merge(rows, grad, FLOAT64 if grad.dtype == FLOAT64 else FLOAT32)
+    dtypes = [array.dtype for array in (*tables, grad)]
     if loop is Loop.MERGED_ROWS:
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            pieces.append(partial(kernel, scalars, rows[part], *tables, grad[part]))
-    else:
-        order = np.argsort(rows)
-        rows, grad = rows[order], grad[order]
-        for start in range(0, height, step):
-            parts = [table[start : start + step] for table in tables]
-            pieces.append(partial(kernel, scalars, start, rows, *parts, grad))
-    return partial(pool.run_pieces, pieces)
+        kernel, step = _compiled(rule, Loop.ROWS, *dtypes), pool.chunk_length(len(rows), grad.size)
+        return pool.deferred(kernel, len(rows), step, scalars, *tables, grad, rows)
+    order, height = np.argsort(rows), len(tables[0])
+    kernel, step = _compiled(rule, loop, *dtypes), pool.chunk_length(height, tables[0].size)
+    rows = np.concatenate([rows[order], [height]])
+    firsts = rows.searchsorted(np.arange(0, height, step))
+    return pool.deferred(kernel, height, step, scalars, *tables, grad[order], rows, firsts)

@@ -1,27 +1,34 @@
 """Convolution and pooling as vector loops along the depth. See `kernels.windows` for what each is.
 
-The batch is cut into pieces, which threads share. In a piece, a pixel of a window is at the offset
-of the window's corner plus that of the tap.
+A chunk is some images of the batch. In it, a pixel of a window is at the offset of the window's
+corner plus that of the tap.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from eagerflow.kernels import windows
+from eagerflow.kernels import Shape, ceil_divide, windows
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.products import gathered_product
-from eagerflow.kernels.cpu.vectorised import FLOATS, compiled
+from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, Task, vector_kernel
+from eagerflow.kernels.cpu.products import Factors, Tiling, tiling_for, write_tiles
+from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
+from eagerflow.kernels.expr import FLOATS, INT64, Expr, Index, minimum, multiply_add, where
 from eagerflow.kernels.windows import Window
 
-_PIECE = 1 << 24  # multiply-adds; an element of a pass over memory counts as `_ELEMENT`
+_CHUNK = 1 << 24  # multiply-adds; an element of a pass over memory counts as `_ELEMENT`
 _ELEMENT = 64
 _MOST_PARTIAL_SUMS = 16  # of a filter's gradient, each of its size
 _PIXELS_IN_CACHE = 128
+_FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes of a convolution
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,32 +52,34 @@ def _steps(count: int, step: int) -> np.ndarray:
     return np.arange(count) * step
 
 
-def _in_pieces(
-    work: Callable[..., Any], window: Window, cost: int, *arrays: np.ndarray, most: int = 1 << 30
-) -> list[Any]:
-    """Calls `work(corners, *flat parts)`. The first array has the shape of the images."""
-    batch, depth = len(arrays[0]), arrays[0].shape[3]
-    size = max(-(-batch // min(max(cost // _PIECE, 1), most, batch)), 1)
-    results: list[Any] = [None] * -(-batch // size)
-
-    def piece(index: int) -> None:
-        parts = [array[index * size : (index + 1) * size] for array in arrays]
-        corners = _corners(window, len(parts[0]), depth)
-        results[index] = work(corners, *[part.reshape(-1) for part in parts])
-
-    pool.run_pieces([functools.partial(piece, index) for index in range(len(results))])
-    return results
+def _split(
+    images: np.ndarray, window: Window, cost: int, most: int = 1 << 30
+) -> tuple[Task, np.ndarray]:
+    """The task for a batch in at most `most` chunks, and the corners of a whole chunk."""
+    batch = len(images)
+    step = ceil_divide(batch, min(max(cost // _CHUNK, 1), most, batch))
+    corners = _corners(window, step, images.shape[3])
+    return pool.task(batch, step), corners
 
 
-def _vectorised(portable: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def decorate(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def either(*args: Any) -> Any:
+def _partial_sums(task: Task, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """One for each chunk, so that their sum does not depend on which thread took which."""
+    _, batch, step = task
+    return np.empty((ceil_divide(batch, step), *shape), dtype)
+
+
+def _or_else(portable: _Function) -> Callable[[_Function], _Function]:
+    """The decorated kernel gets contiguous floats that are not empty, and `portable` the rest."""
+
+    def decorate(kernel: _Function) -> _Function:
+        @functools.wraps(kernel)
+        def either(*args: Any) -> object:
             *arrays, window = args
             if arrays[0].dtype in FLOATS and all(x.size for x in arrays) and all(window.positions):
                 return kernel(*map(np.ascontiguousarray, arrays), window)
             return portable(*args)
 
-        return either
+        return cast(_Function, either)
 
     return decorate
 
@@ -79,153 +88,214 @@ def _empty(like: np.ndarray, sizes: tuple[int, int], depth: int) -> np.ndarray:
     return np.empty((len(like), *sizes, depth), like.dtype)
 
 
-@_vectorised(windows.convolve)
+def _write_zeros(code: Code, x: Pointer, copies: Index) -> None:
+    """Clears that many arrays of the shape of `x`, from `x` on."""
+    for index, count in code.vectors(0, functools.reduce(operator.mul, x.shape, copies)):
+        x.store(index, 0.0, count)
+
+
+@vector_kernel
+def _convolution(
+    code: Code,
+    chunk: Chunk,
+    which: Int,
+    positions: Int,
+    a: Pointer,
+    rows: Indices,
+    columns: Indices,
+    b: Pointer,
+    out: Pointer,
+    out_rows: Indices,
+    starts: Indices,
+    *,
+    tiling: Tiling,
+) -> None:
+    """`out[starts[m] + out_rows[i] + j] = sum(a[rows[i] + columns[k]] * b[m, k, j] for k)`.
+
+    With the right tables of offsets this is any of the three passes, and no patch is ever copied.
+    They share the kernel so that it compiles once. An image has `positions` pixels of the result.
+    Those count along `i`, but along `k` for the filters, where each chunk has its own row of `out`.
+    """
+    images, width = chunk.stop - chunk.start, b.shape[2]
+    pixels, for_filters = images * positions, which == _FOR_FILTERS
+    height = where(for_filters, rows.shape[0], pixels)
+    depth = where(for_filters, pixels, columns.shape[0])
+    block = where(for_filters, _PIXELS_IN_CACHE, depth)
+    a, out = a.row(chunk.start), out.row(where(for_filters, chunk.number, chunk.start))
+    b += where(for_filters, chunk.start * positions * width, 0)
+    with code.when(which == _FOR_INPUT):  # windows overlap, so this pass adds to its result
+        _write_zeros(code, out, images)
+
+    def write_product(right: Pointer, target: Pointer) -> None:
+        factors = Factors(
+            left=lambda i: a + rows[i],
+            column=lambda k: columns[k],
+            right=lambda k, j, count: right.row(k).load(j, count),
+            out=lambda i: target + out_rows[i],
+        )
+        for first in code.range(0, depth, block):
+            adds, last = (first > 0) | (which == _FOR_INPUT), minimum(first + block, depth)
+            write_tiles(code, tiling, factors, (height, width), (first, last), adds)
+
+    for m in code.range(0, starts.shape[0]):
+        write_product(b.row(m), out + starts[m])
+
+
+@functools.lru_cache(maxsize=256)
+def _convolution_for(real: np.dtype, width: int) -> Compiled:
+    images, table = (real, 4), (INT64, 1)
+    types = images, table, table, (real, 3), images, table, table
+    return _convolution.compiled(*types, tiling=tiling_for(real, width))
+
+
+def _run_pass(task: Task, which: int, window: Window, width: int, *arrays: np.ndarray) -> None:
+    _convolution_for(arrays[0].dtype, width)(task, which, math.prod(window.positions), *arrays)
+
+
+@_or_else(windows.convolve)
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
     y, taps = _empty(x, window.positions, count), _taps(window, depth, depth)
-    kernel, matrix = gathered_product(x.dtype, count), filters.reshape(-1, count)
-
-    def work(corners: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        kernel(x, corners, taps, matrix, y, _steps(len(corners), count), len(taps), 0)
-
-    _in_pieces(work, window, y.size * (len(taps) + _ELEMENT), x, y)
+    task, corners = _split(x, window, y.size * (len(taps) + _ELEMENT))
+    operands = x, corners, taps, filters.reshape(1, -1, count)
+    result = y, _steps(len(corners), count), _steps(1, 0)
+    _run_pass(task, _FORWARD, window, count, *operands, *result)
     return y
 
 
-@_vectorised(windows.convolve_for_input)
+@_or_else(windows.convolve_for_input)
 def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
     dx = _empty(g, window.image, depth)
     run = window.size[1] if window.dilations[1] == 1 else 1  # taps that are adjacent in memory
     matrices = np.ascontiguousarray(filters.reshape(-1, run * depth, count).swapaxes(1, 2))
-    kernel, starts = gathered_product(g.dtype, run * depth), _taps(window, depth, 1)[::run].tolist()
-
-    def work(corners: np.ndarray, dx: np.ndarray, g: np.ndarray) -> None:
-        dx.fill(0)
-        rows, columns = _steps(len(corners), count), _steps(count, 1)
-        for start, matrix in zip(starts, matrices, strict=True):
-            kernel(g, rows, columns, matrix, dx[start:], corners, count, 1)
-
-    _in_pieces(work, window, g.size * filters.size // count, dx, g)
+    task, corners = _split(dx, window, g.size * filters.size // count)
+    operands = g, _steps(len(corners), count), _steps(count, 1), matrices
+    result = dx, corners, _taps(window, depth, 1)[::run].copy()
+    _run_pass(task, _FOR_INPUT, window, run * depth, *operands, *result)
     return dx
 
 
-@_vectorised(windows.convolve_for_filters)
+@_or_else(windows.convolve_for_filters)
 def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     depth, count = x.shape[3], g.shape[3]
-    kernel, taps = gathered_product(x.dtype, count), _taps(window, depth, depth)
-
-    def work(corners: np.ndarray, x: np.ndarray, g: np.ndarray) -> np.ndarray:
-        total, out_rows = np.empty(len(taps) * count, x.dtype), _steps(len(taps), count)
-        kernel(x, taps, corners, g.reshape(-1, count), total, out_rows, _PIXELS_IN_CACHE, 0)
-        return total
-
-    cost = g.size * (len(taps) + _ELEMENT)
-    totals = _in_pieces(work, window, cost, x, g, most=_MOST_PARTIAL_SUMS)
-    return functools.reduce(np.ndarray.__iadd__, totals).reshape(*window.size, depth, count)
+    taps = _taps(window, depth, depth)
+    task, corners = _split(x, window, g.size * (len(taps) + _ELEMENT), _MOST_PARTIAL_SUMS)
+    sums = _partial_sums(task, (*window.size, depth * count), x.dtype)
+    operands = x, taps, corners, g.reshape(1, -1, count)
+    result = sums, _steps(len(taps), count), _steps(1, 0)
+    _run_pass(task, _FOR_FILTERS, window, count, *operands, *result)
+    return (sums if len(sums) == 1 else sums.sum(0)).reshape(*window.size, depth, count)
 
 
-def write_depthwise(
-    code: Any, result: str, corners: Any, x: Any, y: Any, taps: Any, filters: Any, depth: Any
-) -> None:
-    """`y = sum(x * filters)` over each window, or the gradient for "x" or for "filters"."""
-    for pixel in code.range(0, corners.shape[0]):
-        for c, count in code.vectors(depth):
-            total = code.cell(0.0 if result == "y" else y.load(pixel * depth + c, count))
-            for tap in code.range(0, taps.shape[0]):
-                under, weight = x + corners[pixel] + taps[tap], filters + tap * depth
-                seen, weights = under.load(c, count), weight.load(c, count)
-                if result == "y":
-                    total.value = code.multiply_add(seen, weights, total.value)
-                elif result == "x":
-                    under.store(c, code.multiply_add(total.value, weights, seen), count)
-                else:
-                    weight.store(c, code.multiply_add(total.value, seen, weights), count)
-            if result == "y":
-                y.store(pixel * depth + c, total.value, count)
+def _vectors(code: Code, chunk: Chunk, y: Pointer) -> Iterator[tuple[Expr, Expr, Expr, Count]]:
+    """A loop over the chunk's images, of which `y` is the first, and along the depth of each pixel.
+
+    It gives the pixel's number, the vector's offset in the pixel and from `y`, and its `count`.
+    """
+    height, width, depth = y.shape
+    for pixel in code.range(0, (chunk.stop - chunk.start) * height * width):
+        for c, count in code.vectors(0, depth):
+            yield pixel, c, pixel * depth + c, count
 
 
+@vector_kernel
 def _depthwise(
-    result: str, x: np.ndarray, y: np.ndarray, filters: Any, window: Window
-) -> list[Any]:
-    parameters = "int64:1 real:1 real:1 int64:1 real:1 int"
-    kernel, depth = compiled(write_depthwise, x.dtype.name, parameters, result), x.shape[3]
-    taps = _taps(window, depth, 1)
+    code: Code, chunk: Chunk, corners: Indices, taps: Indices, *arrays: Pointer, which: int
+) -> None:
+    """`y = sum(x * filters)` over each window, or the gradient for `x` or for the filters."""
+    x, y, filters = arrays[0].row(chunk.start), arrays[1].row(chunk.start), arrays[2]
+    if which == _FOR_INPUT:
+        _write_zeros(code, x, chunk.stop - chunk.start)
+    if which == _FOR_FILTERS:
+        filters = filters.row(chunk.number)
+        _write_zeros(code, filters, 1)
+    for pixel, c, at, count in _vectors(code, chunk, y):
+        corner = x + corners[pixel]
+        total = code.local(code.vector(0.0) if which == _FORWARD else y.load(at, count))
+        for tap in code.range(0, taps.shape[0]):
+            under, weight = corner + taps[tap], filters + tap * y.shape[2]
+            seen, weights = under.load(c, count), weight.load(c, count)
+            if which == _FORWARD:
+                total.value = multiply_add(seen, weights, total.value)
+            elif which == _FOR_INPUT:
+                under.store(c, multiply_add(total.value, weights, seen), count)
+            else:
+                weight.store(c, multiply_add(total.value, seen, weights), count)
+        if which == _FORWARD:
+            y.store(at, total.value, count)
 
-    def work(corners: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        weights = np.zeros(len(taps) * depth, x.dtype) if filters is None else filters.reshape(-1)
-        kernel(corners, x, y, taps, weights, depth)
-        return weights
 
-    return _in_pieces(work, window, y.size * (4 * len(taps) + _ELEMENT), x, y)
+def _run_depthwise(
+    which: int, x: np.ndarray, y: np.ndarray, filters: np.ndarray | None, window: Window
+) -> np.ndarray:
+    """Returns the filters. Without any, those are the partial sums of their gradient."""
+    taps = _taps(window, x.shape[3], 1)
+    task, corners = _split(x, window, y.size * (4 * len(taps) + _ELEMENT))
+    if filters is None:
+        filters = _partial_sums(task, (*window.size, x.shape[3]), x.dtype)
+    _depthwise(task, corners, taps, x, y, filters, which=which)
+    return filters
 
 
-@_vectorised(windows.depthwise)
+@_or_else(windows.depthwise)
 def depthwise(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     y = _empty(x, window.positions, x.shape[3])
-    _depthwise("y", x, y, filters, window)
+    _run_depthwise(_FORWARD, x, y, filters, window)
     return y
 
 
-@_vectorised(windows.depthwise_for_input)
+@_or_else(windows.depthwise_for_input)
 def depthwise_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
-    dx = np.zeros((len(g), *window.image, g.shape[3]), g.dtype)
-    _depthwise("x", dx, g, filters, window)
+    dx = _empty(g, window.image, g.shape[3])
+    _run_depthwise(_FOR_INPUT, dx, g, filters, window)
     return dx
 
 
-@_vectorised(windows.depthwise_for_filters)
+@_or_else(windows.depthwise_for_filters)
 def depthwise_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
-    return np.sum(_depthwise("filters", x, g, None, window), 0).reshape(*window.size, x.shape[3])
+    return _run_depthwise(_FOR_FILTERS, x, g, None, window).sum(0)
 
 
-def write_max_pool(
-    code: Any, corners: Any, x: Any, y: Any, winners: Any, taps: Any, depth: Any
-) -> None:
-    for pixel in code.range(0, corners.shape[0]):
+@vector_kernel
+def _max_pool(code: Code, chunk: Chunk, corners: Indices, taps: Indices, *images: Pointer) -> None:
+    x, y, winners = [each.row(chunk.start) for each in images]
+    for pixel, c, at, count in _vectors(code, chunk, y):
         corner = x + corners[pixel]
-        for c, count in code.vectors(depth):
-            best, winner = code.cell(corner.load(c, count)), code.cell(0.0)
-            for tap in code.range(1, taps.shape[0]):
-                seen = (corner + taps[tap]).load(c, count)
-                wins = (seen > best.value) | (seen != seen)
-                best.value = np.where(wins, seen, best.value)
-                winner.value = np.where(wins, tap, winner.value)
-            y.store(pixel * depth + c, best.value, count)
-            winners.store(pixel * depth + c, winner.value, count)
+        best, winner = (
+            code.local(corner.load(c, count)),
+            code.local(code.vector(0).astype(np.int32)),
+        )
+        for tap in code.range(1, taps.shape[0]):
+            seen = (corner + taps[tap]).load(c, count)
+            wins = (seen > best.value) | (seen != seen)
+            best.value = where(wins, seen, best.value)
+            winner.value = where(wins, tap.astype(np.int32), winner.value)
+        y.store(at, best.value, count)
+        winners.store(at, winner.value, count)
 
 
-def write_unpool(
-    code: Any, corners: Any, dx: Any, g: Any, winners: Any, taps: Any, depth: Any
-) -> None:
-    for pixel in code.range(0, corners.shape[0]):
-        for c, count in code.vectors(depth):
-            slope, winner = (each.load(pixel * depth + c, count) for each in (g, winners))
-            for tap in code.range(0, taps.shape[0]):
-                under = dx + corners[pixel] + taps[tap]
-                under.store(c, under.load(c, count) + np.where(winner == tap, slope, 0.0), count)
+@vector_kernel
+def _unpool(code: Code, chunk: Chunk, corners: Indices, taps: Indices, *images: Pointer) -> None:
+    dx, g, winners = [each.row(chunk.start) for each in images]
+    _write_zeros(code, dx, chunk.stop - chunk.start)
+    for pixel, c, at, count in _vectors(code, chunk, g):
+        corner, slope, winner = dx + corners[pixel], g.load(at, count), winners.load(at, count)
+        for tap in code.range(0, taps.shape[0]):
+            under, share = corner + taps[tap], where(winner == tap.astype(np.int32), slope, 0.0)
+            under.store(c, under.load(c, count) + share, count)
 
 
-_POOLING = "int64:1 real:1 real:1 int32:1 int64:1 int"
-
-
-@_vectorised(windows.max_pool)
+@_or_else(windows.max_pool)
 def max_pool(x: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
-    y, depth = _empty(x, window.positions, x.shape[3]), x.shape[3]
-    winners, taps = np.empty(y.shape, np.int32), _taps(window, depth, 1)
-    kernel = compiled(write_max_pool, x.dtype.name, _POOLING)
-    _in_pieces(lambda *parts: kernel(*parts, taps, depth), window, x.size * _ELEMENT, x, y, winners)
+    y = _empty(x, window.positions, x.shape[3])
+    winners, taps = np.empty(y.shape, np.int32), _taps(window, x.shape[3], 1)
+    _max_pool(*_split(x, window, x.size * _ELEMENT), taps, x, y, winners)
     return y, winners
 
 
-@_vectorised(windows.unpool)
+@_or_else(windows.unpool)
 def unpool(g: np.ndarray, winners: np.ndarray, window: Window) -> np.ndarray:
-    dx, depth = _empty(g, window.image, g.shape[3]), g.shape[3]
-    kernel, taps = compiled(write_unpool, g.dtype.name, _POOLING), _taps(window, depth, 1)
-
-    def work(corners: np.ndarray, dx: np.ndarray, *parts: np.ndarray) -> None:
-        dx.fill(0)
-        kernel(corners, dx, *parts, taps, depth)
-
-    _in_pieces(work, window, dx.size * _ELEMENT, dx, g, winners)
+    dx, taps = _empty(g, window.image, g.shape[3]), _taps(window, g.shape[3], 1)
+    _unpool(*_split(dx, window, dx.size * _ELEMENT), taps, dx, g, winners)
     return dx

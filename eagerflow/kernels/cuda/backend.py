@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow.kernels import Array, Kernel, Prepare, indexing
 from eagerflow.kernels.cuda import fused
-from eagerflow.kernels.cuda.source import FUNCTIONS
+from eagerflow.kernels.functions import EXACT, IN_FORMULAS
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
@@ -74,8 +74,8 @@ class CudaBackend:
     def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
         return self._here(fused.elementwise(formula, operands))
 
-    def fusable(self, real: np.dtype) -> Container[str]:
-        return FUNCTIONS
+    def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
+        return EXACT if exactly else IN_FORMULAS
 
     def fused(self, program: ScalarProgram, shapes: Any, dtypes: Any, reused: Any) -> Kernel:
         return self._here(fused.program_kernel(program, dtypes, reused))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import cupy
 import numpy as np
@@ -13,10 +12,11 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.kernels import Array, Kernel, Prepare
 from eagerflow.kernels.cuda.launch import prepare_launch
-from eagerflow.kernels.cuda.source import FUNCTIONS, elementwise_source, update_source
+from eagerflow.kernels.cuda.source import elementwise_source, update_source
+from eagerflow.kernels.functions import IN_FORMULAS
 from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import ScalarProgram, float_program
+from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, float_program
 
 
 @lru_cache(maxsize=1024)
@@ -24,7 +24,9 @@ def updater(rule: Rule, loop: Loop, array_dtypes: tuple[np.dtype, ...]) -> Prepa
     """See `Backend.updater`."""
     source = update_source(rule.program, array_dtypes, loop)
 
-    def prepare(scalars: Array, states: list[Array], grad: Array, indices: Array) -> Any:
+    def prepare(
+        scalars: Array, states: list[Array], grad: Array, indices: Array
+    ) -> Callable[[], None]:
         if loop is Loop.DENSE:
             return prepare_launch(source, grad.size, scalars, *states, grad)
         order = cupy.argsort(indices, kind="stable").astype(np.int64, copy=False)
@@ -35,14 +37,14 @@ def updater(rule: Rule, loop: Loop, array_dtypes: tuple[np.dtype, ...]) -> Prepa
     return prepare
 
 
-def elementwise(formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
+def elementwise(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
     """See `Backend.elementwise`."""
     dtype, plain = operands[-1], formula
     if dtypes.as_dtype(dtype) in dtypes.HALF:
         plain = in_float32(formula, dtype, len(operands))
     elif isinstance(formula, np.ufunc):
         return formula  # NumPy hands it to CuPy
-    program = float_program(formula, operands, FUNCTIONS)
+    program = float_program(formula, operands, IN_FORMULAS)
     if program is None:
         return plain
     run = program_kernel(program, (*operands, dtype), [None])

@@ -7,12 +7,12 @@ a mistake there would corrupt memory silently.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import lru_cache, partial
 
 import cupy
 import numpy as np
 
+from eagerflow.kernels import Array, ceil_divide
 from eagerflow.kernels.cuda.source import Source
 
 _THREADS = 256
@@ -22,8 +22,8 @@ _MOST_BLOCKS = 2048
 OPTIONS = ("--fmad=false",)
 
 
-@cache
-def _compiled(code: str) -> Any:
+@lru_cache(maxsize=1024)
+def _compiled(code: str) -> cupy.RawKernel:
     kernel = cupy.RawKernel(code, "fused", OPTIONS)  # CuPy keeps the binary on disk
     kernel.compile()
     return kernel
@@ -33,7 +33,7 @@ def _nothing() -> None:
     return None
 
 
-def prepare_launch(source: Source, size: int, *arguments: Any) -> Callable[[], None]:
+def prepare_launch(source: Source, size: int, *arguments: Array | int) -> Callable[[], None]:
     """Compiles, checks and casts every argument, and returns the call that launches."""
     kernel, checked = _compiled(source.code), []
     for parameter, argument in zip(source.parameters, (size, *arguments), strict=True):
@@ -46,5 +46,5 @@ def prepare_launch(source: Source, size: int, *arguments: Any) -> Callable[[], N
                 raise TypeError(f"The kernel writes to {parameter.name}, so it must be contiguous.")
             argument = cupy.ascontiguousarray(argument)
         checked.append(argument)
-    blocks = min(-(-size // _THREADS), _MOST_BLOCKS)
+    blocks = min(ceil_divide(size, _THREADS), _MOST_BLOCKS)
     return partial(kernel, (blocks,), (_THREADS,), tuple(checked)) if size else _nothing

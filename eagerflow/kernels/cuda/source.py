@@ -1,4 +1,4 @@
-"""Writes a `ScalarProgram` as CUDA C, with the precision rules of `kernels.cpu.source`.
+"""CUDA's emitter: it writes a `ScalarProgram` as CUDA C.
 
 The source needs no header, no barrier and no atomic: each element has exactly one thread. So it
 also builds for the host, where the tests run it.
@@ -6,59 +6,33 @@ also builds for the host, where the tests run it.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from eagerflow.kernels import halves
+from eagerflow.kernels.emitter import Emitter, precision_of
+from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr
+from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.rule import Loop
-from eagerflow.kernels.scalar import PREDICATES, ScalarProgram, Statement
+from eagerflow.kernels.scalar import ScalarProgram
 
-_NAMED_ALIKE = "sqrt floor ceil exp expm1 log log1p log2 log10 cbrt sin cos tan tanh rint"
-FUNCTIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "positive": "{0}",
-    "square": "{0} * {0}",
-    "reciprocal": "1 / {0}",
-    "absolute": "fabs({0})",
-    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
-    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
-    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
-    "where": "{0} ? {1} : {2}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "isnan": "{0} != {0}",
-    "isinf": "fabs({0}) == INFINITE",
-    "isfinite": "fabs({0}) < INFINITE",
-    "logical_and": "{0} && {1}",
-    "logical_or": "{0} || {1}",
-    "logical_xor": "({0} != 0) != ({1} != 0)",
-    "logical_not": "!{0}",
-    "power": "{1} == 0.5f ? sqrt({0}) : pow({0}, {1})",
-    "remainder": "floor_mod({0}, {1})",
-    "arctan": "atan({0})",
-    "arctan2": "atan2({0}, {1})",
-    "hypot": "hypot({0}, {1})",
-    "copysign": "copysign({0}, {1})",
-    **{name: f"{name}({{0}})" for name in _NAMED_ALIKE.split()},
-}
 C_TYPES = {
     "bool": "bool",
     "float16": "unsigned short",
     "bfloat16": "unsigned short",
     "float32": "float",
     "float64": "double",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "uint32": "unsigned int",
     "int64": "long long",
+    "uint64": "unsigned long long",
 }
+_BITS = np.dtype(np.uint16)
 _PRELUDE = r"""
 #define INFINITE __uint_as_float(0x7f800000u)
 #define NOT_A_NUMBER __uint_as_float(0x7fc00000u)
@@ -74,16 +48,10 @@ __device__ inline unsigned short to_float16(float value) {
     return bits;
 }
 #endif
-__device__ inline float from_bfloat16(unsigned short bits) {
-    return __uint_as_float((unsigned int)bits << 16);
-}
-__device__ inline unsigned short to_bfloat16(float value) {
-    const unsigned int bits = __float_as_uint(value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-template <typename T> __device__ inline T floor_mod(T x, T y) {
-    const T rest = fmod(x, y);
-    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+template <typename To, typename From> __device__ inline To same_bits(From x) {
+    To y;
+    memcpy(&y, &x, sizeof y);
+    return y;
 }
 """
 _KERNEL = """
@@ -120,6 +88,11 @@ class Parameter(NamedTuple):
     is_array: bool = True
     is_written: bool = False
 
+    def declaration(self) -> str:
+        """As the kernel's source has it."""
+        c_type = C_TYPES[self.dtype] + ("*" if self.is_array else "")
+        return f"{c_type} {self.name}" if self.is_written else f"const {c_type} {self.name}"
+
 
 class Source(NamedTuple):
     """A kernel named `fused`. Its first parameter is `size`, the number of work items."""
@@ -128,79 +101,96 @@ class Source(NamedTuple):
     parameters: tuple[Parameter, ...]
 
 
-class _Writer:
+class _CudaEmitter(Emitter):
+    """Writes a kernel for one program. Its arrays are `a0, a1, ...`, of these dtypes."""
+
     def __init__(self, program: ScalarProgram, dtypes: Sequence[np.dtype]) -> None:
-        self.program = program
-        self.dtypes = [dtype.name for dtype in dtypes]
-        self.real = "double" if "float64" in self.dtypes else "float"
+        super().__init__(precision_of(dtypes))
+        self._program, self._dtypes, self._numbers = program, dtypes, itertools.count()
+        self.lines: list[str] = []
+        scalars = [Expr(self, f"scalars[{i}]", FLOAT64) for i in range(program.num_uniforms)]
+        self._uniforms = self.run_uniform_steps(program, scalars)
+        self._prologue, self.lines = self.lines, []
 
-    def value(self, operand: str | float, real: str) -> str:
-        if isinstance(operand, float) and not math.isfinite(operand):
-            operand = str(operand).replace("inf", "INFINITE").replace("nan", "NOT_A_NUMBER")
-        return f"{real}({operand})"
+    def _compute(self, expression: str, dtype: np.dtype) -> Expr:
+        name = f"v{next(self._numbers)}"
+        self.lines.append(f"const {C_TYPES[dtype.name]} {name} = {expression};")
+        return Expr(self, name, dtype)
 
-    def statement(self, step: Statement) -> str:
-        real = "double" if step.uniform else self.real
-        expression = step.template(FUNCTIONS).format(*[self.value(arg, real) for arg in step.args])
-        return (
-            f"const {'bool' if step.function in PREDICATES else real} {step.name} = {expression};"
-        )
+    def constant(self, number: float, dtype: np.dtype) -> Expr:
+        text = str(float(number) if dtype.kind == "f" else int(number))
+        if not math.isfinite(number):
+            text = text.replace("inf", "INFINITE").replace("nan", "NOT_A_NUMBER")
+        return Expr(self, f"(({C_TYPES[dtype.name]}){text})", dtype)
 
-    def element(self, array: int, index: str) -> str:
-        dtype, element = self.dtypes[array], f"a{array}[{index}]"
-        return f"from_{dtype}({element})" if dtype.endswith("16") else element
+    def convert(self, x: Expr, dtype: np.dtype) -> Expr:
+        return Expr(self, f"(({C_TYPES[dtype.name]}){x.name})", dtype)
 
-    def body(self, inputs: Sequence[str], first_output: int, index: str) -> list[str]:
-        lines = [f"const {self.real} x{i} = {value};" for i, value in enumerate(inputs)]
-        lines += [self.statement(step) for step in self.program.steps if not step.uniform]
-        for array, result in enumerate(self.program.results, first_output):
-            dtype, value = self.dtypes[array], self.value(result, self.real)
-            if result != f"x{array}":
-                value = f"to_{dtype}({value})" if dtype.endswith("16") else value
-                lines.append(f"a{array}[{index}] = {value};")
-        return lines
+    def reinterpret(self, x: Expr, dtype: np.dtype) -> Expr:
+        return self._compute(f"same_bits<{C_TYPES[dtype.name]}>({x.name})", dtype)
 
-    def kernel(self, leading: list[Parameter], outputs: range, body: list[str]) -> Source:
+    def primitive(self, function: str, operands: list[Expr], result: np.dtype) -> Expr:
+        return self._compute(FUNCTIONS[function].cuda.format(*[x.name for x in operands]), result)
+
+    def load(self, array: int, index: str) -> Expr:
+        dtype, element = self._dtypes[array], f"a{array}[{index}]"
+        if dtype == np.float16:
+            return self._compute(f"from_float16({element})", FLOAT32)
+        if dtype.name == "bfloat16":
+            return halves.from_bfloat16(self._compute(element, _BITS))
+        return self._compute(element, dtype)
+
+    def run_and_store(self, elements: Sequence[Expr], first_output: int, index: str) -> None:
+        results = self.run_program(self._program, elements, self._uniforms)
+        for array, result in enumerate(results, first_output):
+            if self._program.results[array - first_output] == f"x{array}":
+                continue  # the rule leaves this state alone
+            value = result.name
+            if self._dtypes[array] == np.float16:
+                value = f"to_float16({value})"
+            elif self._dtypes[array].name == "bfloat16":
+                value = halves.to_bfloat16(result.astype(FLOAT32)).name
+            self.lines.append(f"a{array}[{index}] = {value};")
+
+    def source(self, leading: list[Parameter], outputs: range) -> Source:
         arrays = [
-            Parameter(f"a{i}", dtype, True, i in outputs) for i, dtype in enumerate(self.dtypes)
+            Parameter(f"a{i}", dtype.name, is_written=i in outputs)
+            for i, dtype in enumerate(self._dtypes)
         ]
-        parameters = (Parameter("size", "int64", False), *leading, *arrays)
-        declared = [
-            f"{'const ' * (not written)}{C_TYPES[dtype]}{'*' * is_array} {name}"
-            for name, dtype, is_array, written in parameters
-        ]
-        prologue = [f"const double u{i} = scalars[{i}];" for i in range(self.program.num_uniforms)]
-        prologue += [self.statement(step) for step in self.program.steps if step.uniform]
+        parameters = (Parameter("size", "int64", is_array=False), *leading, *arrays)
         code = _KERNEL.format(
-            parameters=", ".join(declared),
-            prologue="\n    ".join(prologue),
-            body="\n        ".join(body),
+            parameters=", ".join(each.declaration() for each in parameters),
+            prologue="\n    ".join(self._prologue),
+            body="\n        ".join(self.lines),
         )
         return Source(_PRELUDE + code, parameters)
 
 
 def elementwise_source(program: ScalarProgram, dtypes: Sequence[np.dtype]) -> Source:
     """A kernel over flat arrays: the program's elements, then one for each result."""
-    writer, count = _Writer(program, dtypes), program.num_elements
-    body = writer.body([writer.element(array, "i") for array in range(count)], count, "i")
-    return writer.kernel([], range(count, len(dtypes)), body)
+    code, count = _CudaEmitter(program, dtypes), program.num_elements
+    code.run_and_store([code.load(array, "i") for array in range(count)], count, "i")
+    return code.source([], range(count, len(dtypes)))
 
 
 def update_source(program: ScalarProgram, dtypes: Sequence[np.dtype], loop: Loop) -> Source:
     """A kernel that changes the states in place. The arrays are the states, then the gradient."""
-    writer, count = _Writer(program, dtypes), len(dtypes) - 1
+    code, states = _CudaEmitter(program, dtypes), range(len(dtypes) - 1)
     leading = [Parameter("scalars", "float64")]
     if loop is Loop.DENSE:
-        inputs = [writer.element(array, "i") for array in range(count + 1)]
-        return writer.kernel(leading, range(count), writer.body(inputs, 0, "i"))
-    leading += [Parameter(name, "int64", False) for name in ("width", "count")]
+        code.run_and_store([code.load(array, "i") for array in range(len(dtypes))], 0, "i")
+        return code.source(leading, states)
+    leading += [Parameter(name, "int64", is_array=False) for name in ("width", "count")]
     leading += [Parameter(name, "int64") for name in ("rows", "order")]
-    states = [writer.element(array, "at") for array in range(count)]
-    grad = writer.element(count, "order[k] * width + j")
+    code.lines += _FIND_RUN if loop is Loop.ALL_ROWS else _FIRST_OF_RUN
+    if loop is not Loop.ROWS:
+        code.lines.append("double total = 0;")
+    code.lines.append(_EACH_OF_RUN + " {")
+    grad = code.load(len(states), "order[k] * width + j")
+    if loop is not Loop.ROWS:
+        code.lines += [f"total += {grad.name};", "}"]
+        grad = Expr(code, "total", FLOAT64)
+    code.run_and_store([*[code.load(array, "at") for array in states], grad], 0, "at")
     if loop is Loop.ROWS:
-        steps = ["    " + line for line in writer.body([*states, grad], 0, "at")]
-        body = [*_FIRST_OF_RUN, _EACH_OF_RUN + " {", *steps, "}"]
-    else:
-        body = [*(_FIND_RUN if loop is Loop.ALL_ROWS else _FIRST_OF_RUN), "double total = 0;"]
-        body += [f"{_EACH_OF_RUN} total += {grad};", *writer.body([*states, "total"], 0, "at")]
-    return writer.kernel(leading, range(count), body)
+        code.lines.append("}")
+    return code.source(leading, states)
