@@ -54,6 +54,7 @@ from eagerflow.array.tiling import pad, repeat, reverse, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
 from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.autodiff.user_ops import define_op
 from eagerflow.config import get_logger
 from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
 from eagerflow.core.conversion import convert_to_tensor
@@ -232,6 +233,7 @@ __all__ = [
     "custom_gradient",
     "data",
     "debugging",
+    "define_op",
     "device",
     "distributed",
     "divide",

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 4. Custom gradients, and testing them
+# # 4. Ops and gradients of your own, and testing them
 #
 # When a tape cannot work out a derivative, you can supply it. Then you can also get it wrong, so
 # test it.
@@ -7,6 +7,7 @@
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy import special
 
 import eagerflow as tf
 from eagerflow.autodiff import grad
@@ -25,22 +26,43 @@ assert np.isclose(root, 2) and tape.gradient(root, x) is None
 # %% [markdown]
 # We know the slope, though: from $r^3 = x$ follows $dr/dx = 1 / (3r^2)$.
 #
-# A `custom_gradient` function returns its value and a function for the way back. That one gets
-# `upstream`, the gradient of the output, and multiplies it by the slope. Ours uses only ops and
-# `cube_root` itself, so it can be differentiated in turn.
+# `define_op` makes an op of a NumPy function and its gradient. The gradient gets `upstream`, which
+# is the gradient of the output, then the output, then the input. It multiplies `upstream` by the
+# slope. Ours is written in ops, so it can be differentiated in turn.
+
+# %%
+cube_root = tf.define_op(np.cbrt, lambda upstream, root, x: upstream / (3 * root**2))
+
+assert np.isclose(grad(cube_root)(8.0), 1 / 12)
+assert np.isclose(grad(grad(cube_root))(8.0), -1 / 144)
+
+# %% [markdown]
+# It is an op like any other. It works in forward mode, and `function` replays it. With several
+# inputs, return a gradient for each. SciPy's and Numba's functions serve as well as NumPy's.
+
+# %%
+xlogy = tf.define_op(special.xlogy, lambda g, output, x, y: (g * tf.math.log(y), g * x / y))
+entropy = tf.function(lambda p: -tf.reduce_sum(xlogy(p, p)))
+
+assert np.isclose(entropy(tf.constant([0.5, 0.5])), np.log(2))
+assert entropy(tf.constant([0.0, 1.0])) == 0
+print(entropy.explain())
+
+# %% [markdown]
+# ## A gradient of your own, for a function that is made of ops
+#
+# Sometimes the tape can follow a function, but you want another slope. Rounding has the slope 0, so
+# nothing before it learns. A `custom_gradient` function returns its value and a function for the
+# way back. This one pretends that nothing was rounded, which is the straight-through estimator.
 
 
 # %%
 @tf.custom_gradient
-def cube_root(x):
-    def backward(upstream):
-        return upstream / (3 * cube_root(x) ** 2)
-
-    return np.cbrt(x.numpy()), backward
+def rounded(x):
+    return tf.round(x), lambda upstream: upstream
 
 
-assert np.isclose(grad(cube_root)(8.0), 1 / 12)
-assert np.isclose(grad(grad(cube_root))(8.0), -1 / 144)
+assert rounded(tf.constant(2.3)) == 2 and grad(rounded)(2.3) == 1
 
 # %% [markdown]
 # ## Test it
@@ -59,11 +81,8 @@ tf.test.assert_gradients(cube_root, [points])
 # the function comes last. Inside a longer function the gradient is wrong, and the checker names the
 # culprit among the other ops.
 
-
 # %%
-@tf.custom_gradient
-def hasty_root(x):
-    return np.cbrt(x.numpy()), lambda upstream: 1 / (3 * hasty_root(x) ** 2)
+hasty_root = tf.define_op(np.cbrt, lambda upstream, root, x: 1 / (3 * root**2), name="hasty_root")
 
 
 def model(x, root=hasty_root):

@@ -12,12 +12,14 @@ from eagerflow.array.casting import cast, identity
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient, Joint, not_implemented
+from eagerflow.core.devices import Device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import Marker, active
 from eagerflow.core.op import Op
 from eagerflow.core.resource import is_handle, resource_of
-from eagerflow.core.tensor import Convertible, Stateful, Tensor
-from eagerflow.kernels import Array
+from eagerflow.core.tensor import Convertible, Stateful, Tensor, TensorLike
+from eagerflow.dtypes import DType
+from eagerflow.kernels import Array, Shape
 from eagerflow.variables.variable import Variable
 
 # From a gradient for each output, and whether each input needs one, to those of the inputs.
@@ -89,28 +91,38 @@ class VariableWatcher(Marker):
         self.variables.setdefault(variable._handle._id, variable)
 
 
-def _spec(tensor: Tensor) -> tuple[Any, ...]:
-    if is_handle(tensor):
-        resource = resource_of(tensor)
-        return resource.dims, resource.dtype, resource.device
-    return tensor._array.shape, tensor.dtype, tensor._kind.device
+class _Like(NamedTuple):
+    """What a gradient has in common with its tensor or variable."""
+
+    shape: Shape
+    dtype: DType
+    device: Device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Like:
+        if is_handle(tensor):
+            resource = resource_of(tensor)
+            return cls(resource.dims or (), resource.dtype, resource.device)
+        return cls(tensor._array.shape, tensor.dtype, tensor._kind.device)
 
 
-def _checked(gradient: Any, spec: tuple[Any, ...], function_name: str) -> Any:
-    shape, dtype, _ = spec
+def checked_gradient(
+    gradient: TensorLike | None, shape: Shape, dtype: DType, function_name: str
+) -> Gradient | None:
+    """What a user's gradient function returned, for an input of this shape and dtype."""
     if gradient is None:
         return None
     if isinstance(gradient, IndexedSlices):
         return IndexedSlices(cast(gradient.values, dtype), gradient.indices, shape)
-    gradient = cast(gradient, dtype)
+    tensor = cast(gradient, dtype)
     if any(not each.differentiates for each in active()):
-        gradient = identity(gradient)  # it may come from NumPy, and no op would have seen it
-    if gradient._array.shape != shape:
+        tensor = identity(tensor)  # it may come from NumPy, and no op would have seen it
+    if tensor._array.shape != shape:
         raise ValueError(
-            f"The gradient function of {function_name} returned the shape {gradient.shape} for an "
+            f"The gradient function of {function_name} returned the shape {tensor.shape} for an "
             f"input of shape {shape}. If that input was broadcast, sum over those axes."
         )
-    return gradient
+    return tensor
 
 
 def _takes_variables(function: Callable[..., Any]) -> bool:
@@ -144,8 +156,8 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
         )
     inputs += [variable._handle for variable in variables]
     result = nest.map_structure(lambda y: y if y is None else as_tensor(y), result)
-    input_specs = list(map(_spec, inputs))
-    output_specs = [_spec(y) for y in nest.flatten(result) if y is not None]
+    input_specs = list(map(_Like.of, inputs))
+    output_specs = [_Like.of(y) for y in nest.flatten(result) if y is not None]
 
     def backward(g: list[Any], wanted: Sequence[bool]) -> list[Any]:
         upstream = [
@@ -165,7 +177,10 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
             )
         by_place = dict(zip(layout, for_inputs, strict=True))
         found = zip([*map(by_place.get, places), *for_variables], input_specs, wanted, strict=True)
-        return [_checked(each, spec, name) if needed else None for each, spec, needed in found]
+        return [
+            checked_gradient(each, like.shape, like.dtype, name) if needed else None
+            for each, like, needed in found
+        ]
 
     def rerun(others: Sequence[Tensor]) -> Any:
         given = dict(zip(places, others, strict=False))  # variables follow, and need no passing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,7 +15,7 @@ from numpy import ndarray
 from eagerflow import dtypes, errors
 from eagerflow.core.derivatives import BY_COMPOSITE, Derivatives, Keeps, keep_inputs, keep_nothing
 from eagerflow.core.devices import CPU, Device, Kind, transfer
-from eagerflow.core.interpreters import note_beyond_ops, threads
+from eagerflow.core.interpreters import note_beyond_ops, only, threads
 from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import SMALL, Array, Kernel
 from eagerflow.kernels.precision import in_float32
@@ -68,10 +69,6 @@ class Kernels(NamedTuple):
     cuda: Kernel | None = None
 
 
-class _NoKernel(Exception):
-    """The op must run as its composite."""
-
-
 @dataclass(slots=True, eq=False, repr=False)
 class Op(Generic[_Output, *_Attrs]):
     """An operation on tensors, with all that any transform needs to know of it.
@@ -109,7 +106,7 @@ class Op(Generic[_Output, *_Attrs]):
 
     # What it computes.
     # `composite(*inputs, *attrs)` is the same in other ops. It stands in for a missing kernel, and
-    # for missing derivatives.
+    # for missing derivatives. Whatever it reads or needs a gradient for must be among the inputs.
     composite: Callable[..., Output] | None = None
     # `formula(*scalars, *attrs)` is one element of the result, for floats and bools. It can fuse.
     formula: Callable[..., object] | None = None
@@ -220,9 +217,7 @@ class Op(Generic[_Output, *_Attrs]):
         return output
 
     def _after_failure(self: AnyOp, error: Exception, inputs: Inputs, attrs: Attrs) -> Output:
-        """Finds another way to run the op, or raises the error in the user's terms."""
-        if isinstance(error, _NoKernel) and self.composite is not None:
-            return self.composite(*inputs, *attrs)
+        """Raises the error in the user's terms, unless the op can run after all."""
         if isinstance(error, RuntimeError) and "cannot enter context" in str(error):
             threads.state.renew_context()  # we are in a signal handler that interrupted a kernel
             return self.run(inputs, attrs)
@@ -274,7 +269,7 @@ class Op(Generic[_Output, *_Attrs]):
     def _kernels_on(self, device: Device, kinds: tuple[Kind, ...]) -> tuple[Kernel, Kernel | None]:
         """The kernel for a device, and that for a small first input if there is one."""
         if self.kernel is None:
-            raise _NoKernel
+            return functools.partial(self._run_composite, device, kinds), None
         if self.elementwise:
             operands = tuple([dtypes.numpy_dtype(kind.dtype) for kind in kinds])
             kernel = device.backend.elementwise(self.kernel, operands)
@@ -285,6 +280,19 @@ class Op(Generic[_Output, *_Attrs]):
         if self.widens and halves:
             return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(kinds)), None
         return kernel, self.fast.cpu_small if device is CPU else None
+
+    def _run_composite(self, device: Device, kinds: tuple[Kind, ...], *args: Array) -> object:
+        """The kernel of an op that has none. Like any kernel, it runs below all interpreters."""
+        assert self.composite is not None
+        inputs = [
+            wrap(x, kind if kind.dtype is dtypes.resource else device.kinds[x.dtype])
+            for x, kind in zip(args, kinds, strict=False)
+        ]
+        threads.state.renew_context()  # the present one is in use, by this call
+        with only(()):
+            output = self.composite(*inputs, *args[len(kinds) :])
+        arrays = [transfer(y._array, y._kind.device, device) for y in outputs_of(output)]
+        return arrays[0] if isinstance(output, Tensor) else tuple(arrays) or None
 
     def _describe(self, inputs: Inputs) -> str:
         operands = [x._describe() for x in inputs]

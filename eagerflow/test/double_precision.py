@@ -102,6 +102,9 @@ class DoublePrecision(Sandbox):
         return result
 
     def _run(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        if op.kernel is None and op.composite is not None:
+            with self:  # it may hold a program, whose constants and dtypes must be widened too
+                return op.composite(*inputs, *attrs)
         if op.reads_bits:
             return op.run(tuple(map(_narrowed, inputs)), attrs)
         if op.stops_gradient and not _is_in_a_custom_gradient():

@@ -18,6 +18,7 @@ ON_THE_GPU = [
     "tests/op_table/test_ops.py",
     "tests/variables",
     "tests/tracing/test_replay.py",
+    "tests/autodiff/test_user_ops.py",
     "tests/cuda/test_backend.py",
 ]
 WITHOUT_A_GPU = ["tests/cuda/test_sources.py"]

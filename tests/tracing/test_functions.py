@@ -238,6 +238,15 @@ def test_threads():
     assert total == 800 and len(made) == 1
 
 
+def test_a_replay_holds_the_lock_of_an_optimizer_that_asks_for_one():
+    w, optimizer = tf.Variable(tf.zeros([20000])), tf.optimizers.SGD(1.0, use_locking=True)
+    optimizer.build([w])
+    step = tf.function(lambda: optimizer.apply([-tf.ones([20000])], [w]))
+    in_threads(*[lambda: [step() for _ in range(200)]] * 3)
+    assert optimizer.iterations == 600 and set(w.numpy()) == {600}
+    assert "MutexLock" in step.explain()
+
+
 def test_the_cache_is_bounded():
     f = tf.function(lambda x, k: x + k)
     assert [float(f(X, k)[0]) for k in range(1000)] == list(range(1, 1001))

@@ -93,6 +93,18 @@ def test_objects_built_later_and_shared_ones(tmp_path):
     status.assert_consumed()
 
 
+def test_a_waiting_restore_changes_no_class(tmp_path):
+    saved = Growing()
+    saved(1.0)
+    path = Checkpoint(module=saved).write(tmp_path / "c")
+    fresh = Growing()
+    checkpoint = Checkpoint(module=fresh)
+    checkpoint.restore(path)
+    bystander = tf.Variable(1.0)
+    assert (type(fresh), type(checkpoint), type(bystander)) == (Growing, Checkpoint, tf.Variable)
+    assert fresh(0.0) == 12
+
+
 def test_names_that_do_not_match_are_reported(tmp_path):
     path = Checkpoint(a=tf.Variable(1.0), b=tf.Variable(2.0)).write(tmp_path / "c")
     checkpoint = Checkpoint(a=tf.Variable(0.0), c=tf.Variable(0.0))
