@@ -26,7 +26,7 @@ def test_no_code_tests_for_an_op_of_another_file():
     for path, text in sources.items():
         for comparison in ast.walk(ast.parse(text)):
             if isinstance(comparison, ast.Compare):
-                words = set(re.findall(r"\w+", ast.unparse(comparison)))
+                words = set(re.findall(r"(?:Effect\.)?\w+", ast.unparse(comparison)))
                 names = words & OPS.keys() if words & {"name", "op_name"} else set()
                 found += [(path.name, op) for op in names | (words & constants - declared[path])]
     assert found == []
