@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 __all__ = ["assert_same_structure", "flatten", "is_nested", "map_structure", "pack_sequence_as"]
+
+# A nested structure, or a leaf of one. No static type can follow the nesting.
+Structure: TypeAlias = Any
 
 
 @cache

@@ -17,6 +17,7 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import Shape
 from eagerflow.math.reductions import unbroadcast
 
+Upstream: TypeAlias = Tensor | tuple[Tensor | None, ...]  # the gradient of an op's output
 Seeds: TypeAlias = Sequence[tuple[int, Gradient]]  # the id and the gradient of each target
 
 
@@ -70,7 +71,7 @@ def _walk_back(
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
             g = _settle(g, cast(int, output_id), sources, results)
-            if needed.isdisjoint(input_ids):
+            if g is None or needed.isdisjoint(input_ids):
                 continue
             if not _keeps_gradient_sparse(op):
                 g = g._as_tensor()
@@ -139,33 +140,42 @@ def leading_to(
     return [records[i] for i in positions[::-1]], [kept[i] for i in positions[::-1]]
 
 
-def _plus(earlier: Any, gradient: Gradient) -> GradientSum:
-    total = earlier if type(earlier) is GradientSum else GradientSum(earlier)
+def _plus(earlier: Gradient | GradientSum, gradient: Gradient) -> GradientSum:
+    total = earlier if isinstance(earlier, GradientSum) else GradientSum(earlier)
     total.add(gradient)
     return total
 
 
-def _settle(gradient: Any, tensor_id: int, sources: set[int], results: dict[int, Gradient]) -> Any:
+def _settle(
+    gradient: Gradient | GradientSum | None,
+    tensor_id: int,
+    sources: set[int],
+    results: dict[int, Gradient],
+) -> Gradient | None:
     """The complete gradient of a tensor, which is also a result if that is a source."""
-    if type(gradient) is GradientSum:
+    if isinstance(gradient, GradientSum):
         gradient = gradient.total()
     if tensor_id in sources and gradient is not None:
         results[tensor_id] = gradient
     return gradient
 
 
-def _precomputed(op: AnyOp, g: Any, wanted: list[bool], args: Any) -> list[Derivative | None]:
+def _precomputed(op: AnyOp, g: Upstream, wanted: list[bool], args: Kept) -> list[Derivative | None]:
+    """Computes all gradients now, and returns derivatives that just hand them over."""
     gradients = input_gradients(op, g, wanted, args) if any(wanted) else ()
     return [None if each is None else lambda *_, each=each: each for each in gradients]
 
 
-def input_gradients(op: AnyOp, g: Any, wanted: list[bool], args: tuple[Any, ...]) -> Sequence[Any]:
+def input_gradients(
+    op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
+) -> Sequence[Gradient | None]:
     """The gradient for each wanted input of an op, before broadcasting is undone."""
     if op.derivatives is BY_COMPOSITE:
         return _through_composite(op, g, wanted, args)
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
-    conjugate = op.holomorphic and g._kind.dtype.is_complex
-    g = conj(g) if conjugate else g
+    conjugate = False
+    if op.holomorphic and isinstance(g, Tensor) and g._kind.dtype.is_complex:
+        conjugate, g = True, conj(g)
     if isinstance(op.derivatives, Joint):
         gradients = op.derivatives.function(g, wanted, *args)
     else:
@@ -177,12 +187,12 @@ def input_gradients(op: AnyOp, g: Any, wanted: list[bool], args: tuple[Any, ...]
 
 
 def _through_composite(
-    op: AnyOp, g: Tensor | tuple[Tensor | None, ...], wanted: list[bool], args: tuple[Any, ...]
+    op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> list[Gradient | None]:
     """Runs the op again as its composite, under a tape, and differentiates that."""
     assert op.composite is not None
     # New tensors, since one may be given for several inputs.
-    inputs, attrs = list(map(identity, args[: len(wanted)])), args[len(wanted) :]
+    inputs, attrs = [identity(cast(Tensor, x)) for x in args[: len(wanted)]], args[len(wanted) :]
     with TapeRecorder() as tape:
         for x in itertools.compress(inputs, wanted):
             tape.watch(x)

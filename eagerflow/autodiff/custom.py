@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eagerflow import nest
 from eagerflow.array.casting import cast, identity
@@ -20,10 +20,11 @@ from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Convertible, Stateful, Tensor, TensorLike
 from eagerflow.dtypes import DType
 from eagerflow.kernels import Array, Shape
+from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
 
 # From a gradient for each output, and whether each input needs one, to those of the inputs.
-Backward = Callable[[list[Any], Sequence[bool]], Sequence[Any]]
+Backward = Callable[[list[Tensor | None], Sequence[bool]], Sequence[Gradient | None]]
 
 
 class Override(NamedTuple):
@@ -38,7 +39,7 @@ class Override(NamedTuple):
         return self.name
 
 
-def _pass_results_on(*args: Any) -> tuple[Array, ...]:
+def _pass_results_on(*args: Array) -> tuple[Array, ...]:
     *arrays, override = args
     return tuple(arrays[override.num_inputs :])
 
@@ -68,7 +69,7 @@ OVERRIDE: Op[tuple[Tensor, ...], Override] = Op(
 )
 
 
-def with_gradient(inputs: Sequence[Tensor], result: Any, override: Override) -> Any:
+def with_gradient(inputs: Sequence[Tensor], result: Structure, override: Override) -> Structure:
     """`result` as new tensors, whose gradients reach `inputs` through `override` alone."""
     leaves = nest.flatten(result)
     tensors = [as_tensor(leaf) for leaf in leaves if leaf is not None]
@@ -125,12 +126,14 @@ def checked_gradient(
     return tensor
 
 
-def _takes_variables(function: Callable[..., Any]) -> bool:
+def _takes_variables(function: Callable[..., object]) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(each.name == "variables" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    f: Callable[..., Structure], args: tuple[Structure, ...], kwargs: dict[str, Structure]
+) -> Structure:
     name = getattr(f, "__name__", "a custom gradient")
     order = list(inspect.signature(f).parameters) if kwargs else []
     keys = sorted(kwargs, key=lambda key: order.index(key) if key in order else len(order))
@@ -159,15 +162,15 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     input_specs = list(map(_Like.of, inputs))
     output_specs = [_Like.of(y) for y in nest.flatten(result) if y is not None]
 
-    def backward(g: list[Any], wanted: Sequence[bool]) -> list[Any]:
+    def backward(g: list[Tensor | None], wanted: Sequence[bool]) -> list[Gradient | None]:
         upstream = [
             filled(shape, 0, dtype, device) if each is None else each
             for each, (shape, dtype, device) in zip(g, output_specs, strict=True)
         ]
-        answer: Any = (
-            grad_fn(*upstream, variables=variables) if variables else (grad_fn(*upstream), [])
-        )
-        for_inputs, for_variables = map(nest.flatten, answer)
+        if variables:
+            for_inputs, for_variables = map(nest.flatten, grad_fn(*upstream, variables=variables))
+        else:
+            for_inputs, for_variables = nest.flatten(grad_fn(*upstream)), []
         layout = next((each for each in layouts if len(each) == len(for_inputs)), None)
         if layout is None or len(for_variables) != len(variables):
             raise ValueError(
@@ -182,7 +185,7 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
             for each, like, needed in found
         ]
 
-    def rerun(others: Sequence[Tensor]) -> Any:
+    def rerun(others: Sequence[Tensor]) -> Structure:
         given = dict(zip(places, others, strict=False))  # variables follow, and need no passing
         leaves = [given.get(place, each) for place, each in enumerate(arguments)]
         new_args, values = nest.pack_sequence_as((args, [kwargs[key] for key in keys]), leaves)
@@ -192,21 +195,21 @@ def _call(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 class _WithCustomGradient:
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., Structure]) -> None:
         self._function = f
         functools.update_wrapper(self, f, updated=())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Structure, **kwargs: Structure) -> Structure:
         return _call(self._function, args, kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> _WithCustomGradient:
         """As a method, it expects no gradient for `self`."""
         if instance is None:
             return self
         return _WithCustomGradient(self._function.__get__(instance, owner))
 
 
-def custom_gradient(f: Callable[..., Any] | None = None) -> Any:
+def custom_gradient(f: Callable[..., Structure] | None = None) -> Callable[..., Structure]:
     """Decorates a function that returns `(result, grad_fn)`, so that it returns the result.
 
     `grad_fn` takes the gradient of each tensor in the result, and returns one for each positional
@@ -217,11 +220,11 @@ def custom_gradient(f: Callable[..., Any] | None = None) -> Any:
     return custom_gradient if f is None else _WithCustomGradient(f)
 
 
-def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
+def grad_pass_through(f: Callable[..., Structure]) -> Callable[..., Structure]:
     """`f`, with the gradient of the identity: that of each result goes to the same argument."""
 
-    def passing(*args: Any, **kwargs: Any) -> Any:
-        def grad_fn(*upstream: Tensor, variables: Any = None) -> Any:
+    def passing(*args: Structure, **kwargs: Structure) -> Structure:
+        def grad_fn(*upstream: Tensor, variables: list[Variable] | None = None) -> Structure:
             return upstream if variables is None else (upstream, [None] * len(variables))
 
         return f(*args, **kwargs), grad_fn

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from eagerflow import nest
-from eagerflow.autodiff.links import dtype_of, link_of
+from eagerflow.autodiff.links import link_of, value_dtype
 from eagerflow.autodiff.paths import Cut, Paths
 from eagerflow.autodiff.recorder import TapeRecorder
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import INEXACT
+from eagerflow.nest import Structure
 from eagerflow.variables.variable import Origin, Variable
 
 _DEBUG = "Run it again with GradientTape(debug=True), which keeps what is needed to tell."
@@ -25,7 +27,7 @@ _FIXES = {
     "stop_gradient": "If it should be trained through this path, remove the stop_gradient.",
     "assign": "Use the assigned tensor itself, not the variable that it was written to.",
     "no gradient": "Use a smooth stand-in, or give it a gradient with custom_gradient.",
-    "numpy": "Compute it with ops, or wrap the NumPy code in custom_gradient.",
+    "numpy": "Compute it with ops, or make an op of the NumPy code with define_op.",
     "replaced by a tensor": "Keep the variable: write w.assign_sub(step), not w = w - step, and "
     "Variable(0.1 * start), not 0.1 * Variable(start).",
     "custom gradient": "Pass it to that function as an argument, and return a gradient for it.",
@@ -33,7 +35,7 @@ _FIXES = {
 }
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     """What is known of one source."""
 
     label: str
@@ -48,21 +50,24 @@ class Verdict(NamedTuple):
 class Explanation:
     """What `GradientTape.explain` found. Print it."""
 
-    def __init__(self, sources: Any, verdicts: list[Verdict]) -> None:
-        self._sources, self._verdicts = sources, verdicts
+    def __init__(self, sources: Structure, diagnoses: list[Diagnosis]) -> None:
+        self._sources, self._diagnoses = sources, diagnoses
 
     @property
-    def causes(self) -> Any:
+    def causes(self) -> Structure:
         """For each source, nested as they are, the set of causes that were established."""
-        found = [{cut.cause for cut in verdict.causes} for verdict in self._verdicts]
+        found = [{cut.cause for cut in diagnosis.causes} for diagnosis in self._diagnoses]
         return nest.pack_sequence_as(self._sources, found)
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self._verdicts))
+        return "\n".join(map(str, self._diagnoses))
 
 
 def explain(
-    tape: TapeRecorder, target: Any, sources: Any, gradients: list[Any] | None = None
+    tape: TapeRecorder,
+    target: Structure,
+    sources: Structure,
+    gradients: Sequence[Gradient | None] | None = None,
 ) -> Explanation:
     """See `GradientTape.explain`. With the `gradients`, it covers those that are None."""
     flat = nest.flatten(sources)
@@ -70,7 +75,7 @@ def explain(
     return Explanation(
         sources,
         [
-            case.verdict(source, f"Source {position}" if len(flat) > 1 else "The source")
+            case.diagnose(source, f"Source {position}" if len(flat) > 1 else "The source")
             for position, source in enumerate(flat)
             if gradients is None or gradients[position] is None
         ],
@@ -86,25 +91,25 @@ def _origin_of(tensor: Tensor) -> Origin | None:
 
 
 def _has_floats(link: Tensor) -> bool:
-    return dtype_of(link) in INEXACT
+    return value_dtype(link) in INEXACT
 
 
 class _Case:
     """One question to a tape: its targets, and the paths that lead to them."""
 
-    def __init__(self, tape: TapeRecorder, targets: list[Any], is_none: bool) -> None:
+    def __init__(self, tape: TapeRecorder, targets: Sequence[object], is_none: bool) -> None:
         self._tape, self._is_none = tape, is_none
         self._targets = [link_of(each, "target") for each in targets]
         if tape.journal is not None:  # it has not seen a target that no op made or used
             tape.journal.tensors.update({each._id: each for each in self._targets})
         self._paths = Paths.on_tape(tape, [each._id for each in self._targets])
 
-    def verdict(self, source: Any, title: str) -> Verdict:
+    def diagnose(self, source: object, title: str) -> Diagnosis:
         link = link_of(source, "source")
         label = f"{title}, {_described(link)},"
         if not _has_floats(link):
             cause = Cut("integer dtype", "It does not hold floats, so it has no gradient.")
-            return Verdict(f"{label} gets None.", [cause], [])
+            return Diagnosis(f"{label} gets None.", [cause], [])
         cuts = self._paths.cuts_from(link._id)
         is_followed = link._id in self._tape.tracked or any(each is link for each in self._targets)
         if cuts == [] and is_followed:
@@ -116,16 +121,16 @@ class _Case:
         if cuts is None and not named & {"replaced by a tensor", "outside the tape"}:
             found, remarks = self._without_a_path(link, is_explained=bool(causes))
             causes += found
-        return Verdict(f"{label} gets None.", causes, remarks)
+        return Diagnosis(f"{label} gets None.", causes, remarks)
 
-    def _connected(self, link: Tensor, label: str) -> Verdict:
+    def _connected(self, link: Tensor, label: str) -> Diagnosis:
         custom = self._paths.custom_gradients_between(link._id)
         if custom and self._is_none:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
-            return Verdict(f"{label} gets None.", [cut], [] if self._tape.journal else [_DEBUG])
+            return Diagnosis(f"{label} gets None.", [cut], [] if self._tape.journal else [_DEBUG])
         remarks = ["A custom gradient is on the way, and could still return None."]
         remarks += [] if self._tape.journal else [_DEBUG]
-        return Verdict(f"{label} is connected to the target.", [], remarks if custom else [])
+        return Diagnosis(f"{label} is connected to the target.", [], remarks if custom else [])
 
     def _about_targets(self) -> Iterator[Cut]:
         floats = [target for target in self._targets if _has_floats(target)]
@@ -136,7 +141,7 @@ class _Case:
                 "outside the tape", "The target was computed while the tape was not recording."
             )
 
-    def _about_source(self, source: Any, link: Tensor) -> Iterator[Cut]:
+    def _about_source(self, source: object, link: Tensor) -> Iterator[Cut]:
         tape = self._tape
         if isinstance(source, Variable):
             if link._id not in tape.tracked and not source.trainable:
@@ -169,7 +174,8 @@ class _Case:
         if tape.journal is None:
             ends = sorted({node.name for node in paths.dead_ends(link._id)})
             facts = ["No recorded path leads from it to the target."]
-            facts += [f"Its recorded paths end at: {', '.join(ends)}."] * bool(ends)
+            if ends:
+                facts.append(f"Its recorded paths end at: {', '.join(ends)}.")
             return [], [] if is_explained else [*facts, _DEBUG]
         certain, possible = paths.through_numpy(link._id)
         if certain:

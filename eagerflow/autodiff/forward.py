@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self, TypeAlias
 
 from eagerflow import nest
 from eagerflow.array.creation import ones_like, zeros_like
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
 from eagerflow.autodiff.links import filled_like, link_of
-from eagerflow.autodiff.records import Node
+from eagerflow.autodiff.records import Kept, Node
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Joint
@@ -19,6 +20,10 @@ from eagerflow.core.interpreters import Interpreter, active
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import add
+from eagerflow.nest import Structure
+
+# The error stands for a tangent that could not be computed. It is raised if that is asked for.
+_Tangent: TypeAlias = Tensor | LookupError | None
 
 
 class ForwardAccumulator(Interpreter):
@@ -33,8 +38,8 @@ class ForwardAccumulator(Interpreter):
 
     adds_ops = differentiates = True
 
-    def __init__(self, primals: Any, tangents: Any) -> None:
-        self._tangents: dict[int, Any] = {}
+    def __init__(self, primals: Structure, tangents: Structure) -> None:
+        self._tangents: dict[int, _Tangent] = {}
         self._owners: dict[int, weakref.ref[Tensor]] = {}
         flat = nest.flatten(primals)
         directions = nest.flatten(tangents) if nest.is_nested(primals) else [tangents]
@@ -70,7 +75,7 @@ class ForwardAccumulator(Interpreter):
             return output
         try:
             results = _output_tangents(op, inputs, tangents, output, attrs)
-        except LookupError as missing:  # an error only if someone asks for this tangent
+        except LookupError as missing:
             results = [missing.with_traceback(None)] * len(outputs)
         for tensor, tangent in zip(outputs, results, strict=True):
             if tangent is not None and tensor._kind.differentiable:
@@ -81,14 +86,14 @@ class ForwardAccumulator(Interpreter):
 
     def jvp(
         self,
-        primals: Any,
+        primals: Structure,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
-    ) -> Any:
+    ) -> Structure:
         """The tangent of each tensor in `primals`: None, or zeros, where it has none."""
         unconnected = UnconnectedGradients(unconnected_gradients)
         wants_zeros = unconnected is UnconnectedGradients.ZERO
 
-        def tangent_of(value: Any) -> Any:
+        def tangent_of(value: object) -> Tensor | None:
             tangent = self._tangents.get(link_of(value, "primal")._id)
             if isinstance(tangent, LookupError):
                 raise LookupError(*tangent.args)
@@ -100,46 +105,53 @@ class ForwardAccumulator(Interpreter):
         return nest.map_structure(tangent_of, primals)
 
 
-def _forget(owner: weakref.ref[ForwardAccumulator], tensor_id: int, dead: Any) -> None:
+def _forget(owner: weakref.ref[ForwardAccumulator], tensor_id: int, dead: object) -> None:
     if (accumulator := owner()) is not None:
         del accumulator._tangents[tensor_id], accumulator._owners[tensor_id]
 
 
 def _output_tangents(
-    op: AnyOp, inputs: Inputs, tangents: list[Any], output: Any, attrs: Attrs
-) -> Any:
-    for tangent in tangents:
+    op: AnyOp, inputs: Inputs, given: list[_Tangent], output: Output, attrs: Attrs
+) -> Sequence[_Tangent]:
+    for tangent in given:
         if isinstance(tangent, LookupError) and not op.overrides_gradient:
             raise tangent
     if op.tangent is not None:
-        return [op.tangent(tangents, *inputs, *attrs)]
+        return [op.tangent(given, *inputs, *attrs)]
     if op.linear:
         arguments = [
-            x if not x._kind.differentiable else zeros_like(x) if tangent is None else tangent
-            for x, tangent in zip(inputs, tangents, strict=True)
+            tangent if isinstance(tangent, Tensor) else _without_tangent(x)
+            for x, tangent in zip(inputs, given, strict=True)
         ]
-        result = op.run(tuple(arguments), attrs)
-        return result if type(result) is tuple else [result]
+        return outputs_of(op.run(tuple(arguments), attrs))
     args = op.keeps(inputs, output) + attrs
     if not op.elementwise or isinstance(op.derivatives, Joint):
-        return _by_transposition(Node(op, (), (), attrs), tangents, output, args)
-    pairs = zip(op.derivatives, tangents, strict=True)
+        return _by_transposition(Node(op, (), (), attrs), given, output, args)
+    pairs = zip(op.derivatives, given, strict=True)
     terms = [derivative(t, *args) for derivative, t in pairs if derivative and t is not None]
-    total = functools.reduce(add, map(as_tensor, terms))
-    is_whole = total._array.shape == output._array.shape
-    return [total if is_whole else broadcast_to(total, output.shape)]
+    total = functools.reduce(add, [as_tensor(term) for term in terms if term is not None])
+    shape = outputs_of(output)[0]._array.shape
+    return [total if total._array.shape == shape else broadcast_to(total, shape)]
 
 
-def _by_transposition(node: Node, tangents: list[Any], output: Any, args: tuple[Any, ...]) -> Any:
+def _without_tangent(x: Tensor) -> Tensor:
+    """What a linear op gets in place of such an input: zeros, or the same indices."""
+    return zeros_like(x) if x._kind.differentiable else x
+
+
+def _by_transposition(
+    node: Node, tangents: list[_Tangent], output: Output, args: Kept
+) -> list[Tensor | None]:
     """The reverse derivative is linear in the output's gradient. Its own reverse is the forward."""
-    weights = [ones_like(y) for y in (output if type(output) is tuple else (output,))]
+    weights = [ones_like(y) for y in outputs_of(output)]
+    gradients, directions = [], []
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([weight for weight in weights if weight._kind.differentiable])
         g = tuple(weights) if type(output) is tuple else weights[0]
-        gradients = input_gradients(node.op, g, [tangent is not None for tangent in tangents], args)
+        found = input_gradients(node.op, g, [tangent is not None for tangent in tangents], args)
         pairs = [
             (gradient._as_tensor(), tangent)
-            for gradient, tangent in zip(gradients, tangents, strict=False)
+            for gradient, tangent in zip(found, tangents, strict=False)
             if gradient is not None and tangent is not None
         ]
     for gradient, tangent in pairs:
@@ -150,6 +162,7 @@ def _by_transposition(node: Node, tangents: list[Any], output: Any, args: tuple[
                 f"Forward mode needs the gradient of {node.name} to be made of ops on the "
                 "upstream one."
             )
-    directions = [broadcast_to(tangent, gradient.shape) for gradient, tangent in pairs]
-    results = tape.gradient([gradient for gradient, _ in pairs], weights, directions)
+        gradients.append(gradient)
+        directions.append(broadcast_to(tangent, gradient.shape))
+    results = tape.gradient(gradients, weights, directions)
     return [result if result is None else result._as_tensor() for result in results]

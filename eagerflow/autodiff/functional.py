@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from eagerflow import nest
 from eagerflow.array.casting import identity
@@ -16,12 +15,13 @@ from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.tensor import Tensor
+from eagerflow.nest import Structure
 
-Function = Callable[..., Any]
+TensorFunction = Callable[..., Structure]
 Argnums = int | Sequence[int]
 
 
-def _fresh(value: Any) -> Any:
+def _fresh(value: Structure) -> Structure:
     """New tensors, so that an argument is told apart from other uses of the same value."""
     if isinstance(value, list) and not any(hasattr(x, "dtype") for x in nest.flatten(value)):
         value = as_tensor(value)
@@ -33,7 +33,7 @@ def _fresh(value: Any) -> Any:
     return tensor
 
 
-def _fitted(like: Any, values: Any) -> list[Tensor]:
+def _fitted(like: Structure, values: Structure) -> list[Tensor]:
     """`values` as the leaves of a structure like `like`, in their dtypes."""
     if not nest.is_nested(like):
         return [convert_to_tensor(values, like.dtype)]
@@ -46,11 +46,11 @@ def _fitted(like: Any, values: Any) -> list[Tensor]:
     return [leaf for pair in pairs for leaf in _fitted(*pair)]
 
 
-def _dense(gradients: Any) -> Any:
+def _dense(gradients: Structure) -> Structure:
     return nest.map_structure(as_tensor, gradients)
 
 
-def _chosen(args: tuple[Any, ...], argnums: Argnums) -> tuple[list[Any], Any]:
+def _chosen(args: tuple[Structure, ...], argnums: Argnums) -> tuple[list[Structure], Structure]:
     """The arguments with the chosen ones made fresh, and those."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= position < len(args) for position in positions):
@@ -62,14 +62,16 @@ def _chosen(args: tuple[Any, ...], argnums: Argnums) -> tuple[list[Any], Any]:
     return listed, chosen[0] if isinstance(argnums, int) else chosen
 
 
-def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    f: TensorFunction, argnums: Argnums = 0, has_aux: bool = False
+) -> TensorFunction:
     """A function that returns the scalar `f(...)` and its gradient for the arguments `argnums`.
 
     With `has_aux`, `f` returns a pair of which the first is differentiated.
     """
 
     @functools.wraps(f, updated=())
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def both(*args: Structure, **kwargs: Structure) -> tuple[Structure, Structure]:
         arguments, sources = _chosen(args, argnums)
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
@@ -84,25 +86,27 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     return both
 
 
-def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad(f: TensorFunction, argnums: Argnums = 0, has_aux: bool = False) -> TensorFunction:
     """A function that returns the gradient of the scalar `f(...)`; with `has_aux`, and the rest."""
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: Structure, **kwargs: Structure) -> Structure:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient
 
 
-def _arguments(primals: Sequence[Any]) -> tuple[Any, ...]:
+def _arguments(primals: Sequence[Structure]) -> tuple[Structure, ...]:
     if not isinstance(primals, list | tuple):
         raise TypeError("primals must be a tuple of the function's arguments: write (x,) for one.")
     return _fresh(tuple(primals))
 
 
-def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(
+    f: TensorFunction, primals: Sequence[Structure], tangents: Sequence[Structure]
+) -> tuple[Structure, Structure]:
     """`f(*primals)`, and how it changes as each argument moves along its tangent."""
     arguments = _arguments(primals)
     with ForwardAccumulator(nest.flatten(arguments), _fitted(arguments, tangents)) as accumulator:
@@ -110,32 +114,34 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     return result, accumulator.jvp(result, "zero")
 
 
-def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+def vjp(f: TensorFunction, *primals: Structure) -> tuple[Structure, TensorFunction]:
     """`f(*primals)`, and a function from weights for it to a tuple of the arguments' gradients."""
     arguments = _arguments(primals)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(arguments)
         result = _dense(f(*arguments))
 
-    def pull_back(weights: Any) -> tuple[Any, ...]:
+    def pull_back(weights: Structure) -> tuple[Structure, ...]:
         return _dense(tape.gradient(result, arguments, _fitted(result, weights), "zero"))
 
     return result, pull_back
 
 
-def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+def hvp(
+    f: TensorFunction, primals: Sequence[Structure], tangents: Sequence[Structure]
+) -> tuple[Structure, ...]:
     """The Hessian of the scalar `f(*primals)` times the tangents: a tuple like the primals."""
     return jvp(grad(f, range(len(_arguments(primals)))), primals, tangents)[1]
 
 
-def hessian(f: Function, argnums: Argnums = 0) -> Function:
+def hessian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
     """A function that returns the second derivatives of the scalar `f(...)`.
 
     For a tensor, their shape is its shape twice. For a structure, each leaf holds that structure.
     """
 
     @functools.wraps(f, updated=())
-    def second(*args: Any, **kwargs: Any) -> Any:
+    def second(*args: Structure, **kwargs: Structure) -> Structure:
         arguments, sources = _chosen(args, argnums)
         with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from typing import Any
 
 from eagerflow import errors
 from eagerflow.array.creation import filled, zeros_like
 from eagerflow.array.joining import stack
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.interpreters import active
 from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
@@ -24,7 +24,8 @@ def _memory_bytes() -> float:
 
 def shapes_that_fit(target: Tensor, sources: list[Tensor], batched: bool) -> list[tuple[int, ...]]:
     """The shapes of the results. Those too large for memory are refused before any work is done."""
-    shapes = [target._array.shape + like._array.shape[batched:] for like in sources]
+    first_axis = 1 if batched else 0
+    shapes = [target._array.shape + like._array.shape[first_axis:] for like in sources]
     total = sum(math.prod(s) * like.dtype.size for s, like in zip(shapes, sources, strict=True))
     if total > _memory_bytes():
         raise errors.ResourceExhaustedError(
@@ -36,7 +37,10 @@ def shapes_that_fit(target: Tensor, sources: list[Tensor], batched: bool) -> lis
 
 
 def stacked_rows(
-    pull_back: Callable[[Tensor], list[Any]], like: Tensor, num_sources: int, batched: bool
+    pull_back: Callable[[Tensor], list[Gradient | None]],
+    like: Tensor,
+    num_sources: int,
+    batched: bool,
 ) -> list[Tensor | None]:
     """For each source, the gradients of a target's elements along a new axis; None if it has none.
 
@@ -44,9 +48,10 @@ def stacked_rows(
     """
     axis, shape, device = int(batched), like._array.shape, like._kind.device
     count, lead = math.prod(shape[axis:]), (slice(None),) * axis
-    # Unless someone follows the ops, each row goes straight to its place, and is freed.
+    # Unless an interpreter follows the ops, each row goes straight to its place, and is freed.
     in_place = all(isinstance(each, Placement) for each in active())
-    results: list[Any] = [None] * num_sources
+    whole: dict[int, Tensor] = {}
+    rows: dict[int, list[Tensor]] = {}
     for position in range(count):
         seed = device.backend.zeros((*shape[:axis], count), like._array.dtype)
         seed[*lead, position] = 1
@@ -54,13 +59,14 @@ def stacked_rows(
             if gradient is None:
                 continue
             row = gradient._as_tensor()
-            if results[source] is None and in_place:
-                dims = row._array.shape
-                results[source] = filled((*dims[:axis], count, *dims[axis:]), 0, row.dtype, device)
-            elif results[source] is None:
-                results[source] = [zeros_like(row)] * count
             if in_place:
-                results[source]._array[*lead, position] = row._array
+                if source not in whole:
+                    dims = (*row._array.shape[:axis], count, *row._array.shape[axis:])
+                    whole[source] = filled(dims, 0, row.dtype, device)
+                whole[source]._array[*lead, position] = row._array
             else:
-                results[source][position] = row
-    return [stack(each, axis) if type(each) is list else each for each in results]
+                if source not in rows:
+                    rows[source] = [zeros_like(row)] * count
+                rows[source][position] = row
+    whole.update({source: stack(each, axis) for source, each in rows.items()})
+    return [whole.get(source) for source in range(num_sources)]

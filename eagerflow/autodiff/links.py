@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 from eagerflow import nest
 from eagerflow.array.creation import filled
@@ -12,10 +11,11 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import DType
+from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
 
 
-def link_of(value: Any, role: str) -> Tensor:
+def link_of(value: object, role: str) -> Tensor:
     """The tensor by which a tape knows a source or a target."""
     if isinstance(value, Variable):
         return value._handle
@@ -26,12 +26,12 @@ def link_of(value: Any, role: str) -> Tensor:
     raise TypeError(f"A {role} of a gradient must be a tensor or a variable, not {value!r:.80}.")
 
 
-def dtype_of(link: Tensor) -> DType:
+def value_dtype(link: Tensor) -> DType:
     """The dtype of a tensor, or of the variable behind a handle."""
     return resource_of(link).dtype if is_handle(link) else link.dtype
 
 
-def filled_like(value: Any, number: int) -> Tensor:
+def filled_like(value: object, number: int) -> Tensor:
     """Zeros or ones like a source or a target, without reading it."""
     tensor = link_of(value, "source")
     if is_handle(tensor):
@@ -41,7 +41,7 @@ def filled_like(value: Any, number: int) -> Tensor:
     return filled(tensor._array.shape, number, tensor.dtype, tensor._kind.device)
 
 
-def seeds_of(target: Any, output_gradients: Any) -> list[tuple[int, Any]]:
+def seeds_of(target: Structure, output_gradients: Structure) -> list[tuple[int, Tensor]]:
     """The id of each differentiable target, with the gradient that starts from it."""
     if type(target) is Tensor and output_gradients is None and target._kind.dtype.is_floating:
         return [

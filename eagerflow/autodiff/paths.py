@@ -35,7 +35,7 @@ def cut_at(node: Node, position: int, gives_floats: bool) -> Cut | None:
         return Cut("stop_gradient", f"Its path is cut by stop_gradient{node.place}.", node)
     if op.linear and not gives_floats:
         return Cut("integer dtype", f"It is cast to integers or bools{node.place}.", node)
-    if node.is_custom and position >= len(node.inputs) - len(node.outputs):
+    if position >= node.num_arguments:
         text = f"It is used inside {where}, whose own gradient covers only its arguments."
         return Cut("custom gradient", text, node)
     slopes = op.derivatives
@@ -132,8 +132,9 @@ class Paths:
                     is_open = key in self._floats or not reached[key]
                     cut = self.cut(node, position) if is_open else None
                     ways.append({**reached[key], cut.text: cut} if cut else reached[key])
-            if node.is_custom and any(key in reached for key in node.inputs[: -len(node.outputs)]):
-                ways = ways[: sum(key in reached for key in node.inputs[: -len(node.outputs)])]
+            arguments = [key for key in node.inputs[: node.num_arguments] if key in reached]
+            if node.is_custom and arguments:  # what happens inside the function does not count
+                ways = ways[: len(arguments)]
             if node.op.effect is Effect.ASSIGN and not ways and node.inputs[0] != source:
                 reached.pop(node.inputs[0], None)  # what was written before is gone
             if ways and source not in ends_of(node):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from eagerflow import errors
 from eagerflow.autodiff.paths import Paths, ends_of
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Node, output_shapes
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.op import Effect
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
@@ -33,7 +33,7 @@ def _quoted(*lines: str, limit: int = _LONGEST_LINE) -> str:
     return '"' + "\\n".join(map(escaped, filter(None, lines))) + '"'
 
 
-def _small(label: str, value: Any) -> str:
+def _small(label: str, value: Gradient | None) -> str:
     if not isinstance(value, Tensor):
         return "" if value is None else f"{label}sparse"
     if is_handle(value) or not value._array.size:
@@ -44,8 +44,12 @@ def _small(label: str, value: Any) -> str:
         if array.dtype.kind != "f":
             return ""
         return f"{label}{array.min():.3g} to {array.max():.3g}"
-    formats: Any = {"float_kind": "{:.4g}".format, "complex_kind": "{:.3g}".format}
-    return label + np.array2string(array, separator=", ", formatter=formats).replace("\n", "")
+    text = np.array2string(
+        array,
+        separator=", ",
+        formatter={"float_kind": "{:.4g}".format, "complex_kind": "{:.3g}".format},
+    )
+    return label + text.replace("\n", "")
 
 
 class _Picture:
@@ -111,7 +115,7 @@ class _Picture:
     def _draw(self, position: int, node: Node) -> None:
         box = "folded" if position in self._folded else f"op{position}"
         is_live = is_cut = False
-        arguments = len(node.inputs) - len(node.outputs) * node.is_custom
+        arguments = node.num_arguments
         for index, key in enumerate(node.inputs):
             is_followed = key in self._has_gradient and index < arguments
             cut = self._paths.cut(node, index) if is_followed else None

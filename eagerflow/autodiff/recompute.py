@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import ParamSpec, TypeAlias
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from eagerflow import nest
 from eagerflow.array.casting import identity
 from eagerflow.autodiff.custom import Override, with_gradient
 from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.derivatives import Joint
+from eagerflow.core.derivatives import Gradient, Joint
 from eagerflow.core.interpreters import Interpreter, Recorder, active, only
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Location, Op, Output
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Convertible, Stateful, Tensor, ids
+from eagerflow.nest import Structure
 
+_Parameters = ParamSpec("_Parameters")
 # An op that reads or draws, and the ids of its handles.
 _StateKey: TypeAlias = tuple[AnyOp, tuple[int, ...]]
 
@@ -140,10 +142,10 @@ class _Recomputation:
                 )
         override = Override(f"recompute_grad({self._name})", len(self._inputs), self._backward)
         outputs = iter(with_gradient(self._inputs, _tensors(result), override))
-        leaves = [next(outputs) if isinstance(leaf, Convertible) else leaf for leaf in leaves]
+        leaves = [next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)
 
-    def _backward(self, g: list[Any], wanted: Sequence[bool]) -> list[Any]:
+    def _backward(self, g: list[Tensor | None], wanted: Sequence[bool]) -> list[Gradient | None]:
         captures, second = _Captures(), _SecondRun(self._first, self._name)
         sources = [x for x, needed in zip(self._inputs, wanted, strict=True) if needed]
         with GradientTape(watch_accessed_variables=False) as tape:
@@ -159,11 +161,11 @@ class _Recomputation:
         return [next(found) if needed else None for needed in wanted]
 
 
-def _tensors(result: Any) -> list[Any]:
-    return [leaf for leaf in nest.flatten(result) if isinstance(leaf, Convertible)]
+def _tensors(result: Structure) -> list[Tensor]:
+    return [leaf for leaf in nest.flatten(result) if isinstance(leaf, Tensor)]
 
 
-def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
+def recompute_grad(f: Callable[_Parameters, Structure]) -> Callable[_Parameters, Structure]:
     """`f`, but tapes keep none of its intermediate values: the backward pass runs it again.
 
     That run gets the same random draws, and reads the values that the variables had. It does not
@@ -171,7 +173,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(f, updated=())
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
+    def recomputing(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Structure:
         if not any(each.differentiates for each in active()):
             return f(*args, **kwargs)
         name = getattr(f, "__name__", "the function")

@@ -38,6 +38,11 @@ class Node(NamedTuple):
         return self.op.overrides_gradient
 
     @property
+    def num_arguments(self) -> int:
+        """Its inputs, less the results that follow them if this is a custom gradient."""
+        return len(self.inputs) - len(self.outputs) if self.is_custom else len(self.inputs)
+
+    @property
     def override(self) -> Override | None:
         """That gradient, if the attrs are known."""
         return next((each for each in self.attrs if isinstance(each, Override)), None)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import concat
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import ADD_N
@@ -24,7 +23,7 @@ class GradientSum:
 
     __slots__ = ("_blocks", "_count", "_dense", "_dtype", "_sparse")
 
-    def __init__(self, first: Tensor | IndexedSlices) -> None:
+    def __init__(self, first: Gradient) -> None:
         self._dtype = first.dtype
         self._dense: list[Tensor] = []
         self._count = 0
@@ -32,15 +31,17 @@ class GradientSum:
         self._sparse: list[IndexedSlices] = []
         self.add(first)
 
-    def add(self, term: Any) -> None:
+    def add(self, term: Gradient) -> None:
         """Takes one more tensor or `IndexedSlices`."""
-        if type(term) is IndexedSlices:
+        if not isinstance(term, Tensor):
             self._sparse.append(term)
             return
         if term._kind.is_half:
             term = widened(term)
         dense = self._dense
-        dense.append(_sum([dense.pop(), term]) if dense and term._array.size > _SMALL else term)
+        if dense and term._array.size > _SMALL:
+            term = _sum([dense.pop(), term])
+        dense.append(term)
         self._count += 1
         if self._count == _BLOCK:
             block, self._dense, self._count = _sum(dense), [], 0
@@ -49,7 +50,7 @@ class GradientSum:
             else:
                 self._blocks.add(block)
 
-    def total(self) -> Tensor | IndexedSlices:
+    def total(self) -> Gradient:
         """The sum of the terms."""
         parts = self._dense[:]
         if self._blocks is not None:

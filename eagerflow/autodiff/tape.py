@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 from eagerflow import errors, nest
 from eagerflow.array.creation import zeros
@@ -17,10 +17,12 @@ from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.links import filled_like, link_of, seeds_of
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import ThreadState, threads
 from eagerflow.core.tensor import Tensor, ids
 from eagerflow.kernels import Shape
+from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
 
 _LEAVES = frozenset({Tensor, Variable})
@@ -89,7 +91,7 @@ class GradientTape:
                 self._thread.remove(recorder.journal)
             self._thread = None
 
-    def watch(self, tensor: Any) -> None:
+    def watch(self, tensor: Structure) -> None:
         """Follows a tensor or variable, or a nested structure of them, from now on."""
         for each in nest.flatten(tensor):
             each = each.values if isinstance(each, IndexedSlices) else each
@@ -132,7 +134,7 @@ class GradientTape:
             if not self._recorder.is_spent:
                 self.__enter__()
 
-    def _recording(self) -> AbstractContextManager[Any]:
+    def _recording(self) -> AbstractContextManager[object]:
         """Records inside a `with` block, whether or not the tape does already."""
         return self if self._thread is None else nullcontext()
 
@@ -146,11 +148,11 @@ class GradientTape:
 
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
+        target: Structure,
+        sources: Structure,
+        output_gradients: Structure = None,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
-    ) -> Any:
+    ) -> Structure:
         """The gradient of the sum of all of `target`, for each source, nested as `sources` is.
 
         Args:
@@ -180,18 +182,24 @@ class GradientTape:
         return gradients if is_flat else nest.pack_sequence_as(sources, gradients)
 
     def _without_none(
-        self, gradients: list[Any], target: Any, sources: list[Any], how: UnconnectedGradients
-    ) -> list[Any]:
+        self,
+        gradients: Sequence[Gradient | None],
+        target: Structure,
+        sources: Sequence[object],
+        how: UnconnectedGradients,
+    ) -> list[Gradient | None]:
         if how is UnconnectedGradients.RAISE:
             self._require_all(gradients, target, sources)
         pairs = zip(sources, gradients, strict=True)
         return [filled_like(source, 0) if g is None else g for source, g in pairs]
 
-    def _require_all(self, gradients: list[Any], target: Any, sources: list[Any]) -> None:
+    def _require_all(
+        self, gradients: Sequence[Gradient | None], target: Structure, sources: Sequence[object]
+    ) -> None:
         if any(gradient is None for gradient in gradients):
             raise ValueError(str(explanations.explain(self._recorder, target, sources, gradients)))
 
-    def explain(self, target: Any, sources: Any) -> explanations.Explanation:
+    def explain(self, target: Structure, sources: Structure) -> explanations.Explanation:
         """Why each source gets no gradient, and what to do. Call it before `gradient` or after."""
         if not self._recorder.switches:
             self._check_usable()
@@ -205,7 +213,7 @@ class GradientTape:
         """`to_dot`, drawn by Graphviz's program `dot`. A notebook shows a tape this way."""
         return pictures.to_svg(self.to_dot(max_ops))
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
         try:
             return {"image/svg+xml": self.to_svg()}
         except errors.NotFoundError as missing:
@@ -213,12 +221,12 @@ class GradientTape:
 
     def jacobian(
         self,
-        target: Any,
-        sources: Any,
+        target: Structure,
+        sources: Structure,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
         parallel_iterations: int | None = None,
         experimental_use_pfor: bool = True,
-    ) -> Any:
+    ) -> Structure:
         """For each source, the gradient of each element of `target`: its shape, then the source's.
 
         It makes a backward pass for each element, and needs little memory beyond the result.
@@ -228,12 +236,12 @@ class GradientTape:
 
     def batch_jacobian(
         self,
-        target: Any,
-        source: Any,
+        target: Structure,
+        source: Structure,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
         parallel_iterations: int | None = None,
         experimental_use_pfor: bool = True,
-    ) -> Any:
+    ) -> Structure:
         """The jacobian of each `target[i]` for `source[i]`, which must be all it depends on."""
         shapes = [filled_like(each, 0).shape for each in (target, source)]
         if min(map(len, shapes)) < 2 or shapes[0][0] != shapes[1][0]:
@@ -243,7 +251,13 @@ class GradientTape:
             )
         return self._jacobians(target, [source], unconnected_gradients, True)[0]
 
-    def _jacobians(self, target: Any, sources: list[Any], unconnected: Any, batched: bool) -> Any:
+    def _jacobians(
+        self,
+        target: Structure,
+        sources: Sequence[object],
+        unconnected: UnconnectedGradients | str,
+        batched: bool,
+    ) -> list[Tensor | None]:
         self._check_usable()
         unconnected = UnconnectedGradients(unconnected)
         wants_zeros = unconnected is UnconnectedGradients.ZERO
@@ -253,8 +267,8 @@ class GradientTape:
         shapes = jacobians.shapes_that_fit(like, likes, batched)
         records, kept = leading_to(target_id, *self._hand_over())
 
-        def pull_back(seed: Tensor) -> list[Any]:
-            seeds: Any = [(target_id, seed)] if seed._kind.differentiable else []
+        def pull_back(seed: Tensor) -> list[Gradient | None]:
+            seeds = [(target_id, seed)] if seed._kind.differentiable else []
             found = backward(self._recorder, records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 

@@ -59,7 +59,7 @@ class UserOp:
         )
         self.__name__, self.__doc__ = name, getattr(function, "__doc__", None)
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> nest.Structure:
         values, statics = self._split(args, kwargs)
         inputs = _as_inputs(self._name, values)
         if self._elementwise:

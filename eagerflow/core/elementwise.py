@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_tensor, as_tensors
 from eagerflow.core.derivatives import Derivative, Keeps, keep_nothing
 from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
+from eagerflow.kernels.scalar import ScalarFormula
 
 
 def elementwise(
     name: str,
-    formula: Callable[..., Any],
+    formula: ScalarFormula,
     accepts: dtypes.Family,
     derivatives: Sequence[Derivative | None] = (),
     keeps: Keeps = keep_nothing,
@@ -62,7 +63,7 @@ def operands(
 
 def unary(
     op_name: str,
-    formula: Callable[..., Any],
+    formula: ScalarFormula,
     accepts: dtypes.Family,
     derivative: Derivative | None = None,
     keeps: Keeps = keep_nothing,
@@ -82,7 +83,7 @@ def unary(
 
 def binary(
     op_name: str,
-    formula: Callable[..., Any],
+    formula: ScalarFormula,
     accepts: dtypes.Family,
     derivatives: Sequence[Derivative | None] = (),
     keeps: Keeps = keep_nothing,

@@ -312,7 +312,7 @@ def outputs_of(output: Output) -> tuple[Tensor, ...]:
 def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home: Device) -> Kernel:
     """`kernel`, with its operands copied to `worker`, and its results from there to `home`."""
 
-    def moving(*args: Any) -> Array | tuple[Array, ...] | None:
+    def transferring(*args: Array) -> Array | tuple[Array, ...] | None:
         arrays = [
             array if kind.dtype is dtypes.resource else transfer(array, kind.device, worker)
             for array, kind in zip(args, kinds, strict=False)
@@ -322,7 +322,7 @@ def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home:
             return tuple([transfer(as_array(part), worker, home) for part in result])
         return result if result is None else transfer(as_array(result), worker, home)
 
-    return moving
+    return transferring
 
 
 def _wrap(result: Array | tuple[Array, ...] | None, kind_for: Callable[[np.dtype], Kind]) -> Output:

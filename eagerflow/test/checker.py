@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.autodiff.custom import VariableWatcher
-from eagerflow.autodiff.links import dtype_of
+from eagerflow.autodiff.links import value_dtype
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.resource import resource_of
 from eagerflow.core.tensor import Tensor, ids
+from eagerflow.nest import Structure
 from eagerflow.random import streams
 from eagerflow.test.culprits import Inquiry, Suspect
 from eagerflow.test.double_precision import wide_value
@@ -33,7 +34,7 @@ _HEADLINES = {
 }
 
 
-def _leaf_names(value: Any, name: str) -> list[str]:
+def _leaf_names(value: Structure, name: str) -> list[str]:
     if not nest.is_nested(value):
         return [name]
     keys = sorted(value) if isinstance(value, Mapping) else range(len(nest._children(value)))
@@ -41,7 +42,7 @@ def _leaf_names(value: Any, name: str) -> list[str]:
     return [each for key, child in pairs for each in _leaf_names(child, f"{name}[{key!r}]")]
 
 
-def _as_argument(value: Any, real: dtypes.DType | None) -> Any:
+def _as_argument(value: Structure, real: dtypes.DType | None) -> Structure:
     """A list of plain numbers is one tensor. Python's floats take the other arguments' dtype."""
     leaves = nest.flatten(value)
     is_numbers = all(isinstance(leaf, int | float | complex) for leaf in leaves)
@@ -54,7 +55,7 @@ def _as_argument(value: Any, real: dtypes.DType | None) -> Any:
     return as_tensor(value, real) if isinstance(value, float) else value
 
 
-def _problem(f: Callable[..., Any], args: Sequence[Any], holds: bool) -> Problem:
+def _problem(f: Callable[..., Structure], args: Sequence[Structure], holds: bool) -> Problem:
     given_dtypes = [dtypes.as_dtype(x.dtype) for x in nest.flatten(args) if hasattr(x, "dtype")]
     real = next((each for each in given_dtypes if each.is_floating), None)
     arguments = tuple([_as_argument(each, real) for each in args])
@@ -71,7 +72,7 @@ def _problem(f: Callable[..., Any], args: Sequence[Any], holds: bool) -> Problem
             break
     given = {x._handle._id: x for x in leaves if isinstance(x, Variable)}
     variables = {**given, **{key: v for key, v in watcher.variables.items() if key < start}}
-    handles = [v._handle for v in variables.values() if dtype_of(v._handle) in dtypes.INEXACT]
+    handles = [v._handle for v in variables.values() if value_dtype(v._handle) in dtypes.INEXACT]
 
     def function(links: list[Tensor]) -> list[Tensor]:
         moved = dict(zip(places, links, strict=False))
@@ -160,8 +161,8 @@ def _blamed(finding: Finding, inquiry: Inquiry) -> tuple[Finding, Suspect | None
 
 
 def check_gradients(
-    f: Callable[..., Any],
-    args: Sequence[Any] = (),
+    f: Callable[..., Structure],
+    args: Sequence[Structure] = (),
     order: int = 1,
     modes: Sequence[str] = _MODES,
     *,
@@ -193,14 +194,20 @@ def check_gradients(
         return _Check(modes, rtol, seed).report(_problem(f, args, hold_stop_gradients), order)
 
 
+class _Options(TypedDict, total=False):
+    rtol: float
+    seed: int
+    hold_stop_gradients: bool
+
+
 def assert_gradients(
-    f: Callable[..., Any],
-    args: Sequence[Any] = (),
+    f: Callable[..., Structure],
+    args: Sequence[Structure] = (),
     order: int = 1,
     modes: Sequence[str] = _MODES,
     *,
     allow: Collection[str] = (),
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> Report:
     """`check_gradients`, which raises its report as an `AssertionError` unless it is "correct".
 

@@ -82,14 +82,14 @@ class Inquiry:
     def cuts(self) -> list[Cut]:
         """The places on the way from an input to an output that gradients do not pass."""
         found = []
-        for node, moving in self._on_the_way():
+        for node, varying in self._on_the_way():
             if not node.is_custom or self._closes_over_an_input(node):
-                found += [cut for position in moving if (cut := self._paths.cut(node, position))]
+                found += [cut for position in varying if (cut := self._paths.cut(node, position))]
         return list({cut.text: cut for cut in found}.values())
 
     def _closes_over_an_input(self, custom: Node) -> bool:
         """Whether its results depend on an input of the problem other than through arguments."""
-        count = len(custom.inputs) - len(custom.outputs)
+        count = custom.num_arguments
         reached = set(self._sources).difference(custom.inputs[:count])
         for node in self._paths.nodes:
             if not reached.isdisjoint(node.inputs):
@@ -97,17 +97,17 @@ class Inquiry:
         return not reached.isdisjoint(custom.inputs[count:])
 
     def _on_the_way(self) -> Iterator[tuple[Node, list[int]]]:
-        """The ops between inputs and outputs, with the positions of the floats that move."""
+        """The ops between inputs and outputs, with the positions of the floats that vary."""
         reached = set(self._sources)
         for node in self._paths.nodes:
             tensors = map(self._journal.tensors.__getitem__, node.inputs)
-            moving = [
+            varying = [
                 i for i, x in enumerate(tensors) if x._id in reached and x._kind.differentiable
             ]
             if not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs or node.inputs[:1])
-            if moving:
-                yield node, moving
+            if varying:
+                yield node, varying
 
     def suspects(self) -> Iterator[Suspect]:
         """Each op that is not correct by itself, from the outputs back."""
@@ -116,10 +116,10 @@ class Inquiry:
         nodes.sort(key=lambda pair: self._gradients.keys().isdisjoint(pair[0].outputs))
         # An op that reads one triangle has a gradient for both, so alone it always looks wrong.
         nodes.sort(key=lambda pair: pair[0].op.reads_one_triangle)
-        for node, moving in nodes:
+        for node, varying in nodes:
             is_in_custom = node.gradient_of is not None and node.gradient_of.is_custom
             is_held = node.op.stops_gradient and self._problem.holds and not is_in_custom
-            if node.outputs and not is_held and (prober := self._alone(node, moving)):
+            if node.outputs and not is_held and (prober := self._alone(node, varying)):
                 finding = gravest([Finding("correct"), *prober.findings()])
                 if finding.verdict not in ("correct", "inconclusive"):
                     matters = any(
@@ -130,14 +130,14 @@ class Inquiry:
                         finding = finding._replace(what="", mode="reverse")
                     yield Suspect(_title(node), node.line, finding, matters)
 
-    def _alone(self, node: Node, moving: list[int]) -> Prober | None:
+    def _alone(self, node: Node, varying: list[int]) -> Prober | None:
         tensors, override = [self._journal.tensors[key] for key in node.inputs], node.override
         if override is not None:
             tensors = tensors[: override.num_inputs]
         elif node.op.is_view and len(tensors) > 1:
             return None  # a read that `recompute_grad` repeats: its value comes from the first run
-        moving = [i for i in moving if i < len(tensors) and node.inputs[i] in self._values]
-        if not moving or (override is not None and override.rerun is None):
+        varying = [i for i in varying if i < len(tensors) and node.inputs[i] in self._values]
+        if not varying or (override is not None and override.rerun is None):
             return None
         still = DoublePrecision({}, None)
 
@@ -145,14 +145,15 @@ class Inquiry:
             return x if is_handle(x) else still.tensor(self._values[x._id], x)
 
         def function(links: list[Tensor]) -> list[Tensor]:
-            given = dict(zip(moving, links, strict=True))
+            given = dict(zip(varying, links, strict=True))
             operands = [given[i] if i in given else as_it_was(x) for i, x in enumerate(tensors)]
             if override is not None and override.rerun is not None:
                 return floats_in(override.rerun(operands))
             return floats_in(node.op.run(tuple(operands), node.attrs))
 
-        links, point = [tensors[i] for i in moving], [self._values[node.inputs[i]] for i in moving]
-        names = [f"input {i}" for i in moving]
+        links = [tensors[i] for i in varying]
+        point = [self._values[node.inputs[i]] for i in varying]
+        names = [f"input {i}" for i in varying]
         problem = Problem(function, links, point, names, holds=False)
         outputs = [key for key in node.outputs if self._journal.tensors[key]._kind.differentiable]
         weights = joined([self._gradients.get(key, 0 * self._values[key]) for key in outputs])
@@ -162,9 +163,9 @@ class Inquiry:
 
     def without_a_faulty_op(self) -> Iterator[Suspect]:
         """What else can make a gradient wrong: a NaN, a value that left the ops, a write."""
-        for node, moving in list(self._on_the_way())[::-1]:
+        for node, varying in list(self._on_the_way())[::-1]:
             arriving = [self._gradients[key] for key in node.outputs if key in self._gradients]
-            leaving = [self._gradients.get(node.inputs[i], np.zeros(1)) for i in moving]
+            leaving = [self._gradients.get(node.inputs[i], np.zeros(1)) for i in varying]
             values = [self._values[key] for key in node.outputs]
             if arriving and np.isfinite(joined(arriving)).all():
                 is_spoilt = not np.isfinite(joined(leaving)).all()

@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
     error: np.ndarray
     left: np.ndarray
     right: np.ndarray
-    shape: np.ndarray
+    smoothness: np.ndarray
 
 
 class Level:
@@ -96,14 +96,14 @@ def estimate(levels: list[Level], value: np.ndarray, may_round: bool) -> Estimat
     for k in range(len(STEPS) - 1):
         # A kink nearby is none here: a smaller step gets past it.
         is_passed = (own_error[k + 2 :] < 0.05 * abs(gap[k + 1])).any(0)
-        found = is_steady[k] & ~is_passed & (result.shape != Smoothness.KINK)
-        result.shape[found] = Smoothness.KINK
+        found = is_steady[k] & ~is_passed & (result.smoothness != Smoothness.KINK)
+        result.smoothness[found] = Smoothness.KINK
         result.left[found], result.right[found] = left[k + 1, found], right[k + 1, found]
 
     stays = (abs(change[-1] - change[-2]) < 0.01 * change[-1]) & (
         change[-1] > 1e4 * np.maximum(rounding[-1], _EPSILON)
     )
-    result.shape[stays] = Smoothness.JUMP
+    result.smoothness[stays] = Smoothness.JUMP
     result.left[stays] = (value + levels[-1].before)[stays]
     result.right[stays] = (value + levels[-1].after)[stays]
     return result

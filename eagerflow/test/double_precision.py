@@ -14,7 +14,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.autodiff.custom import VariableWatcher
-from eagerflow.autodiff.links import dtype_of
+from eagerflow.autodiff.links import value_dtype
 from eagerflow.autodiff.records import differentiated_now
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.interpreters import find
@@ -41,7 +41,7 @@ def _narrowed(x: Tensor) -> Tensor:
 def wide_value(link: Tensor) -> np.ndarray:
     """The value of a tensor or handle on the host, in double precision."""
     array = resource_of(link).read() if is_handle(link) else link._array
-    return _converted(link._kind.device.backend.to_host(array), _wide(dtype_of(link)))
+    return _converted(link._kind.device.backend.to_host(array), _wide(value_dtype(link)))
 
 
 def _is_in_a_custom_gradient() -> bool:
@@ -83,7 +83,7 @@ class DoublePrecision(Sandbox):
     def tensor(self, value: np.ndarray, like: Tensor) -> Tensor:
         """A new tensor with a wide value, and the dtype and device of `like`."""
         device = like._kind.device
-        result = wrap(device.backend.from_host(value), device.kinds[numpy_dtype(dtype_of(like))])
+        result = wrap(device.backend.from_host(value), device.kinds[numpy_dtype(value_dtype(like))])
         self._disguised.append(weakref.ref(result))
         return result
 
@@ -120,7 +120,7 @@ class DoublePrecision(Sandbox):
             for x, y in zip(inputs[-len(outputs) :], outputs, strict=True):
                 self._disguise(y, x.dtype.real_dtype)
             return output
-        declared = [each for each in attrs if type(each) is DType] + list(map(dtype_of, inputs))
+        declared = [each for each in attrs if type(each) is DType] + list(map(value_dtype, inputs))
         precision = next((each.real_dtype for each in declared if each in dtypes.INEXACT), None)
         for y in outputs:
             self._disguise(y, precision)

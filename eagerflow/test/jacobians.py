@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.nest import Structure
 
 Jacobians = tuple[np.ndarray, ...]
 
@@ -19,7 +19,7 @@ def _reals(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(array.real.dtype)
 
 
-def _by_tape(f: Callable[..., Any], xs: list[Tensor], position: int) -> np.ndarray:
+def _by_tape(f: Callable[..., Structure], xs: list[Tensor], position: int) -> np.ndarray:
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(xs[position])
         y = as_tensor(f(*xs))
@@ -34,7 +34,7 @@ def _by_tape(f: Callable[..., Any], xs: list[Tensor], position: int) -> np.ndarr
 
 
 def _by_differences(
-    f: Callable[..., Any], xs: list[Tensor], position: int, delta: float, like: np.ndarray
+    f: Callable[..., Structure], xs: list[Tensor], position: int, delta: float, like: np.ndarray
 ) -> np.ndarray:
     def moved(column: int, step: float) -> np.ndarray:
         x = np.array(xs[position])
@@ -48,7 +48,7 @@ def _by_differences(
 
 
 def compute_gradient(
-    f: Callable[..., Any], x: Sequence[TensorLike], delta: float | None = None
+    f: Callable[..., Structure], x: Sequence[TensorLike], delta: float | None = None
 ) -> tuple[Jacobians, Jacobians]:
     """The jacobians of `f` for each of its arguments `x`: by a tape, and by central differences.
 

@@ -13,6 +13,7 @@ from eagerflow.test.differences import STEPS, USUAL_STEP, Estimate, Level, Smoot
 from eagerflow.test.problems import Problem, element_name, joined, random_weights, reals
 
 VERDICTS = ["wrong", "discontinuous", "kink", "inconclusive", "correct"]  # the gravest first
+_FAULTS = ("wrong", "discontinuous", "kink")
 _ONE_BY_ONE = 16  # inputs with more reals get random directions
 _MARGIN = 10  # error bars
 _CANCELLATION = 1e-12  # what a derivative's own rounding may leave, relative to the largest slope
@@ -41,7 +42,7 @@ def gravest(findings: Sequence[Finding]) -> Finding:
         key=lambda each: (
             VERDICTS.index(each.verdict),
             each.is_vague,
-            -abs(each.computed) * each.is_vague,
+            -abs(each.computed) if each.is_vague else 0,
         ),
     )
 
@@ -75,7 +76,7 @@ class Prober:
                 yield gravest([self._at_element(position, index) for index in range(x.size)])
             elif x.size:
                 finding, direction = self._at_random(position, x)
-                if narrows and finding.verdict in VERDICTS[:3]:
+                if narrows and finding.verdict in _FAULTS:
                     finding, narrows = self._narrowed(position, direction, finding), False
                 yield finding
 
@@ -109,7 +110,7 @@ class Prober:
                 break
             direction = random_weights(x.size, self._rng) * scale
             finding = self._named(self._along(position, direction), position, None, 1.0)
-            if finding.verdict in VERDICTS[:3] and (len(tried) < 2 or finding.verdict == "wrong"):
+            if finding.verdict in _FAULTS and (len(tried) < 2 or finding.verdict == "wrong"):
                 return finding, direction
             tried.append((finding, direction))
         return next((each for each in tried if each[0].verdict == "correct"), tried[0])
@@ -144,7 +145,7 @@ class Prober:
             if finding.mode == "forward":
                 found = (self.problem.pushed_forward(position, part) - level.slope)[chosen]
             else:
-                weights = self.weights * np.isfinite(level.slope)
+                weights = np.where(np.isfinite(level.slope), self.weights, 0)
                 expected = weights @ np.nan_to_num(level.slope)
                 found = self._reverse(position, part, weights) - expected
             return float(np.nan_to_num(abs(found), nan=np.inf))
@@ -174,8 +175,8 @@ class Prober:
             if len(self._gradients) > 2:
                 del self._gradients[list(self._gradients)[-1]]
             self._gradients[key] = self.problem.pulled_back(weights)
-        moves = direction != 0
-        return float(self._gradients[key][position][moves] @ direction[moves])
+        changed = direction != 0
+        return float(self._gradients[key][position][changed] @ direction[changed])
 
     def _along(self, position: int, direction: np.ndarray) -> Finding:
         level = functools.cache(functools.partial(self._level, position, direction))
@@ -207,15 +208,15 @@ class Prober:
             return Finding("correct")
         found = estimate(list(map(level, STEPS)), self.problem.value, self.problem.may_round)
         findings = compared(found, False)
-        if (shape := found.shape.max()) != Smoothness.SMOOTH:
-            at = int(found.shape.argmax())
+        if (worst := found.smoothness.max()) != Smoothness.SMOOTH:
+            at = int(found.smoothness.argmax())
             verdict = {Smoothness.JUMP: "discontinuous", Smoothness.KINK: "kink"}.get(
-                shape, "inconclusive"
+                worst, "inconclusive"
             )
-            sides = None if shape == Smoothness.UNKNOWN else (found.left[at], found.right[at])
+            sides = None if worst == Smoothness.UNKNOWN else (found.left[at], found.right[at])
             findings.append(Finding(verdict, "", at, error=np.inf, sides=sides))
             if self.modes and sides and verdict == "kink":
-                one = np.eye(1, len(found.shape), at)[0]
+                one = np.eye(1, len(found.smoothness), at)[0]
                 is_reverse = self.modes[0] == "reverse"
                 slope = self._reverse(position, direction, one) if is_reverse else tangent()[at]
                 findings[-1] = findings[-1]._replace(mode=self.modes[0], computed=slope)
@@ -239,7 +240,7 @@ class Prober:
         loose = np.where(is_slight, correct + 0.5, inconclusive)
         agreeing = np.where(found.error <= max(_LOOSEST, self._rtol) * scale, correct, loose)
         judged = np.where(agrees, agreeing, wrong)
-        return np.where(found.shape == Smoothness.SMOOTH, judged, correct + 0.5)
+        return np.where(found.smoothness == Smoothness.SMOOTH, judged, correct + 0.5)
 
     def _finding(
         self, mode: str, computed: np.ndarray, found: Estimate, ranks: np.ndarray
@@ -250,7 +251,7 @@ class Prober:
         return Finding(VERDICTS[int(ranks[at])], mode, at, *numbers, None, ranks[at] % 1 > 0)
 
     def _elementwise(self, tangent: np.ndarray, found: Estimate, is_quick: bool) -> Finding:
-        sizes = np.where(found.shape == Smoothness.SMOOTH, np.nan_to_num(abs(found.slope)), 0)
+        sizes = np.where(found.smoothness == Smoothness.SMOOTH, np.nan_to_num(abs(found.slope)), 0)
         largest = [part.max(initial=0) for part in np.split(sizes, np.cumsum(self._sizes)[:-1])]
         ranks = self._judged(tangent, found, np.repeat(largest, self._sizes), is_quick)
         return self._finding("forward", tangent, found, ranks)
@@ -259,7 +260,7 @@ class Prober:
         """The weights; and where steep outputs would drown the rest, some that even them out."""
         yield self.weights
         sizes = np.where(
-            found.shape == Smoothness.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0
+            found.smoothness == Smoothness.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0
         )
         sizes = np.where(np.isfinite(sizes) & (found.slope != 0), sizes, 0)
         if (sizes[sizes > 0] < _LOOSEST * sizes.max()).any():
@@ -274,7 +275,7 @@ class Prober:
         is_quick: bool,
         weights: np.ndarray,
     ) -> Finding:
-        weights = np.where(found.shape == Smoothness.SMOOTH, weights, 0)
+        weights = np.where(found.smoothness == Smoothness.SMOOTH, weights, 0)
         used = weights != 0
         if not used.any():
             return Finding("correct", is_vague=True)

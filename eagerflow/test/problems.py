@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,13 +12,14 @@ from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Convertible, Tensor
+from eagerflow.nest import Structure
 from eagerflow.test.double_precision import DoublePrecision, wide_value
 
 # From its inputs, which are tensors and the handles of variables, to its float outputs.
-Function = Callable[[list[Tensor]], list[Tensor]]
+FlatFunction = Callable[[list[Tensor]], list[Tensor]]
 
 
-def floats_in(result: Any) -> list[Tensor]:
+def floats_in(result: Structure) -> list[Tensor]:
     """The tensors in what a function returned that can have a gradient."""
     kinds = Convertible | np.ndarray | np.generic | float
     tensors = [as_tensor(leaf) for leaf in nest.flatten(result) if isinstance(leaf, kinds)]
@@ -43,7 +43,7 @@ def element_name(name: str, like: np.ndarray, position: int) -> str:
     return name if part is None else f"{('real', 'imag')[part]}({name})"
 
 
-def derivative_of(function: Function, mode: str, count: int) -> Function:
+def derivative_of(function: FlatFunction, mode: str, count: int) -> FlatFunction:
     """From `count` inputs, and then weights or tangents, to gradients or tangents."""
 
     def reverse(links: list[Tensor]) -> list[Tensor]:
@@ -73,7 +73,7 @@ class Problem:
 
     def __init__(
         self,
-        function: Function,
+        function: FlatFunction,
         links: list[Tensor],
         point: list[np.ndarray],
         names: list[str],

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.debugging.printing import Verbatim
 from eagerflow.namespaces import SEE_ALSO
+from eagerflow.nest import Structure
 from eagerflow.tracing import keys
 from eagerflow.tracing.recordings import Recording
 from eagerflow.tracing.replay import EarlyError
@@ -43,7 +44,7 @@ _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others ru
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
 
 
-def _as_results(result: Any) -> Any:
+def _as_results(result: Structure) -> Structure:
     """As in TensorFlow, numbers, arrays and variables come back as tensors."""
     if type(result) is Tensor or result is None:
         return result
@@ -65,17 +66,19 @@ class _Entry:
 class Function:
     """What `function` returns."""
 
-    def __init__(self, python_function: Callable[..., Any], input_signature: Any) -> None:
+    def __init__(
+        self, python_function: Callable[..., Structure], input_signature: Sequence[Structure] | None
+    ) -> None:
         functools.update_wrapper(self, python_function, updated=())
         self.python_function, self.input_signature = python_function, input_signature
-        self._entries: OrderedDict[Any, _Entry] = OrderedDict()
+        self._entries: OrderedDict[keys.CallKey, _Entry] = OrderedDict()
         self._bound: dict[int, Function] = {}
         self._log: deque[str] = deque(maxlen=12)
         self._lock = threading.RLock()  # so that two first calls do not both make the variables
         self._num_recordings = self._overflows = 0
         _LIVE.add(self)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it has recordings for each instance, which go when that does."""
         if instance is None:
             return self
@@ -87,7 +90,7 @@ class Function:
             method = self.python_function
 
             @functools.wraps(method)
-            def on_the_instance(*args: Any, **kwargs: Any) -> Any:
+            def on_the_instance(*args: Structure, **kwargs: Structure) -> Structure:
                 return method(reference(), *args, **kwargs)
 
             on_the_instance.__signature__ = inspect.signature(types.MethodType(method, instance))  # type: ignore[attr-defined]
@@ -96,11 +99,11 @@ class Function:
             weakref.finalize(instance, self._bound.pop, id(instance), None).atexit = False
         return _Method(bound, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy starts without recordings, which hold the variables of the original."""
         return Function, (self.python_function, self.input_signature)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Structure, **kwargs: Structure) -> Structure:
         if functions_run_eagerly():
             return self.python_function(*args, **kwargs)
         if self.input_signature is not None:
@@ -143,14 +146,14 @@ class Function:
                     return self._record(entry, args, kwargs)
         return self._eagerly(args, kwargs)
 
-    def _eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
         """As in a recording, a tensor that is passed twice is two, to a tape inside."""
         given = [x._id for x in nest.flatten((args, kwargs)) if type(x) is Tensor]
         if len(set(given)) < len(given):
             args, kwargs = keys.refilled((args, kwargs), identity)
         return _as_results(self.python_function(*args, **kwargs))
 
-    def get_concrete_function(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def get_concrete_function(self, *args: object, **kwargs: object) -> NoReturn:
         """Left out: a recording is no graph, and cannot be exported."""
         raise errors.UnimplementedError(f"There are no concrete functions. Call it. {SEE_ALSO}")
 
@@ -158,7 +161,7 @@ class Function:
         if event not in self._log:
             self._log.append(event)
 
-    def _new_entry(self, key: Any) -> _Entry | None:
+    def _new_entry(self, key: keys.CallKey) -> _Entry | None:
         with self._lock:
             if len(self._entries) >= _MOST_KEYS:
                 self._overflows += 1
@@ -174,25 +177,27 @@ class Function:
         entry.misses += 1
         if entry.recordings:
             guards = entry.recordings[0].guards
-            entry.reason = f"a guard failed: {guards[0]}" + " or a later one" * (len(guards) > 1)
+            others = " or a later one" if len(guards) > 1 else ""
+            entry.reason = f"a guard failed: {guards[0]}{others}"
             if len(entry.recordings) >= _MOST_BRANCHES:
                 entry.obstacle, entry.recordings = f"{guards[0]} keeps changing", ()
                 return False
-        return entry.misses <= _FREE_ATTEMPTS or entry.misses.bit_count() == 1
+        is_power_of_two = entry.misses.bit_count() == 1
+        return entry.misses <= _FREE_ATTEMPTS or is_power_of_two
 
-    def _record(self, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record(
+        self, entry: _Entry, args: tuple[Structure, ...], kwargs: dict[str, Structure]
+    ) -> Structure:
         tracer = Tracer()
         args, kwargs = keys.refilled((args, kwargs), tracer.argument)
         self._num_recordings += 1
         self._note(f"recorded: {entry.reason}")
         with tracer:
             result = _as_results(self.python_function(*args, **kwargs))
-        tensors: list[Tensor] = []
         for leaf in nest.flatten(result):
             if not isinstance(leaf, _PLAIN_RESULTS):
                 tracer.beyond_ops(f"it returns a {type(leaf).__name__}, which may hold tensors")
-        keys.refilled(result, lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        program = tracer.program(tensors)
+        program = tracer.program(keys.tensors_in(result))
         entry.calls_making_variables = (
             entry.calls_making_variables + 1 if tracer.made_variable else 0
         )
@@ -202,7 +207,7 @@ class Function:
                 "starts afresh. Make layers, optimizers and variables once, outside it.",
                 stacklevel=3,
             )
-        # A first call may do things that no later one does, but a third has shown its habits.
+        # A first call may do things that no later one does. What a third call does, all will do.
         if tracer.reason_to_discard and not (
             tracer.obstacle and entry.calls_making_variables >= _MOST_CALLS_MAKING_VARIABLES
         ):
@@ -247,27 +252,27 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
-class _Method(functools.partial[Any]):
+class _Method(functools.partial[Structure]):
     """Keeps an instance alive while its `Function` is called."""
 
-    def __new__(cls, bound: Function, instance: Any) -> Any:
+    def __new__(cls, bound: Function, instance: object) -> Self:
         method = super().__new__(cls, bound)
         vars(method)["__self__"] = instance
         return method
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.func, name)
 
 
 def function(
-    func: Callable[..., Any] | None = None,
-    input_signature: Sequence[Any] | None = None,
+    func: Callable[..., Structure] | None = None,
+    input_signature: Sequence[Structure] | None = None,
     autograph: bool = True,
     jit_compile: bool | None = None,
     reduce_retracing: bool = False,
-    experimental_implements: Any = None,
-    experimental_autograph_options: Any = None,
-    experimental_attributes: Any = None,
+    experimental_implements: object = None,
+    experimental_autograph_options: object = None,
+    experimental_attributes: object = None,
     experimental_relax_shapes: bool | None = None,
     experimental_compile: bool | None = None,
     experimental_follow_type_hints: bool | None = None,

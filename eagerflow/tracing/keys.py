@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,9 +16,11 @@ from eagerflow.core.devices import Kind
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
+from eagerflow.nest import Structure
 from eagerflow.tensor_array import TensorArray
 from eagerflow.variables.variable import Variable
 
+CallKey: TypeAlias = tuple[object, ...]
 _BY_VALUE = (type(None), bool, int, str, bytes, range, enum.Enum, dtypes.DType, TensorSpec)
 
 # Higher layers add functions here, for any state of the thread on which a recording may depend.
@@ -34,7 +36,7 @@ class _Identity:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -47,7 +49,7 @@ class _Identity:
         return f"the {type(self.value).__name__} at {id(self.value):#x}"
 
 
-def with_tensors(value: Any) -> Any:
+def with_tensors(value: Structure) -> Structure:
     """The arguments with NumPy's arrays as tensors, as TensorFlow passes them."""
     if isinstance(value, np.ndarray | np.generic):
         return as_tensor(value) if value.dtype.kind not in "OSU" else value
@@ -59,7 +61,7 @@ def with_tensors(value: Any) -> Any:
     return value
 
 
-def key_of(value: Any, tensors: list[Tensor]) -> Any:
+def key_of(value: Structure, tensors: list[Tensor]) -> CallKey:
     """All about a value that a recording may depend on. Its tensors are appended to `tensors`."""
     if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
         tensors.append(value)
@@ -77,7 +79,7 @@ def key_of(value: Any, tensors: list[Tensor]) -> Any:
         return type(value), names, *[key_of(child, tensors) for child in nest._children(value)]
     if inspect.ismethod(value):
         return _Identity(value.__func__), _Identity(value.__self__)
-    parts: Any = list(vars(value).values()) if isinstance(value, TensorArray) else ()
+    parts: Sequence[object] = list(vars(value).values()) if isinstance(value, TensorArray) else ()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif isinstance(value, set | frozenset):
@@ -90,7 +92,7 @@ def key_of(value: Any, tensors: list[Tensor]) -> Any:
     return key
 
 
-def refilled(value: Any, take: Callable[[Tensor], Tensor]) -> Any:
+def refilled(value: Structure, take: Callable[[Tensor], Tensor]) -> Structure:
     """The value with `take(tensor)` for each tensor that `key_of` finds, in that order."""
     if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
         return take(value)
@@ -101,7 +103,19 @@ def refilled(value: Any, take: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-def difference(old: Any, new: Any) -> str:
+def tensors_in(value: Structure) -> list[Tensor]:
+    """Those that `refilled` takes."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    refilled(value, note)
+    return found
+
+
+def difference(old: Structure, new: Structure) -> str:
     """In words, the first thing in which two keys differ."""
     if type(old) is tuple is type(new) and len(old) == len(new):
         is_leaf = (len(new) == 2 and isinstance(new[0], Kind | type)) or new[:1] == (Variable,)
@@ -110,7 +124,7 @@ def difference(old: Any, new: Any) -> str:
     return f"{described(old)} became {described(new)}"
 
 
-def described(key: Any) -> str:
+def described(key: Structure) -> str:
     """A key, or a part of one, for a person."""
     if type(key) is not tuple or not key:
         return getattr(key, "short_name", None) or repr(key)
