@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -16,7 +16,9 @@ from eagerflow.core.interpreters import active
 from eagerflow.core.shapes import TensorShape, known_shape
 
 # Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
-TensorLike: TypeAlias = Any
+TensorLike: TypeAlias = (
+    "Convertible | TensorShape | np.ndarray | np.generic | complex | Sequence[TensorLike]"
+)
 _Binary: TypeAlias = Callable[[Any, TensorLike], "Tensor"]
 _Unary: TypeAlias = Callable[[Any], "Tensor"]
 
