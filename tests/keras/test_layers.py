@@ -290,3 +290,16 @@ def test_ids_are_not_rounded_on_their_way_to_an_embedding(policy, declared):
 def test_input_length_takes_ids_in_a_list():
     model = keras.Sequential([layers.Embedding(4, 1, input_length=3)])
     assert model([tf.constant([[0, 1, 2]])]).shape == model([[0, 1, 2]]).shape == (1, 3, 1)
+
+
+@pytest.mark.parametrize("cls", [layers.LSTM, layers.GRU])
+def test_a_recurrent_layer_skips_masked_steps(cls):
+    layer, x = cls(2), np.linspace(-1, 1, 24).reshape(2, 4, 3)
+    assert_close(layer(x, mask=np.array([[True, False, True, False]] * 2)), layer(x[:, ::2]))
+
+
+@pytest.mark.parametrize("cls", [layers.LSTM, layers.GRU])
+def test_recurrent_dropout_acts_only_in_training(cls):
+    layer, x = cls(8, recurrent_dropout=0.5, seed=1), np.linspace(-1, 1, 24).reshape(2, 4, 3)
+    assert_equal(layer(x), layer(x))
+    assert not np.allclose(layer(x, training=True), layer(x))

@@ -129,11 +129,11 @@ class _Recurrent(Layer):
         training: Any = False,
     ) -> Any:
         x = cast(sequences, self._compute_dtype)
-        states, step, mask = self._first_states(x, initial_state), self._stepper(), None
+        states, step, state_scale = self._first_states(x, initial_state), self._stepper(), None
         if training and self.input_dropout.rate:  # the same inputs drop out at every step
             x *= self.input_dropout(ones((len(x), 1, x.shape[2]), x.dtype), training=True)
         if training and self.state_dropout.rate:
-            mask = self.state_dropout(ones_like(states[0]), training=True)
+            state_scale = self.state_dropout(ones_like(states[0]), training=True)
         projected = x @ self.kernel if self.bias is None else x @ self.kernel + self._input_bias()
         inputs = unstack(projected, axis=1)
         counts: list[Any] = [None] * len(inputs)
@@ -142,7 +142,7 @@ class _Recurrent(Layer):
         steps = list(zip(inputs, counts, strict=True))
         outputs, output = [], zeros_like(states[0])
         for each, count in reversed(steps) if self.go_backwards else steps:
-            new = step(each, states[0] if mask is None else states[0] * mask, *states)
+            new = step(each, states[0] if state_scale is None else states[0] * state_scale, *states)
             if count is not None:  # a masked step repeats the output and keeps the states
                 new = [where(count, *pair) for pair in zip(new, states, strict=True)]
             states, output = new, new[0] if count is None else where(count, new[0], output)
