@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from eagerflow.core import devices
 from eagerflow.kernels import cuda
+
+if TYPE_CHECKING:
+    import logging
 
 __all__ = [
     "LogicalDevice",
@@ -42,10 +45,9 @@ class LogicalDevice(NamedTuple):
 
 def list_physical_devices(device_type: str | None = None) -> list[PhysicalDevice]:
     """The CPU, and the GPUs that CuPy can use; or those of one type, "CPU" or "GPU"."""
+    gpu_count, _ = cuda.count_gpus()
     found = [PhysicalDevice("/physical_device:CPU:0", "CPU")]
-    found += [
-        PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(cuda.count_gpus()[0])
-    ]
+    found += [PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(gpu_count)]
     return [each for each in found if device_type in (None, each.device_type)]
 
 
@@ -100,7 +102,7 @@ def functions_run_eagerly() -> bool:
     return _functions_run_eagerly
 
 
-def get_logger() -> Any:
+def get_logger() -> logging.Logger:
     """The `logging.Logger` of this package. It is for your own use: eagerflow logs nothing."""
     import logging
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,7 +30,7 @@ __all__ = [
     "uint64",
 ]
 
-_KNOWN: dict[Any, DType] = {}
+_KNOWN: dict[DTypeLike, DType] = {}
 
 
 class DType:
@@ -61,7 +61,7 @@ class DType:
         _KNOWN[name] = self
 
     @property
-    def as_numpy_dtype(self) -> Any:
+    def as_numpy_dtype(self) -> type[Any]:
         """NumPy's scalar type for these elements."""
         return numpy_dtype(self).type
 
@@ -96,7 +96,7 @@ class DType:
             return np.finfo(self.as_numpy_dtype)
         raise TypeError(f"{self.name} has no lowest or highest value.")
 
-    def is_compatible_with(self, other: Any) -> builtins.bool:
+    def is_compatible_with(self, other: DTypeLike) -> builtins.bool:
         """Whether `other` names this dtype."""
         return as_dtype(other) is self
 
@@ -109,7 +109,7 @@ class DType:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return as_dtype, (self.name,)
 
     def __repr__(self) -> str:
@@ -129,6 +129,8 @@ resource = DType("resource", 8)
 half, double = float16, float64
 _KNOWN.update({"half": half, "float": float32, "double": double, float: float32})
 
+# What names a dtype: "float32", `np.float32` and `float` all do.
+DTypeLike: TypeAlias = DType | str | np.dtype | type
 Family = frozenset[DType]
 BOOL: Family = frozenset({bool})
 INDEX: Family = frozenset({int32, int64})
@@ -144,7 +146,7 @@ ANY: Family = NUMERIC | BOOL
 RESOURCE: Family = frozenset({resource})
 
 
-def as_dtype(type_value: Any) -> DType:
+def as_dtype(type_value: object) -> DType:
     """The `DType` for a name, a NumPy dtype or a `DType`."""
     if type(type_value) is DType:
         return type_value

@@ -1,7 +1,5 @@
 """The errors that ops raise, under TensorFlow's names."""
 
-from typing import Any
-
 __all__ = [
     "DataLossError",
     "FailedPreconditionError",
@@ -18,7 +16,7 @@ __all__ = [
 class OpError(Exception):
     """An op failed. Takes a message, or TensorFlow's `(node_def, op, message)`."""
 
-    def __init__(self, node_def: Any, op: Any = None, message: str | None = None) -> None:
+    def __init__(self, node_def: object, op: object = None, message: str | None = None) -> None:
         if message is None:
             node_def, message = None, str(node_def)
         super().__init__(message)

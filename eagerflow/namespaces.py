@@ -7,7 +7,6 @@ import operator
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
 SEE_ALSO = "docs/compatibility.md in eagerflow's repository lists what it has and leaves out."
 
@@ -16,13 +15,14 @@ def explain_missing_names(module_name: str, late: Mapping[str, str] | None = Non
     """For a public module and those below it. `late` maps names to "module:attribute" paths."""
     module, places = sys.modules[module_name], late or {}
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name not in places:
-            spelt = module.__name__.replace("eagerflow", "tf", 1)
-            raise AttributeError(f"eagerflow has no {spelt}.{name}. {SEE_ALSO}", name=name)
+            public_name = module.__name__.replace("eagerflow", "tf", 1)
+            raise AttributeError(f"eagerflow has no {public_name}.{name}. {SEE_ALSO}", name=name)
         source, _, path = places[name].partition(":")
         found = importlib.import_module(f"eagerflow.{source}")
-        setattr(module, name, value := operator.attrgetter(path)(found) if path else found)
+        value = operator.attrgetter(path)(found) if path else found
+        setattr(module, name, value)
         return value
 
     vars(module)["__getattr__"] = find

@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 __all__ = ["assert_same_structure", "flatten", "is_nested", "map_structure", "pack_sequence_as"]
+
+# A nested structure, or a leaf of one. No static type can follow the nesting.
+Structure: TypeAlias = Any
 
 
 @cache
@@ -25,14 +28,14 @@ def _nests(cls: type, expand_composites: bool) -> bool:
     )
 
 
-def _sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+def _sorted_keys(mapping: Mapping[Structure, Structure]) -> list[Structure]:
     try:
         return sorted(mapping)
     except TypeError:
         raise TypeError("The keys of a nested mapping must be sortable.") from None
 
 
-def _children(structure: Any) -> Sequence[Any]:
+def _children(structure: Structure) -> Sequence[Structure]:
     if isinstance(structure, list | tuple):
         return structure
     if isinstance(structure, Mapping):
@@ -42,7 +45,7 @@ def _children(structure: Any) -> Sequence[Any]:
     return structure._components() if hasattr(structure, "_components") else list(structure)
 
 
-def _rebuild(like: Any, children: list[Any]) -> Any:
+def _rebuild(like: Structure, children: list[Structure]) -> Structure:
     cls = type(like)
     if cls is list or cls is tuple:
         return cls(children)
@@ -55,12 +58,13 @@ def _rebuild(like: Any, children: list[Any]) -> Any:
     return children if isinstance(like, MappingView | range) else cls(children)
 
 
-def is_nested(seq: Any) -> bool:
+def is_nested(seq: Structure) -> bool:
     """Whether `seq` is a structure, not a leaf."""
-    return _nests(type(seq), False)  # type: ignore[arg-type]
+    cls: type = type(seq)
+    return _nests(cls, False)
 
 
-def flatten(structure: Any, expand_composites: bool = False) -> list[Any]:
+def flatten(structure: Structure, expand_composites: bool = False) -> list[Structure]:
     """The leaves of `structure`, in order."""
     if not _nests(structure.__class__, expand_composites):
         return [structure]
@@ -68,8 +72,8 @@ def flatten(structure: Any, expand_composites: bool = False) -> list[Any]:
 
 
 def pack_sequence_as(
-    structure: Any, flat_sequence: Sequence[Any], expand_composites: bool = False
-) -> Any:
+    structure: Structure, flat_sequence: Sequence[Structure], expand_composites: bool = False
+) -> Structure:
     """A structure like `structure` whose leaves are `flat_sequence`."""
     expected = len(flatten(structure, expand_composites))
     if expected != len(flat_sequence):
@@ -79,14 +83,14 @@ def pack_sequence_as(
     return _pack(structure, iter(flat_sequence), expand_composites)
 
 
-def _pack(like: Any, leaves: Iterator[Any], expand_composites: bool) -> Any:
+def _pack(like: Structure, leaves: Iterator[Structure], expand_composites: bool) -> Structure:
     if not _nests(like.__class__, expand_composites):
         return next(leaves)
     return _rebuild(like, [_pack(child, leaves, expand_composites) for child in _children(like)])
 
 
 def assert_same_structure(
-    nest1: Any, nest2: Any, check_types: bool = True, expand_composites: bool = False
+    nest1: Structure, nest2: Structure, check_types: bool = True, expand_composites: bool = False
 ) -> None:
     """Raises `ValueError` where the nesting differs, `TypeError` where a container's type does."""
     nested = [_nests(part.__class__, expand_composites) for part in (nest1, nest2)]
@@ -110,11 +114,11 @@ def assert_same_structure(
 
 
 def map_structure(
-    func: Callable[..., Any],
-    *structure: Any,
+    func: Callable[..., Structure],
+    *structure: Structure,
     check_types: bool = True,
     expand_composites: bool = False,
-) -> Any:
+) -> Structure:
     """Calls `func` on the matching leaves of the structures, and nests the results alike."""
     if not structure:
         raise ValueError("map_structure needs at least one structure.")

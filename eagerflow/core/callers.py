@@ -1,4 +1,4 @@
-"""Finds the user's line behind an op. Only diagnostics pay for this."""
+"""Finds the line of the user's code that ran an op. Only diagnostics use this."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -15,17 +14,18 @@ from eagerflow.core.float_errors import quietly
 from eagerflow.core.interpreters import active
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, from_host, wrap
-from eagerflow.dtypes import DType, numpy_dtype
+from eagerflow.dtypes import DType, DTypeLike, numpy_dtype
 from eagerflow.kernels.scalar import Scalar
+from eagerflow.nest import Structure
 
 # A list that holds tensors is stacked by an op, so that gradients flow through it.
 # `eagerflow.operators` binds that op here.
 stack: Callable[[Sequence[Tensor]], Tensor] = NotImplemented
 
 _MAX_RANK = 64
-# Each sort of number holds those before it.
+# The categories of numbers. Each can represent the values of those before it.
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
-_PYTHON_SORTS = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
+_PYTHON_CATEGORIES = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
 
 
 @cache
@@ -33,9 +33,9 @@ def _is_sequence(cls: type) -> bool:
     return issubclass(cls, Sequence | TensorShape) and not issubclass(cls, str | bytes)
 
 
-def _leaves(value: Any) -> tuple[Sequence[Any], set[type]]:
+def _leaves(value: Structure) -> tuple[Sequence[Structure], set[type]]:
     """What nested sequences hold at the bottom, and the types of it."""
-    level: Sequence[Any] = [value]
+    level: Sequence[Structure] = [value]
     for _ in range(_MAX_RANK + 1):
         types = set(map(type, level))
         nested = set(filter(_is_sequence, types))
@@ -47,40 +47,45 @@ def _leaves(value: Any) -> tuple[Sequence[Any], set[type]]:
     raise ValueError(f"Cannot convert a sequence nested more than {_MAX_RANK} deep to a tensor.")
 
 
-def _sort_of(dtype: DType) -> int:
-    return dtype.is_integer * _INTEGER + dtype.is_floating * _FLOAT + dtype.is_complex * _COMPLEX
+def _category_of(dtype: DType) -> int:
+    if dtype.is_floating:
+        return _FLOAT
+    if dtype.is_complex:
+        return _COMPLEX
+    return _INTEGER if dtype.is_integer else _BOOL
 
 
-def _widest_sort(leaves: Sequence[Any], types: set[type]) -> int:
-    sorts = [_BOOL]
+def _widest_category(leaves: Sequence[Structure], types: set[type]) -> int:
+    categories = [_BOOL]
     for cls in types:
         if issubclass(cls, str | bytes):
             raise TypeError("Cannot convert text: eagerflow has no string tensors.")
         if hasattr(cls, "__array__"):
             found = {np.asarray(leaf).dtype for leaf in leaves if type(leaf) is cls}
-            sorts += [_sort_of(dtypes.as_dtype(each)) for each in found]
+            categories += [_category_of(dtypes.as_dtype(each)) for each in found]
         elif issubclass(cls, int | float | complex):
-            sorts.append(next(s for base, s in _PYTHON_SORTS.items() if issubclass(cls, base)))
+            base = next(each for each in _PYTHON_CATEGORIES if issubclass(cls, each))
+            categories.append(_PYTHON_CATEGORIES[base])
         else:
-            hint = " A formula must use NumPy's functions: np.sqrt." * (cls is Scalar)
+            hint = " A formula must use NumPy's functions: np.sqrt." if cls is Scalar else ""
             raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.{hint}")
-    return max(sorts)
+    return max(categories)
 
 
-def _from_numbers(value: Any, leaves: Sequence[Any], sort: int) -> np.ndarray:
+def _from_numbers(value: Structure, leaves: Sequence[Structure], category: int) -> np.ndarray:
     """Nested numbers and arrays, in the dtype that they get when none is asked for."""
-    if leaves and sort >= _FLOAT and hasattr(leaves[0], "__array__"):
+    if leaves and category >= _FLOAT and hasattr(leaves[0], "__array__"):
         first = dtypes.as_dtype(np.asarray(leaves[0]).dtype)
-        if _sort_of(first) == sort:
+        if _category_of(first) == category:
             return _host_array(value, first)
     defaults = dtypes.bool, dtypes.int64, dtypes.float32, dtypes.complex128
-    array = _host_array(value, defaults[sort if leaves else _FLOAT])
-    if sort == _INTEGER and np.array_equal(narrow := array.astype(np.int32), array):
+    array = _host_array(value, defaults[category if leaves else _FLOAT])
+    if category == _INTEGER and np.array_equal(narrow := array.astype(np.int32), array):
         return narrow
     return array
 
 
-def _host_array(value: Any, dtype: DType) -> np.ndarray:
+def _host_array(value: object, dtype: DType) -> np.ndarray:
     try:
         return quietly(np.array, value, numpy_dtype(dtype), order="C")
     except MemoryError as error:
@@ -91,7 +96,7 @@ def _host_array(value: Any, dtype: DType) -> np.ndarray:
         raise ValueError(f"Cannot convert the non-rectangular {value!r:.100}.") from None
 
 
-def _from_array(value: Any, dtype: DType | None) -> Tensor:
+def _from_array(value: object, dtype: DType | None) -> Tensor:
     array = np.asarray(value)
     if array.dtype == object and array.ndim:
         return _from_python(array.tolist(), dtype)
@@ -104,7 +109,7 @@ def _from_array(value: Any, dtype: DType | None) -> Tensor:
     return tensor
 
 
-def from_gpu(foreign: Any, dtype: DType | None = None) -> Tensor:
+def from_gpu(foreign: object, dtype: DType | None = None) -> Tensor:
     """A tensor with a copy of another library's GPU array."""
     gpu = available().get("GPU:0")
     if gpu is None:
@@ -117,40 +122,41 @@ def from_gpu(foreign: Any, dtype: DType | None = None) -> Tensor:
     return wrap(array, gpu.kinds[array.dtype])
 
 
-def _from_python(value: Any, dtype: DType | None) -> Tensor:
+def _from_python(value: Structure, dtype: DType | None) -> Tensor:
     if isinstance(value, range) or (isinstance(value, TensorShape) and value.is_fully_defined()):
-        integers = _host_array(value, dtype or dtypes.int64)  # even if there are none
+        # Even an empty one is of integers, which the made-up leaf 0 tells `_from_numbers`.
+        integers = _host_array(value, dtype or dtypes.int64)
         return from_host(integers if dtype else _from_numbers(integers, [0], _INTEGER))
     leaves, types = _leaves(value)
     if any(issubclass(cls, Convertible) for cls in types):
         first = next(leaf for leaf in leaves if isinstance(leaf, Convertible))
         return _stack_nested(value, dtype_of(first))
-    sort = _widest_sort(leaves, types)
+    category = _widest_category(leaves, types)
     if dtype is None:
-        return from_host(_from_numbers(value, leaves, sort))
-    if sort > _sort_of(dtype):
+        return from_host(_from_numbers(value, leaves, category))
+    if category > _category_of(dtype):
         raise TypeError(f"Cannot convert {value!r:.100} to a tensor of dtype {dtype.name}.")
     return from_host(_host_array(value, dtype))
 
 
-def _stack_nested(value: Any, dtype: DType) -> Tensor:
+def _stack_nested(value: Structure, dtype: DType) -> Tensor:
     if _is_sequence(value.__class__) and len(value):
         return stack([_stack_nested(item, dtype) for item in value])
     return as_tensor(value, dtype)
 
 
-def dtype_of(value: Any) -> DType:
+def dtype_of(value: Convertible) -> DType:
     """The dtype that a tensor, variable or `IndexedSlices` has as an operand."""
     return getattr(value, "read_dtype", None) or value.dtype
 
 
 def as_tensor(value: TensorLike, dtype: DType | None = None) -> Tensor:
     """`value` as a tensor. `dtype` applies to values that are not tensors or variables yet."""
-    cls = type(value)
-    if cls is Tensor:
+    if type(value) is Tensor:
         return value
     if isinstance(value, Convertible):
         return value._as_tensor()
+    cls = type(value)
     if dtype is not None and (
         (cls is float and dtype.is_floating) or (cls is int and dtype.is_numeric)
     ):
@@ -173,7 +179,10 @@ def as_tensors(values: Sequence[TensorLike]) -> tuple[Tensor, ...]:
 
 
 def convert_to_tensor(
-    value: TensorLike, dtype: Any = None, dtype_hint: Any = None, name: str | None = None
+    value: TensorLike,
+    dtype: DTypeLike | None = None,
+    dtype_hint: DTypeLike | None = None,
+    name: str | None = None,
 ) -> Tensor:
     """`value` as a tensor of `dtype`, or of `dtype_hint` if it fits. Arrays are copied."""
     if dtype is None:
@@ -202,8 +211,9 @@ def as_ints(value: TensorLike) -> tuple[int, ...]:
     """A shape or a list of axes as Python integers. A scalar counts as a list of one."""
     if type(value) is int:
         return (value,)
-    if _is_sequence(value.__class__):
-        return tuple([item if type(item) is int else as_int(item) for item in value])
+    items: Structure = value
+    if _is_sequence(items.__class__):
+        return tuple([item if type(item) is int else as_int(item) for item in items])
     array = as_tensor(value, dtypes.int64 if isinstance(value, np.ndarray) else None)._escape()
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
         raise errors.InvalidArgumentError(f"Expected a vector of integers, got {value!r:.100}.")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 import threading
 import warnings
-from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.interpreters import threads
-from eagerflow.kernels import Backend, cuda
+from eagerflow.kernels import Array, Backend, cuda
 from eagerflow.kernels.cpu import CpuBackend
 
 
@@ -86,19 +85,19 @@ def current_device() -> Device:
     return threads.state.device or settings.default or [*available().values()][-1]
 
 
-def stays_on_host(array: Any) -> bool:
+def stays_on_host(array: Array) -> bool:
     """A few int32s in host memory are likely a shape, which Python will want to read."""
     return (
         type(array) is np.ndarray and array.size <= _MOST_HOST_INTEGERS and array.dtype == np.int32
     )
 
 
-def transfer(array: Any, source: Device, target: Device) -> Any:
+def transfer(array: Array, source: Device, target: Device) -> Array:
     """An array of one device on another."""
     return array if source is target else target.backend.from_host(source.backend.to_host(array))
 
 
-def find(name: Any) -> Device | None:
+def find(name: str | None) -> Device | None:
     """The device that a name such as "/GPU:0" means."""
     if name is None:
         return None
@@ -107,11 +106,13 @@ def find(name: Any) -> Device | None:
         raise ValueError(f"{name!r} is not a device name such as '/CPU:0'.")
     if match[1] is None:
         return threads.state.device
-    short_name = f"{match[1].upper()}:{(match[2] or '0').replace('*', '0')}"
+    number = "0" if match[2] in (None, "*") else match[2]
+    short_name = f"{match[1].upper()}:{number}"
     if short_name in available():
         return available()[short_name]
-    reason = short_name.startswith("GPU") and cuda.count_gpus()[1]
-    message = f"eagerflow has no device {short_name}. {reason or f'It uses {[*available()]}.'}"
+    why_no_gpu = cuda.count_gpus()[1] if short_name.startswith("GPU") else ""
+    reason = why_no_gpu or f"It uses {list(available())}."
+    message = f"eagerflow has no device {short_name}. {reason}"
     if not settings.soft_placement:
         raise RuntimeError(message)
     warnings.warn(f"{message} Using the CPU.", stacklevel=4)

@@ -19,9 +19,9 @@ class IndexedSlices(Convertible):
     __slots__ = ("_dense_shape", "_indices", "_values")
 
     def __init__(
-        self, values: TensorLike, indices: TensorLike, dense_shape: TensorLike = None
+        self, values: TensorLike, indices: TensorLike, dense_shape: TensorLike | None = None
     ) -> None:
-        # Numbers and arrays wait until they are used: only then is their dtype known.
+        # Numbers and arrays are converted when they are used: only then is their dtype known.
         self._values = as_tensor(values) if isinstance(values, Convertible) else copy.copy(values)
         self._indices = as_indices(indices)
         self._dense_shape = None if dense_shape is None else as_ints(dense_shape)
@@ -60,8 +60,9 @@ class IndexedSlices(Convertible):
         return IndexedSlices(values, self._indices, self._dense_shape)
 
     def _components(self) -> list[Tensor]:
-        dense_shape = self.dense_shape
-        return [self.values, self._indices, *([] if dense_shape is None else [dense_shape])]
+        if (dense_shape := self.dense_shape) is None:
+            return [self.values, self._indices]
+        return [self.values, self._indices, dense_shape]
 
     def __neg__(self) -> IndexedSlices:
         return self._with_values(-self.values)

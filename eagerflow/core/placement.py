@@ -34,7 +34,7 @@ def copy_to(x: Tensor, target: Device) -> Tensor:
 
 
 def off_the_host(x: Tensor) -> Tensor:
-    """For the few integers from which an op builds something large: on the current device."""
+    """Copies small integers to the current device, so that what an op builds of them is there."""
     return copy_to(x, devices.current_device()) if devices.stays_on_host(x._array) else x
 
 

@@ -13,11 +13,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from sys import getrefcount
-from typing import Any
+from typing import TypeVar
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Device
 from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.kernels import Array
+
+_Result = TypeVar("_Result")
 
 _LIVE: weakref.WeakSet[Resource] = weakref.WeakSet()
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
@@ -30,13 +33,13 @@ class Resource:
     """
 
     __slots__ = ("__weakref__", "buffer", "device", "dtype", "lock", "name", "writers")
-    shape, size = (), 1  # those of its handle
+    shape, size = (), 1  # `Op.run` sees a resource as the array of a scalar handle
 
     def __init__(self, dtype: dtypes.DType, device: Device, name: str) -> None:
         self.dtype = dtype
         self.device = device
         self.name = name
-        self.buffer: Any = None
+        self.buffer: Array = None
         self.lock = threading.RLock()
         self.writers = 0
         _LIVE.add(self)
@@ -46,7 +49,7 @@ class Resource:
         """The shape of the value, or None while there is none."""
         return getattr(self.buffer, "shape", None)
 
-    def read(self) -> Any:
+    def read(self) -> Array:
         """A snapshot of the value."""
         # No lock: we take our reference before we look for writers, and a writer registers before
         # it counts references, so at least one of the two sees the other.
@@ -58,13 +61,13 @@ class Resource:
             self._check_initialized()
             return self.buffer.copy() if self.writers else self.buffer
 
-    def gather(self, take: Callable[..., Any], *args: Any) -> Any:
+    def gather(self, take: Callable[..., Array], *args: object) -> Array:
         """`take(buffer, *args)`, which must copy what it returns."""
         with self.lock:
             self._check_initialized()
             return take(self.buffer, *args)
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: Array) -> None:
         """Replaces the value with a copy of `value`."""
         with self.lock:
             self.writers += 1
@@ -98,7 +101,7 @@ class Resource:
         return f"variable {self.name!r} {self.dtype.name}{shape}"
 
     def _unshare(self) -> None:
-        """For a writer that has registered. Any other writers' references are not sharers."""
+        """Copies the buffer for a registered writer, unless other writers are using it already."""
         try:
             self._check_initialized()
             if self.writers == 1:
@@ -116,14 +119,14 @@ class Resource:
 
 
 def write(
-    resources: Sequence[Resource], use_locking: bool, change: Callable[..., Any], *args: Any
-) -> Any:
+    resources: Sequence[Resource], use_locking: bool, change: Callable[..., _Result], *args: object
+) -> _Result:
     """Calls `change(buffers, *args)`, which may write to the resources' buffers in place.
 
     With `use_locking`, their locks are held throughout. Without it, writers may interleave.
     """
     locked: list[Resource] = []
-    buffers: list[Any] = []
+    buffers: list[Array] = []
     try:
         if use_locking:
             for resource in sorted(set(resources), key=id):  # one global order: no deadlock
@@ -161,8 +164,7 @@ def new_handle(dtype: dtypes.DType, device: Device, name: str) -> Tensor:
 
 def resource_of(handle: Tensor) -> Resource:
     """The resource behind a handle. Nothing outside `core` reads a handle's `_array`."""
-    resource: Any = handle._array
-    return resource
+    return handle._array
 
 
 def is_handle(value: object) -> bool:

@@ -5,22 +5,20 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from types import EllipsisType
+from typing import ClassVar, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from eagerflow import dtypes, errors
+from eagerflow.core.aliases import Usually
 from eagerflow.core.devices import CPU, Kind, current_device, stays_on_host
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.interpreters import active
-from eagerflow.core.shapes import TensorShape, known_shape
+from eagerflow.core.shapes import ShapeLike, TensorShape, known_shape
+from eagerflow.kernels import Array
 
-# Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
-TensorLike: TypeAlias = (
-    "Convertible | TensorShape | np.ndarray | np.generic | complex | Sequence[TensorLike]"
-)
-_Binary: TypeAlias = Callable[[Any, TensorLike], "Tensor"]
-_Unary: TypeAlias = Callable[[Any], "Tensor"]
+_Target = TypeVar("_Target")
 
 ids = itertools.count()
 
@@ -30,8 +28,29 @@ class Convertible:
 
     __slots__ = ()
 
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The type of the elements."""
+        raise NotImplementedError
+
     def _as_tensor(self) -> Tensor:
         raise NotImplementedError
+
+
+class SupportsArray(Protocol):
+    """An array or scalar of NumPy, or of a library that converts to it, such as pandas."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+# Whatever converts to a tensor: a tensor, a variable, an array, a number or a nested list.
+TensorLike: TypeAlias = Convertible | TensorShape | SupportsArray | complex | Sequence["TensorLike"]
+# One axis or several. What None means depends on the op.
+AxesLike: TypeAlias = TensorLike | None
+# What may stand in the brackets of `tensor[...]`.
+Index: TypeAlias = TensorLike | slice | EllipsisType | Sequence["Index"] | None
+_Binary: TypeAlias = Callable[["Operand", TensorLike], "Tensor"]
+_Unary: TypeAlias = Callable[["Operand"], "Tensor"]
 
 
 class Stateful(Protocol):
@@ -47,33 +66,40 @@ class Operand(Convertible):
     __slots__ = ()
     __array_priority__ = 100  # so that `array + tensor` is our op, not NumPy's
 
-    __add__: _Binary
-    __radd__: _Binary
-    __sub__: _Binary
-    __rsub__: _Binary
-    __mul__: _Binary
-    __rmul__: _Binary
-    __truediv__: _Binary
-    __rtruediv__: _Binary
-    __floordiv__: _Binary
-    __mod__: _Binary
-    __pow__: _Binary
-    __rpow__: _Binary
-    __matmul__: _Binary
-    __and__: _Binary
-    __or__: _Binary
-    __xor__: _Binary
-    __eq__: _Binary  # type: ignore[assignment]
-    __ne__: _Binary  # type: ignore[assignment]
-    __lt__: _Binary
-    __le__: _Binary
-    __gt__: _Binary
-    __ge__: _Binary
-    __getitem__: _Binary
-    __neg__: _Unary
-    __abs__: _Unary
-    __invert__: _Unary
-    __iter__: Callable[[Any], Iterator[Tensor]]
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __rfloordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
+    __rmod__: ClassVar[_Binary]
+    __pow__: ClassVar[_Binary]
+    __rpow__: ClassVar[_Binary]
+    __matmul__: ClassVar[_Binary]
+    __rmatmul__: ClassVar[_Binary]
+    __and__: ClassVar[_Binary]
+    __or__: ClassVar[_Binary]
+    __xor__: ClassVar[_Binary]
+    __rand__: ClassVar[_Binary]
+    __ror__: ClassVar[_Binary]
+    __rxor__: ClassVar[_Binary]
+    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __getitem__: ClassVar[Callable[[Operand, Index], Tensor]]
+    __neg__: ClassVar[_Unary]
+    __abs__: ClassVar[_Unary]
+    __invert__: ClassVar[_Unary]
+    __round__: ClassVar[Callable[..., Tensor]]
+    __iter__: ClassVar[Callable[[Operand], Iterator[Tensor]]]
 
     @property
     def shape(self) -> TensorShape:
@@ -86,7 +112,7 @@ class Operand(Convertible):
         raise NotImplementedError
 
     @property
-    def ndim(self) -> Any:
+    def ndim(self) -> Usually[int]:
         """The number of dimensions."""
         return self.shape.rank
 
@@ -94,21 +120,21 @@ class Operand(Convertible):
         """The same as `shape`."""
         return self.shape
 
-    def set_shape(self, shape: Any) -> None:
+    def set_shape(self, shape: ShapeLike) -> None:
         """Raises `ValueError` unless `shape` fits."""
         self.shape.assert_is_compatible_with(shape)
 
-    def ref(self) -> Reference:
+    def ref(self) -> Reference[Self]:
         """A hashable stand-in, for sets and dictionary keys."""
         return Reference(self)
 
-    def numpy(self) -> Any:
+    def numpy(self) -> Array:
         """A copy of the value: a NumPy array, or a NumPy scalar for rank 0."""
         array = self.__array__(copy=True)
         return array if array.ndim else array[()]
 
     def _escape(self) -> np.ndarray:
-        """The host array itself. Callers must not hand it out."""
+        """The host array itself, which callers must not hand out. Interpreters are told."""
         return self._exported()._peek()
 
     def _exported(self) -> Tensor:
@@ -119,7 +145,9 @@ class Operand(Convertible):
             interpreter.escaped(tensor)
         return tensor
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: np.dtype | type | str | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         array = self._escape()
         if copy or (dtype is not None and dtype != array.dtype):
             try:
@@ -129,7 +157,7 @@ class Operand(Convertible):
         # Unlike a plain view, this one cannot be made writeable again.
         return np.lib.stride_tricks.as_strided(array, writeable=False)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, **options: object) -> object:
         # Consumers such as PyTorch write through an export that is marked read-only.
         if copy is False:
             raise BufferError("A tensor is immutable, so DLPack can only export a copy of it.")
@@ -143,7 +171,7 @@ class Operand(Convertible):
         return backend.dlpack_type, backend.ordinal
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         """Shares GPU memory, unprotected: a consumer must not write, nor outlive the value."""
         if self.device == CPU.name:
             raise AttributeError("Only a tensor on the GPU has __cuda_array_interface__.")
@@ -177,7 +205,7 @@ class Tensor(Operand):
 
     __slots__ = ("__weakref__", "_array", "_id", "_kind", "_origin")
 
-    _array: Any
+    _array: Array
     _kind: Kind
     _id: int  # lets a tape name the tensor without keeping it alive
     _origin: object  # unset, unless a variable's operator made it: see `variables.variable.Origin`
@@ -201,7 +229,7 @@ class Tensor(Operand):
         return self
 
     def _peek(self) -> np.ndarray:
-        """The array on the host, for diagnostics: unlike `_escape`, it tells no recorder."""
+        """The array on the host, for diagnostics: unlike `_escape`, it tells no interpreter."""
         return self._kind.device.backend.to_host(self._array)
 
     def _describe(self) -> str:
@@ -217,10 +245,10 @@ class Tensor(Operand):
     def __copy__(self) -> Tensor:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return from_host, (self.__array__(copy=True),)
 
     def __repr__(self) -> str:
@@ -232,15 +260,15 @@ class Tensor(Operand):
         return f"tf.Tensor({value!s}, shape={self.shape}, dtype={self.dtype.name})"
 
 
-class Reference:
+class Reference(Generic[_Target]):
     """A hashable stand-in for a tensor or variable, equal only to another for the same one."""
 
     __slots__ = ("_target",)
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: _Target) -> None:
         self._target = target
 
-    def deref(self) -> Any:
+    def deref(self) -> _Target:
         """The tensor or variable."""
         return self._target
 
@@ -260,8 +288,8 @@ def shown(value: Operand) -> str:
     return repr(array if array.ndim else array.item())
 
 
-def wrap(array: Any, kind: Kind) -> Tensor:
-    """A tensor for an array that nobody will change. `__init__` would be slower by half."""
+def wrap(array: Array, kind: Kind) -> Tensor:
+    """A tensor for an array that nobody will change. An `__init__` would take 50% longer."""
     tensor = Tensor()
     tensor._array, tensor._kind, tensor._id = array, kind, next(ids)
     return tensor
@@ -278,6 +306,6 @@ def from_host(array: np.ndarray) -> Tensor:
         raise errors.from_kernel_error(error, f"Copy to {device.short_name}") from None
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     """Whether `x` is a tensor, a variable or an `IndexedSlices`."""
     return isinstance(x, Convertible)
