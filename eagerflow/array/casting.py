@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from eagerflow import dtypes, errors, nest
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import passthrough
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
+from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
-from eagerflow.dtypes import ANY, COMPLEX, DType
+from eagerflow.dtypes import ANY, COMPLEX, DType, DTypeLike
 from eagerflow.kernels import Array
 from eagerflow.kernels.scalar import Scalar
 
@@ -25,7 +25,7 @@ def _cast(x: Array, dtype: DType) -> Array:
 
 
 def _cast_scalar(x: Scalar, dtype: DType) -> object:
-    return x != 0 if dtype.is_bool else x * 1.0
+    return x != 0 if dtype.is_bool else x * 1.0  # the product turns a bool into a float
 
 
 def _complex(real: Array, imag: Array) -> Array:
@@ -71,7 +71,7 @@ MAKE_COMPLEX: Op[Tensor] = Op(
 )
 
 
-def cast(x: TensorLike, dtype: Any, name: str | None = None) -> Any:
+def cast(x: TensorLike, dtype: DTypeLike, name: str | None = None) -> Usually[Tensor]:
     """`x` with another dtype. Floats are truncated to integers; complex to real drops a part."""
     dtype = dtypes.as_dtype(dtype)
     if type(x) is not Tensor:
@@ -86,7 +86,7 @@ def cast(x: TensorLike, dtype: Any, name: str | None = None) -> Any:
     return x if x._kind.dtype is dtype else CAST.run((x,), (dtype,))
 
 
-def _each_tensor(op: Op[Tensor], value: TensorLike) -> Any:
+def _each_tensor(op: Op[Tensor], value: TensorLike) -> Usually[Tensor]:
     if isinstance(value, IndexedSlices):
         return value._with_values(op.run((value.values,)))
     if nest.is_nested(value) and any(isinstance(x, IndexedSlices) for x in nest.flatten(value)):
@@ -94,12 +94,12 @@ def _each_tensor(op: Op[Tensor], value: TensorLike) -> Any:
     return op.run((convert_to_tensor(value),))
 
 
-def identity(input: TensorLike, name: str | None = None) -> Any:
+def identity(input: TensorLike, name: str | None = None) -> Usually[Tensor]:
     """A new tensor with the same value: for a variable, a snapshot."""
     return _each_tensor(IDENTITY, input)
 
 
-def stop_gradient(input: TensorLike, name: str | None = None) -> Any:
+def stop_gradient(input: TensorLike, name: str | None = None) -> Usually[Tensor]:
     """The same value, which gradients treat as a constant."""
     return _each_tensor(STOP_GRADIENT, input)
 
@@ -135,12 +135,12 @@ def conj(x: TensorLike, name: str | None = None) -> Tensor:
     return CONJ.run((x,)) if x.dtype.is_complex else x
 
 
-def bitcast(input: TensorLike, type: Any, name: str | None = None) -> Tensor:
+def bitcast(input: TensorLike, type: DTypeLike, name: str | None = None) -> Tensor:
     """The same bits as another dtype. Between sizes, a last axis appears or is used up."""
     return BITCAST.run((as_tensor(input),), (dtypes.as_dtype(type),))
 
 
-def ensure_shape(x: TensorLike, shape: Any, name: str | None = None) -> Tensor:
+def ensure_shape(x: TensorLike, shape: ShapeLike, name: str | None = None) -> Tensor:
     """`x`, if it fits `shape`, which may have unknown parts."""
     x = as_tensor(x)
     if not x.shape.is_compatible_with(shape):

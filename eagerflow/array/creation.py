@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from eagerflow.core.interpreters import threads
 from eagerflow.core.op import Op
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import Operand, Tensor, TensorLike, from_host, wrap
-from eagerflow.dtypes import DType, numpy_dtype
+from eagerflow.dtypes import DType, DTypeLike, numpy_dtype
 from eagerflow.kernels import Array, Shape
 
 
@@ -48,19 +47,22 @@ def filled(shape: tuple[int, ...], number: int, dtype: DType, device: Device) ->
     return wrap(array, device.kinds[array.dtype])
 
 
-def _filled_like(input: TensorLike, number: int, dtype: Any) -> Tensor:
+def _filled_like(input: TensorLike, number: int, dtype: DTypeLike | None) -> Tensor:
     x = as_tensor(input)
     dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
     return filled(x._array.shape, number, dtype, threads.state.device or x._kind.device)
 
 
-def _refuse_layout(layout: Any) -> None:
+def _refuse_layout(layout: object) -> None:
     if layout is not None:
         raise errors.UnimplementedError("The argument `layout` needs DTensor, which is left out.")
 
 
 def constant(
-    value: TensorLike, dtype: Any = None, shape: Any = None, name: str = "Const"
+    value: TensorLike,
+    dtype: DTypeLike | None = None,
+    shape: TensorLike | None = None,
+    name: str = "Const",
 ) -> Tensor:
     """`value` as a tensor. With `shape`, it is reshaped, or repeated if it is one number."""
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
@@ -80,7 +82,10 @@ def constant(
 
 
 def zeros(
-    shape: TensorLike, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+    shape: TensorLike,
+    dtype: DTypeLike = dtypes.float32,
+    name: str | None = None,
+    layout: None = None,
 ) -> Tensor:
     """A tensor of zeros."""
     _refuse_layout(layout)
@@ -88,7 +93,10 @@ def zeros(
 
 
 def ones(
-    shape: TensorLike, dtype: Any = dtypes.float32, name: str | None = None, layout: None = None
+    shape: TensorLike,
+    dtype: DTypeLike = dtypes.float32,
+    name: str | None = None,
+    layout: None = None,
 ) -> Tensor:
     """A tensor of ones."""
     _refuse_layout(layout)
@@ -96,7 +104,7 @@ def ones(
 
 
 def zeros_like(
-    input: TensorLike, dtype: Any = None, name: str | None = None, layout: None = None
+    input: TensorLike, dtype: DTypeLike | None = None, name: str | None = None, layout: None = None
 ) -> Tensor:
     """Zeros in the shape of `input`."""
     _refuse_layout(layout)
@@ -104,7 +112,7 @@ def zeros_like(
 
 
 def ones_like(
-    input: TensorLike, dtype: Any = None, name: str | None = None, layout: None = None
+    input: TensorLike, dtype: DTypeLike | None = None, name: str | None = None, layout: None = None
 ) -> Tensor:
     """Ones in the shape of `input`."""
     _refuse_layout(layout)
@@ -119,10 +127,10 @@ def fill(
     return FILL.run((off_the_host(as_tensor(value)),), (as_ints(dims),))
 
 
-def _arange(start: Any, limit: Any, delta: Any) -> np.ndarray:
+def _arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
     if start.ndim or limit.ndim or delta.ndim:
         raise ValueError("start, limit and delta must be scalars")
-    if not (start <= limit if delta > 0 else delta < 0 and start >= limit):
+    if not ((delta > 0 and start <= limit) or (delta < 0 and start >= limit)):
         raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
     if start.dtype.kind in "iu":
         return np.arange(int(start), int(limit), int(delta), dtype=start.dtype)
@@ -132,9 +140,9 @@ def _arange(start: Any, limit: Any, delta: Any) -> np.ndarray:
 
 def range(
     start: TensorLike,
-    limit: TensorLike = None,
+    limit: TensorLike | None = None,
     delta: TensorLike = 1,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     name: str = "range",
 ) -> Tensor:
     """The numbers from `start` up to, but without, `limit`. One argument is the limit."""
@@ -155,9 +163,9 @@ def range(
 
 def eye(
     num_rows: TensorLike,
-    num_columns: TensorLike = None,
-    batch_shape: TensorLike = None,
-    dtype: Any = dtypes.float32,
+    num_columns: TensorLike | None = None,
+    batch_shape: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.float32,
     name: str | None = None,
 ) -> Tensor:
     """An identity matrix, or a batch of them."""
@@ -176,12 +184,12 @@ def _dims(value: TensorLike) -> tuple[int, ...]:
     return as_tensor(value)._array.shape
 
 
-def shape(input: TensorLike, out_type: Any = None, name: str | None = None) -> Tensor:
+def shape(input: TensorLike, out_type: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """The shape of `input`, as a vector of int32 by default."""
     return constant(_dims(input), out_type or dtypes.int32)
 
 
-def size(input: TensorLike, out_type: Any = None, name: str | None = None) -> Tensor:
+def size(input: TensorLike, out_type: DTypeLike | None = None, name: str | None = None) -> Tensor:
     """The number of elements of `input`."""
     return constant(math.prod(_dims(input)), out_type or dtypes.int32)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,16 +10,30 @@ from eagerflow import errors
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
-from eagerflow.core.derivatives import keep_indices
+from eagerflow.core.derivatives import Gradient, keep_indices
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Kernels, Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, INTEGER
 from eagerflow.kernels import Shape, indexing
 from eagerflow.kernels.cpu import updates
 
 
-def gather_gradient(g: Tensor, shape: Shape, indices: Tensor, axis: int, batch_dims: int) -> Any:
+class Gatherable(Operand):
+    """A variable, as `gather` sees it: it can copy some slices without reading its whole value."""
+
+    __slots__ = ()
+
+    def _dims(self) -> Shape:
+        raise NotImplementedError
+
+    def _gather(self, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
+        raise NotImplementedError
+
+
+def gather_gradient(
+    g: Tensor, shape: Shape, indices: Tensor, axis: int, batch_dims: int
+) -> Gradient:
     """The gradient of a gather from a tensor of `shape`: sparse when whole rows were taken."""
     if axis != 0:
         return GATHER_GRAD.run((g, indices), (shape, axis, batch_dims))
@@ -47,7 +60,7 @@ GATHER_GRAD: Op[Tensor, Shape, int, int] = Op(
     "GatherV2Grad",
     indexing.gather_transposed,
     [ANY, INTEGER],
-    [lambda g, indices, shape, *where_to: GATHER.run((g, indices), where_to), None],
+    [lambda g, indices, shape, *attrs: GATHER.run((g, indices), attrs), None],
     _keep_second,
     linear=True,
     widens=True,
@@ -78,7 +91,7 @@ def gather(
     params: TensorLike,
     indices: TensorLike,
     validate_indices: bool | None = None,
-    axis: TensorLike = None,
+    axis: AxesLike = None,
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
@@ -87,20 +100,19 @@ def gather(
     From a variable, only those slices are read. Along axis 0 the gradient is an `IndexedSlices`.
     """
     indices = as_indices(indices)
-    is_variable = hasattr(params, "_gather")
-    params = params if is_variable else as_tensor(params)
+    source = params if isinstance(params, Gatherable) else as_tensor(params)
     if batch_dims < 0:
         batch_dims += indices._array.ndim
-    rank = len(params._dims()) if is_variable else params._array.ndim
+    rank = source._array.ndim if isinstance(source, Tensor) else len(source._dims())
     axis = as_axis(batch_dims if axis is None else axis, rank, "GatherV2")
     if not 0 <= batch_dims <= min(axis, indices._array.ndim):
         raise errors.InvalidArgumentError(
             f"GatherV2: batch_dims ({batch_dims}) must be at most axis ({axis}) and the rank of "
             f"indices ({indices._array.ndim})."
         )
-    if is_variable:
-        return params._gather(indices, axis, batch_dims)
-    return GATHER.run((params, indices), (axis, batch_dims))
+    if isinstance(source, Tensor):
+        return GATHER.run((source, indices), (axis, batch_dims))
+    return source._gather(indices, axis, batch_dims)
 
 
 def _with_batch_coordinates(indices: Tensor, batch_dims: int) -> Tensor:
@@ -156,13 +168,14 @@ def require_index_errors(bad_indices_policy: str) -> None:
 
 
 def boolean_mask(
-    tensor: TensorLike, mask: TensorLike, axis: TensorLike = None, name: str = "boolean_mask"
+    tensor: TensorLike, mask: TensorLike, axis: AxesLike = None, name: str = "boolean_mask"
 ) -> Tensor:
     """The slices of `tensor` where `mask` is true. The mask covers the axes from `axis` on."""
     x, mask = as_tensor(tensor), as_tensor(mask)
     shape, covered = x._array.shape, mask._array.shape
     start = 0 if axis is None else as_int(axis)
-    start += len(shape) if start < 0 else 0
+    if start < 0:
+        start += len(shape)
     if not covered or start < 0 or shape[start : start + len(covered)] != covered:
         raise ValueError(
             f"The mask {mask._describe()} does not fit {x._describe()} at axis {start}."

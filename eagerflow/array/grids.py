@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
 from eagerflow.core.conversion import as_axis, as_int, as_tensor, as_tensors
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
 
 
@@ -50,14 +50,14 @@ def linspace(
     first, last = (
         expand_dims(reshape(end, (*[1] * (rank - end.ndim), *end.shape)), axis) for end in ends
     )
-    share = np.linspace(0, 1, count).reshape(count, *[1] * (rank - axis))
-    return where(share == 1, last, first + (last - first) * share)
+    fraction = np.linspace(0, 1, count).reshape(count, *[1] * (rank - axis))
+    return where(fraction == 1, last, first + (last - first) * fraction)
 
 
 def sequence_mask(
     lengths: TensorLike,
-    maxlen: TensorLike = None,
-    dtype: Any = dtypes.bool,
+    maxlen: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.bool,
     name: str | None = None,
 ) -> Tensor:
     """A new last axis of size `maxlen`, true at the positions before each length."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
+from eagerflow.kernels import Shape
 
-Gradients = tuple[Tensor | None, ...]
+Gradients: TypeAlias = tuple[Tensor | None, ...]  # for each output of an op, if it has one
+_Tensors: TypeAlias = Sequence[TensorLike] | Tensor | np.ndarray
 
 
 def _concat_gradients(
@@ -32,21 +34,20 @@ def _concat_gradients(
     ]
 
 
-def _unstack_gradient(gradients: Gradients, shape: tuple[int, ...], axis: int) -> Tensor:
+def _unstack_gradient(gradients: Gradients, shape: Shape, axis: int) -> Tensor:
     some = next(g for g in gradients if g is not None)
     zero = filled(some._array.shape, 0, some.dtype, some._kind.device)
     return stack([zero if g is None else g for g in gradients], axis)
 
 
-def _split_gradient(gradients: Gradients, shape: Any, sizes: Sequence[int], axis: int) -> Tensor:
+def _split_gradient(gradients: Gradients, shape: Shape, sizes: Sequence[int], axis: int) -> Tensor:
     some = next(g for g in gradients if g is not None)
 
     def zeros(size: int) -> Tensor:
         return filled((*shape[:axis], size, *shape[axis + 1 :]), 0, some.dtype, some._kind.device)
 
-    return concat(
-        [zeros(n) if g is None else g for g, n in zip(gradients, sizes, strict=True)], axis
-    )
+    parts = [zeros(size) if g is None else g for g, size in zip(gradients, sizes, strict=True)]
+    return concat(parts, axis)
 
 
 SPLIT: Op[tuple[Tensor, ...], tuple[int, ...], int] = Op(
@@ -86,13 +87,14 @@ UNSTACK: Op[tuple[Tensor, ...], int] = Op(
 )
 
 
-def _axis_or_value_error(axis: TensorLike, rank: int) -> int:
+def axis_or_value_error(axis: TensorLike, rank: int) -> int:
+    """`as_axis`, for the functions that raise `ValueError` in TensorFlow."""
     if not -rank <= as_int(axis) < rank:
         raise ValueError(f"Argument `axis` = {axis} is not in [{-rank}, {rank}).")
     return as_int(axis) % rank
 
 
-def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat") -> Tensor:
+def concat(values: _Tensors, axis: TensorLike, name: str = "concat") -> Tensor:
     """The tensors joined along an axis that they have."""
     parts = [values] if isinstance(values, Operand | np.ndarray) else list(values)
     if not parts:
@@ -107,18 +109,15 @@ def concat(values: Sequence[TensorLike], axis: TensorLike, name: str = "concat")
     return CONCAT.run(tensors, (as_axis(axis, tensors[0]._array.ndim, "ConcatV2"),))
 
 
-def stack(values: Sequence[TensorLike], axis: TensorLike = 0, name: str = "stack") -> Tensor:
+def stack(values: _Tensors, axis: TensorLike = 0, name: str = "stack") -> Tensor:
     """The tensors joined along a new axis."""
-    if as_int(axis) == 0 and not (isinstance(values, list | tuple) and _has_tensor(values)):
+    has_tensor = isinstance(values, list | tuple) and any(isinstance(x, Operand) for x in values)
+    if as_int(axis) == 0 and not has_tensor:
         return as_tensor(values)
     if len(values) == 0:
         raise ValueError("Pack: there is nothing to stack.")
     tensors = operands("Pack", list(values))
-    return STACK.run(tensors, (_axis_or_value_error(axis, tensors[0]._array.ndim + 1),))
-
-
-def _has_tensor(values: Sequence[TensorLike]) -> bool:
-    return any(isinstance(value, Operand) for value in values)
+    return STACK.run(tensors, (axis_or_value_error(axis, tensors[0]._array.ndim + 1),))
 
 
 def unstack(
@@ -126,7 +125,7 @@ def unstack(
 ) -> list[Tensor]:
     """The slices of `value` along an axis, which must number `num` if that is given."""
     x = as_tensor(value)
-    axis = _axis_or_value_error(axis, x._array.ndim)
+    axis = axis_or_value_error(axis, x._array.ndim)
     if num is not None and as_int(num) != x._array.shape[axis]:
         raise errors.InvalidArgumentError(
             f"Unpack({x._describe()}): axis {axis} is not {num} long."

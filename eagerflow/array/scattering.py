@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from eagerflow.array.gathering import gather_nd, require_index_errors, scatter_n
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices
-from eagerflow.core.derivatives import Joint, keep_all
+from eagerflow.core.derivatives import Derivative, Joint, keep_all
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, NUMERIC, REAL, Family
-from eagerflow.kernels import Array, indexing
+from eagerflow.kernels import Array, Kernel, indexing
 
 
 class Scatter(Protocol):
@@ -32,16 +32,31 @@ class Scatter(Protocol):
     ) -> Tensor: ...
 
 
-def _scattering(
-    how: str, ufunc: Any, family: Family, derivatives: Any, **traits: Any
-) -> Op[Tensor]:
+def _kernel(ufunc: np.ufunc | None) -> Kernel:
     def kernel(tensor: Array, updates: Array, indices: Array) -> Array:
         result = tensor.copy(order="C")
         indexing.combine_nd(ufunc, result, indices, updates)
         return result
 
-    traits.setdefault("keeps", lambda inputs, output: (inputs[2],))
-    return Op(f"TensorScatter{how}", kernel, [family, family, INDEX], derivatives, **traits)
+    return kernel
+
+
+def _linear(
+    name: str, ufunc: np.ufunc | None, family: Family, *derivatives: Derivative
+) -> Op[Tensor]:
+    return Op(
+        name,
+        _kernel(ufunc),
+        [family, family, INDEX],
+        [*derivatives, None],
+        lambda inputs, output: (inputs[2],),
+        linear=True,
+        widens=ufunc is not None,
+    )
+
+
+def _extreme(name: str, ufunc: np.ufunc) -> Op[Tensor]:
+    return Op(name, _kernel(ufunc), [REAL, REAL, INDEX], Joint(_shared_by_ties), keep_all)
 
 
 def _where_kept(g: Tensor, indices: Tensor) -> Tensor:
@@ -65,22 +80,17 @@ def _shared_by_ties(
     return [kept * share, written * gather_nd(share, indices)]
 
 
-UPDATE: Op[Tensor] = _scattering(
-    "Update", None, ANY, [_where_kept, _where_written, None], linear=True
-)
-ADD = _scattering(
-    "Add", np.add, NUMERIC, [lambda g, _: g, gather_nd, None], linear=True, widens=True
-)
-SUB = _scattering(
-    "Sub",
+UPDATE: Op[Tensor] = _linear("TensorScatterUpdate", None, ANY, _where_kept, _where_written)
+ADD = _linear("TensorScatterAdd", np.add, NUMERIC, lambda g, _: g, gather_nd)
+SUB = _linear(
+    "TensorScatterSub",
     np.subtract,
     NUMERIC,
-    [lambda g, _: g, lambda g, indices: -gather_nd(g, indices), None],
-    linear=True,
-    widens=True,
+    lambda g, _: g,
+    lambda g, indices: -gather_nd(g, indices),
 )
-MAX = _scattering("Max", np.maximum, REAL, Joint(_shared_by_ties), keeps=keep_all)
-MIN = _scattering("Min", np.minimum, REAL, Joint(_shared_by_ties), keeps=keep_all)
+MAX = _extreme("TensorScatterMax", np.maximum)
+MIN = _extreme("TensorScatterMin", np.minimum)
 
 
 def _public(op: Op[Tensor], doc: str) -> Scatter:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from eagerflow import dtypes, errors
@@ -11,7 +9,8 @@ from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.placement import off_the_host
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.kernels import Array
 from eagerflow.kernels.cpu import rows
 
@@ -53,7 +52,10 @@ def drop_where(condition: Tensor, x: Tensor) -> Tensor:
 
 
 def where(
-    condition: TensorLike, x: TensorLike = None, y: TensorLike = None, name: str | None = None
+    condition: TensorLike,
+    x: TensorLike | None = None,
+    y: TensorLike | None = None,
+    name: str | None = None,
 ) -> Tensor:
     """`x` where the condition holds and `y` elsewhere; without them, where it is not zero."""
     if x is None and y is None:
@@ -69,17 +71,16 @@ def where(
 def one_hot(
     indices: TensorLike,
     depth: TensorLike,
-    on_value: TensorLike = None,
-    off_value: TensorLike = None,
-    axis: TensorLike = None,
-    dtype: Any = None,
+    on_value: TensorLike | None = None,
+    off_value: TensorLike | None = None,
+    axis: AxesLike = None,
+    dtype: DTypeLike | None = None,
     name: str | None = None,
 ) -> Tensor:
     """A new axis of size `depth`, on at each index. An index out of range is off throughout."""
-    indices = (
-        as_tensor(indices, dtypes.int64) if type(indices) is np.ndarray else as_indices(indices)
-    )
-    indices = off_the_host(indices)
+    if type(indices) is np.ndarray:
+        indices = as_tensor(indices, dtypes.int64)
+    indices = off_the_host(as_indices(indices))
     position = as_axis(-1 if axis is None else axis, indices._array.ndim + 1, "OneHot")
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     given = [as_tensor(value, dtype) for value in (on_value, off_value) if value is not None]

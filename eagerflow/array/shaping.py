@@ -11,7 +11,7 @@ from eagerflow.array.casting import conj
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.derivatives import keep_shape, passthrough
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.kernels import Array, Axes, Shape
 
@@ -20,7 +20,7 @@ _SMALL = 4096  # elements that are quicker to copy than to view with zero stride
 
 
 def _with_all_sizes(x: Tensor, shape: Shape) -> Shape:
-    """Settles the cases of a negative size in which NumPy and TensorFlow differ."""
+    """Checks a shape with a negative size. For an empty tensor, it works out what -1 means."""
     if min(shape) < -1:
         raise errors.InvalidArgumentError(f"Reshape({x._describe()}): {list(shape)} is no shape.")
     if (known := -math.prod(shape)) > 0 and x._array.size % known:
@@ -46,12 +46,11 @@ def repeat_to(x: Array, shape: Shape) -> Array:
 
 
 def _reshaping(op_name: str) -> Op[Tensor, Shape]:
-    derivatives = [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))]
     return Op(
         op_name,
         lambda x, shape: x.reshape(shape),
         [ANY],
-        derivatives,
+        [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))],
         keep_shape,
         attrs=("shape",),
         is_view=True,
@@ -96,19 +95,22 @@ def expand_dims(input: TensorLike, axis: TensorLike, name: str | None = None) ->
     return EXPAND_DIMS.run((x,), ((*shape[:position], 1, *shape[position:]),))
 
 
-def squeeze(input: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
+def squeeze(input: TensorLike, axis: AxesLike = None, name: str | None = None) -> Tensor:
     """`input` without the given axes of size 1, or without all of them."""
     x = as_tensor(input)
     shape = x._array.shape
     axes = [] if axis is None else [as_axis(each, len(shape), "Squeeze") for each in as_ints(axis)]
     if any(shape[each] != 1 for each in axes):
         raise errors.InvalidArgumentError(f"Squeeze({x._describe()}): axes {axes} are not all 1.")
-    kept = [size for each, size in enumerate(shape) if (each not in axes if axes else size != 1)]
+    if axes:
+        kept = [size for each, size in enumerate(shape) if each not in axes]
+    else:
+        kept = [size for size in shape if size != 1]
     return SQUEEZE.run((x,), (tuple(kept),))
 
 
 def transpose(
-    a: TensorLike, perm: TensorLike = None, conjugate: bool = False, name: str = "transpose"
+    a: TensorLike, perm: TensorLike | None = None, conjugate: bool = False, name: str = "transpose"
 ) -> Tensor:
     """`a` with its axes in the order `perm`, or reversed."""
     x = conj(a) if conjugate else as_tensor(a)

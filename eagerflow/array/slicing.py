@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from eagerflow.array.gathering import boolean_mask
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.derivatives import keep_shape
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import Index, Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
 
-Key = tuple[Any, ...]
+_Part: TypeAlias = int | slice | EllipsisType | None
+Key: TypeAlias = tuple[_Part, ...]
 
 
 def _place_in_zeros(values: Array, key: Key, shape: tuple[int, ...]) -> Array:
@@ -58,9 +60,9 @@ def _bound(index: Any) -> int | None:
     )
 
 
-def as_key(key: Any) -> Key:
+def as_key(key: Index) -> Key:
     """An index as a tuple of integers, slices of integers, None and `...`."""
-    parts: list[Any] = []
+    parts: list[_Part] = []
     for part in key if isinstance(key, tuple | list) else (key,):
         if isinstance(part, slice):
             parts.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
@@ -69,12 +71,12 @@ def as_key(key: Any) -> Key:
     return tuple(parts)
 
 
-def is_mask(key: Any) -> bool:
+def is_mask(key: Index) -> TypeGuard[TensorLike]:
     """Whether an index is a boolean tensor or array."""
-    return hasattr(key, "dtype") and key.dtype == np.bool_
+    return getattr(key, "dtype", None) == np.bool_
 
 
-def getitem(tensor: TensorLike, key: Any) -> Tensor:
+def getitem(tensor: TensorLike, key: Index) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
         return boolean_mask(tensor, key)
@@ -94,7 +96,8 @@ def slice_by_size(
     shape, key = x._array.shape, []
     for start, count, length in zip(starts, sizes, shape, strict=False):
         stop = length if count == -1 else start + count
-        key += [slice(start, stop)] if 0 <= start <= stop <= length else []
+        if 0 <= start <= stop <= length:
+            key.append(slice(start, stop))
     if not len(key) == len(starts) == len(sizes) == len(shape):
         raise InvalidArgumentError(
             f"Slice({x._describe()}): no block has begin {list(starts)} and size {list(sizes)}."
@@ -106,13 +109,13 @@ def strided_slice(
     input_: TensorLike,
     begin: TensorLike,
     end: TensorLike,
-    strides: TensorLike = None,
+    strides: TensorLike | None = None,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
-    var: TensorLike = None,
+    var: Operand | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Slice notation, spelt out. Bit `i` of a mask changes the meaning of part `i`."""
@@ -120,15 +123,16 @@ def strided_slice(
     steps = (1,) * len(starts) if strides is None else as_ints(strides)
     if not len(starts) == len(stops) == len(steps):
         raise InvalidArgumentError("StridedSlice: begin, end and strides differ in length.")
-    key: list[Any] = []
+    key: list[_Part] = []
     for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         bit = 1 << position
-        if (ellipsis_mask | new_axis_mask) & bit:
-            key.append(... if ellipsis_mask & bit else None)
+        if ellipsis_mask & bit:
+            key.append(...)
+        elif new_axis_mask & bit:
+            key.append(None)
         elif shrink_axis_mask & bit:
             key.append(start)
         else:
-            key.append(
-                slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step)
-            )
+            first = None if begin_mask & bit else start
+            key.append(slice(first, None if end_mask & bit else stop, step))
     return (as_tensor(input_) if var is None else var)[tuple(key)]

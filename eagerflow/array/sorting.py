@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.dtypes import BOOL, REAL
+from eagerflow.dtypes import BOOL, REAL, DTypeLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 
@@ -60,7 +60,7 @@ def _order(x: Array, descending: bool) -> Array:
     return (x.shape[-1] - 1 - backwards).astype(np.int32)
 
 
-def _search(sequences: Array, values: Array, side: Any) -> Array:
+def _search(sequences: Array, values: Array, side: Literal["left", "right"]) -> Array:
     if not sequences.ndim or not values.ndim or sequences.shape[:-1] != values.shape[:-1]:
         raise ValueError("the operands must have the same shape before their last axis")
     places = np.empty(values.shape, np.int64, like=values)
@@ -83,13 +83,13 @@ ARGSORT: Op[Tensor, bool] = Op("ArgSort", _order, [REAL], widens=True, attrs=("d
 SEARCH: Op[Tensor, str] = Op("SearchSorted", _search, [REAL], widens=True, attrs=("side",))
 
 
-def unique(x: TensorLike, out_idx: Any = dtypes.int32, name: str | None = None) -> Unique:
+def unique(x: TensorLike, out_idx: DTypeLike = dtypes.int32, name: str | None = None) -> Unique:
     """The distinct values of a vector, in the order in which they first appear."""
     return Unique(*UNIQUE.run((as_tensor(x),), (dtypes.as_dtype(out_idx),)))
 
 
 def unique_with_counts(
-    x: TensorLike, out_idx: Any = dtypes.int32, name: str | None = None
+    x: TensorLike, out_idx: DTypeLike = dtypes.int32, name: str | None = None
 ) -> UniqueWithCounts:
     """`unique`, and how often each value occurs."""
     y, idx = unique(x, out_idx)
@@ -153,7 +153,7 @@ def top_k(
     input: TensorLike,
     k: TensorLike = 1,
     sorted: bool = True,
-    index_type: Any = dtypes.int32,
+    index_type: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> TopK:
     """The `k` greatest along the last axis, always in falling order. Of equals, the first wins."""
@@ -168,7 +168,7 @@ def searchsorted(
     sorted_sequence: TensorLike,
     values: TensorLike,
     side: str = "left",
-    out_type: Any = dtypes.int32,
+    out_type: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
     """Where each value would go, along the last axis, to keep the sequence in order."""

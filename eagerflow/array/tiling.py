@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import creation
 from eagerflow.array.gathering import take
-from eagerflow.array.joining import concat
+from eagerflow.array.joining import axis_or_value_error, concat
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
 from eagerflow.array.slicing import STRIDED_SLICE_GRAD, slice_along
-from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.conversion import as_axis, as_ints, as_tensor
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
 
@@ -32,14 +32,13 @@ def tile(input: TensorLike, multiples: TensorLike, name: str | None = None) -> T
 
 
 def repeat(
-    input: TensorLike, repeats: TensorLike, axis: TensorLike = None, name: str | None = None
+    input: TensorLike, repeats: TensorLike, axis: AxesLike = None, name: str | None = None
 ) -> Tensor:
     """Each slice along `axis`, or each element, `repeats` times: one count, or one for each."""
-    x, counts = reshape(input, [-1]) if axis is None else as_tensor(input), as_ints(repeats)
+    x = reshape(input, [-1]) if axis is None else as_tensor(input)
+    counts = as_ints(repeats)
     x = x if x.ndim else reshape(x, [1])
-    if axis is not None and not -x.ndim <= as_int(axis) < x.ndim:
-        raise ValueError(f"Argument `axis` = {axis} is not in [{-x.ndim}, {x.ndim}).")
-    axis = as_axis(0 if axis is None else axis, x.ndim, "Repeat")
+    axis = 0 if axis is None else axis_or_value_error(axis, x.ndim)
     shape = x._array.shape
     if len(counts) not in (1, shape[axis]):
         raise ValueError(f"Repeat({x._describe()}): {len(counts)} counts do not fit axis {axis}.")
@@ -77,11 +76,12 @@ def pad(
             return padded
         inside = STRIDED_SLICE_GRAD.run((creation.ones_like(x, dtypes.bool),), (key, shape))
         return where(inside, padded, reshape(as_tensor(constant_values, x.dtype), ()))
+    style: Literal["reflect", "symmetric"] = "reflect" if mode == "REFLECT" else "symmetric"
     for axis, (size, width) in enumerate(edges):
-        if max(width) > max(size - (mode == "REFLECT"), 0):
+        available = size - 1 if mode == "REFLECT" else size
+        if max(width) > max(available, 0):
             raise InvalidArgumentError(f"MirrorPad({x._describe()}): {width} exceeds axis {axis}.")
         if any(width):
-            style: Any = mode.lower()
             x = take(x, np.pad(np.arange(size), width, style), axis)
     return x
 
@@ -103,7 +103,6 @@ def roll(input: TensorLike, shift: TensorLike, axis: TensorLike, name: str | Non
     for places, each in zip(shifts, axes, strict=True):
         along = as_axis(each, x.ndim, "Roll")
         cut = -places % max(x._array.shape[along], 1)
-        x = concat(
-            [slice_along(x, along, slice(cut, None)), slice_along(x, along, slice(cut))], along
-        )
+        head, tail = slice_along(x, along, slice(cut, None)), slice_along(x, along, slice(cut))
+        x = concat([head, tail], along)
     return x
