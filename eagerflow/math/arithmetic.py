@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import drop_where, keep_where
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Joint, keep_all, keep_inputs, keep_output, passthrough
 from eagerflow.core.elementwise import Binary, binary, binary_function, elementwise, operands, unary
@@ -19,11 +19,12 @@ from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
 from eagerflow.kernels import Array
+from eagerflow.kernels.formulas import X
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.kernels.scalar import Scalar, holds_integers
 
 
-def _nonzero(divisor: Any) -> Any:
+def _nonzero(divisor: X) -> X:
     if holds_integers(divisor) and not divisor.all():
         raise ValueError("integer division by zero")
     return divisor
@@ -177,13 +178,13 @@ def truediv(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     return REAL_DIV.run((x, y))
 
 
-def scalar_mul(scalar: TensorLike, x: TensorLike, name: str | None = None) -> Any:
+def scalar_mul(scalar: TensorLike, x: TensorLike, name: str | None = None) -> Usually[Tensor]:
     """`scalar * x`. An `IndexedSlices` stays sparse."""
-    sparse = isinstance(x, IndexedSlices)
-    values, scalar = operands("Mul", (x.values if sparse else x, scalar))
+    values, scalar = operands("Mul", (x.values if isinstance(x, IndexedSlices) else x, scalar))
     if scalar._array.ndim:
         raise ValueError(f"scalar_mul needs a scalar, got {scalar._describe()}.")
-    return x._with_values(scalar * values) if sparse else scalar * values
+    product = scalar * values
+    return x._with_values(product) if isinstance(x, IndexedSlices) else product
 
 
 def abs(x: TensorLike, name: str | None = None) -> Tensor:

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.math.products import matmul
 from eagerflow.math.reductions import reduce_sum
+from eagerflow.nest import Structure
 
 # A letter; or, for an axis under `...`, its position counted from the last such axis.
 Label = str | int
@@ -33,9 +34,8 @@ class _Term(NamedTuple):
         sizes = dict(zip(self.labels, self.tensor._array.shape, strict=True))
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         order = [self.labels.index(label) for group in groups for label in group]
-        return reshape(
-            self.tensor if order == sorted(order) else transpose(self.tensor, order), shape
-        )
+        ordered = self.tensor if order == sorted(order) else transpose(self.tensor, order)
+        return reshape(ordered, shape)
 
     def without_repeats(self) -> _Term:
         """The diagonal along the axes that share a label."""
@@ -47,9 +47,8 @@ class _Term(NamedTuple):
                 size, shape = len(moved), moved._array.shape[count:]
                 diagonal = np.arange(size) * sum(size**power for power in range(count))
                 tensor = take(reshape(moved, (size**count, *shape)), diagonal, 0)
-                return _Term(
-                    tensor, [label, *[self.labels[axis] for axis in rest]]
-                ).without_repeats()
+                labels = [label, *[self.labels[axis] for axis in rest]]
+                return _Term(tensor, labels).without_repeats()
         return self
 
     def summed_to(self, needed: set[Label]) -> _Term:
@@ -76,7 +75,9 @@ def _labels(term: str, rank: int) -> list[Label]:
     return [*before, *range(-hidden, 0), *after]
 
 
-def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Term], list[Label], Any]:
+def _parse(
+    equation: str, tensors: tuple[Tensor, ...]
+) -> tuple[list[_Term], list[Label], dict[Label, int]]:
     """The terms, broadcast along `...`; the labels of the output; and the size for each label."""
     equation = equation.replace(" ", "")
     if not re.fullmatch(rf"{_TERM}(,{_TERM})*(->{_TERM})?", equation):
@@ -95,11 +96,11 @@ def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Term], lis
             if known != size and (isinstance(label, str) or 1 not in (known, size)):
                 raise InvalidArgumentError(f"{described} pairs the sizes {known} and {size}.")
             sizes[label] = size if known == 1 else known
-    hidden = sum(isinstance(label, int) for label in sizes)
+    hidden = len([label for label in sizes if isinstance(label, int)])  # the axes under `...`
     if not arrow:
         counts = Counter(left.replace(".", "").replace(",", ""))
         right = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
-    output = _labels(right, len(right) - 3 + hidden)
+    output = _labels(right, len(right) - len("...") + hidden)
     if len(set(output)) < len(output) or set(output) - set(sizes) or (hidden and "." not in right):
         raise InvalidArgumentError(f"{described} has a repeated, unknown or missing output label.")
     shapes = [tuple([sizes[label] for label in labels]) for _, labels in terms]
@@ -111,7 +112,7 @@ def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Term], lis
 
 
 def einsum(
-    equation: str, *inputs: TensorLike, optimize: str = "greedy", name: Any = None
+    equation: str, *inputs: TensorLike, optimize: str = "greedy", name: str | None = None
 ) -> Tensor:
     """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`.
 
@@ -134,7 +135,7 @@ def einsum(
     return terms[0].summed_to(set(output)).arranged(*[[label] for label in output])
 
 
-def tensordot(a: TensorLike, b: TensorLike, axes: TensorLike, name: str | None = None) -> Tensor:
+def tensordot(a: TensorLike, b: TensorLike, axes: Structure, name: str | None = None) -> Tensor:
     """The sum of products over two lists of axes, or over the last of `a` and first of `b`."""
     a, b = operands("Tensordot", (a, b))
     if isinstance(axes, int | np.integer) or getattr(axes, "ndim", 1) == 0:

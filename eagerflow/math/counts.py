@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices, as_int, as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.math.arithmetic import minimum
 from eagerflow.math.segments import unsorted_segment_sum
@@ -23,10 +23,10 @@ from eagerflow.math.segments import unsorted_segment_sum
 
 def bincount(
     arr: TensorLike,
-    weights: TensorLike = None,
-    minlength: TensorLike = None,
-    maxlength: TensorLike = None,
-    dtype: Any = dtypes.int32,
+    weights: TensorLike | None = None,
+    minlength: TensorLike | None = None,
+    maxlength: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
     axis: int | None = None,
     binary_output: bool = False,
@@ -51,9 +51,9 @@ def bincount(
 def confusion_matrix(
     labels: TensorLike,
     predictions: TensorLike,
-    num_classes: TensorLike = None,
-    weights: TensorLike = None,
-    dtype: Any = dtypes.int32,
+    num_classes: TensorLike | None = None,
+    weights: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
     """How often each label, by row, met each prediction, by column."""

@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.derivatives import keep_all, keep_inputs, keep_output
-from eagerflow.core.elementwise import elementwise, operands, unary
+from eagerflow.core.derivatives import Derivative, Keeps, keep_all, keep_inputs, keep_output
+from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
+from eagerflow.kernels.formulas import X
 from eagerflow.kernels.scalar import holds_integers
 from eagerflow.math.arithmetic import square
 
-exp = unary("Exp", np.exp, INEXACT, lambda g, y: g * y, keep_output, doc="`e ** x`.")
-expm1 = unary(
-    "Expm1",
-    np.expm1,
-    INEXACT,
-    lambda g, x: g * exp(x),
-    keep_inputs,
-    doc="`exp(x) - 1`, accurate near 0.",
+
+def _inexact(
+    op_name: str, formula: Callable[[X], X], derivative: Derivative, keeps: Keeps, doc: str
+) -> Unary:
+    return unary(op_name, formula, INEXACT, derivative, keeps, doc=doc)
+
+
+exp = _inexact("Exp", np.exp, lambda g, y: g * y, keep_output, "`e ** x`.")
+expm1 = _inexact(
+    "Expm1", np.expm1, lambda g, x: g * exp(x), keep_inputs, "`exp(x) - 1`, accurate near 0."
 )
-log = unary("Log", np.log, INEXACT, lambda g, x: g / x, keep_inputs, doc="The natural logarithm.")
-log1p = unary(
-    "Log1p",
-    np.log1p,
-    INEXACT,
-    lambda g, x: g / (x + 1.0),
-    keep_inputs,
-    doc="`log(1 + x)`, accurate near 0.",
+log = _inexact("Log", np.log, lambda g, x: g / x, keep_inputs, "The natural logarithm.")
+log1p = _inexact(
+    "Log1p", np.log1p, lambda g, x: g / (x + 1.0), keep_inputs, "`log(1 + x)`, accurate near 0."
 )
-sqrt = unary(
-    "Sqrt", np.sqrt, INEXACT, lambda g, y: g / (y + y), keep_output, doc="The square root."
-)
-rsqrt = unary(
+sqrt = _inexact("Sqrt", np.sqrt, lambda g, y: g / (y + y), keep_output, "The square root.")
+rsqrt = _inexact(
     "Rsqrt",
     lambda x: 1 / np.sqrt(x),
-    INEXACT,
     lambda g, y: g * -0.5 * y * y * y,
     keep_output,
-    doc="`1 / sqrt(x)`.",
+    "`1 / sqrt(x)`.",
 )
-
 TANH_GRAD_GRAD: Op[Tensor] = elementwise(
     "TanhGradGrad",
     lambda a, b, c: -2 * a * b * c,
@@ -64,13 +58,8 @@ TANH_GRAD: Op[Tensor] = elementwise(
     [lambda g, y, dy: TANH_GRAD_GRAD.run((y, dy, g)), lambda g, y, dy: TANH_GRAD.run((y, g))],
     keep_inputs,
 )
-tanh = unary(
-    "Tanh",
-    np.tanh,
-    INEXACT,
-    lambda g, y: TANH_GRAD.run((y, g)),
-    keep_output,
-    doc="The hyperbolic tangent.",
+tanh = _inexact(
+    "Tanh", np.tanh, lambda g, y: TANH_GRAD.run((y, g)), keep_output, "The hyperbolic tangent."
 )
 SIGMOID_GRAD: Op[Tensor] = elementwise(
     "SigmoidGrad",
@@ -79,35 +68,34 @@ SIGMOID_GRAD: Op[Tensor] = elementwise(
     [lambda g, y, dy: g * dy * (1.0 - (y + y)), lambda g, y, dy: SIGMOID_GRAD.run((y, g))],
     keep_inputs,
 )
-sigmoid = unary(
+sigmoid = _inexact(
     "Sigmoid",
     lambda x: 1 / (1 + np.exp(-x)),
-    INEXACT,
     lambda g, y: SIGMOID_GRAD.run((y, g)),
     keep_output,
-    doc="`1 / (1 + exp(-x))`.",
+    "`1 / (1 + exp(-x))`.",
 )
 
 
-def _slope_in_base(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
-    # x ** 0 is flat at 0 too, where the plain formula gives 0 * inf.
+def _base_gradient(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
+    # The derivative of x ** 0 is 0 even at x = 0, where the plain formula gives 0 * inf.
     base = where((x == 0.0) & (y == 0.0), 1.0, x)
     return g * y * POW.run((base, y - 1.0))
 
 
-def _slope_in_exponent(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
+def _exponent_gradient(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
     has_no_log = x == 0.0 if x.dtype.is_complex else x <= 0.0
     return g * drop_where(has_no_log, power) * log(where(has_no_log, 1.0, x))
 
 
-def _power(x: Any, y: Any) -> Any:
+def _power(x: X, y: X) -> X:
     if holds_integers(y) and (y < 0).any():  # CuPy would give 0
         raise ValueError("integers to negative integer powers are not allowed")
     return np.power(x, y)
 
 
 POW: Op[Tensor] = elementwise(
-    "Pow", _power, NUMERIC, [_slope_in_base, _slope_in_exponent], keep_all
+    "Pow", _power, NUMERIC, [_base_gradient, _exponent_gradient], keep_all
 )
 
 

@@ -1,4 +1,4 @@
-"""Products in which a zero wins over infinity and NaN.
+"""Products that are zero where one operand is, even if the other is infinite or NaN.
 
 The other operand is replaced only where it would spoil that zero, so everywhere else the
 derivatives are those of the plain formula, to any order.
@@ -22,7 +22,7 @@ from eagerflow.math.exponentials import log, log1p
 
 @expects_infinity
 def _harmless(x: Tensor, y: Tensor, factor: Callable[[Tensor], Tensor], root: float) -> Tensor:
-    """`y`, but `root`, whose factor is 0, where `x` is 0 and the factor is not finite."""
+    """Replaces `y` where `x` is 0 and `factor(y)` is not finite. `factor(root)` must be 0."""
     return where((x == 0.0) & ~is_finite(abs(factor(stop_gradient(y)))), root, y)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from eagerflow.array.casting import cast, conj
 from eagerflow.array.shaping import reshape
@@ -12,7 +11,7 @@ from eagerflow.core.derivatives import keep_inputs
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import AnyOp, Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
-from eagerflow.dtypes import NUMERIC
+from eagerflow.dtypes import NUMERIC, DTypeLike
 from eagerflow.kernels import Kernel, matrices
 from eagerflow.kernels.cpu import products
 
@@ -65,7 +64,7 @@ def matmul(
     adjoint_b: bool = False,
     a_is_sparse: bool = False,
     b_is_sparse: bool = False,
-    output_type: Any = None,
+    output_type: DTypeLike | None = None,
     grad_a: bool = False,
     grad_b: bool = False,
     name: str | None = None,
@@ -91,7 +90,7 @@ def matmul(
     if rank_a < 2 or rank_b < 2:
         raise ValueError(f"MatMul({a._describe()}, {b._describe()}): both need rank 2 or more.")
     *batch, inner = a._array.shape
-    fits = inner == b._array.shape[bool(transpose_b)] and a._kind is b._kind
+    fits = inner == b._array.shape[1 if transpose_b else 0] and a._kind is b._kind
     if rank_b == 2 and not transpose_a and fits:
         # One large product is faster than many, and needs no sum over the batch in its gradient.
         flat = MATMUL.run((reshape(a, (math.prod(batch), inner)), b), (False, transpose_b))

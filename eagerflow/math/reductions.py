@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -12,27 +11,29 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.derivatives import keep_all, keep_inputs, keep_shape
+from eagerflow.core.derivatives import Derivative, keep_all, keep_inputs, keep_shape
 from eagerflow.core.op import Kernels, Op
-from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.dtypes import BOOL, NUMERIC, REAL
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
+from eagerflow.dtypes import BOOL, NUMERIC, REAL, DType, DTypeLike, Family
 from eagerflow.kernels import Array, Axes, Kernel, Shape
 from eagerflow.kernels.cpu import rows
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
+
+ReductionOp: TypeAlias = Op[Tensor, Axes, bool]
 
 
 class Reduction(Protocol):
     def __call__(
         self,
         input_tensor: TensorLike,
-        axis: TensorLike = None,
+        axis: AxesLike = None,
         keepdims: bool = False,
         name: str | None = None,
     ) -> Tensor: ...
 
 
-def as_axes(axis: TensorLike, rank: int, op_name: str) -> Axes:
+def as_axes(axis: AxesLike, rank: int, op_name: str) -> Axes:
     """The axes to reduce, counted from the front and sorted. None means all."""
     if axis is None:
         return tuple(range(rank))
@@ -71,14 +72,15 @@ def _fast_mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     return rows.summed(x, axes, keepdims) / _count(x.shape, axes)
 
 
-def _extreme(method: str, sign: int) -> Callable[..., Array]:
+def _extreme(method: Literal["max", "min"]) -> Kernel:
     def kernel(x: Array, axes: Axes, keepdims: bool) -> Array:
         if x.size:
             return getattr(x, method)(axes, keepdims=keepdims)
-        worst: Any = -sign * np.inf
-        if x.dtype.kind in "iu":
-            worst = np.iinfo(x.dtype).min if sign > 0 else np.iinfo(x.dtype).max
-        return np.full_like(x.sum(axes, x.dtype, keepdims=keepdims), worst)
+        is_integer = x.dtype.kind in "iu"
+        lowest = np.iinfo(x.dtype).min if is_integer else -np.inf
+        highest = np.iinfo(x.dtype).max if is_integer else np.inf
+        neutral = lowest if method == "max" else highest
+        return np.full_like(x.sum(axes, x.dtype, keepdims=keepdims), neutral)
 
     return kernel
 
@@ -91,17 +93,22 @@ def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -
     return repeat_to(g, shape)
 
 
-def _summing(name: str, kernel: Kernel, fast: Kernels, as_mean: bool) -> Op[Tensor, Axes, bool]:
+def _declare(
+    name: str, kernel: Kernel, accepts: Family, *derivatives: Derivative, **traits: Any
+) -> ReductionOp:
+    return Op(name, kernel, [accepts], derivatives, attrs=("axes", "keepdims"), **traits)
+
+
+def _summing(name: str, kernel: Kernel, fast: Kernels, as_mean: bool) -> ReductionOp:
     def spread(g: Tensor, shape: Shape, axes: Axes, keepdims: bool) -> Tensor:
         return SPREAD.run((g,), (shape, axes, keepdims, as_mean))
 
-    return Op(
+    return _declare(
         name,
         kernel,
-        [NUMERIC],
-        [spread],
-        keep_shape,
-        attrs=("axes", "keepdims"),
+        NUMERIC,
+        spread,
+        keeps=keep_shape,
         fast=fast,
         linear=True,
         widens=True,
@@ -115,9 +122,8 @@ def _summed_back(g: Tensor, shape: Shape, axes: Axes, keepdims: bool, as_mean: b
 
 def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     shape = x._array.shape
-    winners = cast(
-        x == with_kept_dims(y, shape, axes), dtypes.float32 if g._kind.is_half else g.dtype
-    )
+    wide = dtypes.float32 if g._kind.is_half else g.dtype
+    winners = cast(x == with_kept_dims(y, shape, axes), wide)
     shares = winners / SUM.run((winners,), (axes, True))
     return cast(shares, g.dtype) * with_kept_dims(g, shape, axes)
 
@@ -132,12 +138,10 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
     return others * with_kept_dims(g, shape, axes)
 
 
-SUM: Op[Tensor, Axes, bool] = _summing(
+SUM: ReductionOp = _summing(
     "Sum", accurate_sum, Kernels(cpu=rows.summed, cpu_small=rows.small_sum), as_mean=False
 )
-MEAN: Op[Tensor, Axes, bool] = _summing(
-    "Mean", _mean, Kernels(cpu=_fast_mean, cpu_small=_mean), as_mean=True
-)
+MEAN: ReductionOp = _summing("Mean", _mean, Kernels(cpu=_fast_mean, cpu_small=_mean), as_mean=True)
 SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
     "ReductionGrad",
     _spread,
@@ -147,52 +151,25 @@ SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
     widens=True,
     attrs=("shape", "axes", "keepdims", "as_mean"),
 )
-MAX: Op[Tensor, Axes, bool] = Op(
-    "Max",
-    _extreme("max", 1),
-    [REAL],
-    [_extreme_gradient],
-    keep_all,
-    widens=True,
-    attrs=("axes", "keepdims"),
-)
-MIN: Op[Tensor, Axes, bool] = Op(
-    "Min",
-    _extreme("min", -1),
-    [REAL],
-    [_extreme_gradient],
-    keep_all,
-    widens=True,
-    attrs=("axes", "keepdims"),
-)
-PROD: Op[Tensor, Axes, bool] = Op(
+MAX = _declare("Max", _extreme("max"), REAL, _extreme_gradient, keeps=keep_all, widens=True)
+MIN = _declare("Min", _extreme("min"), REAL, _extreme_gradient, keeps=keep_all, widens=True)
+PROD = _declare(
     "Prod",
     lambda x, axes, keepdims: x.prod(axes, x.dtype, keepdims=keepdims),
-    [NUMERIC],
-    [_product_gradient],
-    keep_inputs,
+    NUMERIC,
+    _product_gradient,
+    keeps=keep_inputs,
     holomorphic=True,
     widens=True,
-    attrs=("axes", "keepdims"),
 )
-ALL: Op[Tensor, Axes, bool] = Op(
-    "All",
-    lambda x, axes, keepdims: x.all(axes, keepdims=keepdims),
-    [BOOL],
-    attrs=("axes", "keepdims"),
-)
-ANY: Op[Tensor, Axes, bool] = Op(
-    "Any",
-    lambda x, axes, keepdims: x.any(axes, keepdims=keepdims),
-    [BOOL],
-    attrs=("axes", "keepdims"),
-)
+ALL = _declare("All", lambda x, axes, keepdims: x.all(axes, keepdims=keepdims), BOOL)
+ANY = _declare("Any", lambda x, axes, keepdims: x.any(axes, keepdims=keepdims), BOOL)
 
 
-def _reduction(op: Op[Tensor, Axes, bool], doc: str) -> Reduction:
+def _reduction(op: ReductionOp, doc: str) -> Reduction:
     def reduce(
         input_tensor: TensorLike,
-        axis: TensorLike = None,
+        axis: AxesLike = None,
         keepdims: bool = False,
         name: str | None = None,
     ) -> Tensor:
@@ -223,32 +200,22 @@ def unbroadcast(g: Tensor, shape: Shape) -> Tensor:
     return RESHAPE.run((SUM.run((g,), ((*range(extra), *stretched), False)),), (shape,))
 
 
-def _position(find: Callable[..., Array], skip_nan: np.ufunc, worst: float) -> Callable[..., Array]:
-    def kernel(x: Array, axis: int, dtype: dtypes.DType) -> Array:
+def _arg_extreme(
+    name: str, find: Kernel, skip_nan: np.ufunc, worst: float
+) -> Op[Tensor, int, DType]:
+    def kernel(x: Array, axis: int, dtype: DType) -> Array:
         x = skip_nan(x, worst) if x.dtype.kind == "f" else x
         return find(x, axis).astype(dtypes.numpy_dtype(dtype))
 
-    return kernel
+    return Op(name, kernel, [REAL | BOOL], widens=True, attrs=("axis", "dtype"))
 
 
-ARG_MAX: Op[Tensor, int, dtypes.DType] = Op(
-    "ArgMax",
-    _position(np.argmax, np.fmax, -np.inf),
-    [REAL | BOOL],
-    widens=True,
-    attrs=("axis", "dtype"),
-)
-ARG_MIN: Op[Tensor, int, dtypes.DType] = Op(
-    "ArgMin",
-    _position(np.argmin, np.fmin, np.inf),
-    [REAL | BOOL],
-    widens=True,
-    attrs=("axis", "dtype"),
-)
+ARG_MAX = _arg_extreme("ArgMax", np.argmax, np.fmax, -np.inf)
+ARG_MIN = _arg_extreme("ArgMin", np.argmin, np.fmin, np.inf)
 
 
 def _find(
-    op: Op[Tensor, int, dtypes.DType], input: TensorLike, axis: TensorLike, output_type: Any
+    op: Op[Tensor, int, DType], input: TensorLike, axis: AxesLike, output_type: DTypeLike
 ) -> Tensor:
     x, dtype = as_tensor(input), dtypes.as_dtype(output_type)
     if not dtype.is_integer:
@@ -258,8 +225,8 @@ def _find(
 
 def argmax(
     input: TensorLike,
-    axis: TensorLike = None,
-    output_type: Any = dtypes.int64,
+    axis: AxesLike = None,
+    output_type: DTypeLike = dtypes.int64,
     name: str | None = None,
 ) -> Tensor:
     """The first position of the maximum along `axis`, which is 0 by default. NaN never wins."""
@@ -268,8 +235,8 @@ def argmax(
 
 def argmin(
     input: TensorLike,
-    axis: TensorLike = None,
-    output_type: Any = dtypes.int64,
+    axis: AxesLike = None,
+    output_type: DTypeLike = dtypes.int64,
     name: str | None = None,
 ) -> Tensor:
     """The first position of the minimum along `axis`, which is 0 by default. NaN never wins."""

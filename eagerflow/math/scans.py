@@ -8,11 +8,11 @@ from eagerflow.array.creation import filled
 from eagerflow.array.joining import concat
 from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_tensor
-from eagerflow.core.derivatives import Joint, keep_all
+from eagerflow.core.derivatives import Derivatives, Joint, keep_all
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.dtypes import INEXACT, NUMERIC
-from eagerflow.kernels import Array
+from eagerflow.dtypes import INEXACT, NUMERIC, Family
+from eagerflow.kernels import Array, Kernel
 from eagerflow.kernels.precision import BLOCK
 
 
@@ -58,6 +58,26 @@ def _recurrence_gradients(
     return [for_terms * _delayed(h, axis, 0) if wanted[0] else None, for_terms]
 
 
+def _cumprod_gradient(g: Tensor, x: Tensor, y: Tensor, axis: int) -> Tensor:
+    """The usual formula divides by the factors, and fails at zero. This one never divides."""
+    return _delayed(y, axis, 1) * _recurrence_backwards(x, g, axis)
+
+
+def _nonlinear(
+    name: str, kernel: Kernel, accepts: Family, derivatives: Derivatives
+) -> Op[Tensor, int]:
+    return Op(
+        name,
+        kernel,
+        [accepts],
+        derivatives,
+        keep_all,
+        attrs=("axis",),
+        holomorphic=True,
+        widens=True,
+    )
+
+
 CUMSUM: Op[Tensor, int] = Op(
     "Cumsum",
     _cumsum,
@@ -67,27 +87,10 @@ CUMSUM: Op[Tensor, int] = Op(
     widens=True,
     attrs=("axis",),
 )
-# The usual gradient of a product divides by its factors, and fails at zero. This one never divides.
-CUMPROD: Op[Tensor, int] = Op(
-    "Cumprod",
-    lambda x, axis: np.cumprod(x, axis, x.dtype),
-    [NUMERIC],
-    [lambda g, x, y, axis: _delayed(y, axis, 1) * _recurrence_backwards(x, g, axis)],
-    keep_all,
-    holomorphic=True,
-    widens=True,
-    attrs=("axis",),
+CUMPROD = _nonlinear(
+    "Cumprod", lambda x, axis: np.cumprod(x, axis, x.dtype), NUMERIC, [_cumprod_gradient]
 )
-RECURRENCE: Op[Tensor, int] = Op(
-    "LinearRecurrence",
-    _recurrence,
-    [INEXACT],
-    Joint(_recurrence_gradients),
-    keep_all,
-    holomorphic=True,
-    widens=True,
-    attrs=("axis",),
-)
+RECURRENCE = _nonlinear("LinearRecurrence", _recurrence, INEXACT, Joint(_recurrence_gradients))
 
 
 def _scan(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -28,11 +27,13 @@ from eagerflow.math.exponentials import sqrt
 from eagerflow.math.scans import RECURRENCE
 
 
-def _kernel(ufunc: Any, start: Callable[[dtypes.DType], Any]) -> Callable[..., Array]:
-    """For `data` of one row for each id. A negative id drops its row."""
+def _kernel(ufunc: np.ufunc, start: Callable[[dtypes.DType], float]) -> Kernel:
+    """For `data` of one row for each id. `start(dtype)` is the value of an empty segment."""
 
     def kernel(data: Array, ids: Array, count: int) -> Array:
-        indexing.check_indices(np.maximum(ids, 0), max(count, int((ids < 0).all())), "segment_ids")
+        # A negative id drops its row. If all are negative, there need not be any segment.
+        limit = max(count, 1) if (ids < 0).all() else count
+        indexing.check_indices(np.maximum(ids, 0), limit, "segment_ids")
         data, ids, shape = data[ids >= 0], ids[ids >= 0], (count, *data.shape[1:])
         if ufunc is np.add:
             return indexing.sum_rows(data, ids, shape, 1)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import (
     Derivative,
+    Keeps,
     keep_all,
     keep_inputs,
     keep_output,
@@ -20,6 +20,7 @@ from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
+from eagerflow.kernels.formulas import X
 from eagerflow.math.arithmetic import abs, sign
 from eagerflow.math.exponentials import exp
 from eagerflow.math.guarded import xlog1py, xlogy
@@ -28,8 +29,8 @@ from eagerflow.math.reductions import reduce_sum
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
 
 
-def _scipy(name: str) -> Callable[..., Any]:
-    def formula(*args: Any) -> Any:
+def _scipy(name: str) -> Callable[..., X]:
+    def formula(*args: X) -> X:
         from scipy import special
 
         return getattr(special, name)(*args)
@@ -37,57 +38,47 @@ def _scipy(name: str) -> Callable[..., Any]:
     return formula
 
 
-erf = unary(
-    "Erf",
-    _scipy("erf"),
-    FLOAT,
-    lambda g, x: g * _ERF_SLOPE * exp(-x * x),
-    keep_inputs,
-    doc="The error function.",
+def _unary(op_name: str, scipy_name: str, derivative: Derivative, keeps: Keeps, doc: str) -> Unary:
+    return unary(op_name, _scipy(scipy_name), FLOAT, derivative, keeps, doc=doc)
+
+
+erf = _unary(
+    "Erf", "erf", lambda g, x: g * _ERF_SLOPE * exp(-x * x), keep_inputs, "The error function."
 )
-erfc = unary(
+erfc = _unary(
     "Erfc",
-    _scipy("erfc"),
-    FLOAT,
+    "erfc",
     lambda g, x: g * -_ERF_SLOPE * exp(-x * x),
     keep_inputs,
-    doc="`1 - erf(x)`, accurate for large `x`.",
+    "`1 - erf(x)`, accurate for large `x`.",
 )
-erfinv = unary(
+erfinv = _unary(
     "Erfinv",
-    _scipy("erfinv"),
-    FLOAT,
+    "erfinv",
     lambda g, y: g / _ERF_SLOPE * exp(y * y),
     keep_output,
-    doc="The inverse of `erf`.",
+    "The inverse of `erf`.",
 )
-ndtri = unary(
+ndtri = _unary(
     "Ndtri",
-    _scipy("ndtri"),
-    FLOAT,
+    "ndtri",
     lambda g, y: g * math.sqrt(2 * math.pi) * exp(0.5 * y * y),
     keep_output,
-    doc="The quantile of the standard normal distribution.",
+    "The quantile of the standard normal distribution.",
 )
-digamma: Unary = unary(
-    "Digamma",
-    _scipy("psi"),
-    FLOAT,
-    lambda g, x: g * polygamma(1.0, x),
-    keep_inputs,
-    doc="The derivative of `lgamma`.",
+digamma: Unary = _unary(
+    "Digamma", "psi", lambda g, x: g * polygamma(1.0, x), keep_inputs, "The derivative of `lgamma`."
 )
-lgamma = unary(
+lgamma = _unary(
     "Lgamma",
-    _scipy("gammaln"),
-    FLOAT,
+    "gammaln",
     lambda g, x: g * digamma(x),
     keep_inputs,
-    doc="The logarithm of the absolute value of the gamma function.",
+    "The logarithm of the absolute value of the gamma function.",
 )
 
 
-def _polygamma(order: Any, x: Any) -> Any:
+def _polygamma(order: X, x: X) -> X:
     higher = (-1.0) ** (order + 1) * _scipy("gamma")(order + 1) * _scipy("zeta")(order + 1, x)
     return np.where(order == 0, _scipy("psi")(x), higher)
 
@@ -102,11 +93,12 @@ def _beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 
 def _in_last_input(
     op_name: str,
-    formula: Any,
+    formula: Callable[..., X],
     parameters: int,
     derivative: Derivative,
     location: Location = Location.INPUTS,
 ) -> Op[Tensor]:
+    """An op with a derivative for its last input, and none for the `parameters` before it."""
     missing = [not_implemented(f"{op_name} for its parameters")] * parameters
     return elementwise(op_name, formula, FLOAT, [*missing, derivative], keep_inputs, location)
 
@@ -158,13 +150,13 @@ def erfcinv(x: TensorLike, name: str | None = None) -> Tensor:
     return ndtri(0.5 * as_tensor(x)) * -math.sqrt(0.5)
 
 
-def _bessel_slope(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _bessel_gradient(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
     below, above = (BESSEL.run((abs(order + step), x)) for step in (-1.0, 1.0))
     return g * (0.5 * (below + above) - sign(x) * y)
 
 
 BESSEL: Op[Tensor] = elementwise(
-    "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_slope], keep_all, Location.HOST
+    "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
 )
 
 

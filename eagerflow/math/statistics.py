@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, imag, real, stop_gradient, widened
@@ -11,9 +10,10 @@ from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.math.arithmetic import maximum, square
-from eagerflow.math.clipping import root_with_zero_slope
+from eagerflow.math.clipping import norm_from_squares
 from eagerflow.math.comparisons import is_finite
 from eagerflow.math.exponentials import exp, log, rsqrt
 from eagerflow.math.reductions import reduce_max, reduce_mean, reduce_sum
@@ -25,10 +25,7 @@ def squared_magnitude(x: Tensor) -> Tensor:
 
 
 def reduce_logsumexp(
-    input_tensor: TensorLike,
-    axis: TensorLike = None,
-    keepdims: bool = False,
-    name: str | None = None,
+    input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """`log(reduce_sum(exp(input_tensor)))`, without overflow."""
     x = as_tensor(input_tensor)
@@ -39,7 +36,7 @@ def reduce_logsumexp(
     return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
 
 
-def _wide_variance(x: Tensor, axis: TensorLike, keepdims: bool) -> Tensor:
+def _wide_variance(x: Tensor, axis: AxesLike, keepdims: bool) -> Tensor:
     if x.dtype.is_integer:
         raise TypeError(f"A variance needs floats, not {x._describe()}. Use cast().")
     x = widened(x)
@@ -47,10 +44,7 @@ def _wide_variance(x: Tensor, axis: TensorLike, keepdims: bool) -> Tensor:
 
 
 def reduce_variance(
-    input_tensor: TensorLike,
-    axis: TensorLike = None,
-    keepdims: bool = False,
-    name: str | None = None,
+    input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The mean squared distance from the mean."""
     x = as_tensor(input_tensor)
@@ -58,33 +52,27 @@ def reduce_variance(
 
 
 def reduce_std(
-    input_tensor: TensorLike,
-    axis: TensorLike = None,
-    keepdims: bool = False,
-    name: str | None = None,
+    input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The root of the variance. Where all values are equal, its gradient is 0."""
     x = as_tensor(input_tensor)
-    return cast(root_with_zero_slope(_wide_variance(x, axis, keepdims)), x.dtype.real_dtype)
+    return cast(norm_from_squares(_wide_variance(x, axis, keepdims)), x.dtype.real_dtype)
 
 
 def reduce_euclidean_norm(
-    input_tensor: TensorLike,
-    axis: TensorLike = None,
-    keepdims: bool = False,
-    name: str | None = None,
+    input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The root of the sum of the squared magnitudes. At zero, its gradient is 0."""
     x = as_tensor(input_tensor)
     squares = squared_magnitude(cast(x, dtypes.float64) if x.dtype.is_integer else x)
-    return cast(root_with_zero_slope(reduce_sum(squares, axis, keepdims)), x.dtype)
+    return cast(norm_from_squares(reduce_sum(squares, axis, keepdims)), x.dtype)
 
 
 def count_nonzero(
     input: TensorLike,
-    axis: TensorLike = None,
+    axis: AxesLike = None,
     keepdims: bool | None = None,
-    dtype: Any = dtypes.int64,
+    dtype: DTypeLike = dtypes.int64,
     name: str | None = None,
 ) -> Tensor:
     """How many elements are not zero."""
@@ -94,10 +82,10 @@ def count_nonzero(
 
 def l2_normalize(
     x: TensorLike,
-    axis: TensorLike = None,
+    axis: AxesLike = None,
     epsilon: TensorLike = 1e-12,
     name: str | None = None,
-    dim: TensorLike = None,
+    dim: AxesLike = None,
 ) -> Tensor:
     """`x / sqrt(max(sum(x ** 2), epsilon))` along `axis`, of which `dim` is the old name."""
     if axis is not None and dim is not None:
@@ -105,9 +93,8 @@ def l2_normalize(
     x = as_tensor(x)
     squares = reduce_sum(squared_magnitude(x), dim if axis is None else axis, keepdims=True)
     wide = widened(x)
-    return cast(
-        wide * cast(rsqrt(maximum(squares, cast(epsilon, squares.dtype))), wide.dtype), x.dtype
-    )
+    scale = rsqrt(maximum(squares, cast(epsilon, squares.dtype)))
+    return cast(wide * cast(scale, wide.dtype), x.dtype)
 
 
 def polyval(coeffs: Sequence[TensorLike], x: TensorLike, name: str | None = None) -> Tensor:

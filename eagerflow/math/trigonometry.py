@@ -26,9 +26,9 @@ cosh: Unary = unary(
 )
 
 
-def _inverse(op_name: str, formula: np.ufunc, slope: Callable[[Tensor], Tensor]) -> Unary:
+def _inverse(op_name: str, formula: np.ufunc, derivative: Callable[[Tensor], Tensor]) -> Unary:
     doc = f"The inverse of `{op_name[1:]}`."
-    return unary(op_name, formula, INEXACT, lambda g, x: g * slope(x), keep_inputs, doc=doc)
+    return unary(op_name, formula, INEXACT, lambda g, x: g * derivative(x), keep_inputs, doc=doc)
 
 
 # 1 - x * x is written as a product, which stays accurate near 1.
