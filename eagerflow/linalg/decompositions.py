@@ -7,13 +7,13 @@ values are distinct.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eagerflow import dtypes
 from eagerflow.array import casting
 from eagerflow.array.casting import cast, imag
 from eagerflow.array.creation import zeros_like
-from eagerflow.array.joining import concat
+from eagerflow.array.joining import Gradients, concat
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import keep_all, keep_output
 from eagerflow.core.op import Op
@@ -23,6 +23,7 @@ from eagerflow.linalg.matrices import adjoint, diag, diag_part
 from eagerflow.linalg.solvers import lower_half, matrix_op, triangular_solve
 from eagerflow.math.guarded import reciprocal_no_nan
 from eagerflow.math.reductions import reduce_max, reduce_sum
+from eagerflow.nest import Structure
 
 
 class QR(NamedTuple):
@@ -41,7 +42,7 @@ def _inverse_gaps(values: Tensor) -> Tensor:
     return reciprocal_no_nan(values[..., None, :] - values[..., None])
 
 
-def _eigh_gradient(g: tuple[Any, Any], outputs: tuple[Tensor, Tensor]) -> Tensor:
+def _eigh_gradient(g: Gradients, outputs: tuple[Tensor, Tensor]) -> Tensor:
     values, vectors = outputs
     inner = zeros_like(vectors) if g[0] is None else diag(g[0])
     if g[1] is not None:
@@ -51,7 +52,7 @@ def _eigh_gradient(g: tuple[Any, Any], outputs: tuple[Tensor, Tensor]) -> Tensor
 
 
 def _outside_span(g: Tensor, basis: Tensor, count: int) -> Tensor:
-    """The gradient that moves the first `count` vectors of `basis` out of their own span."""
+    """The part of the gradient of the first `count` vectors of `basis` outside their span."""
     own, others = basis[..., :count], basis[..., count:]
     if others.shape[-1] > 1:
         raise LookupError("The gradient of Svd with full_matrices=True is not implemented here.")
@@ -62,17 +63,18 @@ def _outside_span(g: Tensor, basis: Tensor, count: int) -> Tensor:
     )
 
 
-def _svd_gradient(g: tuple[Any, ...], outputs: tuple[Tensor, ...], full_matrices: bool) -> Tensor:
+def _svd_gradient(g: Gradients, outputs: tuple[Tensor, ...], full_matrices: bool) -> Tensor:
     values, full_u, full_v = outputs
     count, s = values.shape[-1], cast(values, full_u.dtype)
     u, v = full_u[..., :count], full_v[..., :count]
     inner = diag(zeros_like(s) if g[0] is None else cast(g[0], s.dtype))
-    gaps, inverse, outside = _inverse_gaps(s * s), reciprocal_no_nan(s), zeros_like(u @ adjoint(v))
+    gaps, inverse = _inverse_gaps(s * s), reciprocal_no_nan(s)
+    outside = zeros_like(u @ adjoint(v))
     if g[1] is not None:
-        turn = adjoint(u) @ g[1][..., :count]
-        inner = inner + gaps * _skew(turn) * s[..., None, :]
-        if s.dtype.is_complex:  # the phase of u against v
-            inner = inner + diag(casting.complex(0.0, imag(diag_part(turn))) * inverse)
+        rotation = adjoint(u) @ g[1][..., :count]
+        inner = inner + gaps * _skew(rotation) * s[..., None, :]
+        if s.dtype.is_complex:  # the phase of u relative to v
+            inner = inner + diag(casting.complex(0.0, imag(diag_part(rotation))) * inverse)
         outside += (_outside_span(g[1], full_u, count) * inverse[..., None, :]) @ adjoint(v)
     if g[2] is not None:
         inner = inner + s[..., None] * gaps * _skew(adjoint(v) @ g[2][..., :count])
@@ -86,13 +88,10 @@ def _tall_qr_gradient(for_q: Tensor, for_r: Tensor, q: Tensor, r: Tensor) -> Ten
     return adjoint(triangular_solve(r, adjoint(for_q + q @ (lower + adjoint(lower))), lower=False))
 
 
-def _qr_gradient(
-    g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tensor], full: bool
-) -> Tensor:
+def _qr_gradient(g: Gradients, a: Tensor, outputs: tuple[Tensor, Tensor], full: bool) -> Tensor:
     q, r = outputs
-    for_q, for_r = (
-        zeros_like(y) if each is None else each for each, y in zip(g, outputs, strict=True)
-    )
+    for_q = zeros_like(q) if g[0] is None else g[0]
+    for_r = zeros_like(r) if g[1] is None else g[1]
     rows, columns = a.shape[-2:]
     if full and rows > columns:
         raise LookupError("The gradient of Qr with full_matrices=True is not implemented here.")
@@ -129,7 +128,7 @@ def svd(
     full_matrices: bool = False,
     compute_uv: bool = True,
     name: str | None = None,
-) -> Any:
+) -> Structure:
     """`s, u, v` with `tensor == u @ diag(s) @ adjoint(v)`, or just the falling values `s`."""
     outputs = SVD.run((as_tensor(tensor),), (bool(full_matrices and compute_uv),))
     return outputs if compute_uv else outputs[0]
@@ -141,7 +140,10 @@ def qr(input: TensorLike, full_matrices: bool = False, name: str | None = None) 
 
 
 def matrix_rank(
-    a: TensorLike, tol: TensorLike = None, validate_args: bool = False, name: Any = None
+    a: TensorLike,
+    tol: TensorLike | None = None,
+    validate_args: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """How many singular values exceed `tol`, which by default follows the rounding error."""
     a = as_tensor(a)

@@ -69,15 +69,15 @@ def diag(
     rows, columns = as_int(num_rows), as_int(num_cols)
     if not x.ndim:
         raise errors.InvalidArgumentError("MatrixDiagV3: the diagonal must not be a scalar.")
-    least = x._array.shape[-1] + max(-offset, 0), x._array.shape[-1] + max(offset, 0)
+    least_rows, least_columns = x.shape[-1] + max(-offset, 0), x.shape[-1] + max(offset, 0)
     if rows == columns == -1:
-        rows = columns = max(least)
-    attrs = offset, (least[0] if rows == -1 else rows, least[1] if columns == -1 else columns)
+        rows = columns = max(least_rows, least_columns)
+    shape = least_rows if rows == -1 else rows, least_columns if columns == -1 else columns
+    attrs = offset, shape
     if isinstance(padding_value, int | float) and padding_value == 0:
         return DIAG.run((x,), attrs)
-    return where(
-        DIAG.run((ones_like(x, dtypes.bool),), attrs), DIAG.run((x,), attrs), padding_value
-    )
+    is_on_diagonal = DIAG.run((ones_like(x, dtypes.bool),), attrs)
+    return where(is_on_diagonal, DIAG.run((x,), attrs), padding_value)
 
 
 def diag_part(

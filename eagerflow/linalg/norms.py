@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.linalg.decompositions import svd
 from eagerflow.math.arithmetic import abs
 from eagerflow.math.reductions import reduce_max, reduce_sum
 from eagerflow.math.statistics import reduce_euclidean_norm
 
 
-def _vector_norm(x: Tensor, order: Any, axes: Any) -> Tensor:
+def _vector_norm(x: Tensor, order: float | str, axes: list[int]) -> Tensor:
     if order in ("euclidean", "fro", 2):
         return reduce_euclidean_norm(x, axes, keepdims=True)
     if order in (1, math.inf):
         return (reduce_sum if order == 1 else reduce_max)(abs(x), axes, keepdims=True)
     powers = reduce_sum(abs(x) ** float(order), axes, keepdims=True)
-    return drop_where(powers == 0.0, where(powers == 0.0, 1.0, powers) ** (1 / order))
+    return drop_where(powers == 0.0, where(powers == 0.0, 1.0, powers) ** (1 / float(order)))
 
 
-def _matrix_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
+def _matrix_norm(x: Tensor, order: float | str, axes: list[int]) -> Tensor:
     if order in ("euclidean", "fro"):
         return _vector_norm(x, 2, axes)
     if order == 2:
@@ -38,8 +37,8 @@ def _matrix_norm(x: Tensor, order: Any, axes: list[int]) -> Tensor:
 
 def norm(
     tensor: TensorLike,
-    ord: Any = "euclidean",
-    axis: Any = None,
+    ord: float | str = "euclidean",
+    axis: AxesLike = None,
     keepdims: bool | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -65,7 +64,10 @@ def norm(
 
 
 def normalize(
-    tensor: TensorLike, ord: Any = "euclidean", axis: Any = None, name: str | None = None
+    tensor: TensorLike,
+    ord: float | str = "euclidean",
+    axis: AxesLike = None,
+    name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`tensor` divided by its norm, and that norm, which keeps the dimensions."""
     x = as_tensor(tensor)

@@ -10,7 +10,7 @@ from eagerflow import dtypes
 from eagerflow.array import casting
 from eagerflow.array.casting import cast, conj, imag, real, widened
 from eagerflow.array.creation import eye, zeros_like
-from eagerflow.array.joining import concat
+from eagerflow.array.joining import Gradients, concat
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import (
@@ -47,12 +47,14 @@ def lower_half(size: int) -> np.ndarray:
     return np.tri(size) - np.eye(size) / 2
 
 
-def _solve_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor) -> list[Any]:
+def _solve_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor) -> list[Tensor | None]:
     for_rhs = solve(a, g, adjoint=True)
     return [-(for_rhs @ dagger(x)) if wanted[0] else None, for_rhs]
 
 
-def _triangular_gradients(g: Tensor, wanted: list[bool], a: Tensor, x: Tensor, lower: bool) -> Any:
+def _triangular_gradients(
+    g: Tensor, wanted: list[bool], a: Tensor, x: Tensor, lower: bool
+) -> list[Tensor | None]:
     for_rhs = triangular_solve(a, g, lower, adjoint=True)
     band = (-1, 0) if lower else (0, -1)
     return [band_part(-(for_rhs @ dagger(x)), *band) if wanted[0] else None, for_rhs]
@@ -62,9 +64,8 @@ def _cholesky_gradient(g: Tensor, factor: Tensor) -> Tensor:
     """Symmetric, as in TensorFlow, although only the lower triangle is read."""
     size = factor.shape[-1]
     middle = (dagger(factor) @ g) * lower_half(size)
-    half = triangular_solve(
-        factor, dagger(triangular_solve(factor, middle, adjoint=True)), adjoint=True
-    )
+    solved = triangular_solve(factor, middle, adjoint=True)
+    half = triangular_solve(factor, dagger(solved), adjoint=True)
     return 0.5 * (half + dagger(half))
 
 
@@ -74,9 +75,9 @@ def _cofactors_gradient(g: Tensor, a: Tensor, cofactors: Tensor) -> Tensor:
     return weight * inverse - cofactors @ matrix_transpose(g) @ inverse
 
 
-def _slogdet_gradient(g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tensor]) -> Tensor:
+def _slogdet_gradient(g: Gradients, a: Tensor, outputs: tuple[Tensor, Tensor]) -> Tensor:
     for_sign, factor = (zeros_like(outputs[0]) if each is None else each for each in g)
-    if a.dtype.is_complex:  # the sign turns with the determinant's phase
+    if a.dtype.is_complex:  # the sign is the determinant's phase, so it has a gradient too
         factor = casting.complex(real(factor), imag(for_sign * conj(outputs[0])))
     # The singular matrices of a batch get NaN, and leave the others alone.
     is_singular = (outputs[0] == 0.0)[..., None, None]
@@ -85,14 +86,14 @@ def _slogdet_gradient(g: tuple[Any, Any], a: Tensor, outputs: tuple[Tensor, Tens
 
 
 def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
-    """Golub and Pereyra's. Going through the SVD would fail where singular values repeat.
+    """Golub and Pereyra's formula. One through the SVD would fail where singular values repeat.
 
-    If the cutoff drops values that are not zero, the kept part of `a` turns against the dropped
-    part as `a` moves. That term needs the SVD, and has no derivative of its own here.
+    If the cutoff drops values that are not zero, a change in `a` also rotates the kept singular
+    vectors towards the dropped ones. That term needs the SVD, and has no derivative here.
     """
     left, right = dagger(g) @ p @ dagger(p), dagger(p) @ p @ dagger(g)
     gradient = left - a @ (p @ left) + right - (right @ p) @ a - dagger(p) @ g @ dagger(p)
-    return gradient + PINV_TURNING.run((g, a, rcond)) if _truncates(a, rcond) else gradient
+    return gradient + PINV_TRUNCATION_GRAD.run((g, a, rcond)) if _truncates(a, rcond) else gradient
 
 
 def _truncates(a: Tensor, rcond: Tensor) -> bool:
@@ -154,11 +155,11 @@ DETERMINANT: Op[Tensor] = matrix_op(
 SLOGDET: Op[tuple[Tensor, Tensor]] = matrix_op(
     "LogMatrixDeterminant", lapack.slogdet, [_slogdet_gradient], keep_all
 )
-PINV_TURNING: Op[Tensor] = matrix_op(
+PINV_TRUNCATION_GRAD: Op[Tensor] = matrix_op(
     "PinvTruncationGrad",
     lapack.pinv_turning,
     [
-        lambda h, g, a, rcond: dagger(PINV_TURNING.run((dagger(h), a, rcond))),
+        lambda h, g, a, rcond: dagger(PINV_TRUNCATION_GRAD.run((dagger(h), a, rcond))),
         not_implemented("a truncated Pinv, a second time,"),
         None,
     ],
@@ -220,7 +221,10 @@ def logdet(matrix: TensorLike, name: str | None = None) -> Tensor:
 
 
 def pinv(
-    a: TensorLike, rcond: TensorLike = None, validate_args: bool = False, name: Any = None
+    a: TensorLike,
+    rcond: TensorLike | None = None,
+    validate_args: bool = False,
+    name: str | None = None,
 ) -> Tensor:
     """The pseudo-inverse. Singular values up to `rcond` times the greatest count as zero."""
     a = as_tensor(a)
@@ -236,7 +240,7 @@ def lstsq(
     rhs: TensorLike,
     l2_regularizer: TensorLike = 0.0,
     fast: bool = True,
-    name: Any = None,
+    name: str | None = None,
 ) -> Tensor:
     """The `x` that minimises `|matrix @ x - rhs|² + l2_regularizer |x|²`, and of those the least.
 
