@@ -15,7 +15,7 @@ from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.derivatives import keep_inputs, keep_output
 from eagerflow.core.elementwise import elementwise
 from eagerflow.core.op import Kernels, Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
 from eagerflow.kernels import softmax as kernels
 from eagerflow.kernels.cpu import rows
@@ -66,7 +66,7 @@ LOG_SOFTMAX: Op[Tensor] = Op(
 )
 
 
-def _along(op: Op[Tensor], logits: TensorLike, axis: TensorLike) -> Tensor:
+def _along(op: Op[Tensor], logits: TensorLike, axis: AxesLike) -> Tensor:
     x = as_tensor(logits)
     if axis is None:
         return op.run((x,))
@@ -74,12 +74,12 @@ def _along(op: Op[Tensor], logits: TensorLike, axis: TensorLike) -> Tensor:
     return move_axis(op.run((move_axis(x, axis, -1),)), -1, axis)
 
 
-def softmax(logits: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
+def softmax(logits: TensorLike, axis: AxesLike = None, name: str | None = None) -> Tensor:
     """`exp(logits)`, scaled to sum to 1 along `axis`, which is the last by default."""
     return _along(SOFTMAX, logits, axis)
 
 
-def log_softmax(logits: TensorLike, axis: TensorLike = None, name: str | None = None) -> Tensor:
+def log_softmax(logits: TensorLike, axis: AxesLike = None, name: str | None = None) -> Tensor:
     """The logarithm of `softmax`, accurate for large logits."""
     return _along(LOG_SOFTMAX, logits, axis)
 

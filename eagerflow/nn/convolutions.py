@@ -1,11 +1,10 @@
-"""Convolutions. One and its two gradients are the three slopes of `sum(g * conv(x, filters))`.
+"""Convolutions.
 
-Each of the three is linear in both its inputs, and its derivatives are the other two.
+A convolution and its two gradients are the derivatives of `sum(g * conv(x, filters))` for `g`, `x`
+and `filters`. So each is linear in both its inputs, and its derivatives are the other two.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from eagerflow.array.joining import concat, split
 from eagerflow.array.shaping import reshape
@@ -17,11 +16,11 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Kernel, windows
+from eagerflow.kernels import Kernel, Shape, windows
 from eagerflow.kernels.cpu import windows as cpu_windows
 from eagerflow.kernels.windows import Window
 from eagerflow.math.products import product_rule
-from eagerflow.nn.windows import Layout, padded
+from eagerflow.nn.windows import Layout, Padding, padded
 
 # A portable kernel, and the CPU's own.
 _KernelPair = tuple[Kernel, Kernel]
@@ -88,14 +87,15 @@ def _misfit(layout: Layout, x: Tensor, filters: Tensor, reason: str) -> InvalidA
 
 
 def _window(
-    layout: Layout, image: Any, filters: Tensor, strides: TensorLike, dilations: TensorLike
+    layout: Layout, image: Shape, filters: Tensor, strides: TensorLike, dilations: TensorLike | None
 ) -> Window:
     if filters.ndim != layout.rank + 2:
         raise InvalidArgumentError(
             f"{layout.op_name}: the filters need rank {layout.rank + 2}, not {filters._describe()}."
         )
-    size: Any = (1, *filters._array.shape)[-4:-2]
-    return Window(image, size, layout.pair(strides, "strides"), layout.pair(dilations, "dilations"))
+    height, width = (1, *filters._array.shape)[-4:-2]  # a sequence is an image of height 1
+    steps = layout.pair(strides, "strides"), layout.pair(dilations, "dilations")
+    return Window((image[0], image[1]), (height, width), *steps)
 
 
 def _convolve(
@@ -103,14 +103,14 @@ def _convolve(
     input: TensorLike,
     filters: TensorLike,
     strides: TensorLike,
-    padding: Any,
-    dilations: TensorLike,
+    padding: Padding,
+    dilations: TensorLike | None,
 ) -> Tensor:
     x, w = operands(layout.op_name, (input, filters))
     images = layout.images(x)
     window = _window(layout, images._array.shape[1:3], w, strides, dilations)
     margins = layout.margins(padding, window)
-    images, attrs = padded(images, margins), (layout.widened(window, margins),)
+    images, attrs = padded(images, margins), (layout.padded_window(window, margins),)
     depth, (per_group, count) = images._array.shape[3], w._array.shape[-2:]
     if layout.op_name == DEPTHWISE.name:
         if per_group != depth:
@@ -133,24 +133,23 @@ def conv1d(
     input: TensorLike,
     filters: TensorLike,
     stride: TensorLike,
-    padding: Any,
+    padding: Padding,
     data_format: str = "NWC",
-    dilations: TensorLike = None,
+    dilations: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
     """`conv2d` for sequences, with filters of `[width, depth, count]`."""
-    return _convolve(
-        Layout.of("Conv1D", 1, data_format), input, filters, stride, padding, dilations
-    )
+    layout = Layout.of("Conv1D", 1, data_format)
+    return _convolve(layout, input, filters, stride, padding, dilations)
 
 
 def conv2d(
     input: TensorLike,
     filters: TensorLike,
     strides: TensorLike,
-    padding: Any,
+    padding: Padding,
     data_format: str = "NHWC",
-    dilations: TensorLike = None,
+    dilations: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Slides filters of `[height, width, depth, count]` over images, and sums the products.
@@ -158,18 +157,17 @@ def conv2d(
     `padding` is "SAME", "VALID", or a pair for each axis. Filters whose depth divides that of the
     images work on groups of channels.
     """
-    return _convolve(
-        Layout.of("Conv2D", 2, data_format), input, filters, strides, padding, dilations
-    )
+    layout = Layout.of("Conv2D", 2, data_format)
+    return _convolve(layout, input, filters, strides, padding, dilations)
 
 
 def depthwise_conv2d(
     input: TensorLike,
     filter: TensorLike,
     strides: TensorLike,
-    padding: Any,
+    padding: Padding,
     data_format: str | None = None,
-    dilations: TensorLike = None,
+    dilations: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Convolves each channel with its own filters, of `[height, width, depth, multiplier]`."""
@@ -182,9 +180,9 @@ def conv2d_transpose(
     filters: TensorLike,
     output_shape: TensorLike,
     strides: TensorLike,
-    padding: Any = "SAME",
+    padding: Padding = "SAME",
     data_format: str = "NHWC",
-    dilations: TensorLike = None,
+    dilations: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
     """The gradient of `conv2d` for an input of `output_shape`, given `input` for its result."""
@@ -195,11 +193,12 @@ def conv2d_transpose(
         raise _misfit(layout, g, w, f"it needs images, and 4 sizes as output_shape, not {shape}")
     images, depth = layout.images(g), shape[1 if layout.channels_first else 3]
     window = _window(layout, layout.spatial(shape), w, strides, dilations)
-    (top, _), (left, _) = margins = layout.margins(padding, window)
-    whole = layout.widened(window, margins)
+    margins = layout.margins(padding, window)
+    whole = layout.padded_window(window, margins)
     if images._array.shape != (shape[0], *whole.positions, w.shape[3]) or w.shape[2] != depth:
         raise _misfit(layout, g, w, f"a convolution of {list(shape)} does not give that input")
     result = CONV_FOR_INPUT.run((images, w), (whole,))
     if whole != window:
+        (top, _), (left, _) = margins
         result = result[:, top : top + window.image[0], left : left + window.image[1]]
     return layout.restored(result, g)

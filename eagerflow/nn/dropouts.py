@@ -11,7 +11,7 @@ from eagerflow.array.casting import cast
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.shapes import TensorShape
+from eagerflow.core.shapes import ShapeLike, TensorShape
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
@@ -19,21 +19,21 @@ from eagerflow.errors import InvalidArgumentError
 def dropout(
     x: TensorLike,
     rate: TensorLike,
-    noise_shape: TensorLike = None,
+    noise_shape: ShapeLike = None,
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Zeroes each element with probability `rate`, and scales the others to keep the mean.
 
-    Along an axis where `noise_shape` has size 1, elements go together. None there means all of it.
+    Along an axis where `noise_shape` has size 1, elements are dropped together. A size of None
+    stands for that of `x`.
     """
-    return dropped_out(
-        as_tensor(x), rate, noise_shape, functools.partial(random.uniform, seed=seed)
-    )
+    uniform = functools.partial(random.uniform, seed=seed)
+    return dropped_out(as_tensor(x), rate, noise_shape, uniform)
 
 
 def dropped_out(
-    x: Tensor, rate: TensorLike, noise_shape: TensorLike, uniform: Callable[..., Tensor]
+    x: Tensor, rate: TensorLike, noise_shape: ShapeLike, uniform: Callable[..., Tensor]
 ) -> Tensor:
     """`dropout`, with draws from `uniform(shape, dtype=...)`."""
     if not x.dtype.is_floating or (isinstance(rate, numbers.Real) and not 0 <= float(rate) < 1):

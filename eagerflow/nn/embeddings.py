@@ -10,7 +10,7 @@ from eagerflow.math.clipping import clip_by_norm
 
 
 def embedding_lookup(
-    params: TensorLike, ids: TensorLike, max_norm: TensorLike = None, name: str | None = None
+    params: TensorLike, ids: TensorLike, max_norm: TensorLike | None = None, name: str | None = None
 ) -> Tensor:
     """The rows `ids` of `params`, each scaled down to `max_norm`. The gradient is sparse."""
     if isinstance(params, list | tuple) and params and isinstance(params[0], Operand):

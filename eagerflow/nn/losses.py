@@ -1,7 +1,7 @@
 """Losses. The cross-entropies take logits, which keeps them accurate.
 
-The softmax forms have a second output: the gradient of the loss for the logits, which the kernel
-gets almost for free. A first derivative just scales it. A second one differentiates it in turn.
+The softmax forms have a second output, `backprop`: the gradient of the loss for the logits, which
+costs the kernel little. A first derivative just scales it. A second one differentiates it in turn.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import numpy as np
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.gathering import gather
+from eagerflow.array.joining import Gradients
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis, reshape
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
@@ -28,9 +29,6 @@ from eagerflow.math.exponentials import exp, log, sigmoid, softplus
 from eagerflow.math.reductions import reduce_all, reduce_sum
 from eagerflow.nn.activations import log_softmax, softmax, softmax_gradient
 
-# The gradients for the loss and for the slopes. One of them may be None.
-Gradients = tuple[Tensor | None, Tensor | None]
-
 
 def _per_class(g: Tensor) -> Tensor:
     return RESHAPE.run((g,), ((*g._array.shape, 1),))
@@ -40,22 +38,26 @@ def _plus(first: Tensor | None, second: Tensor) -> Tensor:
     return second if first is None else first + second
 
 
-def _logits_gradient(g: Gradients, logits: Tensor, labels: Tensor, slopes: Tensor) -> Tensor | None:
-    result = None if g[0] is None else _per_class(g[0]) * slopes
+def _logits_gradient(
+    g: Gradients, logits: Tensor, labels: Tensor, backprop: Tensor
+) -> Tensor | None:
+    result = None if g[0] is None else _per_class(g[0]) * backprop
     if g[1] is None:
         return result
     weighted = g[1] * reduce_sum(labels, -1, keepdims=True) if labels.dtype.is_floating else g[1]
     return _plus(result, softmax_gradient(weighted, softmax(logits)))
 
 
-def _labels_gradient(g: Gradients, logits: Tensor, labels: Tensor, slopes: Tensor) -> Tensor | None:
+def _labels_gradient(
+    g: Gradients, logits: Tensor, labels: Tensor, backprop: Tensor
+) -> Tensor | None:
     result = None if g[0] is None else _per_class(-g[0]) * log_softmax(logits)
     if g[1] is None:
         return result
     return _plus(result, reduce_sum(g[1] * softmax(logits), -1, keepdims=True) - g[1])
 
 
-def _keep_slopes(inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+def _keep_backprop(inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
     return *inputs, output[1]
 
 
@@ -64,7 +66,7 @@ SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     kernels.cross_entropy,
     [FLOAT],
     [_logits_gradient, _labels_gradient],
-    _keep_slopes,
+    _keep_backprop,
     widens=True,
 )
 SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
@@ -72,7 +74,7 @@ SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     kernels.sparse_cross_entropy,
     [FLOAT, INDEX],
     [_logits_gradient, None],
-    _keep_slopes,
+    _keep_backprop,
     widens=True,
     fast=Kernels(cpu=cross_entropy.sparse_cross_entropy),
 )
@@ -118,7 +120,7 @@ def sparse_softmax_cross_entropy_with_logits(
 
 
 def sigmoid_cross_entropy_with_logits(
-    labels: TensorLike = None, logits: TensorLike = None, name: str | None = None
+    labels: TensorLike | None = None, logits: TensorLike | None = None, name: str | None = None
 ) -> Tensor:
     """The cross-entropy of each `sigmoid(logit)` against its label between 0 and 1."""
     if labels is None or logits is None:
@@ -163,8 +165,8 @@ def l2_loss(t: TensorLike, name: str | None = None) -> Tensor:
 
 def compute_average_loss(
     per_example_loss: TensorLike,
-    sample_weight: TensorLike = None,
-    global_batch_size: TensorLike = None,
+    sample_weight: TensorLike | None = None,
+    global_batch_size: TensorLike | None = None,
 ) -> Tensor:
     """The sum of the weighted losses, over the batch size."""
     losses = as_tensor(per_example_loss)

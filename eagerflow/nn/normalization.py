@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
+from eagerflow.array.joining import Gradients
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
@@ -23,13 +23,17 @@ from eagerflow.math.statistics import reduce_variance
 
 
 def _standardize_gradient(
-    g: Any, y: Tensor, variance: Tensor, axes: Axes, epsilon: float
+    g: Gradients, y: Tensor, variance: Tensor, axes: Axes, epsilon: float
 ) -> Tensor:
-    """`g` has those for the standardised values, the mean and the variance. Any may be None."""
+    """`g` has the gradients of the standardised values, the mean and the variance."""
     scale, count = rsqrt(variance + epsilon), y._array.size / max(variance._array.size, 1)
-    terms = [] if g[0] is None else [STANDARDIZE_GRAD.run((g[0], y, scale), (axes,))]
-    terms += [] if g[1] is None else [broadcast_to(g[1] / count, y.shape)]
-    terms += [] if g[2] is None else [y * (g[2] * (2 / max(count, 1)) / scale)]
+    terms = []
+    if g[0] is not None:
+        terms.append(STANDARDIZE_GRAD.run((g[0], y, scale), (axes,)))
+    if g[1] is not None:
+        terms.append(broadcast_to(g[1] / count, y.shape))
+    if g[2] is not None:
+        terms.append(y * (g[2] * (2 / max(count, 1)) / scale))
     return functools.reduce(add, terms)
 
 
@@ -58,7 +62,7 @@ STANDARDIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
 )
 
 
-def standardized(x: Tensor, axes: TensorLike, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardized(x: Tensor, axes: AxesLike, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`, and its own mean and variance, in one op.
 
     They keep those axes, and are of at least float32.
@@ -72,9 +76,8 @@ def bias_add(
     """`value` plus a vector along its channels: the last axis, or the second for "NC..."."""
     x, bias = operands("BiasAdd", (value, bias))
     channels_first = data_format is not None and data_format.startswith("NC")
-    if not (
-        data_format is None or channels_first or (data_format[0], data_format[-1]) == ("N", "C")
-    ):
+    channels_last = data_format is None or (data_format[0], data_format[-1]) == ("N", "C")
+    if not (channels_first or channels_last):
         raise ValueError(f"data_format must be like 'N...C' or 'NC...', not {data_format!r}.")
     if x.ndim < 2 or bias.shape != [x.shape[1 if channels_first else -1]]:
         raise InvalidArgumentError(
@@ -85,8 +88,8 @@ def bias_add(
 
 def moments(
     x: TensorLike,
-    axes: TensorLike,
-    shift: TensorLike = None,
+    axes: AxesLike,
+    shift: TensorLike | None = None,
     keepdims: bool = False,
     name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -99,8 +102,8 @@ def batch_normalization(
     x: TensorLike,
     mean: TensorLike,
     variance: TensorLike,
-    offset: TensorLike,
-    scale: TensorLike,
+    offset: TensorLike | None,
+    scale: TensorLike | None,
     variance_epsilon: TensorLike,
     name: str | None = None,
 ) -> Tensor:

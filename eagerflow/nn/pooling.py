@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled
@@ -17,22 +17,19 @@ from eagerflow.kernels import Kernel, windows
 from eagerflow.kernels.cpu import windows as cpu_windows
 from eagerflow.kernels.windows import Window
 from eagerflow.nn.convolutions import DEPTHWISE
-from eagerflow.nn.windows import Layout, padded
+from eagerflow.nn.windows import Layout, Padding, padded
 
 
-def _keep_winners(inputs: tuple[Tensor, ...], output: Any) -> tuple[Any, ...]:
-    return (output[1],) if type(output) is tuple else inputs[1:]
-
-
-def _at_winners(
+def _at_argmax(
     name: str, kernel: Kernel, fast: Kernels, derivative: Derivative
 ) -> Op[Tensor, Window]:
+    """A linear op whose second input has the position of each window's maximum."""
     return Op(
         name,
         kernel,
         [FLOAT, INDEX],
         [derivative, None],
-        _keep_winners,
+        lambda inputs, output: inputs[1:],
         attrs=("window",),
         fast=fast,
         linear=True,
@@ -41,24 +38,24 @@ def _at_winners(
     )
 
 
-UNPOOL: Op[Tensor, Window] = _at_winners(
+UNPOOL: Op[Tensor, Window] = _at_argmax(
     "MaxPoolGradWithArgmax",
     windows.unpool,
     Kernels(cpu=cpu_windows.unpool),
-    lambda g, winners, window: PICK.run((g, winners), (window,)),
+    lambda g, argmax, window: PICK.run((g, argmax), (window,)),
 )
-PICK: Op[Tensor, Window] = _at_winners(
+PICK: Op[Tensor, Window] = _at_argmax(
     "MaxPoolGradGradWithArgmax",
     windows.pick,
     Kernels(),
-    lambda g, winners, window: UNPOOL.run((g, winners), (window,)),
+    lambda g, argmax, window: UNPOOL.run((g, argmax), (window,)),
 )
 MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
     "MaxPoolWithArgmax",
     windows.max_pool,
     [FLOAT],
-    [lambda g, winners, window: UNPOOL.run((g[0], winners), (window,))],
-    _keep_winners,
+    [lambda g, argmax, window: UNPOOL.run((g[0], argmax), (window,))],
+    lambda inputs, output: output[1:],
     widens=True,
     allocates=True,
     attrs=("window",),
@@ -72,9 +69,10 @@ def _pool(
     input: TensorLike,
     ksize: TensorLike,
     strides: TensorLike,
-    *options: Any,
+    padding: Padding,
+    data_format: str | None,
 ) -> Tensor:
-    x, (padding, data_format) = as_tensor(input), options
+    x = as_tensor(input)
     layout = Layout.of(op_name, x.ndim - 2 if rank is None else rank, data_format)
     images = layout.images(x)
     sizes = layout.pair(ksize, "ksize"), layout.pair(strides, "strides")
@@ -82,7 +80,7 @@ def _pool(
     margins = layout.margins(padding, window)
     if any(max(margin) >= size for margin, size in zip(margins, window.size, strict=True)):
         raise InvalidArgumentError(f"{op_name}: the padding must be smaller than the window.")
-    attrs = (layout.widened(window, margins),)
+    attrs = (layout.padded_window(window, margins),)
     if op_name == "MaxPool":
         return layout.restored(MAX_POOL.run((padded(images, margins, -math.inf),), attrs)[0], x)
 
@@ -99,7 +97,7 @@ def max_pool(
     input: TensorLike,
     ksize: TensorLike,
     strides: TensorLike,
-    padding: Any,
+    padding: Padding,
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -111,7 +109,7 @@ def avg_pool(
     input: TensorLike,
     ksize: TensorLike,
     strides: TensorLike,
-    padding: Any,
+    padding: Padding,
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -119,19 +117,19 @@ def avg_pool(
     return _pool("AvgPool", None, input, ksize, strides, padding, data_format)
 
 
-def _of_rank(op_name: str, rank: int, default_format: str) -> Any:
+def _of_rank(op_name: str, rank: int, default_format: str) -> Callable[..., Tensor]:
     def pool(
         input: TensorLike,
         ksize: TensorLike,
         strides: TensorLike,
-        padding: Any,
+        padding: Padding,
         data_format: str = default_format,
         name: str | None = None,
     ) -> Tensor:
         return _pool(op_name, rank, input, ksize, strides, padding, data_format)
 
     general = f"{op_name[:3].lower()}_pool"
-    pool.__doc__ = f"`{general}` for {('sequences', 'images')[rank - 1]}."
+    pool.__doc__ = f"`{general}` for {'sequences' if rank == 1 else 'images'}."
     pool.__name__ = pool.__qualname__ = f"{general}{rank}d"
     return pool
 

@@ -6,7 +6,8 @@ Their ops see only images of `[batch, height, width, depth]` that are padded alr
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from eagerflow.array.shaping import move_axis, reshape
 from eagerflow.array.tiling import pad
@@ -16,7 +17,18 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError, UnimplementedError
 from eagerflow.kernels.windows import Pair, Window
 
+# "SAME", "VALID", or what to add before and after each axis.
+Padding: TypeAlias = str | Iterable[TensorLike]
+_Item = TypeVar("_Item")
+
 _FORMATS = {1: ("NWC", "NCW", "NHWC", "NCHW"), 2: ("NHWC", "NCHW")}
+
+
+def _same_margins(length: int, size: int, stride: int, dilation: int) -> Pair:
+    """The padding of one axis that gives `ceil(length / stride)` windows."""
+    count = (length + stride - 1) // stride
+    total = max((count - 1) * stride + (size - 1) * dilation + 1 - length, 0)
+    return total // 2, total - total // 2
 
 
 class Layout(NamedTuple):
@@ -34,11 +46,11 @@ class Layout(NamedTuple):
             raise ValueError(f"{op_name}: data_format {data_format!r} is not in {_FORMATS[rank]}.")
         return cls(op_name, rank, data_format is not None and data_format.startswith("NC"))
 
-    def spatial(self, each_axis: Any) -> Any:
-        """Of something for every axis, the spatial part."""
+    def spatial(self, each_axis: tuple[_Item, ...]) -> tuple[_Item, ...]:
+        """The entries for the spatial axes, from one for every axis."""
         return each_axis[2:] if self.channels_first else each_axis[1:-1]
 
-    def pair(self, sizes: TensorLike, what: str) -> Pair:
+    def pair(self, sizes: TensorLike | None, what: str) -> Pair:
         """Strides, dilations or sizes: one for all, one for each spatial axis, or for each axis."""
         given = (1,) if sizes is None else as_ints(sizes)
         if len(given) not in (1, self.rank, self.rank + 2):
@@ -72,32 +84,30 @@ class Layout(NamedTuple):
             y = reshape(y, like._array.shape[: -self.rank - 1] + y._array.shape[-self.rank - 1 :])
         return move_axis(y, -1, -self.rank - 1) if self.channels_first else y
 
-    def margins(self, padding: Any, window: Window) -> list[Pair]:
+    def margins(self, padding: Padding, window: Window) -> list[Pair]:
         """What to add before and after the height and the width."""
         if isinstance(padding, str):
             if padding not in ("SAME", "VALID"):
                 raise InvalidArgumentError(
                     f"{self.op_name}: padding {padding!r} is not SAME or VALID."
                 )
-            totals = [
-                max((-(-length // stride) - 1) * stride + (size - 1) * dilation + 1 - length, 0)
-                for length, size, stride, dilation in zip(*window, strict=True)
-            ]
-            return [(n // 2, n - n // 2) if padding == "SAME" else (0, 0) for n in totals]
-        pairs: list[Any] = [as_ints(each) for each in padding]
+            if padding == "VALID":
+                return [(0, 0), (0, 0)]
+            return [_same_margins(*axis) for axis in zip(*window, strict=True)]
+        pairs = tuple([as_ints(each) for each in padding])
         if len(pairs) != self.rank + 2 or any(len(each) != 2 for each in pairs):
             raise ValueError(f"{self.op_name}: padding needs a pair for each axis, not {padding}.")
-        if min(map(min, pairs)) < 0 or sum(map(sum, pairs)) != sum(map(sum, self.spatial(pairs))):
+        batch, depth = pairs[0], pairs[1 if self.channels_first else -1]
+        if any(batch + depth) or min(map(min, pairs)) < 0:
             raise InvalidArgumentError(
                 f"{self.op_name}: padding must be 0 for batch and depth, and not negative."
             )
-        return [(0, 0)] * (2 - self.rank) + self.spatial(pairs)
+        margins = [(before, after) for before, after in self.spatial(pairs)]
+        return [(0, 0), *margins] if self.rank == 1 else margins
 
-    def widened(self, window: Window, margins: list[Pair]) -> Window:
+    def padded_window(self, window: Window, margins: list[Pair]) -> Window:
         """The window over the padded images."""
-        height, width = [
-            length + sum(each) for length, each in zip(window.image, margins, strict=True)
-        ]
+        height, width = window.image[0] + sum(margins[0]), window.image[1] + sum(margins[1])
         padded = window._replace(image=(height, width))
         for length, size, stride, dilation in zip(*padded, strict=True):
             if length - (size - 1) * dilation - 1 + stride < 0 or size < 1:
