@@ -15,11 +15,11 @@ from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.devices import current_device
-from eagerflow.core.op import Location, Op
+from eagerflow.core.op import AnyOp, Location, Op
 from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.dtypes import DType, numpy_dtype
-from eagerflow.kernels import Shape
+from eagerflow.dtypes import DType, DTypeLike, Family, numpy_dtype
+from eagerflow.kernels import Kernel, Shape
 
 
 def digest(data: bytes, size: int) -> int:
@@ -30,7 +30,7 @@ def digest(data: bytes, size: int) -> int:
 _scratch = threading.local()
 
 
-def _generator(seed: np.ndarray) -> Any:
+def _generator(seed: np.ndarray) -> np.random.Generator:
     """This thread's generator, set to the state that `seed` stands for."""
     if seed.shape != (2,):
         raise ValueError("a seed must be two integers")
@@ -46,22 +46,29 @@ def _generator(seed: np.ndarray) -> Any:
     return _scratch.generator
 
 
+def _seeded(
+    name: str, kernel: Kernel, attrs: tuple[str, ...], *accepts: Family, **traits: Any
+) -> AnyOp:
+    """An op whose first input is a seed. It draws on the host, so devices agree on its numbers."""
+    return Op(name, kernel, [dtypes.INDEX, *accepts], attrs=attrs, location=Location.HOST, **traits)
+
+
 def _drawing(
-    op_name: str, draw: Callable[[Any, Shape, Any], np.ndarray]
+    op_name: str, draw: Callable[[np.random.Generator, Shape, DType], np.ndarray]
 ) -> Op[Tensor, Shape, DType]:
     def kernel(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
         if not dtype.is_floating:
             raise TypeError(f"{op_name}: dtype must be a float type, not {dtype.name}.")
         return draw(_generator(seed), shape, dtype).astype(numpy_dtype(dtype), copy=False)
 
-    return Op(op_name, kernel, [dtypes.INDEX], attrs=("shape", "dtype"), location=Location.HOST)
+    return _seeded(op_name, kernel, ("shape", "dtype"))
 
 
-def _working_type(dtype: DType) -> type:
+def _working_type(dtype: DType) -> type[Any]:
     return np.float64 if dtype is dtypes.float64 else np.float32
 
 
-def _unit_interval(generator: Any, shape: Shape, dtype: DType) -> np.ndarray:
+def _unit_interval(generator: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
     values = generator.random(shape, _working_type(dtype))
     if dtype in dtypes.HALF:  # rounding to nearest could reach 1
         steps = 2**11 if dtype is dtypes.float16 else 2**8
@@ -69,15 +76,15 @@ def _unit_interval(generator: Any, shape: Shape, dtype: DType) -> np.ndarray:
     return values
 
 
-def _bell(generator: Any, shape: Shape, dtype: DType) -> np.ndarray:
+def _standard_normal(generator: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
     return generator.standard_normal(shape, _working_type(dtype))
 
 
-def _truncated_bell(generator: Any, shape: Shape, dtype: DType) -> np.ndarray:
-    values = _bell(generator, shape, dtype).ravel()
+def _truncated_normal(generator: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
+    values = _standard_normal(generator, shape, dtype).ravel()
     outside = np.flatnonzero(abs(values) > 2)
     while outside.size:
-        values[outside] = _bell(generator, outside.shape, dtype)
+        values[outside] = _standard_normal(generator, outside.shape, dtype)
         outside = outside[abs(values[outside]) > 2]
     return values.reshape(shape)
 
@@ -92,47 +99,31 @@ def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError("the logits must be a matrix with a column for each class")
     finite = np.where(np.isfinite(logits), logits.astype(np.float64), -np.inf)
-    edges = np.exp(finite - finite.max(1, keepdims=True)).cumsum(1)
-    if np.isnan(edges).any():
+    cumulative = np.exp(finite - finite.max(1, keepdims=True)).cumsum(1)
+    if np.isnan(cumulative).any():
         raise ValueError("each row needs a finite logit")
-    darts = _generator(seed).random((len(logits), count)) * edges[:, -1:]
+    points = _generator(seed).random((len(logits), count)) * cumulative[:, -1:]
     if count < len(logits):
-        columns = [(edges <= column[:, None]).sum(1) for column in darts.T]
+        columns = [(cumulative <= column[:, None]).sum(1) for column in points.T]
         return np.array(columns, np.int64).reshape(count, len(logits)).T
-    rows = [np.searchsorted(*row, "right") for row in zip(edges, darts, strict=True)]
-    return np.array(rows, np.int64).reshape(darts.shape)
+    rows = [np.searchsorted(*row, "right") for row in zip(cumulative, points, strict=True)]
+    return np.array(rows, np.int64).reshape(points.shape)
 
 
-CATEGORICAL: Op[Tensor, int] = Op(
-    "Multinomial",
-    _categories,
-    [dtypes.INDEX, dtypes.REAL],
-    widens=True,
-    may_fail=True,
-    attrs=("count",),
-    location=Location.HOST,
+CATEGORICAL: Op[Tensor, int] = _seeded(
+    "Multinomial", _categories, ("count",), dtypes.REAL, widens=True, may_fail=True
 )
 UNIFORM = _drawing("RandomUniform", _unit_interval)
-NORMAL = _drawing("RandomStandardNormal", _bell)
-TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_bell)
-UNIFORM_INT: Op[Tensor, Shape] = Op(
-    "RandomUniformInt",
-    _integers,
-    [dtypes.INDEX, dtypes.INTEGER],
-    attrs=("shape",),
-    location=Location.HOST,
-)
-PERMUTATION: Op[Tensor, int] = Op(
-    "RandomPermutation",
-    lambda seed, count: _generator(seed).permutation(count),
-    [dtypes.INDEX],
-    attrs=("count",),
-    location=Location.HOST,
+NORMAL = _drawing("RandomStandardNormal", _standard_normal)
+TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_normal)
+UNIFORM_INT: Op[Tensor, Shape] = _seeded("RandomUniformInt", _integers, ("shape",), dtypes.INTEGER)
+PERMUTATION: Op[Tensor, int] = _seeded(
+    "RandomPermutation", lambda seed, count: _generator(seed).permutation(count), ("count",)
 )
 
 
 def _rescaled(standard: Tensor, shift: TensorLike, scale: TensorLike) -> Tensor:
-    standard = copy_to(standard, current_device())  # seeds live on the host, and draws with them
+    standard = copy_to(standard, current_device())  # it was drawn on the host
     if not (isinstance(scale, int | float) and scale == 1):
         standard = standard * convert_to_tensor(scale, standard.dtype)
     if isinstance(shift, int | float) and shift == 0:
@@ -140,8 +131,8 @@ def _rescaled(standard: Tensor, shift: TensorLike, scale: TensorLike) -> Tensor:
     return standard + convert_to_tensor(shift, standard.dtype)
 
 
-def require_own_algorithm(alg: Any) -> None:
-    """Asking for an algorithm by name is asking for TensorFlow's streams."""
+def require_own_algorithm(alg: str | None) -> None:
+    """Refuses a named algorithm: its caller expects TensorFlow's numbers, and would get others."""
     if alg not in (None, "auto_select"):
         raise errors.UnimplementedError(f"alg={alg!r} is not supported: leave it out.")
 
@@ -149,40 +140,41 @@ def require_own_algorithm(alg: Any) -> None:
 def stateless_uniform(
     shape: TensorLike,
     seed: TensorLike,
-    minval: TensorLike = 0,
-    maxval: TensorLike = None,
-    dtype: Any = dtypes.float32,
+    minval: TensorLike | None = 0,
+    maxval: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.float32,
     name: str | None = None,
-    alg: Any = "auto_select",
+    alg: str | None = "auto_select",
 ) -> Tensor:
     """`uniform`, as a function of `seed`. For integers, two bounds of None mean the whole type."""
     require_own_algorithm(alg)
     dtype, seed = dtypes.as_dtype(dtype), as_tensor(seed)
+    low: Any = minval  # if it stays None, its conversion raises
     if dtype.is_integer:
         if minval is None and maxval is None:
-            minval, maxval = dtype.min, dtype.max
+            low, maxval = dtype.min, dtype.max
         if maxval is None:
             raise ValueError(f"Uniform numbers of dtype {dtype.name} need a maxval.")
-        bounds = convert_to_tensor(minval, dtype), convert_to_tensor(maxval, dtype)
+        bounds = convert_to_tensor(low, dtype), convert_to_tensor(maxval, dtype)
         return UNIFORM_INT.run((seed, *bounds), (as_ints(shape),))
     if not dtype.is_floating:
         raise ValueError(f"Uniform numbers must be floats or integers, not {dtype.name}.")
     unit = UNIFORM.run((seed,), (as_ints(shape), dtype))
-    maxval = 1 if maxval is None else maxval
-    if not (isinstance(minval, int | float) and isinstance(maxval, int | float)):
-        minval, maxval = convert_to_tensor(minval, dtype), convert_to_tensor(maxval, dtype)
-    return _rescaled(unit, minval, maxval - minval)
+    high = 1 if maxval is None else maxval
+    if not (isinstance(low, int | float) and isinstance(high, int | float)):
+        low, high = convert_to_tensor(low, dtype), convert_to_tensor(high, dtype)
+    return _rescaled(unit, low, high - low)
 
 
-def _bell_shaped(op: Op[Tensor, Shape, DType], like: str) -> Callable[..., Tensor]:
+def _stateless_normal(op: Op[Tensor, Shape, DType], like: str) -> Callable[..., Tensor]:
     def draw(
         shape: TensorLike,
         seed: TensorLike,
         mean: TensorLike = 0.0,
         stddev: TensorLike = 1.0,
-        dtype: Any = dtypes.float32,
+        dtype: DTypeLike = dtypes.float32,
         name: str | None = None,
-        alg: Any = "auto_select",
+        alg: str | None = "auto_select",
     ) -> Tensor:
         require_own_algorithm(alg)
         standard = op.run((as_tensor(seed),), (as_ints(shape), dtypes.as_dtype(dtype)))
@@ -193,23 +185,22 @@ def _bell_shaped(op: Op[Tensor, Shape, DType], like: str) -> Callable[..., Tenso
     return draw
 
 
-stateless_normal = _bell_shaped(NORMAL, "normal")
-stateless_truncated_normal = _bell_shaped(TRUNCATED_NORMAL, "truncated_normal")
+stateless_normal = _stateless_normal(NORMAL, "normal")
+stateless_truncated_normal = _stateless_normal(TRUNCATED_NORMAL, "truncated_normal")
 
 
 def stateless_categorical(
     logits: TensorLike,
     num_samples: TensorLike,
     seed: TensorLike,
-    dtype: Any = dtypes.int64,
-    name: Any = None,
+    dtype: DTypeLike = dtypes.int64,
+    name: str | None = None,
 ) -> Tensor:
     """`categorical`, as a function of `seed`."""
     if dtypes.as_dtype(dtype) not in dtypes.INDEX:
         raise ValueError(f"Class numbers must be int32 or int64, not {dtype}.")
-    return cast(
-        CATEGORICAL.run((as_tensor(seed), as_tensor(logits)), (as_int(num_samples),)), dtype
-    )
+    classes = CATEGORICAL.run((as_tensor(seed), as_tensor(logits)), (as_int(num_samples),))
+    return cast(classes, dtype)
 
 
 def shuffled(value: TensorLike, seed: Tensor) -> Tensor:
@@ -218,13 +209,13 @@ def shuffled(value: TensorLike, seed: Tensor) -> Tensor:
     return take(x, PERMUTATION.run((seed,), (len(x),)), 0) if x.ndim else x
 
 
-def split(seed: TensorLike, num: TensorLike = 2, alg: Any = "auto_select") -> Tensor:
+def split(seed: TensorLike, num: TensorLike = 2, alg: str | None = "auto_select") -> Tensor:
     """`num` new seeds, as the rows of a matrix."""
     seed = as_tensor(seed)
     return stateless_uniform((as_int(num), 2), seed, None, None, seed.dtype, alg=alg)
 
 
-def fold_in(seed: TensorLike, data: TensorLike, alg: Any = "auto_select") -> Tensor:
+def fold_in(seed: TensorLike, data: TensorLike, alg: str | None = "auto_select") -> Tensor:
     """A new seed for each integer `data`."""
     data = as_tensor(data)
     return stack([stateless_uniform((), seed, None, None, data.dtype, alg=alg), data])

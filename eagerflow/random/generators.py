@@ -7,7 +7,8 @@ next seed from that resource, and the other is a pure function of the seed.
 from __future__ import annotations
 
 import os
-from typing import Any, Self
+from collections.abc import Hashable
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from eagerflow.core.op import Effect, Op
 from eagerflow.core.placement import device
 from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.random import draws
 from eagerflow.variables.variable import Variable
 
@@ -37,7 +39,7 @@ NEXT_SEED: Op[Tensor] = Op(
 )
 
 
-def first_state(*seeds: Any) -> np.ndarray:
+def first_state(*seeds: Hashable) -> np.ndarray:
     """A key and a counter that follow from the seeds, or without any from fresh entropy."""
     entropy = os.urandom(16) if set(seeds) <= {None} else repr(seeds).encode()
     return np.array([draws.digest(entropy, 8) >> 1, 0])
@@ -50,7 +52,10 @@ class Generator:
     """
 
     def __init__(
-        self, copy_from: Generator | None = None, state: TensorLike = None, alg: Any = None
+        self,
+        copy_from: Generator | None = None,
+        state: TensorLike | None = None,
+        alg: str | None = None,
     ) -> None:
         draws.require_own_algorithm(alg)
         if (copy_from is None) == (state is None):
@@ -60,17 +65,17 @@ class Generator:
             self._state = Variable(start, False, name="StateVar", dtype=dtypes.int64, shape=[2])
 
     @classmethod
-    def from_seed(cls, seed: TensorLike, alg: Any = None) -> Self:
+    def from_seed(cls, seed: TensorLike, alg: str | None = None) -> Self:
         """A generator whose draws follow from an integer, or a vector of them."""
         return cls(state=first_state(as_ints(seed)), alg=alg)
 
     @classmethod
-    def from_non_deterministic_state(cls, alg: Any = None) -> Self:
+    def from_non_deterministic_state(cls, alg: str | None = None) -> Self:
         """A generator seeded by the operating system."""
         return cls(state=first_state(), alg=alg)
 
     @classmethod
-    def from_state(cls, state: TensorLike, alg: Any = None) -> Self:
+    def from_state(cls, state: TensorLike, alg: str | None = None) -> Self:
         """A generator that goes on from the `state` of another."""
         return cls(state=state, alg=alg)
 
@@ -107,8 +112,8 @@ class Generator:
         shape: TensorLike,
         mean: TensorLike = 0.0,
         stddev: TensorLike = 1.0,
-        dtype: Any = dtypes.float32,
-        name: Any = None,
+        dtype: DTypeLike = dtypes.float32,
+        name: str | None = None,
     ) -> Tensor:
         """See `random.normal`."""
         return draws.stateless_normal(shape, self._next_seed(), mean, stddev, dtype)
@@ -118,8 +123,8 @@ class Generator:
         shape: TensorLike,
         mean: TensorLike = 0.0,
         stddev: TensorLike = 1.0,
-        dtype: Any = dtypes.float32,
-        name: Any = None,
+        dtype: DTypeLike = dtypes.float32,
+        name: str | None = None,
     ) -> Tensor:
         """See `random.truncated_normal`."""
         return draws.stateless_truncated_normal(shape, self._next_seed(), mean, stddev, dtype)
@@ -128,9 +133,9 @@ class Generator:
         self,
         shape: TensorLike,
         minval: TensorLike = 0,
-        maxval: TensorLike = None,
-        dtype: Any = dtypes.float32,
-        name: Any = None,
+        maxval: TensorLike | None = None,
+        dtype: DTypeLike = dtypes.float32,
+        name: str | None = None,
     ) -> Tensor:
         """See `random.uniform`."""
         return draws.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,34 +13,37 @@ from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.random import draws
 from eagerflow.random.generators import Generator, first_state
 
-_FOR_WEIGHTS, _FOR_DATASETS = ("weights",), ("datasets",)
+# The name of a stream, with None for the main one; or an op seed, a distribution and a dtype.
+_Key: TypeAlias = tuple[str | None] | tuple[int, str, DType]
+_MAIN, _FOR_WEIGHTS, _FOR_DATASETS = (None,), ("weights",), ("datasets",)
 
 
-class _Streams(dict[tuple[Any, ...], Generator]):
-    """The global streams, by op seed first. All start afresh when the global seed is set."""
+class _Streams(dict[_Key, Generator]):
+    """The global streams. All start afresh when the global seed is set."""
 
     global_seed: int | None = None
     epoch = 0  # changes when streams are replaced, which a recording that draws must notice
 
-    def __missing__(self, key: tuple[Any, ...]) -> Generator:
+    def __missing__(self, key: _Key) -> Generator:
         is_unseeded = key in (_FOR_WEIGHTS, _FOR_DATASETS) and self.global_seed is None
         start = first_state() if is_unseeded else first_state(self.global_seed, key[0])
         return self.setdefault(key, Generator(state=start))
 
-    def part_ways(self) -> None:
+    def reseed_after_fork(self) -> None:
         """Without a seed, a forked child must not repeat its parent's numbers."""
         if self.global_seed is None:
-            for key in ((None,), _FOR_WEIGHTS, _FOR_DATASETS):
+            for key in (_MAIN, _FOR_WEIGHTS, _FOR_DATASETS):
                 self.pop(key, None)
             self.epoch += 1
 
 
 _streams = _Streams()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_streams.part_ways)
+    os.register_at_fork(after_in_child=_streams.reseed_after_fork)
 
 
 def set_seed(seed: int | None) -> None:
@@ -67,7 +70,7 @@ def seed_for_weights() -> Tensor:
 
 
 def key_for_shuffle(seed: int | None) -> int:
-    """For a dataset. Those have a stream too, so making one after a restore shifts no draw."""
+    """A dataset's key. Datasets have their own stream, so making one changes no other draw."""
     if seed is None:
         entropy = _streams[_FOR_DATASETS]._next_seed().numpy().tolist()
     else:
@@ -75,20 +78,23 @@ def key_for_shuffle(seed: int | None) -> int:
     return int(first_state("dataset", *entropy)[0])
 
 
-def _name_of(key: tuple[Any, ...]) -> str:
-    return (key[0] or "global") if len(key) == 1 else f"{key[0]},{key[1]},{key[2].name}"
+def _name_of(key: _Key) -> str:
+    if len(key) == 1:
+        return key[0] or "global"
+    seed, distribution, dtype = key
+    return f"{seed},{distribution},{dtype.name}"
 
 
-def _key_of(name: str) -> tuple[Any, ...]:
+def _key_of(name: str) -> _Key:
     if "," not in name:
         return (None if name == "global" else name,)
-    seed, kind, dtype = name.split(",")
-    return int(seed), kind, dtypes.as_dtype(dtype)
+    seed, distribution, dtype = name.split(",")
+    return int(seed), distribution, dtypes.as_dtype(dtype)
 
 
 def saved_state() -> dict[str, np.ndarray]:
     """For a checkpoint: each global stream but that of the initializers."""
-    keys = dict.fromkeys([(None,), *_streams])  # the main stream, even if it has not been used yet
+    keys = dict.fromkeys([_MAIN, *_streams])  # the main stream, even if it has not been used yet
     return {_name_of(key): _streams[key].state.numpy() for key in keys if key != _FOR_WEIGHTS}
 
 
@@ -124,20 +130,20 @@ def set_aside() -> Iterator[None]:
         _streams.update(streams)
 
 
-def _next_seed(op_seed: int | None, kind: str, dtype: Any) -> Tensor:
-    """With an op seed, each kind of draw counts on its own, as in TensorFlow.
+def _next_seed(op_seed: int | None, distribution: str, dtype: DTypeLike) -> Tensor:
+    """With an op seed, each distribution of draw counts on its own, as in TensorFlow.
 
     Programs rely on it to shuffle features and labels alike.
     """
-    key = (None,) if op_seed is None else (as_int(op_seed), kind, dtypes.as_dtype(dtype))
+    key = _MAIN if op_seed is None else (as_int(op_seed), distribution, dtypes.as_dtype(dtype))
     return _streams[key]._next_seed()
 
 
 def uniform(
     shape: TensorLike,
     minval: TensorLike = 0,
-    maxval: TensorLike = None,
-    dtype: Any = dtypes.float32,
+    maxval: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -149,7 +155,7 @@ def normal(
     shape: TensorLike,
     mean: TensorLike = 0.0,
     stddev: TensorLike = 1.0,
-    dtype: Any = dtypes.float32,
+    dtype: DTypeLike = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -161,28 +167,26 @@ def truncated_normal(
     shape: TensorLike,
     mean: TensorLike = 0.0,
     stddev: TensorLike = 1.0,
-    dtype: Any = dtypes.float32,
+    dtype: DTypeLike = dtypes.float32,
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Normally distributed numbers, drawn again while further than two `stddev` from the mean."""
-    return draws.stateless_truncated_normal(
-        shape, _next_seed(seed, "truncated", dtype), mean, stddev, dtype
-    )
+    next_seed = _next_seed(seed, "truncated", dtype)
+    return draws.stateless_truncated_normal(shape, next_seed, mean, stddev, dtype)
 
 
 def categorical(
     logits: TensorLike,
     num_samples: TensorLike,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     seed: int | None = None,
-    name: Any = None,
+    name: str | None = None,
 ) -> Tensor:
     """For each row of logits, class numbers drawn from their softmax."""
     dtype = dtype or dtypes.int64
-    return draws.stateless_categorical(
-        logits, num_samples, _next_seed(seed, "classes", dtype), dtype
-    )
+    next_seed = _next_seed(seed, "classes", dtype)
+    return draws.stateless_categorical(logits, num_samples, next_seed, dtype)
 
 
 def shuffle(value: TensorLike, seed: int | None = None, name: str | None = None) -> Tensor:
