@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.math import arithmetic, comparisons, exponentials, products
 from eagerflow.variables.variable import Variable
 
-_Operator = Callable[..., Any]
+_Operator = Callable[..., Tensor]
 
 
 def _reflected(function: _Operator) -> _Operator:
@@ -43,8 +42,8 @@ def _logical_or_bitwise(logical: _Operator, bitwise: _Operator) -> _Operator:
     return operator
 
 
-def _equality(compare: _Operator, when_different: bool) -> _Operator:
-    def operator(x: Operand, y: TensorLike) -> Tensor | bool:
+def _equality(compare: _Operator, when_different: bool) -> Callable[..., Tensor | bool]:
+    def operator(x: Operand, y: TensorLike | None) -> Tensor | bool:
         if y is None:
             return when_different
         tensors = operands(compare.__name__, (x, y))
@@ -89,7 +88,7 @@ _WITH_REFLECTION: dict[str, _Operator] = {
     "or": _logical_or_bitwise(comparisons.logical_or, comparisons.bitwise_or),
     "xor": _logical_or_bitwise(comparisons.logical_xor, comparisons.bitwise_xor),
 }
-_OPERATORS: dict[str, _Operator] = {
+_OPERATORS: dict[str, Callable[..., object]] = {
     **_WITH_REFLECTION,
     **{f"r{name}": _reflected(function) for name, function in _WITH_REFLECTION.items()},
     "neg": arithmetic.negative,
@@ -107,8 +106,9 @@ _OPERATORS: dict[str, _Operator] = {
 }
 for _name, _function in _OPERATORS.items():
     setattr(Operand, f"__{_name}__", _function)
-for _name in ("add", "sub", "mul", "truediv", "radd", "rsub", "rmul", "rtruediv"):
-    setattr(Variable, f"__{_name}__", _on_a_variable(_OPERATORS[_name]))
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(Variable, f"__{_name}__", _on_a_variable(_WITH_REFLECTION[_name]))
+    setattr(Variable, f"__r{_name}__", _on_a_variable(_reflected(_WITH_REFLECTION[_name])))
 
 IndexedSlices._as_tensor = gathering.densify  # type: ignore[method-assign, assignment]
 conversion.stack = joining.stack

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,12 +19,15 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
+from eagerflow.kernels.formulas import New
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
 from eagerflow.variables.hyperparameters import PACK_SCALARS, pack_scalars
 from eagerflow.variables.updates import Updates, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
-_WITH_SPARSE: dict[str, Callable[..., Any]] = {
+Handle: TypeAlias = Tensor | Variable  # a raw op takes a variable in place of its handle
+
+_WITH_SPARSE: dict[str, Callable[..., New]] = {
     "ProximalGradientDescent": formulas.proximal_gradient_descent,
     "Momentum": formulas.momentum,
     "KerasMomentum": formulas.keras_momentum,
@@ -38,7 +41,7 @@ _WITH_SPARSE: dict[str, Callable[..., Any]] = {
     "Ftrl": formulas.ftrl,
     "FtrlV2": formulas.ftrl_v2,
 }
-FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., New]] = {
     "GradientDescent": formulas.gradient_descent,
     **_WITH_SPARSE,
     "Adam": formulas.adam,
@@ -49,16 +52,17 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 _ONLY_ON_HANDLES = ("KerasMomentum", "AdamWithAmsgrad")
 
+_NON_NEGATIVE = operator.ge, "non-negative"
 _SIGNS = {
     "lr": (operator.gt, "positive"),
-    "l1": (operator.ge, "non-negative"),
-    "l2": (operator.ge, "non-negative"),
-    "l2_shrinkage": (operator.ge, "non-negative"),
+    "l1": _NON_NEGATIVE,
+    "l2": _NON_NEGATIVE,
+    "l2_shrinkage": _NON_NEGATIVE,
     "lr_power": (operator.le, "non-positive"),
 }
 
 
-def as_handle(value: Any, what: str) -> Tensor:
+def as_handle(value: Handle, what: str) -> Tensor:
     """The handle that a raw op was given, as itself or as its variable."""
     handle = value._handle if isinstance(value, Variable) else value
     if not is_handle(handle):
@@ -79,7 +83,8 @@ class _ApplyOp:
     """Checks the arguments of one raw op, and runs it."""
 
     def __init__(self, kind: str, sparse: bool, on_handles: bool) -> None:
-        self.name = f"{'Resource' * on_handles}{'Sparse' * sparse}Apply{kind}"
+        name = f"SparseApply{kind}" if sparse else f"Apply{kind}"
+        self.name = f"Resource{name}" if on_handles else name
         self._formula = FORMULAS[kind]
         self._names = parameters_of(self._formula)
         self._sparse, self._on_handles = sparse, on_handles
@@ -90,7 +95,7 @@ class _ApplyOp:
         self._op = update_op(self.name)
         self._updates: dict[tuple[str, Device, tuple[bool, ...]], Updates] = {}
 
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., Variable | None]:
         names = self._names
         source = _FUNCTION.format(
             name=self.name,
@@ -113,11 +118,10 @@ class _ApplyOp:
         flags: tuple[bool, ...],
         use_locking: bool,
         grad: TensorLike,
-        indices: TensorLike = None,
+        indices: TensorLike = (),
     ) -> None:
-        handles = (
-            states if self._on_handles and all(map(is_handle, states)) else self._handles(states)
-        )
+        are_handles = self._on_handles and all(map(is_handle, states))
+        handles = states if are_handles else self._handles(states)
         first = resource_of(handles[0])
         dtype, device = first.dtype, first.device
         for handle in handles[1:]:
@@ -125,9 +129,8 @@ class _ApplyOp:
                 described = ", ".join(each._describe() for each in handles)
                 raise InvalidArgumentError(f"{self.name}({described}): dtypes or devices differ.")
         key = dtype.name, device, flags
-        updates = self._updates.get(key) or self._updates.setdefault(
-            key, self._plan(handles, flags)
-        )
+        if (updates := self._updates.get(key)) is None:
+            updates = self._updates.setdefault(key, self._plan(handles, flags))
 
         if type(grad) is not Tensor or grad._kind.dtype is not dtype:
             grad = self._operand(self._grad, grad, dtype)
@@ -139,7 +142,7 @@ class _ApplyOp:
         operands = (packed, grad, as_indices(indices)) if self._sparse else (packed, grad)
         self._op.run(handles + operands, (updates, use_locking))
 
-    def _handles(self, states: tuple[object, ...]) -> Inputs:
+    def _handles(self, states: tuple[Handle, ...]) -> Inputs:
         for state in states:
             if not self._on_handles and not isinstance(state, Variable):
                 raise TypeError(f"{self.name} takes variables, not {state!r:.80}.")
@@ -160,7 +163,7 @@ class _ApplyOp:
             )
         return tensor
 
-    def _pack(self, values: list[TensorLike], dtype: dtypes.DType) -> Tensor:
+    def _pack(self, values: list[Any], dtype: dtypes.DType) -> Tensor:
         numbers = []
         for position, name in enumerate(self._names.scalars):
             value, wanted = values[position], dtypes.int64 if name == "global_step" else dtype
@@ -180,14 +183,14 @@ class _ApplyOp:
             values[position] = number
         return pack_scalars(values)
 
-    def _check_signs(self, values: list[Any], zero_rate_is_fine: bool) -> None:
+    def _check_signs(self, values: list[TensorLike], zero_rate_is_fine: bool) -> None:
         for name, value in zip(self._names.scalars, values, strict=True):
-            holds, word = _SIGNS["l1" if name == "lr" and zero_rate_is_fine else name]
+            holds, word = _NON_NEGATIVE if name == "lr" and zero_rate_is_fine else _SIGNS[name]
             if isinstance(value, int | float) and not holds(value, 0):  # never wait for a GPU
                 raise InvalidArgumentError(f"{self.name}: {name} = {value} is not {word}.")
 
 
-def all_apply_ops() -> Iterator[Callable[..., Any]]:
+def all_apply_ops() -> Iterator[Callable[..., Variable | None]]:
     """Every form that TensorFlow lists."""
     for kind in FORMULAS:
         for sparse in (False, True) if kind in _WITH_SPARSE else (False,):

@@ -42,7 +42,7 @@ def _pack_on_gpu(*args: Any) -> Array:
 
 
 # Its inputs are tensors and handles. Each replaces the number at its entry in `positions`.
-PACK_SCALARS: Op[Tensor, tuple[float, ...], tuple[int, ...]] = Op(
+PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
     "PackScalars",
     _pack,
     (),
@@ -53,7 +53,7 @@ PACK_SCALARS: Op[Tensor, tuple[float, ...], tuple[int, ...]] = Op(
 
 
 def pack_scalars(values: list[TensorLike]) -> Tensor:
-    """The values as a float64 vector. The list is used up."""
+    """The values as a float64 vector. It overwrites the list, to save a copy."""
     positions, tensors = [], []
     for position, value in enumerate(values):
         if type(value) is not float and type(value) is not int:

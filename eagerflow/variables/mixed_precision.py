@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.tensor import Tensor
+from eagerflow.dtypes import DTypeLike
 from eagerflow.variables.variable import Variable
 
 
@@ -18,7 +17,7 @@ class MixedPrecisionVariable(Variable):
     gradient for either of the two arrives in the master's dtype.
     """
 
-    def __init__(self, var: Variable, read_dtype: Any) -> None:
+    def __init__(self, var: Variable, read_dtype: DTypeLike) -> None:
         if not isinstance(var, Variable):
             raise ValueError(f"var must be a Variable, not {var!r:.80}.")
         try:
@@ -47,5 +46,5 @@ class MixedPrecisionVariable(Variable):
     def _read_part(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Tensor:
         return cast(super()._read_part(op, inputs, attrs), self._read_dtype)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return MixedPrecisionVariable, (self._master, self._read_dtype)

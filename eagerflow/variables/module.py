@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from eagerflow.core.aliases import Usually
 from eagerflow.core.interpreters import active, threads
 from eagerflow.core.scopes import name_scope
+from eagerflow.nest import Structure
 from eagerflow.variables import new_state
 from eagerflow.variables.sandbox import Sandbox
 from eagerflow.variables.variable import Variable
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_Owner = TypeVar("_Owner", bound="Module")
+_Method: TypeAlias = Callable[Concatenate[_Owner, _Parameters], _Result]
 
 _CONTAINERS = (list, tuple, Mapping)
 _PLAIN = frozenset({int, float, bool, str, type(None)})
@@ -24,20 +31,21 @@ def snake_case(name: str) -> str:
 
 
 def held_in(
-    value: Any, sorts: bool = False, seen: set[int] | None = None
+    value: object, sorts: bool = False, seen: set[int] | None = None
 ) -> Iterator[Variable | Module]:
     """The variables and modules in a value, through lists, tuples and dictionaries."""
     if isinstance(value, (Variable, Module)):
         yield value
-    elif isinstance(value, _CONTAINERS) and id(value) not in (seen := seen or set()):
+    elif isinstance(value, _CONTAINERS) and id(value) not in (seen or ()):
+        seen = seen or set()
         seen.add(id(value))
         items = _values(value, sorts) if isinstance(value, Mapping) else value
-        if not _PLAIN.issuperset(map(type, items)):  # a long history of losses costs little
+        if not _PLAIN.issuperset(map(type, items)):  # skips a long list of numbers quickly
             for item in items:
                 yield from held_in(item, sorts, seen)
 
 
-def variables_in(value: Any) -> Iterator[Variable]:
+def variables_in(value: object) -> Iterator[Variable]:
     """The variables in a value, also those of its modules."""
     for each in held_in(value):
         if isinstance(each, Variable):
@@ -64,7 +72,7 @@ def distinct(variables: list[Variable]) -> list[Variable]:
     return list({variable._handle._id: variable for variable in variables}.values())
 
 
-def _values(mapping: Mapping[Any, Any], sorts: bool) -> list[Any]:
+def _values(mapping: Mapping[Structure, object], sorts: bool) -> list[object]:
     try:
         return [mapping[key] for key in (sorted(mapping) if sorts else mapping)]
     except TypeError:
@@ -96,22 +104,26 @@ class Module:
         return name_scope(self._scope)
 
     @classmethod
-    def with_name_scope(cls, method: Callable[..., Any]) -> Callable[..., Any]:
+    def with_name_scope(
+        cls, method: _Method[_Owner, _Parameters, _Result]
+    ) -> _Method[_Owner, _Parameters, _Result]:
         """Decorates a method, so that it runs in `name_scope`."""
 
         @functools.wraps(method)
-        def scoped(self: Module, *args: Any, **kwargs: Any) -> Any:
+        def scoped(
+            self: _Owner, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs
+        ) -> _Result:
             with self.name_scope:
                 return method(self, *args, **kwargs)
 
         return scoped
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if new_state.listener is not None and next(held_in(value), None) is not None:
             new_state.announce(variables_in(value))
 
-    def _saved_children(self) -> Mapping[str, Any]:
+    def _saved_children(self) -> Mapping[str, Structure]:
         """What a checkpoint looks into. The names are part of its format."""
         return vars(self)
 
@@ -121,7 +133,9 @@ class Module:
         modules = [each for each in found if isinstance(each, Module)]
         return [each for each in found if isinstance(each, Variable)], modules
 
-    def _tree(self, found: dict[int, tuple[Module, list[Variable]]]) -> Any:
+    def _tree(
+        self, found: dict[int, tuple[Module, list[Variable]]]
+    ) -> Iterable[tuple[Module, list[Variable]]]:
         """This module and all below it, each once, with their own variables."""
         variables, children = self._parts()
         found[id(self)] = self, variables
@@ -131,17 +145,17 @@ class Module:
         return found.values()
 
     @property
-    def variables(self) -> Any:
+    def variables(self) -> Usually[tuple[Variable, ...]]:
         """All variables, also those of submodules."""
         return tuple(distinct([each for _, own in self._tree({}) for each in own]))
 
     @property
-    def trainable_variables(self) -> Any:
+    def trainable_variables(self) -> Usually[tuple[Variable, ...]]:
         """Those of `variables` that are trainable."""
         return tuple([variable for variable in self.variables if variable.trainable])
 
     @property
-    def non_trainable_variables(self) -> Any:
+    def non_trainable_variables(self) -> Usually[tuple[Variable, ...]]:
         """The rest of `variables`."""
         return tuple([variable for variable in self.variables if not variable.trainable])
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from eagerflow.core.tensor import Stateful
 
-# It gets the ids of the handles. Those that it is the first to use join that set as it does so.
+# It gets the ids of the new handles. That set grows if the listener itself uses a new variable.
 listener: Callable[[set[int]], None] | None = None
 
 

@@ -10,7 +10,7 @@ from eagerflow import errors
 from eagerflow.array import gathering
 from eagerflow.array.slicing import STRIDED_SLICE, Key
 from eagerflow.core.derivatives import passthrough
-from eagerflow.core.op import Effect, Op
+from eagerflow.core.op import AnyOp, Effect, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
@@ -59,13 +59,6 @@ IS_INITIALIZED: Op[Tensor] = Op(
     [RESOURCE],
     effect=Effect.PROBE,
 )
-ZERO_INITIALIZE: Op[None, Shape] = Op(
-    "ZeroVarInitializer",
-    Resource.zero_initialize,
-    [RESOURCE],
-    attrs=("shape",),
-    effect=Effect.ALLOCATE,
-)
 
 
 def _check_dtype(resource: Resource, value: Array) -> None:
@@ -80,6 +73,10 @@ def _assign(resource: Resource, value: Array, validate_shape: bool) -> None:
     resource.assign(value)
 
 
+def _allocating(name: str, kernel: Kernel, attr: str) -> AnyOp:
+    return Op(name, kernel, [RESOURCE], attrs=(attr,), effect=Effect.ALLOCATE)
+
+
 def _destroy(resource: Resource, ignore_lookup_error: bool) -> None:
     if not resource.destroy() and not ignore_lookup_error:
         raise errors.NotFoundError(f"DestroyResourceOp: variable {resource.name!r} has no value.")
@@ -88,13 +85,10 @@ def _destroy(resource: Resource, ignore_lookup_error: bool) -> None:
 ASSIGN: Op[None, bool] = Op(
     "AssignVariableOp", _assign, [RESOURCE, ANY], attrs=("validate_shape",), effect=Effect.ASSIGN
 )
-DESTROY: Op[None, bool] = Op(
-    "DestroyResourceOp",
-    _destroy,
-    [RESOURCE],
-    attrs=("ignore_lookup_error",),
-    effect=Effect.ALLOCATE,
+ZERO_INITIALIZE: Op[None, Shape] = _allocating(
+    "ZeroVarInitializer", Resource.zero_initialize, "shape"
 )
+DESTROY: Op[None, bool] = _allocating("DestroyResourceOp", _destroy, "ignore_lookup_error")
 
 
 def _in_place(change: Callable[..., None], *first: object) -> Kernel:

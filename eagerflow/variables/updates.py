@@ -38,12 +38,12 @@ def by_rule(
             f"{grad_dtype.name}): all must be real floats on {device.short_name}."
         )
     prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
-    return Update(_fetching(prepare, device), len(states), loop is not Loop.DENSE)
+    return Update(_with_transfers(prepare, device), len(states), loop is not Loop.DENSE)
 
 
 def by_counting(counter: Resource) -> Update:
     """The update of an integer scalar. In place of a gradient, it takes a bool to add."""
-    return Update(_fetching(_prepare_count, counter.device), 1, False)
+    return Update(_with_transfers(_prepare_count, counter.device), 1, False)
 
 
 def _prepare_count(
@@ -55,7 +55,7 @@ def _prepare_count(
     return count
 
 
-def _fetching(prepare: Prepare, device: Device) -> Prepare:
+def _with_transfers(prepare: Prepare, device: Device) -> Prepare:
     """Each variable is updated where it is, wherever its gradient was computed."""
     if len(available()) == 1:
         return prepare

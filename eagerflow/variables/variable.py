@@ -5,26 +5,32 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from eagerflow import dtypes, errors
 from eagerflow.array import gathering, slicing
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import Device, available, current_device
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import note_beyond_ops, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.resource import Resource, new_handle, resource_of
-from eagerflow.core.shapes import TensorShape
-from eagerflow.core.tensor import Operand, Tensor, TensorLike, shown
+from eagerflow.core.shapes import ShapeLike, TensorShape
+from eagerflow.core.tensor import Index, Tensor, TensorLike, shown
+from eagerflow.dtypes import DTypeLike
+from eagerflow.nest import Structure
 from eagerflow.variables import new_state
 from eagerflow.variables import resource_ops as ops
+
+# It gets the variable, but may be written for a tensor.
+Constraint: TypeAlias = Callable[[Any], TensorLike]
 
 
 class Origin(NamedTuple):
     """Names a variable without keeping it alive. The results of its `+ - * /` refer to this.
 
-    A source like that was probably meant to be the variable, and `GradientTape.explain` says so.
+    If a user asks for the gradient of such a result, `GradientTape.explain` suggests the variable.
     """
 
     handle_id: int
@@ -50,9 +56,12 @@ class VariableAggregation(enum.Enum):
     ONLY_FIRST_REPLICA = 3
 
 
-def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
+def _scatter_method(how: str, doc: str) -> Callable[..., Variable]:
     def scatter(
-        self: Variable, sparse_delta: IndexedSlices, use_locking: bool = False, name: Any = None
+        self: Variable,
+        sparse_delta: IndexedSlices,
+        use_locking: bool = False,
+        name: str | None = None,
     ) -> Variable:
         if not isinstance(sparse_delta, IndexedSlices):
             raise TypeError(f"sparse_delta must be an IndexedSlices, not {sparse_delta!r:.80}.")
@@ -65,9 +74,9 @@ def _scatter_method(how: str, doc: str) -> Callable[..., Any]:
     return scatter
 
 
-def _scatter_nd_method(how: str, doc: str) -> Callable[..., Any]:
+def _scatter_nd_method(how: str, doc: str) -> Callable[..., Variable]:
     def scatter_nd(
-        self: Variable, indices: TensorLike, updates: TensorLike, name: Any = None
+        self: Variable, indices: TensorLike, updates: TensorLike, name: str | None = None
     ) -> Variable:
         updates = self._operand(ops.SCATTER_ND[how], updates)
         ops.SCATTER_ND[how].run((self._handle, updates, as_indices(indices)))
@@ -78,7 +87,7 @@ def _scatter_nd_method(how: str, doc: str) -> Callable[..., Any]:
     return scatter_nd
 
 
-class Variable(Operand):
+class Variable(gathering.Gatherable):
     """A tensor that can be changed. Each use reads it, and no later write changes that read.
 
     Args:
@@ -93,32 +102,32 @@ class Variable(Operand):
 
     def __init__(
         self,
-        initial_value: TensorLike = None,
+        initial_value: TensorLike | Callable[[], TensorLike] | None = None,
         trainable: bool | None = None,
         validate_shape: bool = True,
         caching_device: None = None,
         name: str | None = None,
         variable_def: None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         import_scope: None = None,
-        constraint: Callable[[Any], TensorLike] | None = None,
+        constraint: Constraint | None = None,
         synchronization: VariableSynchronization = VariableSynchronization.AUTO,
         aggregation: VariableAggregation = VariableAggregation.NONE,
-        shape: Any = None,
+        shape: ShapeLike = None,
         experimental_enable_variable_lifting: bool = True,
         *,
         use_resource: bool | None = True,
     ) -> None:
-        if (caching_device, variable_def, import_scope) != (None,) * 3 or use_resource is False:
+        graph_arguments = caching_device, variable_def, import_scope
+        if graph_arguments != (None, None, None) or use_resource is False:
             raise errors.UnimplementedError(
                 "caching_device, variable_def, import_scope and use_resource=False belong to "
                 "TensorFlow 1's graphs, which eagerflow leaves out."
             )
         if initial_value is None:
             raise ValueError("A Variable needs an initial_value. See also Variable.uninitialized.")
-        value = convert_to_tensor(
-            initial_value() if callable(initial_value) else initial_value, dtype
-        )
+        initial_value = initial_value() if callable(initial_value) else initial_value
+        value = convert_to_tensor(initial_value, dtype)
         shape = value.shape if shape is None else TensorShape(shape)
         if trainable is None:
             trainable = synchronization is not VariableSynchronization.ON_READ
@@ -130,14 +139,18 @@ class Variable(Operand):
             self._unused_handle = vars(self).pop("_handle")
 
     def _declare(
-        self, shape: TensorShape, dtype: dtypes.DType, trainable: bool, name: Any, constraint: Any
+        self,
+        shape: TensorShape,
+        dtype: dtypes.DType,
+        trainable: bool,
+        name: str | None,
+        constraint: Constraint | None,
     ) -> None:
         if constraint is not None and not callable(constraint):
             raise ValueError(f"A constraint must be callable, not {constraint!r:.80}.")
         self._shape = shape
-        self._make_resource(
-            dtype, current_device(), f"{threads.state.name_scope}{name or 'Variable'}:0"
-        )
+        full_name = f"{threads.state.name_scope}{name or 'Variable'}:0"
+        self._make_resource(dtype, current_device(), full_name)
         self._trainable = bool(trainable)
         self._constraint = constraint
         self._initializer: Callable[..., TensorLike] | None = None
@@ -150,7 +163,7 @@ class Variable(Operand):
 
     @functools.cached_property
     def _handle(self) -> Tensor:
-        """Every use goes through this, which is a plain attribute as a rule.
+        """The handle, which every use needs. Normally a plain attribute hides this property.
 
         A variable that was made while `new_state` had a listener lacks that attribute at first. So
         its first use comes here, and announces it: by now it is in its list or attribute.
@@ -166,12 +179,12 @@ class Variable(Operand):
     @classmethod
     def uninitialized(
         cls,
-        shape: Any,
-        dtype: Any,
+        shape: ShapeLike,
+        dtype: DTypeLike,
         initializer: Callable[..., TensorLike] | None = None,
         trainable: bool = True,
         name: str | None = None,
-        constraint: Callable[[Any], TensorLike] | None = None,
+        constraint: Constraint | None = None,
     ) -> Self:
         """A variable without memory, until `initialize`, `assign` or `zero_initializer`."""
         if initializer is not None and not callable(initializer):
@@ -221,7 +234,7 @@ class Variable(Operand):
         return self.name.removesuffix(":0")
 
     @property
-    def constraint(self) -> Callable[[Any], TensorLike] | None:
+    def constraint(self) -> Constraint | None:
         """What optimizers apply to the value after each update."""
         return self._constraint
 
@@ -287,14 +300,13 @@ class Variable(Operand):
         self,
         value: TensorLike,
         use_locking: bool = False,
-        name: Any = None,
+        name: str | None = None,
         read_value: bool = True,
-    ) -> Any:
+    ) -> Usually[Self]:
         """Replaces the value. Returns the variable, or None without `read_value`."""
         tensor = self._operand(ops.ASSIGN, value)
-        if tensor._array.shape != self._shape._dims and (
-            not self._shape.is_compatible_with(tensor.shape)
-        ):
+        has_same_shape = tensor._array.shape == self._shape._dims
+        if not (has_same_shape or self._shape.is_compatible_with(tensor.shape)):
             raise ValueError(
                 f"AssignVariableOp: variable {self.name!r} of shape {self._shape} cannot take a "
                 f"value of shape {tensor.shape}."
@@ -306,9 +318,9 @@ class Variable(Operand):
         self,
         delta: TensorLike,
         use_locking: bool = False,
-        name: Any = None,
+        name: str | None = None,
         read_value: bool = True,
-    ) -> Any:
+    ) -> Usually[Self]:
         """Adds a value of the same shape. Returns as `assign` does."""
         ops.ASSIGN_ADD.run((self._handle, self._operand(ops.ASSIGN_ADD, delta)))
         return self if read_value else None
@@ -317,9 +329,9 @@ class Variable(Operand):
         self,
         delta: TensorLike,
         use_locking: bool = False,
-        name: Any = None,
+        name: str | None = None,
         read_value: bool = True,
-    ) -> Any:
+    ) -> Usually[Self]:
         """Subtracts a value of the same shape. Returns as `assign` does."""
         ops.ASSIGN_SUB.run((self._handle, self._operand(ops.ASSIGN_SUB, delta)))
         return self if read_value else None
@@ -337,13 +349,13 @@ class Variable(Operand):
     scatter_nd_min = _scatter_nd_method("Min", "Takes the minimum with")
     scatter_nd_max = _scatter_nd_method("Max", "Takes the maximum with")
 
-    def __getitem__(self, key: Any) -> Tensor:  # type: ignore[override]
+    def __getitem__(self, key: Index) -> Usually[VariableSlice]:
         if slicing.is_mask(key):
             return gathering.boolean_mask(self, key)
         key = slicing.as_key(key)
         return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
 
-    def __setitem__(self, key: Any, value: TensorLike) -> NoReturn:
+    def __setitem__(self, key: Index, value: TensorLike) -> NoReturn:
         raise TypeError("A variable does not support item assignment. Use v[key].assign(value).")
 
     def _refuse_in_place(self, other: TensorLike) -> NoReturn:
@@ -360,18 +372,14 @@ class Variable(Operand):
         vars(twin).update(vars(self))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         resource = self._resource
         value = None if resource.buffer is None else ops.READ.run((self._handle,))
-        own = {
-            name: x for name, x in vars(self).items() if name not in ("_origin", "_unused_handle")
-        }
-        return {
-            **own,
-            "_handle": (resource.dtype, resource.name, resource.device.short_name, value),
-        }
+        state = {k: v for k, v in vars(self).items() if k not in ("_origin", "_unused_handle")}
+        state["_handle"] = resource.dtype, resource.name, resource.device.short_name, value
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Structure]) -> None:
         dtype, name, place, value = state["_handle"]
         device = available().get(place) or current_device()
         vars(self).update(state)
@@ -416,7 +424,7 @@ def assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
         variable.assign(value)
 
 
-def is_resource_variable(x: Any) -> bool:
+def is_resource_variable(x: object) -> bool:
     """Whether `x` is a variable. All of eagerflow's are resource variables."""
     return isinstance(x, Variable)
 
