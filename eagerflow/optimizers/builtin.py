@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
@@ -15,7 +15,14 @@ from eagerflow.array.selecting import where
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
-from eagerflow.optimizers.optimizer import NUMBERS, Optimizer, require_within
+from eagerflow.optimizers.optimizer import (
+    NUMBERS,
+    CommonOptions,
+    Optimizer,
+    Options,
+    require_within,
+)
+from eagerflow.optimizers.schedules import LearningRate
 from eagerflow.variables.variable import Variable
 
 Formula = Callable[..., New]
@@ -33,7 +40,7 @@ def _momentum(
     )
 
 
-def _uses(momentum: TensorLike, ever_used: bool) -> bool:
+def _needs_slot(momentum: TensorLike, ever_used: bool) -> bool:
     """A momentum that falls to zero keeps its slot up to date, for when it rises again."""
     return ever_used or not isinstance(momentum, NUMBERS) or momentum != 0
 
@@ -45,11 +52,11 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: TensorLike = 0.0,
         nesterov: bool = False,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         require_within("momentum", momentum, 0, 1)
         self.momentum, self.nesterov = momentum, nesterov
@@ -57,14 +64,14 @@ class SGD(Optimizer):
 
     @property
     def update_rule(self) -> Formula:  # type: ignore[override]
-        """The formula for the current settings."""
-        self._has_momentum = _uses(self.momentum, self._has_momentum)
+        """The formula for the current options."""
+        self._has_momentum = _needs_slot(self.momentum, self._has_momentum)
         return _momentum if self._has_momentum else _descent
 
     def _op_name(self) -> str:
-        return (
-            "ResourceApplyKerasMomentum" if self._has_momentum else "ResourceApplyGradientDescent"
-        )
+        if self._has_momentum:
+            return "ResourceApplyKerasMomentum"
+        return "ResourceApplyGradientDescent"
 
 
 def _adam(
@@ -95,20 +102,20 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: TensorLike = 0.9,
         beta_2: TensorLike = 0.999,
         epsilon: TensorLike = 1e-7,
         amsgrad: bool = False,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self.beta_1, self.beta_2, self.epsilon, self.amsgrad = beta_1, beta_2, epsilon, amsgrad
         super().__init__(learning_rate, *options, **named_options)
 
     @property
     def update_rule(self) -> Formula:  # type: ignore[override]
-        """The formula for the current settings."""
+        """The formula for the current options."""
         return _amsgrad if self.amsgrad else _adam
 
     def _op_name(self) -> str:
@@ -120,14 +127,14 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         weight_decay: TensorLike = 0.004,
         beta_1: TensorLike = 0.9,
         beta_2: TensorLike = 0.999,
         epsilon: TensorLike = 1e-7,
         amsgrad: bool = False,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[CommonOptions],
     ) -> None:
         if weight_decay is None:
             raise ValueError("AdamW needs a weight_decay. Without one, use Adam.")
@@ -139,12 +146,12 @@ class AdamW(Adam):
 class _TwoMoments(Optimizer):
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: TensorLike = 0.9,
         beta_2: TensorLike = 0.999,
         epsilon: TensorLike = 1e-7,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         super().__init__(learning_rate, *options, **named_options)
@@ -193,9 +200,9 @@ class Nadam(_TwoMoments):
         factor = formulas.nadam_momentum(cast(self.beta_1, dtypes.float64), step)
         if period := self.gradient_accumulation_steps:
             factor = where(self._calls % period == 0, factor, 1.0)
-        self._product.assign(
-            self._product * (factor if proceed is None else where(proceed, factor, 1.0))
-        )
+        if proceed is not None:
+            factor = where(proceed, factor, 1.0)
+        self._product.assign(self._product * factor)
 
 
 class Accumulating(Optimizer):
@@ -218,11 +225,11 @@ class Adagrad(Accumulating):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         initial_accumulator_value: float = 0.1,
         epsilon: TensorLike = 1e-7,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self._start_at(initial_accumulator_value)
         self.epsilon = epsilon
@@ -239,11 +246,11 @@ class Adadelta(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         rho: TensorLike = 0.95,
         epsilon: TensorLike = 1e-7,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self.rho, self.epsilon = rho, epsilon
         super().__init__(learning_rate, *options, **named_options)
@@ -283,21 +290,21 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         rho: TensorLike = 0.9,
         momentum: TensorLike = 0.0,
         epsilon: TensorLike = 1e-7,
         centered: bool = False,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self.rho, self.momentum, self.epsilon, self.centered = rho, momentum, epsilon, centered
         super().__init__(learning_rate, *options, **named_options)
 
     @property
     def update_rule(self) -> Formula:  # type: ignore[override]
-        """The formula for the current settings."""
-        self._has_momentum = _uses(self.momentum, self._has_momentum)
+        """The formula for the current options."""
+        self._has_momentum = _needs_slot(self.momentum, self._has_momentum)
         if self.centered:
             return _centered_momentum if self._has_momentum else _centered
         return _rms_momentum if self._has_momentum else _rms
@@ -308,11 +315,11 @@ class Lion(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: TensorLike = 0.9,
         beta_2: TensorLike = 0.99,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         require_within("beta_1", beta_1, math.ulp(0), 1)
         self.beta_1, self.beta_2 = beta_1, beta_2

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from eagerflow.kernels.formulas import New, X
 from eagerflow.kernels.rule import Rule, parameters_of
 
-# The names of the options' own slots and scalars. None is an identifier, as a rule's names are.
+# The names of the options' own slots and scalars. They cannot clash with a rule's identifiers.
 ACCUMULATOR, AVERAGE = "accumulated gradient", "moving average"
 CALLS, PERIOD, LOSS_SCALE, NORM, PROCEED = "@calls", "@period", "@loss_scale", "@norm", "@proceed"
 
 
 class RuleOptions(NamedTuple):
-    """All that decides an optimizer's kernel. The options' values are its scalars, and do not."""
+    """All that decides an optimizer's kernel. The options' values are passed at run time."""
 
-    formula: Callable[..., Any]
-    flags: tuple[Any, ...]
+    formula: Callable[..., X]
+    flags: tuple[Hashable, ...]
     unscale: bool = False  # divide the gradient by `loss_scale`
     accumulate: bool = False
     clip_norm: bool = False
@@ -59,59 +59,65 @@ def _either(condition: X, new: New, old: New) -> New:
 
 
 def _with_options(
-    formula: Callable[..., Any], on: RuleOptions, states: New, grad: X, given: dict[str, X]
+    formula: Callable[..., X], options: RuleOptions, states: New, grad: X, given: dict[str, X]
 ) -> New:
-    """One step, in Keras's order. There were `calls` before it, and each `period`-th updates."""
-    own_count = len(states) - on.accumulate - on.average
-    var, *slots = own = states[:own_count]
+    """One step, in Keras's order. `CALLS` counts earlier steps; one in `PERIOD` is an update."""
+    names = parameters_of(options.formula)
+    own_count = len(names.states)
+    own = states[:own_count]
+    var, *slots = own
     period = given[PERIOD]
     updates = np.floor(given[CALLS] / period)
-    if on.unscale:
+    if options.unscale:
         grad = grad * (1 / given[LOSS_SCALE])
-    if on.accumulate:
+    if options.accumulate:
         total = states[own_count] + grad
         grad = total * (1 / period)
-    if on.clip_norm or on.clip_global_norm:
-        norm, limit = given[NORM], given["clipnorm" if on.clip_norm else "global_clipnorm"]
+    if options.clip_norm or options.clip_global_norm:
+        norm, limit = given[NORM], given["clipnorm" if options.clip_norm else "global_clipnorm"]
         grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # NaN if infinite
-    if on.clip_value:
+    if options.clip_value:
         grad = np.clip(grad, -given["clipvalue"], given["clipvalue"])
-    if on.decay:
+    if options.decay:
         var = var - var * (given["weight_decay"] * given["learning_rate"])
 
     scalars = {**given, "step": updates + 1}
-    new = formula(var, *slots, grad, *[scalars[name] for name in parameters_of(on.formula).scalars])
+    new = formula(var, *slots, grad, *[scalars[name] for name in names.scalars])
     new = tuple(new) if isinstance(new, tuple | list) else (new,)
 
-    if on.accumulate:
+    if options.accumulate:
         is_due = (given[CALLS] + 1) % period == 0
         new = _either(is_due, (*new, 0), (*own, total))
-    if on.average:
+    if options.average:
         momentum = np.where(updates == 0, 0, given["ema_momentum"])
         average = momentum * states[-1] + (1 - momentum) * new[0]
-        if on.overwrite:
+        if options.overwrite:
             is_time = (updates + 1) % given["ema_overwrite_frequency"] == 0
             new = (np.where(is_time, average, new[0]), *new[1:])
         new = (*new, average)
-    return _either(given[PROCEED], new, states) if on.guarded else new
+    return _either(given[PROCEED], new, states) if options.guarded else new
 
 
 @lru_cache(maxsize=1024)
-def fuse(on: RuleOptions) -> Fused:
-    """The rule for these settings."""
-    names = parameters_of(on.formula)
-    chosen = partial(on.formula, **dict(zip(names.flags, on.flags, strict=True)))
+def fuse(options: RuleOptions) -> Fused:
+    """The rule for these options."""
+    names = parameters_of(options.formula)
+    chosen = partial(options.formula, **dict(zip(names.flags, options.flags, strict=True)))
     bare = Rule(chosen, len(names.states), len(names.scalars))
-    slots = (*names.states[1:], *[ACCUMULATOR] * on.accumulate, *[AVERAGE] * on.average)
-    optional = [name for option in _SCALARS if getattr(on, option) for name in _SCALARS[option]]
+    slots = names.states[1:]
+    if options.accumulate:
+        slots += (ACCUMULATOR,)
+    if options.average:
+        slots += (AVERAGE,)
+    optional = [name for each in _SCALARS if getattr(options, each) for name in _SCALARS[each]]
     own = [name for name in names.scalars if name != "step"]
     scalars = tuple(dict.fromkeys([CALLS, PERIOD, *own, *optional]))
     count = 1 + len(slots)
 
     def step(*args: X) -> New:
         given = dict(zip(scalars, args[count + 1 :], strict=True))
-        return _with_options(chosen, on, args[:count], args[count], given)
+        return _with_options(chosen, options, args[:count], args[count], given)
 
-    moves_every_row = on.decay or on.accumulate or on.average
-    skips = bare.rests_without_gradient() and not moves_every_row
+    changes_every_row = options.decay or options.accumulate or options.average
+    skips = bare.rests_without_gradient() and not changes_every_row
     return Fused(Rule(step, count, len(scalars)), slots, scalars, skips)

@@ -10,11 +10,11 @@ from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.variables.variable import Variable
 
 
-def as_variables(variables: Iterable[Any]) -> list[Variable]:
+def as_variables(variables: Iterable[Variable]) -> list[Variable]:
     """The list of `variables`, which must all be variables of floats."""
     listed = [variables] if isinstance(variables, Variable) else list(variables)
     for variable in listed:
@@ -31,10 +31,10 @@ def as_variables(variables: Iterable[Any]) -> list[Variable]:
 
 
 def present(
-    grads: Iterable[Any], variables: list[Variable], warned: set[int]
+    grads: Iterable[TensorLike | None], variables: list[Variable], warned: set[int]
 ) -> tuple[list[Gradient], list[Variable]]:
-    """The gradients that are not None, and their variables. The others are warned of once."""
-    listed = list(grads)
+    """The gradients that are not None, and their variables. For the others, it warns once."""
+    listed: list[Any] = list(grads)
     if len(listed) != len(variables):
         raise ValueError(f"There are {len(listed)} gradients for {len(variables)} variables.")
     if set(map(type, listed)) == {Tensor}:
@@ -54,7 +54,7 @@ def present(
     return [_converted(*pair) for pair in pairs], [variable for _, variable in pairs]
 
 
-def _converted(grad: Any, variable: Variable) -> Gradient:
+def _converted(grad: TensorLike, variable: Variable) -> Gradient:
     if not isinstance(grad, IndexedSlices):
         return as_tensor(grad, variable.dtype)
     if grad._dense_shape not in (None, variable._dims()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import threading
 import warnings
@@ -13,7 +14,9 @@ import numpy as np
 
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import where
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Effect, Op
 from eagerflow.core.resource import Resource
@@ -21,16 +24,18 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import RESOURCE
 from eagerflow.kernels import Array
 from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
+from eagerflow.nest import Structure
 from eagerflow.optimizers import builtin, proximal
 from eagerflow.optimizers.optimizer import Optimizer
+from eagerflow.optimizers.schedules import CustomObjects
 from eagerflow.optimizers.stepper import Stepper
 from eagerflow.variables.updates import locked
 from eagerflow.variables.variable import Variable
 
 # At zero or infinity, halving and doubling could never bring the scale back.
 _LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-60, 2.0**120
-# Reading the count of skips waits for the device, so it is done once in this many steps. It is also
-# the run that earns a warning: the default scale falls below 1 in 16.
+# Reading the count of skips waits for the device, so it is done once in this many steps. As many
+# skips in a row cause a warning. The default scale is down to 1 after only 15.
 _POLL_EVERY = 32
 
 
@@ -75,7 +80,7 @@ POLL_SKIPS: Op[None, _SkipWatch] = Op(
 )
 
 
-def _values(grad: Any) -> Tensor:
+def _values(grad: TensorLike) -> Tensor:
     return grad.values if isinstance(grad, IndexedSlices) else as_tensor(grad)
 
 
@@ -97,7 +102,8 @@ class LossScaleOptimizer(Stepper):
         dynamic_growth_steps: int = 2000,
         name: str | None = None,
     ) -> None:
-        if Optimizer not in type(inner_optimizer).__mro__:
+        # `isinstance` would also accept this class, which is registered as an `Optimizer`.
+        if Optimizer not in inspect.getmro(type(inner_optimizer)):
             raise TypeError(f"inner_optimizer must be an Optimizer, not {inner_optimizer!r:.80}.")
         if inner_optimizer.loss_scale_factor is not None:
             raise ValueError(
@@ -127,7 +133,7 @@ class LossScaleOptimizer(Stepper):
         return self.inner_optimizer.built
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Usually[Variable]:
         """The number of updates so far. Skipped steps do not count."""
         return self.inner_optimizer.iterations
 
@@ -145,7 +151,7 @@ class LossScaleOptimizer(Stepper):
         """The state of the scale, then that of the inner optimizer."""
         return [self.step_counter, self.dynamic_scale, *self.inner_optimizer.variables]
 
-    def _saved_children(self) -> Mapping[str, Any]:
+    def _saved_children(self) -> Mapping[str, Structure]:
         names = "inner_optimizer", "step_counter", "dynamic_scale"
         return {"skips": self._skips, **{name: getattr(self, name) for name in names}}
 
@@ -167,19 +173,23 @@ class LossScaleOptimizer(Stepper):
         wide = widened(as_tensor(loss))
         return wide * cast(self.dynamic_scale, wide.dtype)
 
-    def get_unscaled_gradients(self, grads: Iterable[Any]) -> list[Any]:
+    def get_unscaled_gradients(self, grads: Iterable[TensorLike | None]) -> list[Usually[Tensor]]:
         """The gradients divided by `loss_scale`, for use before the step. None stays None."""
         grads = list(grads)
         self._unscaled[threading.get_ident()] = {_values(g)._id for g in grads if g is not None}
         inverse = 1.0 / self.dynamic_scale
 
-        def unscale(grad: Any) -> Any:
+        def unscale(grad: TensorLike) -> Gradient:
             dtype = widened(_values(grad)).dtype
             return scalar_mul(cast(inverse, dtype), cast(grad, dtype))
 
         return [None if grad is None else unscale(grad) for grad in grads]
 
-    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self,
+        grads: Iterable[TensorLike | None],
+        trainable_variables: Iterable[Variable] | None = None,
+    ) -> None:
         """Takes one step if every gradient is finite, and adjusts the scale."""
         inner = self.inner_optimizer
         grads, variables = inner._checked(grads, trainable_variables)
@@ -193,14 +203,14 @@ class LossScaleOptimizer(Stepper):
         POLL_SKIPS.run((self._skips._handle, self.dynamic_scale._handle), (self._watch,))
 
     def _adjust(self, finite: Tensor) -> None:
-        scale, run = self.loss_scale, self.step_counter + 1
-        grows = run >= self.dynamic_growth_steps
+        scale, streak = self.loss_scale, self.step_counter + 1
+        grows = streak >= self.dynamic_growth_steps
         higher = where(grows, minimum(scale * 2.0, _HIGHEST_SCALE), scale)
         self.dynamic_scale.assign(where(finite, higher, maximum(scale * 0.5, _LOWEST_SCALE)))
-        self.step_counter.assign(where(finite & ~grows, run, 0))
+        self.step_counter.assign(where(finite & ~grows, streak, 0))
         self._skips.assign(where(finite, 0, self._skips + 1))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Structure]:
         """The constructor's arguments, as plain values."""
         inner = self.inner_optimizer
         return {
@@ -211,7 +221,9 @@ class LossScaleOptimizer(Stepper):
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(
+        cls, config: Mapping[str, Structure], custom_objects: CustomObjects = None
+    ) -> Self:
         """A new optimizer from `get_config`. `custom_objects` maps names to your own classes."""
         inner = config["inner_optimizer"]
         classes = {**vars(builtin), **vars(proximal), **(custom_objects or {})}
@@ -220,6 +232,5 @@ class LossScaleOptimizer(Stepper):
             raise ValueError(
                 f"Unknown optimizer {inner['class_name']!r}: add it to custom_objects."
             )
-        return cls(
-            **{**config, "inner_optimizer": found.from_config(inner["config"], custom_objects)}
-        )
+        optimizer = found.from_config(inner["config"], custom_objects)
+        return cls(**{**config, "inner_optimizer": optimizer})

@@ -5,20 +5,24 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
+from eagerflow.core.aliases import Usually
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.op import kind_of
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
+from eagerflow.kernels.formulas import X
 from eagerflow.kernels.rule import parameters_of
+from eagerflow.nest import Structure
 from eagerflow.optimizers import schedules
 from eagerflow.optimizers.fusion import AVERAGE, RuleOptions, fuse
 from eagerflow.optimizers.gradients import as_variables, present
+from eagerflow.optimizers.schedules import CustomObjects, LearningRate
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
 from eagerflow.optimizers.stepper import Stepper
@@ -29,6 +33,28 @@ from eagerflow.variables.variable import Variable
 NUMBERS = (int, float, np.integer, np.floating)
 _id_of = operator.attrgetter("_handle._id")
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
+
+
+class CommonOptions(TypedDict, total=False):
+    """The keywords that every built-in optimizer passes on to `Optimizer`."""
+
+    clipnorm: TensorLike | None
+    clipvalue: TensorLike | None
+    global_clipnorm: TensorLike | None
+    use_ema: bool
+    ema_momentum: TensorLike
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | Operand | None
+    gradient_accumulation_steps: int | None
+    name: str | None
+    use_locking: bool
+    lazy: bool
+
+
+class Options(CommonOptions, total=False):
+    """Those of an optimizer that has no `weight_decay` among its own arguments."""
+
+    weight_decay: TensorLike | None
 
 
 class Optimizer(Stepper):
@@ -52,26 +78,26 @@ class Optimizer(Stepper):
         lazy: A sparse gradient changes only its own rows, and their slots.
     """
 
-    update_rule: Callable[..., Any]
+    update_rule: Callable[..., X]
     initial_slot_values: Mapping[str, float] = {}  # by the slot's name; 0 by default
 
     def __init__(
         self,
-        learning_rate: Any = None,
-        weight_decay: TensorLike = None,
-        clipnorm: TensorLike = None,
-        clipvalue: TensorLike = None,
-        global_clipnorm: TensorLike = None,
+        learning_rate: LearningRate | None = None,
+        weight_decay: TensorLike | None = None,
+        clipnorm: TensorLike | None = None,
+        clipvalue: TensorLike | None = None,
+        global_clipnorm: TensorLike | None = None,
         use_ema: bool = False,
         ema_momentum: TensorLike = 0.99,
         ema_overwrite_frequency: int | None = None,
-        loss_scale_factor: TensorLike = None,
+        loss_scale_factor: float | Operand | None = None,
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
         use_locking: bool = False,
         lazy: bool = False,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> None:
         if not hasattr(self, "update_rule") or hasattr(self, "update_step"):
             raise TypeError(
@@ -97,7 +123,7 @@ class Optimizer(Stepper):
         self._slots: Slots | None = None
         self._undecayed: list[Variable] = []
         self._undecayed_patterns: list[str] = []
-        self._steps: dict[Any, Step] = {}
+        self._steps: dict[tuple[Hashable, ...], Step] = {}
         self._warned: set[int] = set()
         self._take_hyperparameters(hyperparameters)
         self._extra_state = self._own_variables()
@@ -126,18 +152,20 @@ class Optimizer(Stepper):
         if unknown := sorted(set(self.initial_slot_values) - set(rule.states[1:])):
             raise TypeError(f"{title} has no slots {unknown}, which initial_slot_values names.")
 
-    def _take_hyperparameters(self, given: dict[str, Any]) -> None:
+    def _take_hyperparameters(self, given: dict[str, object]) -> None:
         names, defaults = self._hyperparameter_names(), parameters_of(self.update_rule).defaults
         if unknown := [name for name in given if name not in names]:
             hint = " The rate is called learning_rate." if "lr" in unknown else ""
             raise ValueError(f"{type(self).__name__} does not know the arguments {unknown}.{hint}")
         for name in names:
-            if name in given or (name in defaults and not hasattr(self, name)):
-                setattr(self, name, given[name] if name in given else defaults[name])
+            if name in given:
+                setattr(self, name, given[name])
+            elif name in defaults and not hasattr(self, name):
+                setattr(self, name, defaults[name])
 
     def _check_options(self) -> None:
         limits = self.clipnorm, self.clipvalue, self.global_clipnorm
-        if sum(limit is not None for limit in limits) > 1:
+        if len([limit for limit in limits if limit is not None]) > 1:
             raise ValueError("Only one of clipnorm, clipvalue and global_clipnorm can be set.")
         if self.lazy and (self.use_ema or self.gradient_accumulation_steps):
             raise ValueError(
@@ -174,7 +202,7 @@ class Optimizer(Stepper):
         return self._slots is not None
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Usually[Variable]:
         """The number of updates so far: an int64 variable, or a tensor if gradients accumulate."""
         period = self.gradient_accumulation_steps
         return self._calls if period is None else self._calls // period
@@ -208,7 +236,7 @@ class Optimizer(Stepper):
         return [self._calls, *rate, *self._extra_state, *(self._slots.all if self._slots else ())]
 
     def build(self, var_list: Iterable[Variable]) -> None:
-        """Fixes the variables to train and makes their slots. The first step does so unasked."""
+        """Fixes the variables to train and makes their slots. The first step calls it."""
         with self._calls._resource.lock:
             variables = as_variables(var_list)
             if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
@@ -243,34 +271,38 @@ class Optimizer(Stepper):
         self._undecayed = [] if var_list is None else as_variables(var_list)
 
     def _decays(self, variable: Variable) -> bool:
-        return not any(each._handle is variable._handle for each in self._undecayed) and not any(
-            re.search(pattern, variable.name) for pattern in self._undecayed_patterns
-        )
+        if any(each._handle is variable._handle for each in self._undecayed):
+            return False
+        return not any(re.search(pattern, variable.name) for pattern in self._undecayed_patterns)
 
-    def scale_loss(self, loss: TensorLike) -> TensorLike:
+    def scale_loss(self, loss: Tensor) -> Tensor:
         """`loss * loss_scale_factor`, if that is set."""
         return loss if self.loss_scale_factor is None else loss * self.loss_scale_factor
 
-    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self,
+        grads: Iterable[TensorLike | None],
+        trainable_variables: Iterable[Variable] | None = None,
+    ) -> None:
         """Takes one step. If a gradient does not fit its variable, nothing changes.
 
         Without `trainable_variables`, the gradients are for those given to `build`.
         """
-        grads, scale = list(grads), self.loss_scale_factor
+        listed: list[Any] = list(grads)  # of tensors, if a step is found for their kinds
+        scale = self.loss_scale_factor
         if type(trainable_variables) is list and not self.use_locking:
-            settings = self._settings(scale is not None, False)
+            fields = self._settings(scale is not None, False)
             try:
-                step = self._steps[
-                    settings, *map(_id_of, trainable_variables), *map(kind_of, grads)
-                ]
+                key = fields, *map(_id_of, trainable_variables), *map(kind_of, listed)
+                step = self._steps[key]
             except (AttributeError, KeyError):
                 pass
-            else:  # such dense gradients, for these very variables, have passed the checks before
-                return step.run(self, grads, scale, None)
-        self._step(*self._checked(grads, trainable_variables), scale, None)
+            else:  # dense gradients of these kinds have passed the checks for these variables
+                return step.run(self, listed, scale, None)
+        self._step(*self._checked(listed, trainable_variables), scale, None)
 
     def _checked(
-        self, grads: Iterable[Any], var_list: Any
+        self, grads: Iterable[TensorLike | None], var_list: Iterable[Variable] | None
     ) -> tuple[list[Gradient], list[Variable]]:
         variables = self._built_slots().trained if var_list is None else as_variables(var_list)
         checked = present(grads, variables, self._warned)
@@ -282,18 +314,18 @@ class Optimizer(Stepper):
         self,
         grads: list[Gradient],
         variables: list[Variable],
-        scale: TensorLike,
+        scale: TensorLike | None,
         proceed: Tensor | None,
     ) -> None:
-        settings = self._settings(scale is not None, proceed is not None)
+        fields = self._settings(scale is not None, proceed is not None)
         kinds = [grad._kind if isinstance(grad, Tensor) else grad.dtype for grad in grads]
-        key = settings, *map(_id_of, variables), *kinds
+        key = fields, *map(_id_of, variables), *kinds
         step = self._steps.get(key)
         if step is None:
             if len(self._steps) >= _MOST_STEPS_KEPT:
                 self._steps.clear()
             self._check_options()
-            options, slots = RuleOptions(*settings), self._built_slots()
+            options, slots = RuleOptions(*fields), self._built_slots()
             step = self._steps[key] = Step(self, self._op_name(), options, slots, grads, variables)
             new_state.announce()  # it may have made slots
         if not self.use_locking:
@@ -301,12 +333,12 @@ class Optimizer(Stepper):
         with locked(self._calls._handle):  # so that no two steps get the same number
             return step.run(self, grads, scale, proceed)
 
-    def _saved_children(self) -> Mapping[str, Any]:
-        """See `Module`. The slots are found apart, by the paths of their variables."""
+    def _saved_children(self) -> Mapping[str, Structure]:
+        """See `Module`. A checkpoint saves each slot under the path of its variable instead."""
         rate = self._learning_rate if isinstance(self._learning_rate, Variable) else None
         return {"iterations": self._calls, "learning_rate": rate, "state": self._extra_state}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_steps": {}}
 
     def _op_name(self) -> str:
@@ -322,7 +354,7 @@ class Optimizer(Stepper):
             for variable, average in averages:
                 variable.assign(cast(average, variable.dtype))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Structure]:
         """The constructor's arguments as they stand now, as plain values."""
         constructors = (Optimizer.__init__, type(self).__init__)
         names = [name for each in constructors for name in inspect.signature(each).parameters]
@@ -336,7 +368,9 @@ class Optimizer(Stepper):
         return {k: v.numpy().item() if isinstance(v, Operand) else v for k, v in config.items()}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(
+        cls, config: Mapping[str, Structure], custom_objects: CustomObjects = None
+    ) -> Self:
         """A new optimizer from `get_config`. `custom_objects` maps names to schedule classes."""
         arguments = dict(config)
         if isinstance(rate := arguments.get("learning_rate"), Mapping):

@@ -6,13 +6,14 @@ After its own arguments, each takes the options of `Optimizer`, in their order o
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 from eagerflow.core.tensor import TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
 from eagerflow.optimizers.builtin import Accumulating
-from eagerflow.optimizers.optimizer import Optimizer, require_within
+from eagerflow.optimizers.optimizer import Optimizer, Options, require_within
+from eagerflow.optimizers.schedules import LearningRate
 
 
 def _set_penalties(optimizer: Optimizer, **strengths: TensorLike) -> None:
@@ -26,7 +27,7 @@ class Ftrl(Accumulating):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         learning_rate_power: TensorLike = -0.5,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: TensorLike = 0.0,
@@ -34,7 +35,7 @@ class Ftrl(Accumulating):
         l2_shrinkage_regularization_strength: TensorLike = 0.0,
         beta: TensorLike = 0.0,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         require_within("learning_rate_power", learning_rate_power, -math.inf, 0)
         self._start_at(initial_accumulator_value)
@@ -73,11 +74,11 @@ class ProximalGradientDescent(Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         l1_regularization_strength: TensorLike = 0.0,
         l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         _set_penalties(self, l1=l1_regularization_strength, l2=l2_regularization_strength)
         super().__init__(learning_rate, *options, **named_options)
@@ -100,12 +101,12 @@ class ProximalAdagrad(Accumulating):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: TensorLike = 0.0,
         l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self._start_at(initial_accumulator_value)
         _set_penalties(self, l1=l1_regularization_strength, l2=l2_regularization_strength)
@@ -130,12 +131,12 @@ class AdagradDA(Accumulating):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         initial_gradient_squared_accumulator_value: float = 0.1,
         l1_regularization_strength: TensorLike = 0.0,
         l2_regularization_strength: TensorLike = 0.0,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[Options],
     ) -> None:
         self._start_at(initial_gradient_squared_accumulator_value)
         self.initial_gradient_squared_accumulator_value = self.initial_accumulator_value

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeAlias
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.math.arithmetic import ceil, floor, maximum, minimum
 from eagerflow.math.exponentials import log
 from eagerflow.math.trigonometry import cos
+from eagerflow.nest import Structure
 
 __all__ = [
     "CosineDecay",
@@ -35,7 +36,7 @@ class LearningRateSchedule:
     def __call__(self, step: TensorLike) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, step).")
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Structure]:
         """The constructor's arguments, which must be attributes of the same names."""
         names = inspect.signature(type(self)).parameters
         if missing := [name for name in names if not hasattr(self, name)]:
@@ -43,13 +44,20 @@ class LearningRateSchedule:
         return {name: getattr(self, name) for name in names}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Mapping[str, Structure]) -> Self:
         """A new schedule from `get_config`."""
         return cls(**config)
 
 
+# A number or a variable; a schedule; or a function without arguments.
+LearningRate: TypeAlias = TensorLike | LearningRateSchedule | Callable[[], TensorLike]
+CustomObjects: TypeAlias = Mapping[str, type] | None  # a user's own classes, by name
+
+
 class _Decay(LearningRateSchedule):
-    def __init__(self, initial_learning_rate: TensorLike, steps: TensorLike, name: str) -> None:
+    def __init__(
+        self, initial_learning_rate: TensorLike, steps: float | Operand, name: str
+    ) -> None:
         if steps <= 0:
             raise ValueError(
                 f"{type(self).__name__} needs a positive number of steps, not {steps}."
@@ -67,7 +75,7 @@ class _ByPeriods(_Decay):
     def __init__(
         self,
         initial_learning_rate: TensorLike,
-        decay_steps: TensorLike,
+        decay_steps: float | Operand,
         decay_rate: TensorLike,
         staircase: bool = False,
         name: str | None = None,
@@ -125,7 +133,7 @@ class PolynomialDecay(_Decay):
     def __init__(
         self,
         initial_learning_rate: TensorLike,
-        decay_steps: TensorLike,
+        decay_steps: float | Operand,
         end_learning_rate: TensorLike = 0.0001,
         power: TensorLike = 1.0,
         cycle: bool = False,
@@ -155,10 +163,10 @@ class CosineDecay(_Decay):
     def __init__(
         self,
         initial_learning_rate: TensorLike,
-        decay_steps: TensorLike,
+        decay_steps: float | Operand,
         alpha: TensorLike = 0.0,
         name: str = "CosineDecay",
-        warmup_target: TensorLike = None,
+        warmup_target: TensorLike | None = None,
         warmup_steps: TensorLike = 0,
     ) -> None:
         super().__init__(initial_learning_rate, decay_steps, name)
@@ -184,7 +192,7 @@ class CosineDecayRestarts(_Decay):
     def __init__(
         self,
         initial_learning_rate: TensorLike,
-        first_decay_steps: TensorLike,
+        first_decay_steps: float | Operand,
         t_mul: float = 2.0,
         m_mul: TensorLike = 1.0,
         alpha: TensorLike = 0.0,
@@ -209,13 +217,15 @@ class CosineDecayRestarts(_Decay):
         return rate * ((1.0 - alpha) * m_mul**restarts * _half_cosine(progress) + alpha)
 
 
-def serialize(learning_rate_schedule: LearningRateSchedule) -> dict[str, Any]:
+def serialize(learning_rate_schedule: LearningRateSchedule) -> dict[str, Structure]:
     """A schedule as plain values."""
     name = type(learning_rate_schedule).__name__
     return {"class_name": name, "config": learning_rate_schedule.get_config()}
 
 
-def deserialize(config: Mapping[str, Any], custom_objects: Any = None) -> LearningRateSchedule:
+def deserialize(
+    config: Mapping[str, Structure], custom_objects: CustomObjects = None
+) -> LearningRateSchedule:
     """The schedule that `serialize` described. `custom_objects` maps names to your own classes."""
     found = {**globals(), **(custom_objects or {})}.get(config["class_name"])
     if not (isinstance(found, type) and issubclass(found, LearningRateSchedule)):

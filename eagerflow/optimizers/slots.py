@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
@@ -14,6 +14,8 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.optimizers.fusion import AVERAGE
 from eagerflow.variables.variable import Variable, zero_initializer
 
+_Entry: TypeAlias = tuple[Variable, dict[str, Variable]]  # a variable and its slots
+
 
 class Slots:
     """For each trained variable, slots by name: variables of its shape, on its device."""
@@ -22,7 +24,7 @@ class Slots:
         self._owner = owner
         self._index([(variable, {}) for variable in variables])
 
-    def _index(self, entries: list[tuple[Variable, dict[str, Variable]]]) -> None:
+    def _index(self, entries: list[_Entry]) -> None:
         self._entries = {variable._handle._id: (variable, slots) for variable, slots in entries}
 
     @property
@@ -48,7 +50,7 @@ class Slots:
     def handles(
         self, variable: Variable, names: tuple[str, ...], initial: Mapping[str, float]
     ) -> list[Tensor]:
-        """Those of the variable and of these slots, which are made on first need."""
+        """The handles of the variable and of these slots, which are made on first need."""
         slots = self.of(variable)
         for name in names:
             if name not in slots:  # of racing threads, the first to finish wins
@@ -66,9 +68,9 @@ class Slots:
                 return zero_initializer(slot)
             return slot.assign(fill(variable._dims(), as_tensor(value, dtype)))
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> tuple[str, list[_Entry]]:
         return self._owner, list(self._entries.values())
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[str, list[_Entry]]) -> None:
         self._owner = state[0]
         self._index(state[1])  # the copied variables have new handles

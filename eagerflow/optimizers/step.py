@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast, widened
@@ -21,17 +21,8 @@ from eagerflow.kernels.precision import wide_sum_of_squares
 from eagerflow.kernels.rule import Loop
 from eagerflow.math.arithmetic import add_n
 from eagerflow.math.exponentials import sqrt
-from eagerflow.optimizers.fusion import (
-    ACCUMULATOR,
-    CALLS,
-    LOSS_SCALE,
-    NORM,
-    PERIOD,
-    PROCEED,
-    Fused,
-    RuleOptions,
-    fuse,
-)
+from eagerflow.optimizers import fusion
+from eagerflow.optimizers.fusion import Fused, RuleOptions, fuse
 from eagerflow.optimizers.slots import Slots
 from eagerflow.variables.hyperparameters import pack_scalars
 from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, update_op
@@ -39,6 +30,10 @@ from eagerflow.variables.variable import Variable
 
 # In float64: the squares of a gradient that was scaled up may overflow float32.
 SQUARED_NORM: Op[Tensor] = Op("SquaredNorm", wide_sum_of_squares, [dtypes.FLOAT])
+
+
+# The scalars of a step that are not attributes of its optimizer. An unused one may be None.
+_Given: TypeAlias = dict[str, Any]
 
 
 def _unchanged(var: X, grad: X) -> X:
@@ -62,20 +57,20 @@ class Owner(Protocol):
 
 
 class Step:
-    """A step for some variables, made once and run while they and the settings stay the same."""
+    """A step for some variables, made once and run while they and the options stay the same."""
 
     def __init__(
         self,
         optimizer: Owner,
         op_name: str,
-        settings: RuleOptions,
+        options: RuleOptions,
         slots: Slots,
         grads: list[Gradient],
         variables: list[Variable],
     ) -> None:
-        self._settings, self._slots, self._variables = settings, slots, variables
+        self._options, self._slots, self._variables = options, slots, variables
         self._constrained = [v._master_copy() for v in variables if v.constraint is not None]
-        if self._constrained and settings.lazy:
+        if self._constrained and options.lazy:
             raise ValueError(
                 f"lazy=True cannot honour the constraint of {self._constrained[0].name!r}."
             )
@@ -91,62 +86,56 @@ class Step:
             self._rules.append(fused)
 
         for grad, variable in zip(grads, variables, strict=True):
-            fused = fuse(settings._replace(decay=settings.decay and optimizer._decays(variable)))
-            loop = Loop.MERGED_ROWS if settings.lazy or fused.skips_absent_rows else Loop.ALL_ROWS
+            fused = fuse(options._replace(decay=options.decay and optimizer._decays(variable)))
+            loop = Loop.MERGED_ROWS if options.lazy or fused.skips_absent_rows else Loop.ALL_ROWS
             is_sparse = isinstance(grad, IndexedSlices)
             add(variable, fused, loop if is_sparse else Loop.DENSE, grad.dtype)
 
         # As in Keras, a variable without a gradient still has its average and accumulator kept up.
         updated = {variable._handle._id for variable in variables}
-        others = slots.trained if settings.average or settings.accumulate else []
+        others = slots.trained if options.average or options.accumulate else []
         self._idle = [variable for variable in others if variable._handle._id not in updated]
-        kept = {
-            name: getattr(settings, name)
-            for name in ("accumulate", "average", "overwrite", "guarded")
-        }
+        still_on = "accumulate", "average", "overwrite", "guarded"
+        kept = {name: getattr(options, name) for name in still_on}
         for variable in self._idle:
             add(variable, fuse(RuleOptions(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
         is_dense = not any(update.is_sparse for update in updates)
-        self._is_uniform = is_dense and len(set(self._rules)) == 1 and not settings.clip_norm
+        self._is_uniform = is_dense and len(set(self._rules)) == 1 and not options.clip_norm
 
         # The count of calls is updated in the same op, so that it too changes with all or none.
         counter = optimizer._calls
         self._handles += (counter._handle,)
-        self._op, self._updates = (
-            update_op(op_name),
-            Updates([*updates, by_counting(counter._resource)]),
-        )
+        self._op = update_op(op_name)
+        self._updates = Updates([*updates, by_counting(counter._resource)])
         self._true = filled((), 1, dtypes.bool, counter._resource.device)
 
     def run(
         self,
         optimizer: Owner,
         grads: list[Gradient],
-        loss_scale: TensorLike,
+        loss_scale: TensorLike | None,
         proceed: Tensor | None,
     ) -> None:
         """`loss_scale` divides every gradient. Unless `proceed` is true, nothing changes."""
-        settings = self._settings
-        given = {
-            CALLS: optimizer._calls,
-            PERIOD: optimizer.gradient_accumulation_steps or 1,
+        options = self._options
+        given: _Given = {
+            fusion.CALLS: optimizer._calls,
+            fusion.PERIOD: optimizer.gradient_accumulation_steps or 1,
             "learning_rate": optimizer.learning_rate,
-            LOSS_SCALE: loss_scale,
-            PROCEED: proceed,
+            fusion.LOSS_SCALE: loss_scale,
+            fusion.PROCEED: proceed,
         }
-        if settings.clip_global_norm:
-            squares = [
-                self._squared_norm(*pair, given)
-                for pair in zip(grads, self._variables, strict=True)
-            ]
-            given[NORM] = sqrt(add_n(squares))
+        if options.clip_global_norm:
+            pairs = zip(grads, self._variables, strict=True)
+            squares = [self._squared_norm(grad, variable, given) for grad, variable in pairs]
+            given[fusion.NORM] = sqrt(add_n(squares))
         if self._idle:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
         if self._is_uniform:
             scalars = _packed(optimizer, self._rules[0].scalars, given)
             operands: list[Any] = [scalars] * (2 * len(grads))
-            operands[1::2] = grads
+            operands[1::2] = grads  # all are dense, and each follows the scalars
         else:
             operands = self._operands(optimizer, grads, given)
         increment = self._true if proceed is None else proceed
@@ -159,13 +148,14 @@ class Step:
                 allowed = variable.constraint(variable)  # type: ignore[misc]
                 variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
 
-    def _operands(self, optimizer: Owner, grads: list[Gradient], given: Any) -> list[Tensor]:
+    def _operands(self, optimizer: Owner, grads: list[Gradient], given: _Given) -> list[Tensor]:
         """See `Updates`. Neighbours with the same rule share their scalars."""
         operands: list[Tensor] = []
         packed_for = None
         for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
-            if self._settings.clip_norm and NORM in fused.scalars:
-                given[NORM] = sqrt(self._squared_norm(grad, self._variables[position], given))
+            if self._options.clip_norm and fusion.NORM in fused.scalars:
+                squared_norm = self._squared_norm(grad, self._variables[position], given)
+                given[fusion.NORM] = sqrt(squared_norm)
                 packed_for = None
             if fused is not packed_for:
                 scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
@@ -175,21 +165,21 @@ class Step:
                 operands += scalars, grad.values, grad.indices
         return operands
 
-    def _squared_norm(self, grad: Gradient, variable: Variable, given: dict[str, Any]) -> Tensor:
+    def _squared_norm(self, grad: Gradient, variable: Variable, given: _Given) -> Tensor:
         """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""
-        divisor = given[LOSS_SCALE]
-        if self._settings.accumulate:
-            earlier = self._slots.of(variable)[ACCUMULATOR]
+        divisor = given[fusion.LOSS_SCALE]
+        if self._options.accumulate:
+            earlier = self._slots.of(variable)[fusion.ACCUMULATOR]
             grad = cast(grad, earlier.dtype)._as_tensor()
             grad = earlier + (grad if divisor is None else grad / cast(divisor, earlier.dtype))
-            divisor = given[PERIOD]
+            divisor = given[fusion.PERIOD]
         elif isinstance(grad, IndexedSlices):
             grad = summed_rows(widened(grad.values), grad.indices)
         squares = SQUARED_NORM.run((widened(grad),))
         return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
 
 
-def _packed(optimizer: Owner, names: tuple[str, ...], given: dict[str, Any]) -> Tensor:
+def _packed(optimizer: Owner, names: tuple[str, ...], given: _Given) -> Tensor:
     values = [given[name] if name in given else getattr(optimizer, name) for name in names]
     try:
         return pack_scalars(values[:])

@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from eagerflow import nest
 from eagerflow.autodiff.tape import GradientTape
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import convert_to_tensor
-from eagerflow.core.tensor import Convertible, TensorLike
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
+from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable, assign_all
 
 
 class Stepper(ABC):
     """What an optimizer shares with the wrapper that scales its loss."""
 
-    iterations: Any
-    variables: Any
+    @property
+    @abstractmethod
+    def iterations(self) -> Usually[Variable]: ...
+
+    @property
+    @abstractmethod
+    def variables(self) -> list[Variable]: ...
 
     @abstractmethod
-    def apply(self, grads: Iterable[Any], trainable_variables: Any = None) -> None: ...
+    def apply(
+        self,
+        grads: Iterable[TensorLike | None],
+        trainable_variables: Iterable[Variable] | None = None,
+    ) -> None: ...
 
     @abstractmethod
-    def scale_loss(self, loss: TensorLike) -> TensorLike: ...
+    def scale_loss(self, loss: Tensor) -> Tensor: ...
 
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[TensorLike | None, Variable]]
+    ) -> Usually[Variable]:
         """Takes one step for `(gradient, variable)` pairs, and returns `iterations`."""
         pairs = list(grads_and_vars)
         if pairs and (pairs[0] is None or isinstance(pairs[0], Convertible)):
@@ -34,7 +46,12 @@ class Stepper(ABC):
         self.apply(list(grads), list(variables))
         return self.iterations
 
-    def minimize(self, loss: Any, var_list: Any, tape: GradientTape | None = None) -> None:
+    def minimize(
+        self,
+        loss: Tensor | Callable[[], Tensor],
+        var_list: Structure,
+        tape: GradientTape | None = None,
+    ) -> None:
         """Takes one step down `loss`: a function without arguments, or a tensor with its `tape`."""
         if not callable(loss) and tape is None:
             raise ValueError("minimize needs the loss as a function, or the tape that recorded it.")
