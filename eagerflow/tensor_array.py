@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 from eagerflow import dtypes, errors
 from eagerflow.array import joining
 from eagerflow.array.creation import zeros
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
-from eagerflow.core.shapes import TensorShape
+from eagerflow.core.shapes import ShapeLike, TensorShape
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 
-_CLEARED: Any = object()
+
+class _Cleared:
+    """Stands in for an element that `read` has freed."""
 
 
 class TensorArray:
@@ -25,15 +29,15 @@ class TensorArray:
 
     def __init__(
         self,
-        dtype: Any,
-        size: TensorLike = None,
+        dtype: DTypeLike,
+        size: TensorLike | None = None,
         dynamic_size: bool | None = None,
         clear_after_read: bool | None = None,
         tensor_array_name: str | None = None,
         handle: None = None,
         flow: None = None,
         infer_shape: bool = True,
-        element_shape: Any = None,
+        element_shape: ShapeLike = None,
         colocate_with_first_write_call: bool = True,
         name: str | None = None,
     ) -> None:
@@ -44,7 +48,7 @@ class TensorArray:
         self.element_shape = TensorShape(element_shape)
         self._clears = clear_after_read is None or clear_after_read
         self._infers_shape = infer_shape
-        self._elements: list[Any] = [None] * as_int(size)
+        self._elements: list[Tensor | _Cleared | None] = [None] * as_int(size)
 
     def size(self, name: str | None = None) -> Tensor:
         """The number of elements."""
@@ -60,7 +64,7 @@ class TensorArray:
 
     def _element(self, position: int) -> Tensor:
         element = self._elements[position]
-        if element is _CLEARED:
+        if isinstance(element, _Cleared):
             raise errors.InvalidArgumentError(
                 f"Element {position} was freed when it was read. Use clear_after_read=False."
             )
@@ -71,14 +75,14 @@ class TensorArray:
         position = self._position(index)
         element = self._element(position)
         if self._clears:
-            self._elements[position] = _CLEARED
+            self._elements[position] = _Cleared()
         return element
 
     def write(self, index: TensorLike, value: TensorLike, name: str | None = None) -> Self:
         """Sets one element, and returns the array."""
         return self._write_all([index], [value])
 
-    def _write_all(self, indices: Any, values: list[TensorLike]) -> Self:
+    def _write_all(self, indices: Iterable[TensorLike], values: Sequence[TensorLike]) -> Self:
         positions = [self._position(index, self.dynamic_size) for index in indices]
         tensors, shape = [as_tensor(value, self.dtype) for value in values], self.element_shape
         if len(positions) != len(tensors):
@@ -112,14 +116,14 @@ class TensorArray:
 
     def scatter(self, indices: TensorLike, value: TensorLike, name: str | None = None) -> Self:
         """Sets these elements to the slices of `value`, and returns the array."""
-        return self._write_all(
-            as_ints(indices), joining.unstack(convert_to_tensor(value, self.dtype))
-        )
+        positions = as_ints(indices)
+        return self._write_all(positions, joining.unstack(convert_to_tensor(value, self.dtype)))
 
     def _replace(self, values: list[Tensor]) -> Self:
         if len(values) > len(self._elements) and not self.dynamic_size:
             raise ValueError(f"{len(values)} values exceed a TensorArray of {len(self._elements)}.")
-        del self._write_all(range(len(values)), values)._elements[len(values) :]
+        self._write_all(range(len(values)), values)
+        del self._elements[len(values) :]
         return self
 
     def unstack(self, value: TensorLike, name: str | None = None) -> Self:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import linecache
 from collections.abc import Sequence
 
@@ -24,8 +23,8 @@ def in_backward(
     forward: Node, records: Sequence[Record], conditions: dict[int, Tensor], bad: np.ndarray
 ) -> list[str]:
     """The advice, if the op feeds a `where` that discards it wherever the gradient is `bad`."""
-    reached = set(forward.outputs)
-    beyond: set[int] = set()  # what follows such a `where`
+    reached = set(forward.outputs)  # what the op feeds other than through such a `where`
+    beyond: set[int] = set()  # what it feeds through one
     for node in map(Node.of, records):
         inputs = set(node.inputs)
         if node.op.selects and (condition := conditions.get(node.outputs[0])) is not None:
@@ -59,9 +58,8 @@ def in_source(line: Line) -> list[str]:
         tree = ast.parse("".join(linecache.getlines(line.file)))
     except (SyntaxError, ValueError):
         return []
-    first, last, start, end = next(
-        itertools.islice(line.code.co_positions(), line.offset // 2, None)
-    )
+    instruction = line.offset // 2  # each has two bytes
+    first, last, start, end = list(line.code.co_positions())[instruction]
 
     def holds_it(node: ast.AST) -> bool:
         if not isinstance(node, ast.expr | ast.stmt) or None in (first, last, start, end):
@@ -79,8 +77,6 @@ def in_source(line: Line) -> list[str]:
             is_later = call.lineno > line.number
             used = {node.id for node in ast.walk(branch) if isinstance(node, ast.Name)}
             if holds_it(branch) or (is_later and names & used):
-                return [
-                    f"This value goes into a branch of the `where` on line {call.lineno}.",
-                    _FIX,
-                ]
+                finding = f"This value goes into a branch of the `where` on line {call.lineno}."
+                return [finding, _FIX]
     return []

@@ -20,7 +20,7 @@ from eagerflow.debugging import branches
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 
-_MOST_LINES = 100_000  # of forward ops; between once and twice as many are remembered
+_MOST_LINES = 100_000  # the lines of at least this many of the latest ops are remembered
 _MOST_INPUTS = 8
 
 
@@ -48,13 +48,14 @@ def _summary(value: Tensor) -> str:
     finite = array[np.isfinite(array)]
     parts = [value._describe()]
     if finite.size:
-        is_complex = array.dtype.kind == "c"
-        finite = abs(finite) if is_complex else finite
-        parts.append(f"{'magnitudes ' * is_complex}from {finite.min():.6g} to {finite.max():.6g}")
+        label = "from"
+        if array.dtype.kind == "c":
+            label, finite = "magnitudes from", abs(finite)
+        parts.append(f"{label} {finite.min():.6g} to {finite.max():.6g}")
     return ", ".join(filter(None, [*parts, _faults(array)]))
 
 
-class _Checker(Recorder):
+class _NumericsChecker(Recorder):
     def __init__(self, stack_height_limit: int, path_length_limit: int) -> None:
         self._height, self._path_length = stack_height_limit, path_length_limit
         self._origins: dict[int, tuple[str, Line | None]] = {}
@@ -111,12 +112,14 @@ class _Checker(Recorder):
         elif line is not None:
             lines += branches.in_source(line)
         calls = list(itertools.islice(user_lines(), self._height))
-        lines += ["Calls, the innermost first:"] * bool(calls)
+        if calls:
+            lines.append("Calls, the innermost first:")
         return "\n".join(lines + [f"  {self._shortened(call)}" for call in calls])
 
     def _shortened(self, call: Line) -> str:
         cut = max(len(call.file) - self._path_length, 0)
-        return f"{'...' * bool(cut)}{call.file[cut:]}:{call.number} in {call.code.co_name}"
+        path = f"...{call.file[cut:]}" if cut else call.file
+        return f"{path}:{call.number} in {call.code.co_name}"
 
 
 def enable_check_numerics(stack_height_limit: int = 30, path_length_limit: int = 50) -> None:
@@ -126,12 +129,12 @@ def enable_check_numerics(stack_height_limit: int = 30, path_length_limit: int =
     lists at most `stack_height_limit` calls, with paths cut to `path_length_limit` characters.
     """
     disable_check_numerics()
-    threads.state.push(_Checker(stack_height_limit, path_length_limit))
+    threads.state.push(_NumericsChecker(stack_height_limit, path_length_limit))
 
 
 def disable_check_numerics() -> None:
     """Undoes `enable_check_numerics` in this thread."""
-    if (checker := find(_Checker)) is not None:
+    if (checker := find(_NumericsChecker)) is not None:
         threads.state.remove(checker)
 
 
@@ -140,10 +143,10 @@ def _checked(x: Array, message: str) -> Array:
         wide = x.astype(np.float64)
         kinds = [name for name, test in (("Inf", np.isinf), ("NaN", np.isnan)) if test(wide).any()]
         finite = wide[np.isfinite(wide)]
-        span = (
-            f" The rest are from {finite.min():.6g} to {finite.max():.6g}." if finite.size else ""
-        )
-        raise InvalidArgumentError(f"{message} : Tensor had {' and '.join(kinds)} values.{span}")
+        text = f"{message} : Tensor had {' and '.join(kinds)} values."
+        if finite.size:
+            text += f" The rest are from {finite.min():.6g} to {finite.max():.6g}."
+        raise InvalidArgumentError(text)
     return x
 
 

@@ -20,15 +20,19 @@ class Verbatim(str):
     __repr__ = str.__str__
 
 
+def _as_text(array: np.ndarray, summarize: int) -> str:
+    formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}  # a bool as 0 or 1
+    if summarize < 0:
+        return np.array2string(array, sys.maxsize, formatter=formats, threshold=sys.maxsize)
+    return np.array2string(
+        array, sys.maxsize, formatter=formats, threshold=2 * summarize, edgeitems=summarize
+    )
+
+
 def _print(*args: Any) -> None:
     *arrays, template, stream, summarize, sep, end = args
-    options = (
-        {"threshold": sys.maxsize}
-        if summarize < 0
-        else {"threshold": 2 * summarize, "edgeitems": summarize}
-    )
-    formats: Any = {"float_kind": "{:.9g}".format, "all": lambda x: f"{x + 0}"}
-    texts = (np.array2string(array, sys.maxsize, formatter=formats, **options) for array in arrays)
+    texts = (_as_text(array, summarize) for array in arrays)
+    # In the template, this op itself marks the place of each tensor.
     filled = nest.map_structure(
         lambda leaf: Verbatim(next(texts)) if leaf is PRINT else leaf, template
     )
@@ -50,8 +54,8 @@ PRINT: Op[None, object, TextIO | str | None, int, str, str] = Op(
 
 
 def print(
-    *inputs: Any,
-    output_stream: Any = None,
+    *inputs: object,
+    output_stream: TextIO | str | None = None,
     summarize: int | None = 3,
     sep: str = " ",
     end: str = "\n",
