@@ -9,6 +9,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 _DRAFT = ".eagerflow-draft-"
 _THIS_RUN = os.urandom(4).hex()
@@ -26,7 +29,7 @@ def _sync(path: Path) -> None:
 
 def _is_abandoned(draft: Path) -> bool:
     owner = draft.name.removeprefix(_DRAFT).partition("-")[0]
-    if owner == str(os.getpid()):  # a restarted container has the number of the one before
+    if owner == str(os.getpid()):  # in a restarted container, the process id is the same again
         return not draft.name.startswith(f"{_DRAFT}{owner}-{_THIS_RUN}-")
     try:
         if os.name == "posix" and owner.isdigit():
@@ -45,7 +48,8 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{_DRAFT}{os.getpid()}-{_THIS_RUN}-", dir=path.parent))
     try:
-        (draft := folder / "file").touch()
+        draft = folder / "file"
+        draft.touch()
         mode = draft.stat().st_mode  # the user's default, which a library may not keep
         yield draft
         draft.chmod(mode)

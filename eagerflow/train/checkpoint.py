@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,16 +17,15 @@ from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
-from eagerflow.train.restoring import RANDOM, Restore, awaited_by
+from eagerflow.train.atomic import PathLike
+from eagerflow.train.restoring import RANDOM, Restore, pending_values
 from eagerflow.train.status import Status
 from eagerflow.variables import new_state
-from eagerflow.variables.module import variables_in
+from eagerflow.variables.module import Module, variables_in
 from eagerflow.variables.variable import Variable
 
-PathLike: TypeAlias = "str | os.PathLike[str]"
 
-
-def save_object(root: Any, path: Path, weights_only: bool) -> None:
+def save_object(root: object, path: Path, weights_only: bool) -> None:
     """Writes the state below `root` to exactly this path."""
     note_beyond_ops("it saves a checkpoint")
     new_state.announce()
@@ -40,16 +40,35 @@ def save_object(root: Any, path: Path, weights_only: bool) -> None:
         else:
             parts = each._saved_state() if graph.is_pipeline(each) else {}
             for owner in graph.root_of(each) if isinstance(each, Checkpoint) else [each]:
-                parts |= awaited_by(owner)
+                parts |= pending_values(owner)
             arrays.update({f"{name}/{key}" if name else key: x for key, x in parts.items()})
-    facts: dict[str, Any] = {"aliases": aliases}
+    manifest: dict[str, object] = {"aliases": aliases}
     if not weights_only:
-        arrays.update({RANDOM + name: x for name, x in streams.saved_state().items()})
-        facts["seed"] = streams.global_seed()
-    files.write(path, arrays, facts)
+        arrays.update({f"{RANDOM}/{name}": x for name, x in streams.saved_state().items()})
+        manifest["seed"] = streams.global_seed()
+    files.write(path, arrays, manifest)
 
 
-def _refuse_options(options: Any) -> None:
+def load_weights(model: Module, path: PathLike, skip_mismatch: bool, optional: str) -> None:
+    """For `Model.load_weights`. The file's names that contain `optional` need no counterpart."""
+    with files.opened(path, is_exact=True) as reader:
+        restore = Restore(reader, model, weights_only=True, skip_mismatch=skip_mismatch)
+        extra = restore.unmatched_names()
+        if restore.missing or any(
+            name != "save_counter" and optional not in name for name in extra
+        ):
+            text = (
+                f"{reader.path} does not fit {model.name!r}: it has nothing that fits "
+                f"{restore.missing[:20]}, and the model has no place for {extra[:20]}."
+            )
+            if not skip_mismatch:
+                raise ValueError(text)
+            warnings.warn(text, stacklevel=3)
+        values = reader.read_all()
+        restore.commit({name: values[name] for name in values.keys() - extra})
+
+
+def _refuse_options(options: object) -> None:
     if options is not None:
         raise errors.UnimplementedError("Checkpoint options are not supported: leave them out.")
 
@@ -61,7 +80,7 @@ class Checkpoint:
     What `root` holds is saved at the top level.
     """
 
-    def __init__(self, root: Any = None, **kwargs: Any) -> None:
+    def __init__(self, root: graph.Trackable | None = None, **kwargs: object) -> None:
         if root is not None and not hasattr(root, "_saved_children"):
             raise ValueError(f"root must be a module, a layer or an optimizer, not {root!r:.80}.")
         self._root = root
@@ -74,11 +93,15 @@ class Checkpoint:
                 )
             setattr(self, name, value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    if TYPE_CHECKING:  # the attributes are those that the user named
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         new_state.announce(variables_in(value))
 
-    def _saved_children(self) -> Mapping[str, Any]:
+    def _saved_children(self) -> Mapping[str, object]:
         own = {name: x for name, x in vars(self).items() if name not in ("_root", "_counter")}
         own["save_counter"] = vars(self).get("_counter")
         inherited = {} if self._root is None else self._root._saved_children()
@@ -109,7 +132,8 @@ class Checkpoint:
     def save(self, file_prefix: PathLike, options: None = None) -> str:
         """Saves under the prefix and the next number, as the latest checkpoint of its folder."""
         with self._counted() as number:
-            path = Path(prefix := self.write(f"{os.fspath(file_prefix)}-{number}", options))
+            prefix = self.write(f"{os.fspath(file_prefix)}-{number}", options)
+            path = Path(prefix)
             index.write(path.parent, [path.name])
         return prefix
 
@@ -125,7 +149,7 @@ class Checkpoint:
         with files.opened(save_path) as reader:
             restore = Restore(reader, self)
             theirs = {name.partition("/")[0] for name in reader.entries}
-            theirs -= {"save_counter", RANDOM[:-1]}
+            theirs -= {"save_counter", RANDOM}
             if restore.missing and theirs and theirs.isdisjoint(self._saved_children()):
                 raise ValueError(
                     f"{reader.path} does not fit: it holds {sorted(theirs)[:20]}, and this "
@@ -138,7 +162,9 @@ class Checkpoint:
 
 
 def _file_in(place: PathLike) -> PathLike:
-    return (index.latest_checkpoint(place) if os.path.isdir(place) else None) or place
+    if os.path.isdir(place):
+        return index.latest_checkpoint(place) or place
+    return place
 
 
 def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:

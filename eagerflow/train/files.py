@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.train.atomic import replacing
+from eagerflow.train.atomic import PathLike, replacing
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
 
 VERSION = 1
 SUFFIX = ".safetensors"
@@ -37,8 +39,8 @@ def _bytes_checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def write(path: Path, arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> None:
-    """Saves named arrays, and some facts for the manifest, all at once or not at all."""
+def write(path: Path, arrays: dict[str, np.ndarray], extras: dict[str, object]) -> None:
+    """Saves named arrays, and further entries of the manifest, all at once or not at all."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -47,7 +49,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> N
         name: {"dtype": array.dtype.name, "shape": array.shape, "crc32": _bytes_checksum(array)}
         for name, array in arrays.items()
     }
-    manifest = json.dumps({"tensors": entries, **facts})
+    manifest = json.dumps({"tensors": entries, **extras})
     metadata = {
         "eagerflow_format": str(VERSION),
         "manifest": manifest,
@@ -69,10 +71,11 @@ def is_from_tensorflow(folder: Path) -> bool:
     return (folder / "saved_model.pb").exists() or any(folder.glob("*.data-?????-of-?????"))
 
 
-def find(name: str | os.PathLike[str], is_exact: bool) -> Path:
+def find(name: PathLike, is_exact: bool) -> Path:
     """The file that a path stands for: itself, or the one that a save made of that prefix."""
     given = Path(name)
-    for path in (Path(f"{given}{SUFFIX}"), given)[:: -1 if is_exact else 1]:
+    suffixed = Path(f"{given}{SUFFIX}")
+    for path in (given, suffixed) if is_exact else (suffixed, given):
         if path.is_file():
             return path
     if Path(f"{given}.index").exists() or is_from_tensorflow(given):
@@ -84,7 +87,7 @@ def find(name: str | os.PathLike[str], is_exact: bool) -> Path:
 class Reader:
     """An open file whose header is sound. `entries` has each array's dtype and shape."""
 
-    def __init__(self, path: Path, file: Any) -> None:
+    def __init__(self, path: Path, file: safe_open) -> None:
         self.path, self._file = path, file
         metadata = file.metadata() or {}
         self.is_checkpoint = not metadata.keys().isdisjoint(("eagerflow_format", "manifest_crc32"))
@@ -93,9 +96,7 @@ class Reader:
         if unknown := {kind for kind, _ in stored.values()} - _DTYPE_NAMES.keys():
             raise errors.UnimplementedError(f"{path} holds the dtypes {sorted(unknown)}.")
         self.entries = {name: (_DTYPE_NAMES[kind], shape) for name, (kind, shape) in stored.items()}
-        self.manifest: dict[str, Any] = (
-            self._checked_manifest(metadata) if self.is_checkpoint else {}
-        )
+        self.manifest = self._checked_manifest(metadata) if self.is_checkpoint else {}
 
     def _damaged(self, reason: str) -> errors.DataLossError:
         return errors.DataLossError(f"{self.path} was altered or damaged: {reason}.")
@@ -138,7 +139,7 @@ class Reader:
 
 
 @contextmanager
-def opened(name: str | os.PathLike[str], is_exact: bool = False) -> Iterator[Reader]:
+def opened(name: PathLike, is_exact: bool = False) -> Iterator[Reader]:
     """A reader for a checkpoint, or for any other safetensors file."""
     from safetensors import SafetensorError, safe_open
 

@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeAlias, TypeGuard
+
+import numpy as np
 
 from eagerflow.variables.variable import Variable
 
+Located: TypeAlias = tuple[str, object]  # an object, after its path
+
 _PLAIN = (int, float, str, bytes, type(None))
+_CONTAINERS = (list, tuple, Mapping)
 
 
-def is_pipeline(value: Any) -> bool:
-    """Whether it is a dataset or an iterator, whose state is arrays that it makes and takes."""
+class Trackable(Protocol):
+    """A module, an optimizer, a generator or a checkpoint: it names the parts to save."""
+
+    def _saved_children(self) -> Mapping[str, object]: ...
+
+
+class Pipeline(Protocol):
+    """A dataset or an iterator: it saves its state as arrays, and restores it from them."""
+
+    def _saved_state(self) -> dict[str, np.ndarray]: ...
+    def _restorer(self, state: dict[str, np.ndarray]) -> Callable[[], None]: ...
+
+
+def is_trackable(value: object) -> TypeGuard[Trackable]:
+    return hasattr(type(value), "_saved_children")
+
+
+def is_pipeline(value: object) -> TypeGuard[Pipeline]:
     return hasattr(type(value), "_saved_state")
 
 
-def holds_state(value: Any) -> bool:
+def holds_state(value: object) -> bool:
     """Whether a checkpoint can look into it."""
-    is_known = isinstance(value, Variable | list | tuple | Mapping) or is_pipeline(value)
-    return is_known or hasattr(type(value), "_saved_children")
+    return isinstance(value, (Variable, *_CONTAINERS)) or is_pipeline(value) or is_trackable(value)
 
 
-def joined(path: str, name: Any) -> str:
-    """The path of a child. No name can pass for two."""
+def joined(path: str, name: object) -> str:
+    """The path of a child. The name is escaped, so that it cannot be read as two."""
     part = str(name).replace("%", "%25").replace("/", "%2F").replace("#", "%23")
     part = part.replace("__metadata__", "%5F_metadata__") or "%"  # safetensors reserves it
     return f"{path}/{part}" if path else part
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if hasattr(type(value), "_saved_children"):
+def _children(value: object) -> Sequence[tuple[object, object]]:
+    if is_trackable(value):
         return sorted(value._saved_children().items())
     if isinstance(value, Mapping):
         return sorted(value.items(), key=lambda item: str(item[0]))
@@ -38,17 +58,17 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def walk(
-    roots: list[tuple[str, Any]],
+    roots: list[Located],
     aliases: dict[str, str],
     weights_only: bool = False,
     skipped: Container[int] = (),
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[Located]:
     """Each object below the roots once, with its shortest path.
 
     A path that `aliases` knows is replaced. Further paths to one object are added to it.
     """
     queue = deque(roots)
-    seen: dict[Any, tuple[str, Any]] = {}
+    seen: dict[Hashable, Located] = {}
     while queue:
         path, value = queue.popleft()
         if id(value) in skipped or (weights_only and not _may_hold_weights(value)):
@@ -61,31 +81,38 @@ def walk(
             continue
         seen[key] = path, value  # the value too, so that its id is not used again
         yield path, value
-        children = [pair for pair in _children(value) if not isinstance(pair[1], _PLAIN)]
-        names = [joined(path, name) for name, child in children if holds_state(child)]
-        if len(set(names)) < len(names):
+        children = [
+            (joined(path, name), child)
+            for name, child in _children(value)
+            if not isinstance(child, _PLAIN) and holds_state(child)
+        ]
+        if len(dict(children)) < len(children):
             raise ValueError(f"The keys of {path!r} must differ as text, to be saved.")
-        queue += zip(names, [child for _, child in children if holds_state(child)], strict=True)
+        queue += children
 
 
-def _may_hold_weights(value: Any) -> bool:
-    is_plain = isinstance(value, Variable | list | tuple | Mapping)
-    return is_plain or getattr(value, "_holds_weights", False)
+def _may_hold_weights(value: object) -> bool:
+    return isinstance(value, (Variable, *_CONTAINERS)) or getattr(value, "_holds_weights", False)
 
 
-def root_of(value: Any) -> list[Any]:
+def root_of(value: object) -> list[object]:
     """The root of a checkpoint, if it has one. Its parts have the checkpoint's own path."""
-    return [value._root] if hasattr(value, "save_counter") and value._root is not None else []
+    root = getattr(value, "_root", None) if hasattr(value, "save_counter") else None
+    return [] if root is None else [root]
 
 
-def _is_plain(values: tuple[Any, ...]) -> bool:
+def _is_plain(values: tuple[object, ...]) -> bool:
     return all(isinstance(each, _PLAIN) for each in values)
 
 
-def slots_of(path: str, optimizer: Any, paths: Mapping[int, str]) -> Iterator[tuple[str, Variable]]:
+def slots_of(
+    path: str, optimizer: object, paths: Mapping[int, str]
+) -> Iterator[tuple[str, Variable]]:
     """An optimizer's slots, under the paths of their variables, or else their positions."""
     slots = getattr(optimizer, "_slots", None) if hasattr(type(optimizer), "get_slot") else None
-    for position, variable in enumerate(slots.trained if slots else ()):
+    if not slots:
+        return
+    for position, variable in enumerate(slots.trained):
         owner = paths.get(variable._handle._id, f"#{position}")
-        for name, slot in slots.of(variable).items():  # type: ignore[union-attr]
+        for name, slot in slots.of(variable).items():
             yield joined(f"{joined(path, 'slots')}/{owner}", name), slot

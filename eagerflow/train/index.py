@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eagerflow import errors
 from eagerflow.train import files
-from eagerflow.train.atomic import replacing
+from eagerflow.train.atomic import PathLike, replacing
 
 NAME = "checkpoints.json"
 
@@ -36,9 +36,7 @@ def write(folder: Path, names: list[str]) -> None:
         draft.write_text(json.dumps({"checkpoints": names}, indent=1) + "\n", encoding="utf-8")
 
 
-def latest_checkpoint(
-    checkpoint_dir: str | os.PathLike[str], latest_filename: str | None = None
-) -> str | None:
+def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = None) -> str | None:
     """The path that the last save into this folder returned, or None if there was none."""
     names = read(Path(checkpoint_dir), latest_filename or NAME)
     return os.path.join(checkpoint_dir, names[-1]) if names else None

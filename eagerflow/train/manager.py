@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from eagerflow import errors
 from eagerflow.core.conversion import as_int
+from eagerflow.core.tensor import TensorLike
 from eagerflow.train import files, index
-from eagerflow.train.checkpoint import Checkpoint, PathLike
+from eagerflow.train.atomic import PathLike
+from eagerflow.train.checkpoint import Checkpoint
 
 
 class CheckpointManager:
@@ -29,9 +30,9 @@ class CheckpointManager:
         max_to_keep: int | None,
         keep_checkpoint_every_n_hours: None = None,
         checkpoint_name: str = "ckpt",
-        step_counter: Any = None,
+        step_counter: TensorLike | None = None,
         checkpoint_interval: int | None = None,
-        init_fn: Callable[[], Any] | None = None,
+        init_fn: Callable[[], object] | None = None,
         last_checkpoint_step: int | None = None,
     ) -> None:
         if keep_checkpoint_every_n_hours is not None:
@@ -61,12 +62,15 @@ class CheckpointManager:
     def _is_due(self, step: int, check_interval: bool) -> bool:
         if self._last_step is None or self.checkpoint_interval is None:
             return True
-        return step != self._last_step and not (
-            check_interval and step < self._last_step + self.checkpoint_interval
-        )
+        if check_interval and step < self._last_step + self.checkpoint_interval:
+            return False
+        return step != self._last_step
 
     def save(
-        self, checkpoint_number: Any = None, check_interval: bool = True, options: None = None
+        self,
+        checkpoint_number: TensorLike | None = None,
+        check_interval: bool = True,
+        options: None = None,
     ) -> str | None:
         """Saves, numbered by `save_counter` by default. Returns the path; None if it is not due."""
         step = 0 if self._step_counter is None else as_int(self._step_counter)
@@ -78,7 +82,7 @@ class CheckpointManager:
             name = f"{self._name}-{number}"
             path = self.checkpoint.write(os.path.join(self.directory, name), options)
             names = [each for each in self._names if each != name] + [name]
-            kept = names[-(self._max_to_keep or len(names)) :]
+            kept = names if self._max_to_keep is None else names[-self._max_to_keep :]
             index.write(folder, kept)  # before any is deleted, so that it never lists a lost one
         self._names, self._last_step = kept, step
         for old in names[: -len(kept)]:

@@ -10,7 +10,7 @@ from eagerflow.variables import new_state
 
 
 class Status:
-    """What `restore` returns. Unless it is asked, names that did not match are warned of."""
+    """What `restore` returns. It warns of unmatched names, unless one of its methods is used."""
 
     def __init__(self, restore: Restore | None) -> None:
         self._restore, self._was_asked = restore, False
@@ -24,34 +24,35 @@ class Status:
 
     def assert_existing_objects_matched(self) -> Self:
         """Raises `AssertionError` if the file lacks a variable that exists."""
-        if missing := (restore := self._current()).missing:
-            raise AssertionError(f"{restore.path} has no values for {some_of(missing)}.")
+        restore = self._current()
+        if restore.missing:
+            raise AssertionError(f"{restore.path} has no values for {some_of(restore.missing)}.")
         return self
 
     def assert_consumed(self) -> Self:
         """The same, and also if any of the file's values has found no variable yet."""
-        self.assert_existing_objects_matched()
-        if unused := list((restore := self._current()).unused):
+        restore = self.assert_existing_objects_matched()._current()
+        if unused := list(restore.unused):
             raise AssertionError(f"These values of {restore.path} are unused: {some_of(unused)}.")
         return self
 
     def assert_nontrivial_match(self) -> Self:
         """Raises `AssertionError` if no variable has been restored."""
-        if not (restore := self._current()).has_matched:
-            raise AssertionError(
-                f"Nothing in {restore.path} matches: {some_of(list(restore.unused))}."
-            )
+        restore = self._current()
+        if not restore.has_matched:
+            unused = some_of(list(restore.unused))
+            raise AssertionError(f"Nothing in {restore.path} matches: {unused}.")
         return self
 
     def expect_partial(self) -> Self:
         """Turns off the warnings about names that do not match."""
         if self._restore is not None:
-            self._restore.is_quiet.append(True)
+            self._restore.quiet.is_set = True
         return self
 
     def __del__(self) -> None:
         restore = self._restore
-        if restore is not None and restore.missing and not (restore.is_quiet or self._was_asked):
+        if restore and restore.missing and not (restore.quiet.is_set or self._was_asked):
             warnings.warn(
                 f"{restore.path} has no values for {some_of(restore.missing)}, which keep theirs. "
                 "If that is meant, call expect_partial() on the result of restore().",
