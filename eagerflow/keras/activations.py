@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 from eagerflow import nn
 from eagerflow.array.selecting import where
@@ -37,23 +37,28 @@ __all__ = [
     "tanh",
 ]
 
-# By the id of some probabilities, while they live: the function and the logits that made them.
-_origins: dict[int, tuple[Any, Any, Tensor]] = {}
+ActivationLike: TypeAlias = str | Callable[..., Tensor] | None
+_Input = TypeVar("_Input")
+
+# For each live result of `sigmoid` or `softmax`, by its id: how it was made, and from which logits.
+_logits: dict[int, tuple[weakref.ref[Tensor], str | int, Tensor]] = {}
 
 
-def _remembered(probabilities: Tensor, how: Any, logits: Tensor) -> Tensor:
+def _remembered(probabilities: Tensor, how: str | int, logits: Tensor) -> Tensor:
     key = probabilities._id
-    _origins[key] = weakref.ref(probabilities, lambda _: _origins.pop(key, None)), how, logits
+    _logits[key] = weakref.ref(probabilities, lambda _: _logits.pop(key, None)), how, logits
     return probabilities
 
 
-def logits_of(probabilities: Any, how: Any) -> Tensor | None:
-    """A cross-entropy is more accurate from these. `how` is "sigmoid", or the softmax's axis."""
-    _, made_by, logits = _origins.get(getattr(probabilities, "_id", -1), (None, None, None))
+def logits_of(probabilities: TensorLike, how: str | int) -> Tensor | None:
+    """The logits, if known, for a more accurate loss. `how` is "sigmoid", or the softmax's axis."""
+    if not isinstance(probabilities, Tensor) or probabilities._id not in _logits:
+        return None
+    _, made_by, logits = _logits[probabilities._id]
     return logits if made_by == how else None
 
 
-def linear(x: TensorLike) -> TensorLike:
+def linear(x: _Input) -> _Input:
     """`x` itself."""
     return x
 
@@ -90,7 +95,7 @@ def sigmoid(x: TensorLike) -> Tensor:
     return _remembered(nn.sigmoid(logits), "sigmoid", logits)
 
 
-def softmax(x: TensorLike, axis: Any = -1) -> Tensor:
+def softmax(x: TensorLike, axis: int | list[int] | tuple[int, ...] = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 over an axis, or over several."""
     logits = as_tensor(x)
     if isinstance(axis, list | tuple):
@@ -108,6 +113,6 @@ def mish(x: TensorLike) -> Tensor:
     return x * tanh(softplus(x))
 
 
-def get(identifier: Any) -> Callable[..., Any]:
+def get(identifier: ActivationLike) -> Callable[..., Tensor]:
     """The activation of this name. None is `linear`."""
     return by_name("linear" if identifier is None else identifier, globals(), "activation")

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 from eagerflow import dtypes
+from eagerflow.dtypes import DTypeLike
+
+if TYPE_CHECKING:
+    from eagerflow.keras.mixed_precision import DTypePolicy
 
 __all__ = ["clear_session", "epsilon", "floatx", "set_floatx"]
 
 
 class _Settings:
     floatx = "float32"
-    policy: Any = None
+    policy: DTypePolicy | None = None
     names: Counter[str] = Counter()  # noqa: RUF012 - there is one instance
 
 
@@ -22,6 +26,11 @@ settings = _Settings()
 def floatx() -> str:
     """The dtype of new layers, losses and metrics."""
     return settings.floatx
+
+
+def dtype_or_floatx(dtype: DTypeLike | None) -> dtypes.DType:
+    """Reads a `dtype` argument, for which None stands for `floatx`."""
+    return dtypes.as_dtype(settings.floatx if dtype is None else dtype)
 
 
 def set_floatx(value: str) -> None:
@@ -44,5 +53,6 @@ def clear_session(free_memory: bool = True) -> None:
 
 def unique_name(base: str) -> str:
     """`dense`, then `dense_1`, and so on."""
+    earlier = settings.names[base]
     settings.names[base] += 1
-    return base if settings.names[base] == 1 else f"{base}_{settings.names[base] - 1}"
+    return f"{base}_{earlier}" if earlier else base

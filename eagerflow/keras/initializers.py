@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from eagerflow import dtypes, linalg, random
 from eagerflow.array import creation
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import broadcast_to, reshape, transpose
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend
 from eagerflow.keras.lookup import by_name
 from eagerflow.math import sign
@@ -56,18 +58,18 @@ __all__ = [
     "zeros",
 ]
 
+InitializerLike: TypeAlias = "str | Callable[..., TensorLike] | type[Initializer] | None"
+
 _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal that is cut off at 2
 
 
 class Initializer:
     """The base class. A subclass defines `__call__(shape, dtype=None)`."""
 
-    seed: int | None  # only for those that draw
+    seed: int | None  # only random initializers have one
 
-    def __call__(self, shape: TensorLike, dtype: Any = None) -> Tensor:
-        return self._values(
-            as_ints(shape), dtypes.as_dtype(backend.floatx() if dtype is None else dtype)
-        )
+    def __call__(self, shape: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+        return self._values(as_ints(shape), backend.dtype_or_floatx(dtype))
 
     def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(shape, dtype).")
@@ -84,8 +86,8 @@ class Constant(Initializer):
 
     def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
         value = cast(self.value, dtype)
-        fills = value._array.size == math.prod(shape)
-        return reshape(value, shape) if fills else broadcast_to(value, shape)
+        has_all_values = value.shape.num_elements() == math.prod(shape)
+        return reshape(value, shape) if has_all_values else broadcast_to(value, shape)
 
 
 class Zeros(Initializer):
@@ -102,8 +104,8 @@ class Ones(Initializer):
         return creation.ones(shape, dtype)
 
 
-class _BellShaped(Initializer):
-    _draw: Any
+class _Gaussian(Initializer):
+    _draw: Callable[..., Tensor]
 
     def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> None:
         self.mean, self.stddev, self.seed = mean, stddev, seed
@@ -112,13 +114,13 @@ class _BellShaped(Initializer):
         return self._draw(shape, self._seed(), self.mean, self.stddev, dtype)
 
 
-class RandomNormal(_BellShaped):
+class RandomNormal(_Gaussian):
     """Normally distributed values."""
 
     _draw = staticmethod(random.stateless_normal)
 
 
-class TruncatedNormal(_BellShaped):
+class TruncatedNormal(_Gaussian):
     """Normally distributed values within two `stddev` of the mean."""
 
     _draw = staticmethod(random.stateless_truncated_normal)
@@ -155,8 +157,11 @@ class VarianceScaling(Initializer):
         self.scale, self.mode, self.distribution, self.seed = scale, mode, distribution, seed
 
     def _values(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
-        sizes = shape if len(shape) > 1 else (shape or (1,)) * 2
-        fan_in, fan_out = (math.prod(sizes[:-2]) * size for size in sizes[-2:])
+        if len(shape) < 2:
+            fan_in = fan_out = math.prod(shape)
+        else:
+            receptive_field = math.prod(shape[:-2])
+            fan_in, fan_out = receptive_field * shape[-2], receptive_field * shape[-1]
         count = {"fan_in": fan_in, "fan_out": fan_out}.get(self.mode, (fan_in + fan_out) / 2)
         stddev = math.sqrt(self.scale / max(count, 1))
         if self.distribution == "uniform":
@@ -169,7 +174,7 @@ class VarianceScaling(Initializer):
 def _scaling(name: str, scale: float, mode: str) -> Any:
     distribution = "uniform" if name.endswith("Uniform") else "truncated_normal"
 
-    def __init__(self: Any, seed: int | None = None) -> None:
+    def __init__(self: VarianceScaling, seed: int | None = None) -> None:
         VarianceScaling.__init__(self, scale, mode, distribution, seed)
 
     doc = f"`VarianceScaling({scale}, {mode!r}, {distribution!r})`."
@@ -219,7 +224,7 @@ random_normal, random_uniform, truncated_normal = RandomNormal, RandomUniform, T
 variance_scaling = VarianceScaling
 
 
-def get(identifier: Any) -> Callable[..., TensorLike] | None:
-    """The initializer of this name."""
+def get(identifier: InitializerLike) -> Usually[Callable[..., TensorLike]]:
+    """The initializer of this name. None stays None."""
     is_short = isinstance(identifier, str) and identifier in ("uniform", "normal")
     return by_name(f"random_{identifier}" if is_short else identifier, globals(), "initializer")

@@ -9,13 +9,13 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def by_name(identifier: Any, namespace: dict[str, Any], kind: str) -> Any:
+def by_name(identifier: object, namespace: dict[str, Any], kind: str) -> Any:
     """Anything callable stands for itself, and a class for a new instance. Case does not matter."""
     found = identifier
     if isinstance(identifier, str):
         public = [name for name in namespace["__all__"] if name != "get"]
-        alike = [name for name in public if _plain(name) == _plain(identifier)]
-        found = namespace[identifier if identifier in public else alike[0]] if alike else None
+        if matches := [name for name in public if _plain(name) == _plain(identifier)]:
+            found = namespace[identifier if identifier in matches else matches[0]]
     if identifier is not None and not callable(found):
         raise ValueError(f"Unknown {kind} {identifier!r:.80}. Give a name or something to call.")
     return found() if isinstance(found, type) else found

@@ -6,27 +6,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from eagerflow import dtypes
+from eagerflow import dtypes, math, nn
 from eagerflow.array.casting import cast
-from eagerflow.array.shaping import reshape
+from eagerflow.array.selecting import keep_where, one_hot, where
+from eagerflow.array.shaping import move_axis, reshape, squeeze
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.keras import backend, loss_functions
+from eagerflow.dtypes import DTypeLike
+from eagerflow.keras import backend
+from eagerflow.keras.activations import logits_of
+from eagerflow.keras.backend import epsilon
 from eagerflow.keras.lookup import by_name
-from eagerflow.keras.loss_functions import (
-    binary_crossentropy,
-    categorical_crossentropy,
-    cosine_similarity,
-    hinge,
-    huber,
-    kl_divergence,
-    mean_absolute_error,
-    mean_absolute_percentage_error,
-    mean_squared_error,
-    mean_squared_logarithmic_error,
-    sparse_categorical_crossentropy,
-)
-from eagerflow.math import divide_no_nan, reduce_mean, reduce_sum
+from eagerflow.math.clipping import clip_by_value
 from eagerflow.variables.module import snake_case
 
 __all__ = [
@@ -67,6 +58,166 @@ __all__ = [
     "sparse_categorical_crossentropy",
 ]
 
+
+def aligned(y_true: TensorLike, y_pred: TensorLike) -> tuple[Tensor, Tensor]:
+    """Both in the predictions' dtype. If one has an extra last axis of size 1, in one rank too."""
+    y_pred = as_tensor(y_pred)
+    y_pred = y_pred if y_pred.dtype.is_floating else cast(y_pred, backend.floatx())
+    labels: Tensor = cast(y_true, y_pred.dtype)
+    if labels.ndim == y_pred.ndim + 1 and labels.shape[-1] == 1:
+        return (labels, y_pred[..., None]) if y_pred.ndim == 1 else (labels[..., 0], y_pred)
+    if y_pred.ndim == labels.ndim + 1 and y_pred.shape[-1] == 1:
+        return (labels[..., None], y_pred) if labels.ndim == 1 else (labels, y_pred[..., 0])
+    return labels, y_pred
+
+
+def _mean_of_last_axis(x: Tensor) -> Tensor:
+    return math.reduce_mean(x, -1) if x.ndim else x
+
+
+def _clipped(x: Tensor) -> Tensor:
+    return clip_by_value(x, epsilon(), 1 - epsilon())
+
+
+def mean_squared_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """The mean of `(y_true - y_pred) ** 2` over the last axis."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    return _mean_of_last_axis(math.square(y_pred - y_true))
+
+
+def mean_absolute_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """The mean of `abs(y_true - y_pred)` over the last axis."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    return _mean_of_last_axis(math.abs(y_pred - y_true))
+
+
+def mean_absolute_percentage_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """The mean of `100 * abs(y_true - y_pred) / abs(y_true)` over the last axis."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    return 100.0 * _mean_of_last_axis(
+        math.abs(y_pred - y_true) / math.maximum(math.abs(y_true), epsilon())
+    )
+
+
+def mean_squared_logarithmic_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean_squared_error` of `log(1 + y)`."""
+    return mean_squared_error(
+        *[math.log1p(math.maximum(y, epsilon())) for y in aligned(y_true, y_pred)]
+    )
+
+
+def huber(y_true: TensorLike, y_pred: TensorLike, delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond: the mean over the last axis."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    size = math.abs(y_pred - y_true)
+    losses = where(size <= delta, 0.5 * math.square(size), delta * (size - 0.5 * delta))
+    return _mean_of_last_axis(losses)
+
+
+def hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """The mean of `max(1 - y_true * y_pred, 0)`, for labels of -1 and 1, or of 0 and 1."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    signs = where(math.reduce_all((y_true == 0.0) | (y_true == 1.0)), 2.0 * y_true - 1.0, y_true)
+    return _mean_of_last_axis(math.maximum(1.0 - signs * y_pred, 0.0))
+
+
+def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """The sum of `y_true * log(y_true / y_pred)` over the last axis."""
+    y_true, y_pred = (clip_by_value(y, epsilon(), 1.0) for y in aligned(y_true, y_pred))
+    return math.reduce_sum(y_true * math.log(y_true / y_pred), -1)
+
+
+def cosine_similarity(y_true: TensorLike, y_pred: TensorLike, axis: int = -1) -> Tensor:
+    """Minus the cosine of the angle between the two, so that less is better."""
+    y_true, y_pred = (math.l2_normalize(y, axis, epsilon() ** 2) for y in aligned(y_true, y_pred))
+    return -math.reduce_sum(y_true * y_pred, axis)
+
+
+def binary_crossentropy(
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Tensor:
+    """The mean over `axis` of the cross-entropy between labels from 0 to 1 and predictions."""
+    logits = y_pred if from_logits else logits_of(y_pred, "sigmoid")
+    y_true, y_pred = aligned(y_true, y_pred if logits is None else logits)
+    if y_true.shape != y_pred.shape:
+        raise ValueError(f"Labels of {y_true.shape} do not fit predictions of {y_pred.shape}.")
+    if label_smoothing:
+        y_true = y_true * (1.0 - label_smoothing) + 0.5 * label_smoothing
+    if logits is None:
+        p = _clipped(y_pred)
+        losses = -(y_true * math.log(p) + (1.0 - y_true) * math.log(1.0 - p))
+    else:
+        losses = nn.sigmoid_cross_entropy_with_logits(y_true, y_pred)
+    return math.reduce_mean(losses, axis) if losses.ndim else losses
+
+
+def _class_logits(y_pred: TensorLike, from_logits: bool, axis: int) -> tuple[Tensor, bool]:
+    """The logits if known, or else the probabilities, with the classes last; and if logits."""
+    x = as_tensor(y_pred)
+    if not x.ndim:
+        raise ValueError("The predictions need an axis for the classes.")
+    logits = x if from_logits else logits_of(x, axis % x.ndim)
+    return move_axis(x if logits is None else logits, axis, -1), logits is not None
+
+
+def categorical_crossentropy(
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Tensor:
+    """The cross-entropy between one-hot labels and predictions, whose classes are along `axis`."""
+    x, are_logits = _class_logits(y_pred, from_logits, axis)
+    labels = cast(y_true, x.dtype)
+    if labels.ndim == x.ndim:
+        labels = move_axis(labels, axis, -1)
+    if labels.shape != x.shape:
+        raise ValueError(
+            f"Labels of {labels.shape} do not fit predictions of {x.shape}. For class numbers, "
+            "use the sparse form."
+        )
+    if label_smoothing:
+        labels = labels * (1.0 - label_smoothing) + label_smoothing / x.shape[-1]
+    if are_logits:
+        return nn.softmax_cross_entropy_with_logits(labels, x)
+    return -math.reduce_sum(
+        labels * math.log(_clipped(x / math.reduce_sum(x, -1, keepdims=True))), -1
+    )
+
+
+def class_numbers(y_true: TensorLike, rank: int) -> Tensor:
+    """Labels as integers, for predictions of this rank."""
+    labels = as_tensor(y_true)
+    labels = squeeze(labels, -1) if labels.ndim == rank and labels.shape[-1] == 1 else labels
+    return labels if labels.dtype in dtypes.INDEX else cast(labels, dtypes.int64)
+
+
+def sparse_categorical_crossentropy(
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    from_logits: bool = False,
+    ignore_class: int | None = None,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The same for class numbers. Labels that equal `ignore_class` have a loss of 0."""
+    x, are_logits = _class_logits(y_pred, from_logits, axis)
+    given = class_numbers(y_true, x.ndim)
+    labels = given if ignore_class is None else keep_where(given != ignore_class, given)
+    if label_smoothing:
+        hot = one_hot(labels, x.shape[-1], dtype=x.dtype)
+        losses = categorical_crossentropy(hot, x, are_logits, label_smoothing)
+    else:
+        logits = x if are_logits else math.log(_clipped(x))
+        losses = nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+    return losses if ignore_class is None else keep_where(given != ignore_class, losses)
+
+
 MSE = mse = mean_squared_error
 MAE = mae = mean_absolute_error
 MAPE = mape = mean_absolute_percentage_error
@@ -80,15 +231,8 @@ class Reduction:
     AUTO, NONE, SUM, SUM_OVER_BATCH_SIZE = "auto", "none", "sum", "sum_over_batch_size"
 
 
-_REDUCTIONS = (
-    None,
-    "none",
-    "sum",
-    "auto",
-    "sum_over_batch_size",
-    "mean",
-    "mean_with_sample_weight",
-)
+_DEFAULT = Reduction.SUM_OVER_BATCH_SIZE
+_REDUCTIONS = (None, "none", "sum", "auto", _DEFAULT, "mean", "mean_with_sample_weight")
 
 
 def weights_for(values: Tensor, sample_weight: TensorLike) -> Tensor:
@@ -109,8 +253,8 @@ class Loss:
     def __init__(
         self,
         name: str | None = None,
-        reduction: str | None = "sum_over_batch_size",
-        dtype: Any = None,
+        reduction: str | None = _DEFAULT,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if not isinstance(reduction, str | None) or not isinstance(name, str | None):
             title = type(self).__name__
@@ -118,7 +262,7 @@ class Loss:
         if reduction not in _REDUCTIONS:
             raise ValueError(f"reduction must be one of {_REDUCTIONS}, not {reduction!r:.80}.")
         self.name, self.reduction = name or snake_case(type(self).__name__), reduction
-        self.dtype = dtypes.as_dtype(backend.floatx() if dtype is None else dtype).name
+        self.dtype = backend.dtype_or_floatx(dtype).name
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         """The loss of each example."""
@@ -128,45 +272,44 @@ class Loss:
         return cast(y_true, self.dtype)
 
     def _counted(self, y_true: Tensor, losses: Tensor) -> Tensor | None:
-        """One for each loss that counts and zero for the rest, unless all count."""
+        """A mask of the losses that count towards the mean, or None if all do."""
         return None
 
     def __call__(
-        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> Tensor:
         labels = self._labels(y_true)
         losses = as_tensor(self.call(labels, cast(y_pred, self.dtype)))
         counted = self._counted(labels, losses)
         if sample_weight is not None:
-            losses = losses * (weights := weights_for(losses, sample_weight))
+            weights = weights_for(losses, sample_weight)
+            losses = losses * weights
         if self.reduction in (None, "none"):
             return losses
         if self.reduction == "sum" or not losses._array.size:
-            return reduce_sum(losses)
+            return math.reduce_sum(losses)
         if self.reduction == "mean_with_sample_weight" and sample_weight is not None:
             counted = weights if counted is None else counted * weights
-        return (
-            reduce_mean(losses)
-            if counted is None
-            else divide_no_nan(reduce_sum(losses), reduce_sum(counted))
-        )
+        if counted is None:
+            return math.reduce_mean(losses)
+        return math.divide_no_nan(math.reduce_sum(losses), math.reduce_sum(counted))
 
 
 def _class_for(title: str, function: Callable[..., Tensor], order: str, base: type = Loss) -> Any:
     """A loss whose constructor takes the function's options and `reduction`, in this order."""
     defaults = {k: p.default for k, p in inspect.signature(function).parameters.items()}
     name = {"Huber": "huber_loss"}.get(title, function.__name__)
-    defaults |= {"reduction": "sum_over_batch_size", "name": name, "dtype": None}
+    defaults |= {"reduction": _DEFAULT, "name": name, "dtype": None}
     kind, names = inspect.Parameter.POSITIONAL_OR_KEYWORD, [*order.split(), "name", "dtype"]
     signature = inspect.Signature([inspect.Parameter(k, kind, default=defaults[k]) for k in names])
     options = [each for each in order.split() if each != "reduction"]
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Loss, *args: object, **kwargs: object) -> None:
         given = {**defaults, **signature.bind(*args, **kwargs).arguments}
         Loss.__init__(self, given["name"], given["reduction"], given["dtype"])
         vars(self).update({option: given[option] for option in options})
 
-    def call(self: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
+    def call(self: Loss, y_true: Tensor, y_pred: Tensor) -> Tensor:
         """The loss of each example."""
         return function(y_true, y_pred, **{option: getattr(self, option) for option in options})
 
@@ -184,7 +327,7 @@ class _OnClassNumbers(Loss):
     def _counted(self, y_true: Tensor, losses: Tensor) -> Tensor | None:
         if self.ignore_class is None:
             return None
-        labels = loss_functions.class_numbers(y_true, losses.ndim + 1)
+        labels = class_numbers(y_true, losses.ndim + 1)
         return cast(labels != self.ignore_class, losses.dtype)
 
 
@@ -207,6 +350,8 @@ SparseCategoricalCrossentropy = _class_for(
 )
 
 
-def get(identifier: Any) -> Callable[..., Tensor] | None:
+def get(
+    identifier: str | Callable[..., Tensor] | type[Loss] | None,
+) -> Callable[..., Tensor] | None:
     """The loss of this name."""
     return by_name(identifier, globals(), "loss")

@@ -7,31 +7,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from eagerflow import dtypes, nn
+from eagerflow import dtypes, math, nn
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend, initializers
-from eagerflow.keras.loss_functions import (
-    alike,
+from eagerflow.keras.initializers import InitializerLike
+from eagerflow.keras.losses import (
+    aligned,
     binary_crossentropy,
     categorical_crossentropy,
     class_numbers,
     mean_absolute_error,
     mean_squared_error,
     sparse_categorical_crossentropy,
-)
-from eagerflow.keras.losses import weights_for
-from eagerflow.math import (
-    argmax,
-    divide_no_nan,
-    equal,
-    reduce_mean,
-    reduce_sum,
-    sqrt,
-    squared_difference,
+    weights_for,
 )
 from eagerflow.variables.module import Module, snake_case
 from eagerflow.variables.variable import Variable
@@ -73,20 +66,25 @@ class Metric(Module):
 
     _holds_weights = False  # so that a model's `get_weights` leaves its variables out
 
-    def __init__(self, dtype: Any = None, name: str | None = None) -> None:
+    def __init__(self, dtype: DTypeLike | None = None, name: str | None = None) -> None:
         self._name = name or snake_case(type(self).__name__)
-        self.dtype = dtypes.as_dtype(backend.floatx() if dtype is None else dtype).name
+        self.dtype = backend.dtype_or_floatx(dtype).name
         self._state: list[Variable] = []
 
     def add_weight(
-        self, shape: Any = (), initializer: Any = None, dtype: Any = None, name: str | None = None
+        self,
+        shape: TensorLike | str = (),
+        initializer: InitializerLike = None,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
     ) -> Variable:
         """A new variable of the state, zero by default. The name may come first."""
         if isinstance(shape, str):
             name, shape = shape, ()
         dtype = self.dtype if dtype is None else dtype
-        make: Any = initializers.get(initializer or "zeros")
-        self._state.append(variable := Variable(make(shape, dtype=dtype), False, name=name))
+        make = initializers.get(initializer or "zeros")
+        variable = Variable(make(shape, dtype=dtype), trainable=False, name=name)
+        self._state.append(variable)
         return variable
 
     add_variable = add_weight
@@ -121,13 +119,16 @@ class Metric(Module):
 
 
 def _per_sample(
-    values: TensorLike, sample_weight: TensorLike, dtype: str
+    values: TensorLike, sample_weight: TensorLike | None, dtype: str
 ) -> tuple[Tensor, Tensor | None]:
     """Weighted values, with the axes that the weights lack averaged away, and the weights."""
     x = cast(values, dtype)
     weights = None if sample_weight is None else cast(sample_weight, dtype)
-    rank = 1 if weights is None else max(weights.ndim - (weights.shape[1:][-1:] == [1]), 1)
-    x = reduce_mean(x, list(range(rank, x.ndim))) if x.ndim > rank else x
+    rank = 1
+    if weights is not None and weights.ndim > 1:
+        rank = weights.ndim - 1 if weights.shape[-1] == 1 else weights.ndim
+    if x.ndim > rank:
+        x = math.reduce_mean(x, list(range(rank, x.ndim)))
     if weights is None:
         return x, None
     weights = broadcast_to(weights_for(x, weights), x.shape)
@@ -137,16 +138,16 @@ def _per_sample(
 class Sum(Metric):
     """The weighted sum of all values."""
 
-    def __init__(self, name: str = "sum", dtype: Any = None) -> None:
+    def __init__(self, name: str = "sum", dtype: DTypeLike | None = None) -> None:
         super().__init__(dtype, name)
         self.total = self.add_weight(name="total")
 
-    def update_state(self, values: TensorLike, sample_weight: TensorLike = None) -> None:
+    def update_state(self, values: TensorLike, sample_weight: TensorLike | None = None) -> None:
         """Adds values."""
         x = cast(values, self.dtype)
-        self.total.assign_add(
-            reduce_sum(x if sample_weight is None else x * weights_for(x, sample_weight))
-        )
+        if sample_weight is not None:
+            x = x * weights_for(x, sample_weight)
+        self.total.assign_add(math.reduce_sum(x))
 
     def result(self) -> Tensor:
         """The sum."""
@@ -156,19 +157,19 @@ class Sum(Metric):
 class Mean(Metric):
     """The weighted mean of all values. Without weights, each row counts once, whatever its size."""
 
-    def __init__(self, name: str = "mean", dtype: Any = None) -> None:
+    def __init__(self, name: str = "mean", dtype: DTypeLike | None = None) -> None:
         super().__init__(dtype, name)
         self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
 
-    def update_state(self, values: TensorLike, sample_weight: TensorLike = None) -> None:
+    def update_state(self, values: TensorLike, sample_weight: TensorLike | None = None) -> None:
         """Adds values."""
         x, weights = _per_sample(values, sample_weight, self.dtype)
-        self.total.assign_add(reduce_sum(x))
-        self.count.assign_add(x._array.size if weights is None else reduce_sum(weights))
+        self.total.assign_add(math.reduce_sum(x))
+        self.count.assign_add(x._array.size if weights is None else math.reduce_sum(weights))
 
     def result(self) -> Tensor:
         """The mean, or 0 before any value."""
-        return divide_no_nan(self.total, self.count)
+        return math.divide_no_nan(self.total, self.count)
 
 
 class MeanMetricWrapper(Mean):
@@ -178,14 +179,14 @@ class MeanMetricWrapper(Mean):
         self,
         fn: Callable[..., TensorLike],
         name: str | None = None,
-        dtype: Any = None,
-        **kwargs: Any,
+        dtype: DTypeLike | None = None,
+        **kwargs: object,
     ) -> None:
         super().__init__(name or fn.__name__, dtype)
         self._function = functools.partial(fn, **kwargs)
 
     def update_state(  # type: ignore[override]
-        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
         """Adds a batch."""
         y_pred = as_tensor(y_pred)
@@ -198,8 +199,8 @@ def _as_floats(matches: Tensor) -> Tensor:
 
 
 def _accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
-    y_true, y_pred = alike(y_true, cast(y_pred, dtypes.float64))
-    return _as_floats(equal(y_true, y_pred))  # `==` would give False for shapes that do not fit
+    y_true, y_pred = aligned(y_true, cast(y_pred, dtypes.float64))
+    return _as_floats(math.equal(y_true, y_pred))  # unlike `==`, it raises if the shapes do not fit
 
 
 def binary_accuracy(y_true: TensorLike, y_pred: TensorLike, threshold: float = 0.5) -> Tensor:
@@ -209,12 +210,13 @@ def binary_accuracy(y_true: TensorLike, y_pred: TensorLike, threshold: float = 0
 
 def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """1 where the highest prediction is that for the class number, and 0 elsewhere."""
-    labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
+    scores = as_tensor(y_pred)
+    labels = class_numbers(y_true, scores.ndim)
     if labels.shape != scores.shape[:-1]:
         raise ValueError(
             f"Class numbers of {labels.shape} do not fit predictions of {scores.shape}."
         )
-    return _as_floats(argmax(scores, -1, labels.dtype) == labels)
+    return _as_floats(math.argmax(scores, -1, labels.dtype) == labels)
 
 
 def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
@@ -225,19 +227,23 @@ def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
             f"Labels of {y_true.shape} do not fit predictions of {y_pred.shape}. For class "
             "numbers, use the sparse form."
         )
-    return sparse_categorical_accuracy(argmax(y_true, -1), y_pred)
+    return sparse_categorical_accuracy(math.argmax(y_true, -1), y_pred)
 
 
 def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k: int = 5) -> Tensor:
     """1 where the class number is among the `k` highest predictions."""
-    labels = class_numbers(y_true, (scores := as_tensor(y_pred)).ndim)
+    scores = as_tensor(y_pred)
+    labels = class_numbers(y_true, scores.ndim)
     found = nn.in_top_k(reshape(labels, [-1]), reshape(scores, [-1, scores.shape[-1]]), k)
     return _as_floats(reshape(found, labels.shape))
 
 
 def _mean_of(title: str, function: Callable[..., Tensor]) -> Any:
     def __init__(
-        self: Any, name: str = snake_case(title), dtype: Any = None, **options: Any
+        self: MeanMetricWrapper,
+        name: str = snake_case(title),
+        dtype: DTypeLike | None = None,
+        **options: object,
     ) -> None:
         inspect.signature(function).bind(None, None, **options)
         MeanMetricWrapper.__init__(self, function, name, dtype, **options)
@@ -264,7 +270,7 @@ class SparseCategoricalCrossentropy(MeanMetricWrapper):
     def __init__(
         self,
         name: str = "sparse_categorical_crossentropy",
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         from_logits: bool = False,
         *,
         axis: int = -1,
@@ -278,7 +284,10 @@ class SparseTopKCategoricalAccuracy(MeanMetricWrapper):
     """The mean of `sparse_top_k_categorical_accuracy`."""
 
     def __init__(
-        self, k: int = 5, name: str = "sparse_top_k_categorical_accuracy", dtype: Any = None
+        self,
+        k: int = 5,
+        name: str = "sparse_top_k_categorical_accuracy",
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(sparse_top_k_categorical_accuracy, name, dtype, k=k)
 
@@ -286,24 +295,32 @@ class SparseTopKCategoricalAccuracy(MeanMetricWrapper):
 class RootMeanSquaredError(Mean):
     """The root of the mean squared error."""
 
-    def __init__(self, name: str = "root_mean_squared_error", dtype: Any = None) -> None:
+    def __init__(
+        self, name: str = "root_mean_squared_error", dtype: DTypeLike | None = None
+    ) -> None:
         super().__init__(name, dtype)
 
     def update_state(  # type: ignore[override]
-        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
         """Adds a batch."""
-        errors = squared_difference(*alike(y_true, cast(y_pred, self.dtype)))
+        errors = math.squared_difference(*aligned(y_true, cast(y_pred, self.dtype)))
         super().update_state(errors, sample_weight)
 
     def result(self) -> Tensor:
         """The root."""
-        return sqrt(super().result())
+        return math.sqrt(super().result())
 
 
-class _ShareOfHits(Metric):
+class _TruePositiveRatio(Metric):
+    _divides_by_labels: bool  # by the number of true labels, or else of positive predictions
+
     def __init__(
-        self, thresholds: float | None = None, *, name: Any = None, dtype: Any = None
+        self,
+        thresholds: float | None = None,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(dtype, name)
         if not isinstance(thresholds, int | float | None):
@@ -311,33 +328,29 @@ class _ShareOfHits(Metric):
         self.threshold = 0.5 if thresholds is None else thresholds
         self.total, self.count = self.add_weight(name="total"), self.add_weight(name="count")
 
-    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
-        raise NotImplementedError
-
     def update_state(
-        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
         """Adds a batch."""
-        y_true, y_pred = alike(y_true, cast(y_pred, self.dtype))
+        y_true, y_pred = aligned(y_true, cast(y_pred, self.dtype))
         true, predicted = y_true != 0.0, y_pred > self.threshold
         weights = 1.0 if sample_weight is None else weights_for(y_pred, sample_weight)
-        self.total.assign_add(reduce_sum(cast(true & predicted, self.dtype) * weights))
-        self.count.assign_add(reduce_sum(cast(self._among(true, predicted), self.dtype) * weights))
+        self.total.assign_add(math.reduce_sum(cast(true & predicted, self.dtype) * weights))
+        counted = true if self._divides_by_labels else predicted
+        self.count.assign_add(math.reduce_sum(cast(counted, self.dtype) * weights))
 
     def result(self) -> Tensor:
-        """The share, or 0 of none."""
-        return divide_no_nan(self.total, self.count)
+        """The share, or 0 if nothing has been counted."""
+        return math.divide_no_nan(self.total, self.count)
 
 
-class Precision(_ShareOfHits):
+class Precision(_TruePositiveRatio):
     """Of the predictions above a threshold (0.5 by default), the share whose label is true."""
 
-    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
-        return predicted
+    _divides_by_labels = False
 
 
-class Recall(_ShareOfHits):
+class Recall(_TruePositiveRatio):
     """Of the true labels, the share whose prediction is above a threshold (0.5 by default)."""
 
-    def _among(self, true: Tensor, predicted: Tensor) -> Tensor:
-        return true
+    _divides_by_labels = True

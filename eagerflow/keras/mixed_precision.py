@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 from eagerflow import dtypes
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend
 from eagerflow.optimizers.loss_scale import LossScaleOptimizer
 
@@ -18,24 +19,27 @@ __all__ = [
     "set_global_policy",
 ]
 
+PolicyLike: TypeAlias = "DTypePolicy | DTypeLike | None"
+
 
 class DTypePolicy:
     """A layer's dtypes: one name for both, or "mixed_float16" or "mixed_bfloat16"."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: DTypeLike) -> None:
         is_mixed = name in ("mixed_float16", "mixed_bfloat16")
         try:
-            self.compute_dtype = dtypes.as_dtype(name[6:] if is_mixed else name).name
+            compute_dtype = str(name).removeprefix("mixed_") if is_mixed else name
+            self.compute_dtype = dtypes.as_dtype(compute_dtype).name
         except TypeError:
             raise ValueError(f"Unknown dtype policy {name!r:.80}.") from None
-        self.name = name if is_mixed else self.compute_dtype
+        self.name = str(name) if is_mixed else self.compute_dtype
         self.variable_dtype = "float32" if is_mixed else self.compute_dtype
 
     def __repr__(self) -> str:
         return f'<DTypePolicy "{self.name}">'
 
 
-def as_policy(value: Any) -> DTypePolicy:
+def as_policy(value: PolicyLike) -> DTypePolicy:
     """None stands for the global one."""
     if value is None:
         return backend.settings.policy or DTypePolicy(backend.floatx())
@@ -43,7 +47,7 @@ def as_policy(value: Any) -> DTypePolicy:
 
 
 def global_policy() -> DTypePolicy:
-    """That of new layers. By default it follows `floatx`."""
+    """The policy that new layers get. By default it follows `floatx`."""
     return as_policy(None)
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, Unpack
 
 import numpy as np
 
@@ -15,38 +14,40 @@ from eagerflow import errors, nest
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.data import Dataset
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import symbols
 from eagerflow.keras.graphs import Graph, adapted
 from eagerflow.keras.layers import Embedding, Input, InputLayer, Layer
-from eagerflow.keras.layers.base import replaceable
+from eagerflow.keras.layers.base import UnnamedOptions, any_signature, replaceable
+from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.weights import OwnList
 from eagerflow.keras.overview import overview
 from eagerflow.keras.symbols import KerasTensor
 from eagerflow.namespaces import SEE_ALSO
-from eagerflow.train import files
-from eagerflow.train.checkpoint import PathLike, save_object
-from eagerflow.train.restoring import Restore
+from eagerflow.nest import Structure
+from eagerflow.train.atomic import PathLike
+from eagerflow.train.checkpoint import load_weights, save_object
 from eagerflow.variables import new_state
 from eagerflow.variables.module import snake_case, variables_in
 
 __all__ = ["Model", "Sequential"]
 
 
-def _tupled(x: Any) -> Any:
-    """To a dataset, a list is one tensor, and a tuple is several."""
+def _tupled(x: Structure) -> Structure:
+    """A list of arrays as a tuple, because a dataset would stack a list into one tensor."""
     return tuple(x) if isinstance(x, list) and all(hasattr(each, "shape") for each in x) else x
 
 
-def _only(inputs: Any, name: str | None) -> Any:
+def _single_input(inputs: Structure, name: str | None) -> Structure:
     """A model's one input may come in a list, or in a dictionary under its name."""
     if type(inputs) is Tensor:
         return inputs
     if isinstance(inputs, Mapping):
         if name not in inputs:
             raise ValueError(f"The model needs the input {name!r}, not {list(inputs)}.")
-        return _only(inputs[name], name)
+        return _single_input(inputs[name], name)
     if isinstance(inputs, list | tuple) and len(inputs) == 1:
-        inner = _only(inputs[0], name)
+        inner = _single_input(inputs[0], name)
         return inner if hasattr(inner, "shape") else inputs
     return inputs
 
@@ -55,7 +56,11 @@ class Model(Layer):
     """Subclass it and define `call`, or give it the `inputs` and `outputs` of layers on `Input`."""
 
     def __init__(
-        self, inputs: Any = None, outputs: Any = None, name: Any = None, **kwargs: Any
+        self,
+        inputs: Structure = None,
+        outputs: Structure = None,
+        name: str | None = None,
+        **kwargs: Unpack[UnnamedOptions],
     ) -> None:
         super().__init__(name=name, **kwargs)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
@@ -69,7 +74,7 @@ class Model(Layer):
             if not self.trainable:
                 self.trainable = False
 
-    def _saved_children(self) -> Mapping[str, Any]:
+    def _saved_children(self) -> Mapping[str, object]:
         """Layers are numbered by class, so adding one without weights renames no other."""
         counts: Counter[str] = Counter()
         named = {}
@@ -79,12 +84,14 @@ class Model(Layer):
             counts[kind] += 1
         return {**super()._saved_children(), "layers": named}
 
-    def call(self, inputs: Any, training: Any = None) -> Any:
+    @any_signature
+    def call(self, inputs: Structure, training: Training = None) -> Structure:
         """Runs the layers that lead from `inputs` to `outputs`."""
         return super().call() if self._graph is None else self._graph.run(inputs)
 
-    def build(self, input_shape: Any) -> None:
-        """Builds the layers, by a trial run on inputs of this shape."""
+    @any_signature
+    def build(self, input_shape: Structure) -> None:
+        """Builds the layers, by shape inference for inputs of this shape."""
         if not self._is_being_built:  # otherwise it is about to run anyway
             self.built = True
             try:
@@ -114,30 +121,33 @@ class Model(Layer):
         layers = self.layers
         if (name is None) == (index is None):
             raise ValueError("get_layer takes either a name or an index.")
-        found = [x for i, x in enumerate(layers) if x.name == name or index in (i, i - len(layers))]
-        if not found:
-            raise ValueError(f"There is no layer {name or index!r} in {[x.name for x in layers]}.")
-        return found[0]
+        for position, layer in enumerate(layers):
+            if layer.name == name or index in (position, position - len(layers)):
+                return layer
+        raise ValueError(f"There is no layer {name or index!r} in {[x.name for x in layers]}.")
 
     def summary(
         self,
         line_length: int | None = None,
         *,
-        print_fn: Callable[[str], Any] | None = None,
+        print_fn: Callable[[str], object] | None = None,
         expand_nested: bool = False,
         show_trainable: bool = False,
     ) -> None:
         """Prints each layer with the shape of its output and its number of parameters."""
-        (print_fn or print)(overview(self, line_length or 0, expand_nested, show_trainable))
+        table = overview(self, self.layers, line_length or 0, expand_nested, show_trainable)
+        (print_fn or print)(table)
 
-    def predict(self, x: Any, batch_size: int | None = None, verbose: Any = "auto") -> Any:
+    def predict(
+        self, x: Structure, batch_size: int | None = None, verbose: int | str = "auto"
+    ) -> Structure:
         """The outputs as NumPy arrays, for arrays of inputs or a dataset. It prints nothing."""
         if not isinstance(x, Dataset):
             x = Dataset.from_tensor_slices((_tupled(x),)).batch(batch_size or 32)
         parts = [self.predict_on_batch(each[0] if type(each) is tuple else each) for each in x]
         return nest.map_structure(lambda *each: np.concatenate(each), *parts)
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Structure) -> Structure:
         """The outputs as NumPy arrays, for one batch."""
         return nest.map_structure(np.array, self(x, training=False))
 
@@ -159,24 +169,9 @@ class Model(Layer):
         If a weight has no counterpart or another shape, it raises and changes nothing; with
         `skip_mismatch`, it warns and loads the rest.
         """
-        with files.opened(filepath, is_exact=True) as reader:
-            restore = Restore(reader, self, weights_only=True, skips_misfits=skip_mismatch)
-            extra = restore.beyond_unbuilt_objects()
-            unwanted = [
-                name for name in extra if name == "save_counter" or "seed_generator/" in name
-            ]
-            if restore.missing or extra != unwanted:
-                text = (
-                    f"{reader.path} does not fit {self.name!r}: it has nothing that fits "
-                    f"{restore.missing[:20]}, and the model has no place for {extra[:20]}."
-                )
-                if not skip_mismatch:
-                    raise ValueError(text)
-                warnings.warn(text, stacklevel=2)
-            values = reader.read_all()
-            restore.commit({name: values[name] for name in values.keys() - extra})
+        load_weights(self, filepath, skip_mismatch, optional="seed_generator/")
 
-    def _left_out(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _left_out(self, *args: object, **kwargs: object) -> NoReturn:
         """Left out: write the loop with a tape."""
         raise errors.UnimplementedError(
             "eagerflow has no compile, fit, evaluate or save. Write the training loop with a "
@@ -194,7 +189,10 @@ class Sequential(Model):
     _first_input: TensorSpec | None = None
 
     def __init__(
-        self, layers: Iterable[Any] | None = None, trainable: bool = True, name: Any = None
+        self,
+        layers: Iterable[Layer | KerasTensor] | None = None,
+        trainable: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__(name=name, autocast=False)
         self._holders["layers"] = OwnList()
@@ -203,7 +201,7 @@ class Sequential(Model):
         if not trainable:
             self.trainable = False
 
-    def add(self, layer: Any, rebuild: bool = True) -> None:
+    def add(self, layer: Layer | KerasTensor, rebuild: bool = True) -> None:
         """Appends a layer. After an `Input`, or a layer with `input_shape`, it is built at once."""
         layers = self._holders["layers"]
         layer = layer.output if isinstance(layer, InputLayer) else layer
@@ -234,25 +232,27 @@ class Sequential(Model):
             self._symbols = self.input, self.output._call.arguments[0][0]
         return layer
 
-    def _dtype_for_symbols(self) -> Any:
+    def _dtype_for_symbols(self) -> DTypeLike:
         layers = self._holders["layers"]
         return layers[0]._dtype_for_symbols() if layers else super()._dtype_for_symbols()
 
-    def _symbol(self, which: int) -> Any:
+    def _ends(self) -> tuple[Structure, Structure]:
         if self._symbols is None and (spec := self._first_input) is not None:
             self(KerasTensor(spec.shape, spec.dtype))
-        return super()._symbol(which)
+        return super()._ends()
 
-    def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_on_symbols(
+        self, args: tuple[Structure, ...], kwargs: dict[str, Structure]
+    ) -> Structure:
         if self._symbols is None and args:  # so that each layer has an `output` of its own
             start = nest.map_structure(lambda x: Input(batch_shape=x.shape, dtype=x.dtype), args[0])
             self._symbols, self.built = (start, self.call(start)), True
         return super()._call_on_symbols(args, kwargs)
 
-    def call(self, inputs: Any, training: Any = None) -> Any:
+    def call(self, inputs: Structure, training: Training = None) -> Structure:
         """Runs the layers in order."""
         if self._given_input is not None and not isinstance(inputs, KerasTensor):
-            inputs = _only(inputs, self._given_input.name)
+            inputs = _single_input(inputs, self._given_input.name)
             if self._adapts_input:
                 inputs = adapted(inputs, self._given_input)
         elif self._first_input is None and type(inputs) is Tensor:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import random
-from typing import Any
 
 import numpy as np
 
+from eagerflow.core.tensor import TensorLike
 from eagerflow.random import set_seed
 
 __all__ = ["set_random_seed", "to_categorical"]
@@ -19,7 +19,7 @@ def set_random_seed(seed: int) -> None:
     set_seed(seed)
 
 
-def to_categorical(x: Any, num_classes: int | None = None) -> np.ndarray:
+def to_categorical(x: TensorLike, num_classes: int | None = None) -> np.ndarray:
     """Class numbers as one-hot rows of a NumPy array. A last axis of size 1 is dropped."""
     classes = np.asarray(x).astype(np.int64)
     classes = classes[..., 0] if classes.ndim > 1 and classes.shape[-1] == 1 else classes

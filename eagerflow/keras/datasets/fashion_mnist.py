@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from eagerflow.keras.datasets import files
+from eagerflow.train.atomic import PathLike
 
 __all__ = ["load_data"]
 
@@ -23,7 +24,7 @@ _CHECKSUMS = {
 }
 
 
-def load_data(*, folder: files.Folder = None) -> tuple[files.Split, files.Split]:
+def load_data(*, folder: PathLike | None = None) -> tuple[files.Split, files.Split]:
     """`(x_train, y_train), (x_test, y_test)`: 60,000 and 10,000 uint8 images of 28 by 28.
 
     The four files are read from `folder`, or without one from `$EAGERFLOW_DATA_DIR`, Keras's cache

@@ -11,19 +11,18 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow.kernels.cpu.cache import cache_folder
-from eagerflow.train.atomic import replacing
+from eagerflow.train.atomic import PathLike, replacing
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
-Folder: TypeAlias = str | os.PathLike[str] | None
 
 ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
-_PATIENCE = 30  # seconds
+_TIMEOUT = 30  # seconds
 _MOST_BYTES = 2**27  # several times the largest file
 
 
-def places(folder: Folder, subfolder: str = "") -> list[Path]:
+def places(folder: PathLike | None, subfolder: str = "") -> list[Path]:
     """Where to look, in order. Downloads go to the last."""
-    named = folder if folder is not None else os.environ.get("EAGERFLOW_DATA_DIR") or None
+    named = (os.environ.get("EAGERFLOW_DATA_DIR") or None) if folder is None else folder
     found = [] if named is None else [Path(named, subfolder), Path(named)]
     if folder is None:
         keras = os.environ.get("KERAS_HOME") or "~/.keras"
@@ -61,7 +60,7 @@ def _download(url: str, checksum: str, path: Path) -> None:
 
     digest = hashlib.sha256()
     with replacing(path) as draft:
-        with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, open(draft, "wb") as file:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT) as reply, open(draft, "wb") as file:
             while block := reply.read(2**18):
                 digest.update(block)
                 file.write(block)

@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 from eagerflow.keras.datasets import files
+from eagerflow.train.atomic import PathLike
 
 __all__ = ["load_data"]
 
@@ -14,7 +15,7 @@ _CHECKSUMS = {"mnist.npz": "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc484
 
 
 def load_data(
-    path: str | os.PathLike[str] = "mnist.npz", *, folder: files.Folder = None
+    path: PathLike = "mnist.npz", *, folder: PathLike | None = None
 ) -> tuple[files.Split, files.Split]:
     """`(x_train, y_train), (x_test, y_test)`: 60,000 and 10,000 uint8 images of 28 by 28.
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from eagerflow.keras import initializers
+from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.weights import Constraint
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.variables.variable import Variable
+
+Sizes: TypeAlias = int | Sequence[int]
 
 
-def require_positive(**sizes: Any) -> None:
+def require_positive(**sizes: Sizes) -> None:
     """Checks the sizes that a layer was given."""
     for name, size in sizes.items():
-        if not all(
-            hasattr(n, "__index__") and n > 0
-            for n in (size if isinstance(size, Sequence) else [size])
-        ):
+        numbers = size if isinstance(size, Sequence) else [size]
+        if not all(hasattr(n, "__index__") and n > 0 for n in numbers):
             raise ValueError(f"{name} must be a positive integer, not {size!r:.80}.")
 
 
@@ -30,8 +34,19 @@ def is_channels_first(data_format: str | None) -> bool:
 
 
 def weight_options(
-    initializer: Any, regularizer: Any = None, constraint: Any = None, **more: Any
-) -> Any:
+    initializer: InitializerLike,
+    regularizer: RegularizerLike = None,
+    constraint: Constraint | None = None,
+    *,
+    trainable: bool = True,
+    autocast: bool = True,
+) -> Callable[[Layer, str, Sequence[int | None]], Variable]:
     """A function from a layer, a name and a shape to a new weight with these options."""
-    options = {"initializer": initializers.get(initializer), "regularizer": regularizer}
-    return functools.partial(Layer.add_weight, constraint=constraint, **options, **more)
+    return functools.partial(
+        Layer.add_weight,
+        initializer=initializers.get(initializer),
+        regularizer=regularizer,
+        constraint=constraint,
+        trainable=trainable,
+        autocast=autocast,
+    )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,38 +15,44 @@ from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import initializers
-from eagerflow.keras.layers.arguments import require_positive
+from eagerflow.keras.layers.arguments import Sizes, require_positive
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.dense import Affine
+from eagerflow.keras.layers.context import Training
+from eagerflow.keras.layers.dense import Affine, AffineOptions
 from eagerflow.keras.layers.simple import Dropout
+from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
 
 
-def _as_matrix(make: Any, rank: int, shape: tuple[int, ...], dtype: Any) -> Tensor:
+def _as_matrix(
+    make: Callable[..., TensorLike], rank: int, shape: tuple[int, ...], dtype: DTypeLike
+) -> Tensor:
     return reshape(make((math.prod(shape[:rank]), math.prod(shape[rank:])), dtype), shape)
 
 
 class _Projection(Affine):
     """A dense layer from the last `rank` axes to several."""
 
-    def __init__(self, rank: int, sizes: tuple[int, ...], **options: Any) -> None:
-        make: Any = initializers.get(options.pop("kernel_initializer", "glorot_uniform"))
-        if isinstance(make, initializers.VarianceScaling):  # it would see a convolution's filters
+    def __init__(self, rank: int, sizes: tuple[int, ...], **options: Unpack[AffineOptions]) -> None:
+        make = initializers.get(options.get("kernel_initializer", "glorot_uniform"))
+        if isinstance(make, initializers.VarianceScaling):  # it would take the axes for a window's
             make = functools.partial(_as_matrix, make, rank)
-        super().__init__(kernel_initializer=make, **options)
+        options["kernel_initializer"] = make
+        super().__init__(**options)
         self._rank, self._sizes = rank, sizes
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         self._add_weights((*input_shape[-self._rank :], *self._sizes), self._sizes)
 
     def call(self, x: Tensor) -> Tensor:
         leading, depth = x._array.shape[: -self._rank], math.prod(x._array.shape[-self._rank :])
         kernel = reshape(self.kernel, (-1, math.prod(self._sizes)))
         y = matmul(reshape(x, (math.prod(leading), depth)), kernel)
-        return reshape(
-            y if self.bias is None else y + reshape(self.bias, -1), leading + self._sizes
-        )
+        if self.bias is not None:
+            y = y + reshape(self.bias, -1)
+        return reshape(y, leading + self._sizes)
 
 
 class MultiHeadAttention(Layer):
@@ -66,7 +73,7 @@ class MultiHeadAttention(Layer):
         value_dim: int | None = None,
         dropout: float = 0.0,
         use_bias: bool = True,
-        output_shape: Any = None,
+        output_shape: Sizes | None = None,
         *,
         seed: int | None = None,
         **kwargs: Any,
@@ -76,12 +83,14 @@ class MultiHeadAttention(Layer):
         options = {name: kwargs.pop(name) for name in shared}
         super().__init__(**kwargs)
         options |= {"use_bias": use_bias, "dtype": self.dtype_policy, "trainable": self.trainable}
-        self._projection: Any = functools.partial(_Projection, **options)
+        self._projection: Callable[..., Layer] = functools.partial(_Projection, **options)
         self.num_heads, self.key_dim, self.value_dim = num_heads, key_dim, value_dim or key_dim
         self._output_sizes = None if output_shape is None else as_ints(output_shape)
         self.dropout = Dropout(dropout, seed=seed, dtype=self.dtype_policy)
 
-    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:  # type: ignore[override]
+    def build(
+        self, query_shape: InputShape, value_shape: InputShape, key_shape: InputShape | None = None
+    ) -> None:
         if len(query_shape) != 3 or len(value_shape) != 3:
             raise errors.UnimplementedError(
                 f"{self.name!r} takes [batch, time, depth], not {query_shape} and {value_shape}."
@@ -104,11 +113,11 @@ class MultiHeadAttention(Layer):
         value: Tensor,
         key: Tensor | None = None,
         *,
-        attention_mask: TensorLike = None,
+        attention_mask: TensorLike | None = None,
         return_attention_scores: bool = False,
-        training: Any = None,
+        training: Training = None,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         q = self.query(query) * self.key_dim**-0.5
         k, v = self.key(value if key is None else key), self.value(value)
         q, k, v = (transpose(each, (0, 2, 1, 3)) for each in (q, k, v))
@@ -121,8 +130,8 @@ class MultiHeadAttention(Layer):
         if allowed is not None:
             scores = where(allowed, scores, -3e4 if scores.dtype is dtypes.float16 else -1e9)
         weights = nn.softmax(scores)
-        if attention_mask is not None:  # a query that may see nothing attends to nothing
-            weights = where(allowed, weights, 0.0)
+        if allowed is not None and attention_mask is not None:
+            weights = where(allowed, weights, 0.0)  # a query that may see no key attends to none
         mixed = matmul(self.dropout(weights, training=training), v)
         result = self.attention_output(transpose(mixed, (0, 2, 1, 3)))
         return (result, weights) if return_attention_scores else result

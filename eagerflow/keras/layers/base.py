@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend, regularizers, symbols
 from eagerflow.keras.layers.context import contexts, pass_on_training
 from eagerflow.keras.layers.weights import WeightHolder, clock
-from eagerflow.keras.mixed_precision import as_policy
+from eagerflow.keras.mixed_precision import PolicyLike, as_policy
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.keras.symbols import InputShape
+from eagerflow.nest import Structure
 from eagerflow.tracing.tracer import is_tracing
 from eagerflow.variables.module import building, snake_case
+from eagerflow.variables.variable import Variable
 
 
 def _mark_stale(reference: weakref.ref[Layer]) -> None:
@@ -36,14 +41,35 @@ MARK_LOSSES_STALE: Op[None, weakref.ref[Layer]] = Op(
 )
 
 
+def any_signature(method: Callable[..., object]) -> Callable[..., Any]:
+    """Tells a type checker that a subclass may override the method with other parameters."""
+    return method
+
+
 class replaceable:
     """A property, until a subclass sets an attribute of that name for its own use."""
 
-    def __init__(self, getter: Callable[[Any], Any]) -> None:
+    def __init__(self, getter: Callable[..., object]) -> None:
         self._getter, self.__doc__ = getter, getter.__doc__
 
-    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Structure:
         return self if layer is None else self._getter(layer)
+
+
+class UnnamedOptions(TypedDict, total=False):
+    """`LayerOptions`, for a layer that takes its name by position."""
+
+    activity_regularizer: RegularizerLike
+    trainable: bool
+    dtype: PolicyLike
+    autocast: bool
+    input_shape: InputShape | None
+
+
+class LayerOptions(UnnamedOptions, total=False):
+    """The keyword arguments that every layer takes."""
+
+    name: str | None
 
 
 class Layer(WeightHolder):
@@ -56,19 +82,19 @@ class Layer(WeightHolder):
     # These let a layer that skipped `__init__` get as far as the error that says so.
     autocast, built, _compute_dtype = False, False, dtypes.float32
     _losses: list[Tensor]
-    _called_in = 0  # the number of the outermost call in which it last ran
+    _called_in = 0  # when the outermost call began in which it last ran, by `clock`
     _is_being_built = False
     _traced_at = 0  # when a `function` last added a loss to it, or would have
 
     def __init__(
         self,
         *,
-        activity_regularizer: Any = None,
+        activity_regularizer: RegularizerLike = None,
         trainable: bool = True,
-        dtype: Any = None,
+        dtype: PolicyLike = None,
         autocast: bool = True,
         name: str | None = None,
-        input_shape: Any = None,
+        input_shape: InputShape | None = None,
         input_dim: int | None = None,
     ) -> None:
         self._name = name or backend.unique_name(snake_case(type(self).__name__))
@@ -78,37 +104,39 @@ class Layer(WeightHolder):
         self._compute_dtype = dtypes.as_dtype(self.dtype_policy.compute_dtype)
         self._trainable, self.built = trainable, False
         self._declared_input = input_shape if input_dim is None else (input_dim,)
-        self._symbols: Any = None  # the first argument and the result of its first symbolic call
-        self._output_shapes: Any = None
+        # The first argument and the result of its first call on symbols.
+        self._symbols: tuple[Structure, Structure] | None = None
+        self._output_shapes: Structure = None
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if (build := vars(cls).get("build")) is not None:
 
             @functools.wraps(build)
-            def wrapped_build(self: Layer, *args: Any, **kwargs: Any) -> None:
+            def wrapped_build(self: Layer, *args: object, **kwargs: object) -> None:
                 with building(self):
                     build(self, *args, **kwargs)
                     self.built = True
 
             cls.build = wrapped_build  # type: ignore[method-assign]
 
-    def build(self, input_shape: Any) -> None:
+    @any_signature
+    def build(self, input_shape: Structure) -> None:
         """Makes the weights. It runs once, before the first `call`."""
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """The layer's computation."""
         raise NotImplementedError(f"{type(self).__name__} must define call(inputs).")
 
-    def _build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _build_for(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> None:
         if "_name" not in vars(self):
             raise RuntimeError(f"{type(self).__name__}.__init__ must call super().__init__().")
         wanted = list(inspect.signature(self.build).parameters)
         given = inspect.signature(self.call).bind_partial(*args, **kwargs).arguments
-        first = args[0] if args else next(iter(given.values()), None)
-        # With several parameters, `build` takes one for each argument, as in `query_shape`.
-        values = [given.get(name.removesuffix("_shape")) for name in wanted]
-        values = values if len(wanted) > 1 else [first][: len(wanted)]
+        if len(wanted) == 1:
+            values = [args[0] if args else next(iter(given.values()), None)]
+        else:  # each parameter names an argument of `call`, as `query_shape` does
+            values = [given.get(name.removesuffix("_shape")) for name in wanted]
         self._is_being_built = True
         try:
             self.build(*map(symbols.shapes_of, values))
@@ -119,13 +147,15 @@ class Layer(WeightHolder):
             self._is_being_built = False
         self.built = True
 
-    def _converted(self, x: Any) -> Any:
+    def _converted(self, x: Structure) -> Structure:
+        """Arrays become tensors, and with `autocast`, floats get the compute dtype."""
+        dtype = self._compute_dtype
         if isinstance(x, np.ndarray | np.generic):
-            is_cast = x.dtype.kind == "f" and self.autocast and self._compute_dtype.is_floating
-            return as_tensor(x, self._compute_dtype if is_cast else None)
-        if isinstance(x, Convertible):
-            is_cast = x.dtype.is_floating and self.autocast and self._compute_dtype.is_floating  # type: ignore[attr-defined]
-            return cast(x, self._compute_dtype) if is_cast else x
+            is_cast = x.dtype.kind == "f" and self.autocast and dtype.is_floating
+            return as_tensor(x, dtype if is_cast else None)
+        if isinstance(x, (Tensor, Variable, IndexedSlices)):
+            is_cast = x.dtype.is_floating and self.autocast and dtype.is_floating
+            return cast(x, dtype) if is_cast else x
         if isinstance(x, Dataset):
             raise TypeError(f"{type(self).__name__} takes a batch, not a dataset: loop over that.")
         return nest.map_structure(self._converted, x) if nest.is_nested(x) else x
@@ -133,7 +163,8 @@ class Layer(WeightHolder):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
         is_ready = type(first) is Tensor and first._kind.dtype is self._compute_dtype
-        if not is_ready or len(args) > 1 or len(kwargs) > ("training" in kwargs):
+        has_other_keywords = len(kwargs) > (1 if "training" in kwargs else 0)
+        if not is_ready or len(args) > 1 or has_other_keywords:
             if symbols.symbols_in((args, kwargs)):
                 return self._call_on_symbols(args, kwargs)
             args, kwargs = self._converted((args, kwargs))
@@ -144,7 +175,7 @@ class Layer(WeightHolder):
             training = pass_on_training(type(self).call, training, args, kwargs)
         context.number = number = context.number or next(clock)
         if self._called_in != number:
-            self.__dict__["_called_in"] = number
+            self.__dict__["_called_in"] = number  # `__setattr__` would be slower
             self._losses.clear()
         try:
             if not self.built:
@@ -160,10 +191,19 @@ class Layer(WeightHolder):
             self._output_shapes = symbols.shapes_of(result)
         return result
 
-    def _call_on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_on_symbols(
+        self, args: tuple[Structure, ...], kwargs: dict[str, Structure]
+    ) -> Structure:
         if not self.built:
             self._build_for(args, kwargs)
-        result = symbols.call_on_symbols(self, args, kwargs, self._declared_shape())
+        declared, fallback = self._declared_shape(), None
+        if declared is not None:
+
+            def fallback() -> Structure:
+                shapes = declared(symbols.shape_tuples(args[0]))
+                return symbols.symbols_for(shapes, self.compute_dtype)
+
+        result = symbols.call_on_symbols(self, (args, kwargs), fallback)
         for layer in self._layers_below():
             layer._losses.clear()
         if self._symbols is None:
@@ -174,41 +214,42 @@ class Layer(WeightHolder):
     def _layers_below(self) -> list[Layer]:
         return [module for module, _ in self._tree({}) if isinstance(module, Layer)]
 
-    def _dtype_for_symbols(self) -> Any:
+    def _dtype_for_symbols(self) -> DTypeLike:
         """The dtype of an input of which only the shape was declared."""
         return self.dtype
 
-    def _symbol(self, which: int) -> Any:
+    def _ends(self) -> tuple[Structure, Structure]:
         if self._symbols is None:
             raise ValueError(f"The layer {self.name!r} has not been called on an Input.")
-        return self._symbols[which]
+        return self._symbols
 
     @property
-    def input(self) -> Any:
+    def input(self) -> Structure:
         """The symbols that it first got in a model made from `Input`."""
-        return self._symbol(0)
+        return self._ends()[0]
 
     @property
-    def output(self) -> Any:
+    def output(self) -> Structure:
         """The symbols that it gave for those."""
-        return self._symbol(1)
+        return self._ends()[1]
 
     @replaceable
-    def input_shape(self) -> Any:
+    def input_shape(self) -> Structure:
         """The shape of `input`, with None for the batch."""
-        return nest.map_structure(operator.attrgetter("shape"), self.input)
+        return symbols.shape_tuples(self.input)
 
     @replaceable
-    def output_shape(self) -> Any:
+    def output_shape(self) -> Structure:
         """The shape of `output`."""
-        return nest.map_structure(operator.attrgetter("shape"), self.output)
+        return symbols.shape_tuples(self.output)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Structure) -> Structure:
         """The shape of the result, by a run on made-up values. Define it where that cannot work."""
-        result = symbols.call_on_symbols(self, [symbols.symbols_for(input_shape, self.dtype)], {})
-        return nest.map_structure(operator.attrgetter("shape"), result)
+        inputs = symbols.symbols_for(input_shape, self.dtype)
+        return symbols.shape_tuples(symbols.call_on_symbols(self, ((inputs,), {})))
 
-    def _declared_shape(self) -> Callable[[Any], Any] | None:
+    def _declared_shape(self) -> Callable[[Structure], Structure] | None:
+        """From the input's shape to the output's, for when shape inference fails."""
         is_own = type(self).compute_output_shape is not Layer.compute_output_shape
         return self.compute_output_shape if is_own else None
 
@@ -240,7 +281,8 @@ class Layer(WeightHolder):
                 "Read `losses` in that function, and return them."
             )
         added = [x for each in called for x in each._losses]
-        return added + [f(v) for each in layers for f, v in each._penalties if v.trainable]
+        penalties = [pair for each in layers for pair in each._penalties]
+        return added + [penalty(weight) for penalty, weight in penalties if weight.trainable]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} name={self.name}, built={self.built}>"

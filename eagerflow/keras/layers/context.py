@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from eagerflow import dtypes
+from eagerflow.core.tensor import Operand
+from eagerflow.nest import Structure
 from eagerflow.tracing import keys
 from eagerflow.variables.mixed_precision import MixedPrecisionVariable
+
+Training: TypeAlias = "bool | Operand | None"  # None leaves it to the caller
 
 
 class _Context:
@@ -19,8 +24,8 @@ class _Context:
     __slots__ = ("dtype", "number", "training")
 
     def __init__(self) -> None:
-        self.number = 0  # of the outermost call; 0 outside any
-        self.training: Any = None
+        self.number = 0  # the time at which the outermost call began, or 0 outside any
+        self.training: Training = None
         self.dtype: dtypes.DType | None = None
 
 
@@ -33,6 +38,7 @@ contexts = _Contexts()
 
 
 def _passed_on() -> str:
+    """A `function` keeps a recording for each value of this."""
     context = contexts.current
     return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
 
@@ -50,25 +56,28 @@ class Weight(MixedPrecisionVariable):
 
     @_read_dtype.setter
     def _read_dtype(self, dtype: dtypes.DType) -> None:
-        """It is not fixed."""
+        """Ignores the dtype that the base class sets."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Weight, (self._master, self.dtype)
 
 
 @functools.cache
-def _training_position(call: Callable[..., Any]) -> int | None:
-    """Where `call` takes `training` among its arguments, if it does."""
+def _training_position(call: Callable[..., object]) -> int | None:
+    """Where `call` takes `training` among its arguments, if it does. Keyword-only is past all."""
     parameters = list(inspect.signature(call).parameters.values())[1:]
     for position, each in enumerate(parameters):
         if each.name == "training":
-            return position if each.kind is each.POSITIONAL_OR_KEYWORD else 1 << 30
+            return position if each.kind is each.POSITIONAL_OR_KEYWORD else sys.maxsize
     return None
 
 
 def pass_on_training(
-    call: Callable[..., Any], outer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    call: Callable[..., object],
+    outer: Training,
+    args: tuple[Structure, ...],
+    kwargs: dict[str, Structure],
+) -> Training:
     """The `training` of this call. It is left among the arguments if `call` takes it."""
     position = _training_position(call)
     if position is not None and position < len(args):

@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from eagerflow import dtypes, errors, nn
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import activations, initializers
+from eagerflow.keras.activations import ActivationLike
+from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.arguments import require_positive, weight_options
-from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.base import Layer, LayerOptions
+from eagerflow.keras.layers.weights import Constraint
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
+
+
+class AffineOptions(LayerOptions, total=False):
+    """The keyword arguments of a layer with a kernel and a bias."""
+
+    kernel_initializer: InitializerLike
+    bias_initializer: InitializerLike
+    kernel_regularizer: RegularizerLike
+    bias_regularizer: RegularizerLike
+    kernel_constraint: Constraint | None
+    bias_constraint: Constraint | None
+    activation: ActivationLike
+    use_bias: bool
+    input_dim: int | None
 
 
 class Affine(Layer):
@@ -20,15 +40,15 @@ class Affine(Layer):
 
     def __init__(
         self,
-        activation: Any = None,
+        activation: ActivationLike = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: InitializerLike = "glorot_uniform",
+        bias_initializer: InitializerLike = "zeros",
+        kernel_regularizer: RegularizerLike = None,
+        bias_regularizer: RegularizerLike = None,
+        activity_regularizer: RegularizerLike = None,
+        kernel_constraint: Constraint | None = None,
+        bias_constraint: Constraint | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
@@ -38,7 +58,7 @@ class Affine(Layer):
         )
         self._bias_options = weight_options(bias_initializer, bias_regularizer, bias_constraint)
 
-    def _add_weights(self, kernel_shape: Sequence[Any], bias_shape: Sequence[int]) -> None:
+    def _add_weights(self, kernel_shape: Sequence[int | None], bias_shape: Sequence[int]) -> None:
         if "kernel" in vars(self):
             raise ValueError(f"{self.name!r} is built already.")
         if None in kernel_shape:
@@ -50,12 +70,12 @@ class Affine(Layer):
 class Dense(Affine):
     """`activation(inputs @ kernel + bias)`, over the last axis."""
 
-    def __init__(self, units: int, *options: Any, **named_options: Any) -> None:
+    def __init__(self, units: int, *options: Any, **named_options: Unpack[AffineOptions]) -> None:
         require_positive(units=units)
         super().__init__(*options, **named_options)
         self.units = units
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         if input_shape is None or len(input_shape) < 2:
             raise ValueError(f"{self.name!r} needs a tensor with a batch axis, not {input_shape}.")
         self._add_weights((input_shape[-1], self.units), (self.units,))
@@ -81,14 +101,14 @@ class Embedding(Layer):
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
-        embeddings_regularizer: Any = None,
-        embeddings_constraint: Any = None,
+        embeddings_initializer: InitializerLike = "uniform",
+        embeddings_regularizer: RegularizerLike = None,
+        embeddings_constraint: Constraint | None = None,
         mask_zero: bool = False,
-        weights: Any = None,
+        weights: TensorLike | None = None,
         *,
         input_length: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         require_positive(input_dim=input_dim, output_dim=output_dim)
         if mask_zero:
@@ -96,21 +116,21 @@ class Embedding(Layer):
                 "Masks do not travel with tensors here. Leave out mask_zero, and pass `ids != 0` "
                 "as `mask` to the recurrent layer, or as `attention_mask`."
             )
-        super().__init__(**{"autocast": False, **kwargs})
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
         self.input_dim, self.output_dim, self.input_length = input_dim, output_dim, input_length
         if weights is not None:
-            embeddings_initializer = initializers.Constant(
-                weights[0] if isinstance(weights, list) else weights
-            )
+            table = weights[0] if isinstance(weights, list) else weights
+            embeddings_initializer = initializers.Constant(table)
         # Rows are cast after the lookup, which keeps their gradient sparse.
         self._options = weight_options(
             embeddings_initializer, embeddings_regularizer, embeddings_constraint, autocast=False
         )
 
-    def _dtype_for_symbols(self) -> Any:
+    def _dtype_for_symbols(self) -> DTypeLike:
         return dtypes.int64  # a float would round large ids, and train the wrong rows
 
-    def build(self, input_shape: Any = None) -> None:
+    def build(self, input_shape: InputShape | None = None) -> None:
         if not self.built:
             self.embeddings = self._options(self, "embeddings", (self.input_dim, self.output_dim))
 

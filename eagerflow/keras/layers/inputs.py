@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from eagerflow.core.shapes import TensorShape
 from eagerflow.core.tensor import TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.symbols import Call, KerasTensor
+from eagerflow.keras.symbols import Call, InputShape, KerasTensor
 
 
 class InputLayer(Layer):
@@ -16,35 +15,37 @@ class InputLayer(Layer):
 
     def __init__(
         self,
-        shape: Any = None,
+        shape: InputShape | int | None = None,
         batch_size: int | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
-        batch_shape: Any = None,
-        input_shape: Any = None,
-        batch_input_shape: Any = None,
+        batch_shape: InputShape | None = None,
+        input_shape: InputShape | None = None,
+        batch_input_shape: InputShape | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         shape = input_shape if shape is None else shape
         batch_shape = batch_shape or batch_input_shape
-        if (shape is None) == (batch_shape is None):
+        if shape is not None and batch_shape is None:
+            batch_shape = (batch_size, shape) if isinstance(shape, int) else (batch_size, *shape)
+        elif shape is not None or batch_shape is None:
             raise ValueError("An input takes either shape or batch_shape.")
-        sizes = batch_shape or (batch_size, *([shape] if isinstance(shape, int) else shape))
-        symbol = KerasTensor(sizes, backend.floatx() if dtype is None else dtype, self.name)
+        symbol = KerasTensor(batch_shape, backend.dtype_or_floatx(dtype), self.name)
         symbol._call = Call(self, ((), {}), [symbol])
-        self._symbols, self._output_shapes, self.built = (symbol, symbol), TensorShape(sizes), True
+        self._symbols, self._output_shapes = (symbol, symbol), TensorShape(batch_shape)
+        self.built = True
 
     def call(self, inputs: TensorLike) -> TensorLike:
         return inputs
 
 
 def Input(
-    shape: Any = None,
+    shape: InputShape | int | None = None,
     batch_size: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    batch_shape: Any = None,
+    batch_shape: InputShape | None = None,
     name: str | None = None,
 ) -> KerasTensor:
     """A symbol for a model's input. Call layers on it, and give both ends to `Model`."""

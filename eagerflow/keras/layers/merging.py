@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
 from eagerflow.array.joining import concat
 from eagerflow.array.shaping import reshape
 from eagerflow.core.tensor import Tensor
-from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.base import Layer, LayerOptions
+from eagerflow.nest import Structure
 
 
-def _listed(layer: Layer, inputs: Any) -> Sequence[Tensor]:
+def _listed(layer: Layer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not isinstance(inputs, list | tuple) or not inputs:
         raise ValueError(f"{layer.name!r} takes a list of tensors, not {inputs!r:.80}.")
     return inputs
 
 
 class _Combining(Layer):
-    _combine: Any
+    _combine: Callable[..., Tensor]
 
     def call(self, inputs: Sequence[Tensor]) -> Tensor:
         rank = max(x.ndim for x in _listed(self, inputs))
-        terms = [
-            x if x.ndim in (0, rank) else reshape(x, (len(x), *[1] * (rank - x.ndim), *x.shape[1:]))
-            for x in inputs
-        ]
+        terms = []
+        for x in inputs:
+            if x.ndim not in (0, rank):
+                new_axes = (1,) * (rank - x.ndim)
+                x = reshape(x, (len(x), *new_axes, *x.shape[1:]))
+            terms.append(x)
         return functools.reduce(self._combine, terms)
 
 
@@ -46,7 +49,7 @@ class Multiply(_Combining):
 class Concatenate(Layer):
     """Joins a list of tensors along an axis."""
 
-    def __init__(self, axis: int = -1, **kwargs: Any) -> None:
+    def __init__(self, axis: int = -1, **kwargs: Unpack[LayerOptions]) -> None:
         super().__init__(**kwargs)
         self.axis = axis
 
@@ -54,16 +57,16 @@ class Concatenate(Layer):
         return concat(_listed(self, inputs), self.axis)
 
 
-def add(inputs: Any, **kwargs: Any) -> Any:
+def add(inputs: Structure, **kwargs: Unpack[LayerOptions]) -> Structure:
     """`Add()(inputs)`."""
     return Add(**kwargs)(inputs)
 
 
-def multiply(inputs: Any, **kwargs: Any) -> Any:
+def multiply(inputs: Structure, **kwargs: Unpack[LayerOptions]) -> Structure:
     """`Multiply()(inputs)`."""
     return Multiply(**kwargs)(inputs)
 
 
-def concatenate(inputs: Any, axis: int = -1, **kwargs: Any) -> Any:
+def concatenate(inputs: Structure, axis: int = -1, **kwargs: Unpack[LayerOptions]) -> Structure:
     """`Concatenate(axis)(inputs)`."""
     return Concatenate(axis, **kwargs)(inputs)

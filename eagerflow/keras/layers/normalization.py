@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 from eagerflow.array.casting import cast, stop_gradient, widened
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_axis, as_ints
 from eagerflow.core.tensor import Tensor
-from eagerflow.keras.layers.arguments import weight_options
-from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.initializers import InitializerLike
+from eagerflow.keras.layers.arguments import Sizes, weight_options
+from eagerflow.keras.layers.base import Layer, LayerOptions
+from eagerflow.keras.layers.context import Training
+from eagerflow.keras.layers.weights import Constraint
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.keras.symbols import InputShape
 from eagerflow.math import rsqrt
 from eagerflow.nn.normalization import standardized
+from eagerflow.variables.variable import Variable
 
 
 class _Normalization(Layer):
@@ -19,19 +25,20 @@ class _Normalization(Layer):
 
     def __init__(
         self,
-        axis: Any = -1,
+        axis: Sizes = -1,
         epsilon: float = 0.001,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
-        **kwargs: Any,
+        beta_initializer: InitializerLike = "zeros",
+        gamma_initializer: InitializerLike = "ones",
+        beta_regularizer: RegularizerLike = None,
+        gamma_regularizer: RegularizerLike = None,
+        beta_constraint: Constraint | None = None,
+        gamma_constraint: Constraint | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(**{"autocast": False, **kwargs})
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
         self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
         self._beta = weight_options(
             beta_initializer, beta_regularizer, beta_constraint, autocast=False
@@ -43,12 +50,12 @@ class _Normalization(Layer):
     def _axes(self, rank: int) -> list[int]:
         return sorted([as_axis(axis, rank, self.name) for axis in as_ints(self.axis)])
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         self._sizes = tuple([input_shape[axis] for axis in self._axes(len(input_shape))])
         self.gamma = self._gamma(self, "gamma", self._sizes) if self.scale else None
         self.beta = self._beta(self, "beta", self._sizes) if self.center else None
 
-    def _prepared(self, inputs: Tensor) -> tuple[Tensor, list[int]]:
+    def _checked_input(self, inputs: Tensor) -> tuple[Tensor, list[int]]:
         axes = self._axes(inputs.ndim)
         if tuple([inputs._array.shape[axis] for axis in axes]) != self._sizes:
             raise ValueError(
@@ -56,15 +63,16 @@ class _Normalization(Layer):
             )
         return widened(cast(inputs, self.dtype)), axes
 
-    def _spread(self, weight: Any, x: Tensor, axes: list[int]) -> Tensor:
+    def _broadcastable(self, weight: Variable, x: Tensor, axes: list[int]) -> Tensor:
+        """A weight in the dtype of `x`, and in a shape that broadcasts to it."""
         value = cast(weight, x.dtype)
         if axes[0] == x.ndim - len(axes):
             return value
         return reshape(value, [size if axis in axes else 1 for axis, size in enumerate(x.shape)])
 
-    def _finished(self, y: Tensor, axes: list[int]) -> Tensor:
-        y = y if self.gamma is None else y * self._spread(self.gamma, y, axes)
-        y = y if self.beta is None else y + self._spread(self.beta, y, axes)
+    def _scale_and_shift(self, y: Tensor, axes: list[int]) -> Tensor:
+        y = y if self.gamma is None else y * self._broadcastable(self.gamma, y, axes)
+        y = y if self.beta is None else y + self._broadcastable(self.beta, y, axes)
         return cast(y, self._compute_dtype)
 
 
@@ -72,8 +80,8 @@ class LayerNormalization(_Normalization):
     """Gives each example mean 0 and variance 1 over `axis`, then scales by gamma and adds beta."""
 
     def call(self, inputs: Tensor) -> Tensor:
-        x, axes = self._prepared(inputs)
-        return self._finished(standardized(x, axes, self.epsilon)[0], axes)
+        x, axes = self._checked_input(inputs)
+        return self._scale_and_shift(standardized(x, axes, self.epsilon)[0], axes)
 
 
 class BatchNormalization(_Normalization):
@@ -90,10 +98,10 @@ class BatchNormalization(_Normalization):
         epsilon: float = 0.001,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        moving_mean_initializer: Any = "zeros",
-        moving_variance_initializer: Any = "ones",
+        beta_initializer: InitializerLike = "zeros",
+        gamma_initializer: InitializerLike = "ones",
+        moving_mean_initializer: InitializerLike = "zeros",
+        moving_variance_initializer: InitializerLike = "ones",
         *options: Any,
         **named_options: Any,
     ) -> None:
@@ -105,20 +113,20 @@ class BatchNormalization(_Normalization):
             moving_variance_initializer, trainable=False, autocast=False
         )
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         super().build(input_shape)
         self.moving_mean = self._mean(self, "moving_mean", self._sizes)
         self.moving_variance = self._variance(self, "moving_variance", self._sizes)
 
-    def call(self, inputs: Tensor, training: Any = None) -> Tensor:
-        x, axes = self._prepared(inputs)
+    def call(self, inputs: Tensor, training: Training = None) -> Tensor:
+        x, axes = self._checked_input(inputs)
         averages = self.moving_mean, self.moving_variance
         if not (self._trainable and training):
-            mean, variance = (self._spread(each, x, axes) for each in averages)
-            return self._finished((x - mean) * rsqrt(variance + self.epsilon), axes)
+            mean, variance = (self._broadcastable(each, x, axes) for each in averages)
+            return self._scale_and_shift((x - mean) * rsqrt(variance + self.epsilon), axes)
         others = [axis for axis in range(x.ndim) if axis not in axes]
         y, *moments = standardized(x, others, self.epsilon)
         for average, moment in zip(averages, moments, strict=True):
             latest = cast(reshape(stop_gradient(moment), self._sizes), average.dtype)
             average.assign(average * self.momentum + latest * (1.0 - self.momentum))
-        return self._finished(y, axes)
+        return self._scale_and_shift(y, axes)

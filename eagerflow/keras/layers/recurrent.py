@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, Unpack
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast, stop_gradient
@@ -11,12 +12,23 @@ from eagerflow.array.joining import split, stack, unstack
 from eagerflow.array.selecting import where
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations
+from eagerflow.keras.activations import ActivationLike
+from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.arguments import require_positive, weight_options
-from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.base import Layer, LayerOptions
+from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.simple import Dropout
+from eagerflow.keras.layers.weights import Constraint
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.keras.symbols import InputShape
 from eagerflow.math import sigmoid
+from eagerflow.nest import Structure
 from eagerflow.variables.module import Module
 from eagerflow.variables.variable import Variable
+
+# One time step: from the projected input, the last output after dropout, and the states, to the
+# new states. The first state is the output.
+_TimeStep: TypeAlias = Callable[..., list[Tensor]]
 
 
 class _Recurrent(Layer):
@@ -26,19 +38,19 @@ class _Recurrent(Layer):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: ActivationLike = "tanh",
+        recurrent_activation: ActivationLike = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
+        kernel_initializer: InitializerLike = "glorot_uniform",
+        recurrent_initializer: InitializerLike = "orthogonal",
+        bias_initializer: InitializerLike = "zeros",
         *,
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_regularizer: RegularizerLike = None,
+        recurrent_regularizer: RegularizerLike = None,
+        bias_regularizer: RegularizerLike = None,
+        kernel_constraint: Constraint | None = None,
+        recurrent_constraint: Constraint | None = None,
+        bias_constraint: Constraint | None = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
@@ -47,8 +59,8 @@ class _Recurrent(Layer):
         go_backwards: bool = False,
         stateful: bool = False,
         unroll: bool = False,
-        use_cudnn: Any = "auto",
-        **kwargs: Any,
+        use_cudnn: bool | str = "auto",
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         require_positive(units=units)
         super().__init__(**kwargs)
@@ -67,7 +79,7 @@ class _Recurrent(Layer):
         self.state_dropout = Dropout(recurrent_dropout, seed=other_seed, dtype=self.dtype_policy)
         self.memory = _Memory()
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         if input_shape is None or len(input_shape) != 3:
             raise ValueError(f"{self.name!r} needs [batch, time, depth], not {input_shape}.")
         width = self._gates * self.units
@@ -76,20 +88,19 @@ class _Recurrent(Layer):
         self.bias = self._new_bias(width) if self.use_bias else None
         if self.stateful and input_shape[0] is None:
             raise ValueError(f"The stateful {self.name!r} needs an Input with a batch_size.")
-        sizes = input_shape[0], self.units
-        count = self._num_states * self.stateful
+        sizes, count = (input_shape[0], self.units), self._num_states if self.stateful else 0
         self.memory.states = [
-            Variable(zeros(sizes, self._compute_dtype), False) for _ in range(count)
+            Variable(zeros(sizes, self._compute_dtype), trainable=False) for _ in range(count)
         ]
 
     def _new_bias(self, width: int) -> Variable:
         return self._bias(self, "bias", (width,))
 
-    def _input_bias(self) -> Any:
-        return self.bias
+    def _input_bias(self, bias: Variable) -> Variable | Tensor:
+        return bias
 
-    def _stepper(self) -> Any:
-        """From a step's projected input, the dropped_out output and the states, to new states."""
+    def _time_step(self) -> _TimeStep:
+        """Reads the weights, once for all time steps."""
         raise NotImplementedError
 
     @property
@@ -108,7 +119,7 @@ class _Recurrent(Layer):
         """Zeros, for `initial_state`."""
         return [zeros([batch_size, self.units], self._compute_dtype)] * self._num_states
 
-    def _first_states(self, x: Tensor, given: Any) -> list[Tensor]:
+    def _first_states(self, x: Tensor, given: Structure) -> list[Tensor]:
         if given is None and not self.stateful:
             return self.get_initial_state(len(x))
         states = [
@@ -124,28 +135,35 @@ class _Recurrent(Layer):
     def call(
         self,
         sequences: Tensor,
-        initial_state: Any = None,
-        mask: TensorLike = None,
-        training: Any = False,
-    ) -> Any:
+        initial_state: Structure = None,
+        mask: TensorLike | None = None,
+        training: Training = False,
+    ) -> Tensor | tuple[Tensor, ...]:
         x = cast(sequences, self._compute_dtype)
-        states, step, state_scale = self._first_states(x, initial_state), self._stepper(), None
-        if training and self.input_dropout.rate:  # the same inputs drop out at every step
+        states, step = self._first_states(x, initial_state), self._time_step()
+        # The same inputs and states drop out at every time step.
+        if training and self.input_dropout.rate:
             x *= self.input_dropout(ones((len(x), 1, x.shape[2]), x.dtype), training=True)
+        dropout_factors = None
         if training and self.state_dropout.rate:
-            state_scale = self.state_dropout(ones_like(states[0]), training=True)
-        projected = x @ self.kernel if self.bias is None else x @ self.kernel + self._input_bias()
+            dropout_factors = self.state_dropout(ones_like(states[0]), training=True)
+        projected = x @ self.kernel
+        if self.bias is not None:
+            projected += self._input_bias(self.bias)
         inputs = unstack(projected, axis=1)
-        counts: list[Any] = [None] * len(inputs)
+        masks: Sequence[Tensor | None] = [None] * len(inputs)
         if mask is not None:
-            counts = unstack(cast(mask, dtypes.bool)[..., None], axis=1)
-        steps = list(zip(inputs, counts, strict=True))
+            masks = unstack(cast(mask, dtypes.bool)[..., None], axis=1)
+        steps = list(zip(inputs, masks, strict=True))
         outputs, output = [], zeros_like(states[0])
-        for each, count in reversed(steps) if self.go_backwards else steps:
-            new = step(each, states[0] if state_scale is None else states[0] * state_scale, *states)
-            if count is not None:  # a masked step repeats the output and keeps the states
-                new = [where(count, *pair) for pair in zip(new, states, strict=True)]
-            states, output = new, new[0] if count is None else where(count, new[0], output)
+        for step_input, is_valid in reversed(steps) if self.go_backwards else steps:
+            previous = states[0] if dropout_factors is None else states[0] * dropout_factors
+            new = step(step_input, previous, *states)
+            if is_valid is None:
+                states, output = new, new[0]
+            else:  # a masked step repeats the output and keeps the states
+                states = [where(is_valid, *pair) for pair in zip(new, states, strict=True)]
+                output = where(is_valid, states[0], output)
             outputs.append(output)
         for variable, state in zip(self.states, states, strict=False):
             variable.assign(stop_gradient(state))
@@ -154,7 +172,7 @@ class _Recurrent(Layer):
 
 
 class _Memory(Module):
-    """State that a checkpoint saves, and that is no weight."""
+    """State that a checkpoint saves, but that `weights` leaves out."""
 
     _holds_weights = False
 
@@ -179,18 +197,16 @@ class LSTM(_Recurrent):
     def _new_bias(self, width: int) -> Variable:
         bias = super()._new_bias(width)
         if self.unit_forget_bias:
-            bias[self.units : 2 * self.units].assign(1.0)  # type: ignore[attr-defined]
+            bias[self.units : 2 * self.units].assign(1.0)
         return bias
 
-    def _stepper(self) -> Any:
+    def _time_step(self) -> _TimeStep:
         weights, gate = self.recurrent_kernel.read_value(), self.recurrent_activation
 
-        def step(
-            projected: Tensor, dropped_out: Tensor, output: Tensor, cell: Tensor
-        ) -> list[Tensor]:
-            admit, keep, new, show = split(projected + dropped_out @ weights, 4, 1)
-            cell = gate(keep) * cell + gate(admit) * self.activation(new)
-            return [gate(show) * self.activation(cell), cell]
+        def step(projected: Tensor, previous: Tensor, output: Tensor, cell: Tensor) -> list[Tensor]:
+            input_gate, forget, candidate, output_gate = split(projected + previous @ weights, 4, 1)
+            cell = gate(forget) * cell + gate(input_gate) * self.activation(candidate)
+            return [gate(output_gate) * self.activation(cell), cell]
 
         return step
 
@@ -209,25 +225,25 @@ class GRU(_Recurrent):
     def _new_bias(self, width: int) -> Variable:
         return self._bias(self, "bias", (2, width) if self.reset_after else (width,))
 
-    def _input_bias(self) -> Any:
-        return self.bias[0] if self.reset_after else self.bias  # type: ignore[index]
+    def _input_bias(self, bias: Variable) -> Variable | Tensor:
+        return bias[0] if self.reset_after else bias
 
-    def _stepper(self) -> Any:
+    def _time_step(self) -> _TimeStep:
         gate, sizes = self.recurrent_activation, [2 * self.units, self.units]
         weights = self.recurrent_kernel.read_value()
         for_gates, for_candidate = split(weights, sizes, 1)
         bias = self.bias[1] if self.reset_after and self.bias is not None else None
 
-        def step(projected: Tensor, dropped_out: Tensor, output: Tensor) -> list[Tensor]:
+        def step(projected: Tensor, previous: Tensor, output: Tensor) -> list[Tensor]:
             gates, candidate = split(projected, sizes, 1)
             if self.reset_after:
-                inner = dropped_out @ weights if bias is None else dropped_out @ weights + bias
-                inner_gates, remembered = split(inner, sizes, 1)
+                inner = previous @ weights if bias is None else previous @ weights + bias
+                inner_gates, recurrent = split(inner, sizes, 1)
                 update, reset = split(gate(gates + inner_gates), 2, 1)
-                remembered = reset * remembered
+                recurrent = reset * recurrent
             else:
-                update, reset = split(gate(gates + dropped_out @ for_gates), 2, 1)
-                remembered = (reset * dropped_out) @ for_candidate
-            return [update * output + (1.0 - update) * self.activation(candidate + remembered)]
+                update, reset = split(gate(gates + previous @ for_gates), 2, 1)
+                recurrent = (reset * previous) @ for_candidate
+            return [update * output + (1.0 - update) * self.activation(candidate + recurrent)]
 
         return step

@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Unpack
 
 from eagerflow.array.shaping import move_axis, reshape
 from eagerflow.core.conversion import as_ints
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations
+from eagerflow.keras.activations import ActivationLike
 from eagerflow.keras.layers.arguments import is_channels_first
-from eagerflow.keras.layers.base import Layer
+from eagerflow.keras.layers.base import Layer, LayerOptions
+from eagerflow.keras.layers.context import Training
+from eagerflow.keras.symbols import InputShape
+from eagerflow.nest import Structure
 from eagerflow.nn.dropouts import dropped_out
 from eagerflow.random import Generator, split
 from eagerflow.random.streams import seed_for_weights
@@ -23,18 +27,23 @@ class Dropout(Layer):
     """In training, zeroes each value with probability `rate`, and scales up the rest."""
 
     def __init__(
-        self, rate: float, noise_shape: Any = None, seed: int | None = None, **kwargs: Any
+        self,
+        rate: float,
+        noise_shape: InputShape | None = None,
+        seed: int | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         if not 0 <= rate < 1:
             raise ValueError(f"A dropout rate must be in [0, 1), not {rate}.")
         super().__init__(**kwargs)
         self.rate, self.noise_shape, self.seed = rate, noise_shape, seed
-        start = Generator.from_seed(seed).state if seed is not None else None
-        self.seed_generator = Generator(
-            state=split(seed_for_weights(), 1)[0] * [1, 0] if start is None else start
-        )
+        if seed is None:
+            key = split(seed_for_weights(), 1)[0]
+            self.seed_generator = Generator(state=key * [1, 0])  # its counter starts at 0
+        else:
+            self.seed_generator = Generator(state=Generator.from_seed(seed).state)
 
-    def call(self, inputs: Tensor, training: Any = False) -> Tensor:
+    def call(self, inputs: Tensor, training: Training = False) -> Tensor:
         if not (self.rate and training):
             return inputs
         return dropped_out(inputs, self.rate, self.noise_shape, self.seed_generator.uniform)
@@ -43,7 +52,7 @@ class Dropout(Layer):
 class Flatten(Layer):
     """Joins all axes after the batch. With channels first, they move to the end before that."""
 
-    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, data_format: str | None = None, **kwargs: Unpack[LayerOptions]) -> None:
         super().__init__(**kwargs)
         self._channels_first = is_channels_first(data_format)
 
@@ -55,7 +64,7 @@ class Flatten(Layer):
 class Reshape(Layer):
     """Gives the axes after the batch another shape, in which one size may be -1."""
 
-    def __init__(self, target_shape: Any, **kwargs: Any) -> None:
+    def __init__(self, target_shape: TensorLike, **kwargs: Unpack[LayerOptions]) -> None:
         super().__init__(**kwargs)
         self.target_shape = as_ints(target_shape)
 
@@ -64,7 +73,7 @@ class Reshape(Layer):
 
 
 class _Activating(Layer):
-    def __init__(self, activation: Any, **kwargs: Any) -> None:
+    def __init__(self, activation: ActivationLike, **kwargs: Unpack[LayerOptions]) -> None:
         super().__init__(**kwargs)
         self.activation = activations.get(activation)
 
@@ -84,19 +93,28 @@ class ReLU(_Activating):
         max_value: float | None = None,
         negative_slope: float = 0.0,
         threshold: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         if min(max_value or 0, negative_slope, threshold) < 0:
             raise ValueError("max_value, negative_slope and threshold must not be negative.")
-        options = {"max_value": max_value, "negative_slope": negative_slope, "threshold": threshold}
-        super().__init__(functools.partial(activations.relu, **options), **kwargs)  # type: ignore[arg-type]
+        relu = functools.partial(
+            activations.relu,
+            max_value=max_value,
+            negative_slope=negative_slope,
+            threshold=threshold,
+        )
+        super().__init__(relu, **kwargs)
 
 
 class LeakyReLU(_Activating):
     """See `activations.leaky_relu`. Keras 2 calls the slope `alpha`."""
 
     def __init__(
-        self, negative_slope: float = 0.3, *, alpha: float | None = None, **kwargs: Any
+        self,
+        negative_slope: float = 0.3,
+        *,
+        alpha: float | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         slope = negative_slope if alpha is None else alpha
         super().__init__(functools.partial(activations.leaky_relu, negative_slope=slope), **kwargs)
@@ -105,29 +123,35 @@ class LeakyReLU(_Activating):
 class Softmax(_Activating):
     """See `activations.softmax`."""
 
-    def __init__(self, axis: Any = -1, **kwargs: Any) -> None:
+    def __init__(
+        self, axis: int | list[int] | tuple[int, ...] = -1, **kwargs: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(functools.partial(activations.softmax, axis=axis), **kwargs)
 
 
 class Lambda(Layer):
-    """Calls `function(inputs, **arguments)`. `output_shape` is needed if a trial run fails."""
+    """Calls `function(inputs, **arguments)`. `output_shape` stands in for shape inference."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        output_shape: Any = None,
+        function: Callable[..., Structure],
+        output_shape: InputShape | Callable[[Structure], Structure] | None = None,
         *,
-        arguments: Any = None,
-        **kwargs: Any,
+        arguments: Mapping[str, object] | None = None,
+        **kwargs: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**kwargs)
         self.function = functools.partial(function, **(arguments or {}))
         self._output_shape = output_shape
         self._takes_training = "training" in inspect.signature(function).parameters
 
-    def _declared_shape(self) -> Any:
+    def _declared_shape(self) -> Callable[[Structure], Structure] | None:
         shape = self._output_shape
-        return shape if shape is None or callable(shape) else lambda _: (None, *shape)
+        if shape is None or callable(shape):
+            return shape
+        return lambda _: (None, *shape)
 
-    def call(self, inputs: Any, training: Any = False) -> Any:
-        return self.function(inputs, **({"training": training} if self._takes_training else {}))
+    def call(self, inputs: Structure, training: Training = False) -> Structure:
+        if self._takes_training:
+            return self.function(inputs, training=training)
+        return self.function(inputs)

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -15,26 +15,29 @@ from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.scopes import name_scope
+from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.tensor import TensorLike
+from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import initializers, regularizers
+from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.context import Weight
 from eagerflow.keras.mixed_precision import DTypePolicy
+from eagerflow.keras.regularizers import RegularizerLike
+from eagerflow.nest import Structure
 from eagerflow.variables.module import Module, distinct, held_in
 from eagerflow.variables.variable import Variable, assign_all
 
+Constraint: TypeAlias = Callable[[Any], TensorLike]
+
 _HOLDERS = (Variable, Module, list, tuple, Mapping)
-
-
 _BOOKKEEPING = frozenset(
     "_holders _known_weights _losses _output_shapes _penalties _symbols _times _weights".split()
 )
-
-
 clock = itertools.count(1)  # orders the making, attaching and calling of layers
 
 
-class OwnList(list[Any]):
-    """A list of layers that no user can reach."""
+class OwnList(list[Module]):
+    """A list of layers that no user can reach, so it never changes unnoticed."""
 
 
 class WeightHolder(Module):
@@ -44,22 +47,23 @@ class WeightHolder(Module):
     dtype_policy: DTypePolicy
     _compute_dtype: dtypes.DType
     _trainable: bool
-    _latest_change = object()  # to any layer. A training step asks for `weights` again and again
+    # Each training step asks for `weights`, so the list is cached until any layer changes.
+    _latest_change = object()
     _known_weights: tuple[object, list[Variable]] = None, []
     _made_at: int
     _times: dict[str, int]  # when each of `_holders` was set
-    _holders: dict[str, Any]
+    _holders: dict[str, Structure]  # the attributes that may hold variables or layers
     _weights: list[tuple[Variable, bool]]  # from `add_weight`, each with whether it may train
-    _penalties: list[tuple[Callable[..., TensorLike], Variable]]
+    _penalties: list[tuple[regularizers.Penalty, Variable]]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         layer = super().__new__(cls)
         # Here, so that a subclass may set attributes before it calls `__init__`.
         vars(layer).update(_holders={}, _weights=[], _penalties=[], _losses=[])
         vars(layer).update(_times={}, _made_at=next(clock))
         return layer
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_plain = type(value) is tuple and not any(isinstance(x, _HOLDERS) for x in value)
         if isinstance(value, _HOLDERS) and not is_plain and name not in _BOOKKEEPING:
             self._holders[name], self._times[name] = value, next(clock)
@@ -78,16 +82,18 @@ class WeightHolder(Module):
         variables += [variable for variable, trains in self._weights if not trains]
         timed: list[tuple[int, Module]] = []
         for name, value in self._holders.items():
-            # Keras lists layers as they were attached. One in a list was so after it was made.
+            # Keras lists layers as they were attached. For one in a list, that was no earlier than
+            # the time at which it was made.
             time = self._times.get(name, 0)
             for each in (value,) if isinstance(value, (Variable, Module)) else held_in(value):
                 if isinstance(each, Variable):
                     variables.append(each)
                 else:
-                    timed.append((time := max(time, getattr(each, "_made_at", 0)), each))
+                    time = max(time, getattr(each, "_made_at", 0))
+                    timed.append((time, each))
         return variables, [module for _, module in sorted(timed, key=operator.itemgetter(0))]
 
-    def _saved_children(self) -> Mapping[str, Any]:
+    def _saved_children(self) -> Mapping[str, object]:
         named = {id(each) for each in held_in(list(self._holders.values()))}
         unnamed = [None if id(variable) in named else variable for variable, _ in self._weights]
         public = {name: x for name, x in vars(self).items() if name not in _BOOKKEEPING}
@@ -95,26 +101,26 @@ class WeightHolder(Module):
 
     @property
     def dtype(self) -> str:
-        """That of its weights."""
+        """The dtype of its weights."""
         return self.dtype_policy.variable_dtype
 
     variable_dtype = dtype
 
     @property
     def compute_dtype(self) -> str:
-        """That of its computation, in which `call` sees its inputs and its weights."""
+        """The dtype in which `call` sees its inputs and its weights."""
         return self.dtype_policy.compute_dtype
 
     def add_weight(
         self,
-        *args: Any,
-        shape: Any = None,
-        initializer: Any = None,
-        dtype: Any = None,
+        *args: TensorLike | InitializerLike | DTypeLike,
+        shape: ShapeLike | TensorLike | None = None,
+        initializer: InitializerLike = None,
+        dtype: DTypeLike | None = None,
         trainable: bool = True,
         autocast: bool = True,
-        regularizer: Any = None,
-        constraint: Callable[[Any], TensorLike] | None = None,
+        regularizer: RegularizerLike = None,
+        constraint: Constraint | None = None,
         name: str | None = None,
     ) -> Variable:
         """A new variable. By position: `shape, initializer, dtype`, or `name, shape, dtype`."""
@@ -122,12 +128,16 @@ class WeightHolder(Module):
         names = ("name shape dtype initializer" if is_named else "shape initializer dtype").split()
         if len(args) > len(names):
             raise TypeError(f"add_weight takes at most {names} by position.")
-        given = {"name": name, "shape": shape, "initializer": initializer, "dtype": dtype}
+        given: dict[str, Any] = {
+            "name": name,
+            "shape": shape,
+            "initializer": initializer,
+            "dtype": dtype,
+        }
         given.update(zip(names, args, strict=False))
         kind = dtypes.as_dtype(self.dtype if given["dtype"] is None else given["dtype"])
         default = "glorot_uniform" if kind.is_floating else "zeros"
-        chosen = given["initializer"]
-        make: Any = initializers.get(default if chosen is None else chosen)
+        make = initializers.get(default if given["initializer"] is None else given["initializer"])
         sizes = () if given["shape"] is None else as_ints(given["shape"])
         with name_scope(self._scope):
             variable = unrecorded(
@@ -139,8 +149,8 @@ class WeightHolder(Module):
                     shape=sizes,
                 )
             )
-        if regularizer is not None:
-            self._penalties.append((regularizers.get(regularizer), variable))  # type: ignore[arg-type]
+        if (penalty := regularizers.get(regularizer)) is not None:
+            self._penalties.append((penalty, variable))
         are_floats = kind.is_floating and self._compute_dtype.is_floating
         if autocast and are_floats and kind is not self._compute_dtype:
             variable = Weight(variable, self._compute_dtype)
@@ -159,7 +169,8 @@ class WeightHolder(Module):
             declared = {id(v) for v, trains in vars(module).get("_weights", ()) if trains}
             for variable in variables:  # those that were made untrainable stay so
                 if variable.trainable or id(variable) in declared or "_may_train" in vars(variable):
-                    variable.trainable, vars(variable)["_may_train"] = trainable, True
+                    variable.trainable = trainable
+                    vars(variable)["_may_train"] = True
             if isinstance(module, WeightHolder):
                 module._trainable = bool(trainable)
 
@@ -174,7 +185,7 @@ class WeightHolder(Module):
         return self._known_weights[1][:]
 
     def _is_fixed(self) -> bool:
-        """Whether its parts can only change through its methods: a plain list tells nobody."""
+        """Whether it notices every change of its parts. It would miss an append to a plain list."""
         return all(isinstance(x, (Variable, WeightHolder, OwnList)) for x in self._holders.values())
 
     @staticmethod
@@ -192,7 +203,6 @@ class WeightHolder(Module):
         return [each for each in self.weights if not (each._trainable and self._trainable)]
 
     variables, trainable_variables = weights, trainable_weights
-
     non_trainable_variables = non_trainable_weights
 
     def get_weights(self) -> list[np.ndarray]:

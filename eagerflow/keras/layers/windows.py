@@ -2,51 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
 
 from eagerflow import nn
 from eagerflow.array.casting import cast
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.keras.layers.arguments import is_channels_first, require_positive
-from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.dense import Affine
+from eagerflow.keras.layers.arguments import Sizes, is_channels_first, require_positive
+from eagerflow.keras.layers.base import Layer, LayerOptions, UnnamedOptions
+from eagerflow.keras.layers.dense import Affine, AffineOptions
+from eagerflow.keras.symbols import InputShape
 from eagerflow.math import reduce_max, reduce_mean, reduce_sum
 from eagerflow.math.arithmetic import divide_no_nan
 
 
 class _Spatial(Layer):
     _rank = 2
+    _paddings: tuple[str, ...] = ("valid", "same")
     _channels_first: bool
 
-    def _sizes(self, name: str, given: Any) -> tuple[int, ...]:
+    def _sizes(self, name: str, given: Sizes) -> tuple[int, ...]:
         require_positive(**{name: given})
-        sizes = as_ints(given) * (1 if isinstance(given, Sequence) else self._rank)
+        sizes = as_ints(given) if isinstance(given, Sequence) else as_ints(given) * self._rank
         if len(sizes) != self._rank:
             raise ValueError(f"{name} must be an integer or {self._rank} of them, not {given}.")
         return sizes
 
-    def _padding(self, padding: str, *more: str) -> str:
-        if not isinstance(padding, str) or padding.lower() not in ("valid", "same", *more):
-            raise ValueError(
-                f"padding must be one of {('valid', 'same', *more)}, not {padding!r:.80}."
-            )
+    def _padding(self, padding: str) -> str:
+        if not isinstance(padding, str) or padding.lower() not in self._paddings:
+            raise ValueError(f"padding must be one of {self._paddings}, not {padding!r:.80}.")
         return padding.lower()
 
-    def _check_rank(self, shape: Any) -> None:
+    def _check_rank(self, shape: InputShape) -> None:
         if len(shape) != self._rank + 2:
             raise ValueError(
                 f"{self.name!r} needs a batch, {self._rank} spatial axes and channels, not {shape}."
             )
 
-    def _depth_last(self, x: Tensor) -> Tensor:
+    def _to_channels_last(self, x: Tensor) -> Tensor:
         self._check_rank(x._array.shape)
         x = x if x._kind.differentiable else cast(x, self._compute_dtype)
         return move_axis(x, 1, -1) if self._channels_first else x
 
-    def _depth_back(self, y: Tensor) -> Tensor:
+    def _to_data_format(self, y: Tensor) -> Tensor:
         return move_axis(y, -1, 1) if self._channels_first else y
 
 
@@ -54,14 +54,14 @@ class _Convolution(Affine, _Spatial):
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
         padding: str = "valid",
         data_format: str | None = None,
-        dilation_rate: Any = 1,
+        dilation_rate: Sizes = 1,
         groups: int = 1,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[AffineOptions],
     ) -> None:
         require_positive(filters=filters, groups=groups)
         super().__init__(*options, **named_options)
@@ -69,19 +69,19 @@ class _Convolution(Affine, _Spatial):
         self.kernel_size = self._sizes("kernel_size", kernel_size)
         self.strides = self._sizes("strides", strides)
         self.dilation_rate = self._sizes("dilation_rate", dilation_rate)
-        self.padding = self._padding(padding, *["causal"] * (self._rank == 1))
+        self.padding = self._padding(padding)
         self._channels_first = is_channels_first(data_format)
 
-    def _depth(self, input_shape: Any) -> Any:
+    def _depth(self, input_shape: InputShape) -> int | None:
         self._check_rank(input_shape)
         return input_shape[1 if self._channels_first else -1]
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         depth = self._depth(input_shape)
         if depth is not None and (depth % self.groups or self.filters % self.groups):
             raise ValueError(f"groups={self.groups} must divide {depth} and {self.filters}.")
         self._depth_in = depth
-        per_group = depth and depth // self.groups
+        per_group = None if depth is None else depth // self.groups
         self._add_weights((*self.kernel_size, per_group, self.filters), (self.filters,))
 
     def _convolve(self, x: Tensor) -> Tensor:
@@ -90,13 +90,14 @@ class _Convolution(Affine, _Spatial):
         )
 
     def call(self, inputs: Tensor) -> Tensor:
-        x = self._depth_last(inputs)
+        x = self._to_channels_last(inputs)
         if x._array.shape[-1] != self._depth_in:  # the op would take it for more groups
             raise ValueError(
                 f"{self.name!r} was built for {self._depth_in} channels, not {inputs.shape}."
             )
         y = self._convolve(x)
-        return self.activation(self._depth_back(y if self.bias is None else y + self.bias))
+        y = y if self.bias is None else y + self.bias
+        return self.activation(self._to_data_format(y))
 
 
 class Conv2D(_Convolution):
@@ -106,11 +107,11 @@ class Conv2D(_Convolution):
 class Conv1D(_Convolution):
     """`Conv2D` for sequences. With `padding="causal"`, no output depends on a later input."""
 
-    _rank = 1
+    _rank, _paddings = 1, ("valid", "same", "causal")
 
     def _convolve(self, x: Tensor) -> Tensor:
-        before = [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)]
-        padding = before if self.padding == "causal" else self.padding.upper()
+        causal = [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)]
+        padding = causal if self.padding == "causal" else self.padding.upper()
         return nn.conv1d(x, self.kernel, self.strides, padding, dilations=self.dilation_rate)
 
 
@@ -120,20 +121,21 @@ class Conv2DTranspose(_Convolution):
     def __init__(
         self,
         filters: int,
-        kernel_size: Any,
-        strides: Any = 1,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
         padding: str = "valid",
-        output_padding: Any = None,
+        output_padding: Sizes | None = None,
         data_format: str | None = None,
-        dilation_rate: Any = 1,
+        dilation_rate: Sizes = 1,
         *options: Any,
-        **named_options: Any,
+        **named_options: Unpack[AffineOptions],
     ) -> None:
         geometry = strides, padding, data_format, dilation_rate, 1
         super().__init__(filters, kernel_size, *geometry, *options, **named_options)
+        # One number stands for both axes.
         self.output_padding = None if output_padding is None else (as_ints(output_padding) * 2)[:2]
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: InputShape) -> None:
         self._depth_in = self._depth(input_shape)
         self._add_weights((*self.kernel_size, self.filters, self._depth_in), (self.filters,))
 
@@ -154,16 +156,16 @@ class Conv2DTranspose(_Convolution):
 
 
 class _Pooling(_Spatial):
-    _pool: Any
+    _pool: Callable[..., Tensor]
 
     def __init__(
         self,
-        pool_size: Any = 2,
-        strides: Any = None,
+        pool_size: Sizes = 2,
+        strides: Sizes | None = None,
         padding: str = "valid",
         data_format: str | None = None,
         name: str | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[UnnamedOptions],
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.pool_size = self._sizes("pool_size", pool_size)
@@ -171,8 +173,9 @@ class _Pooling(_Spatial):
         self.padding, self._channels_first = self._padding(padding), is_channels_first(data_format)
 
     def call(self, inputs: Tensor) -> Tensor:
-        x = self._depth_last(inputs)
-        return self._depth_back(self._pool(x, self.pool_size, self.strides, self.padding.upper()))
+        x = self._to_channels_last(inputs)
+        y = self._pool(x, self.pool_size, self.strides, self.padding.upper())
+        return self._to_data_format(y)
 
 
 class MaxPooling2D(_Pooling):
@@ -200,17 +203,18 @@ class AveragePooling1D(_Pooling):
 
 
 class _GlobalPooling(_Spatial):
-    _reduce: Any
+    _reduce: Callable[..., Tensor]
 
     def __init__(
-        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
+        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Unpack[LayerOptions]
     ) -> None:
         super().__init__(**kwargs)
         self._channels_first, self.keepdims = is_channels_first(data_format), keepdims
 
     def call(self, inputs: Tensor) -> Tensor:
-        y = self._reduce(self._depth_last(inputs), (1, 2)[: self._rank], self.keepdims)
-        return self._depth_back(y)
+        spatial_axes = tuple(range(1, self._rank + 1))
+        y = self._reduce(self._to_channels_last(inputs), spatial_axes, self.keepdims)
+        return self._to_data_format(y)
 
 
 class GlobalMaxPooling2D(_GlobalPooling):
@@ -236,10 +240,10 @@ class GlobalAveragePooling1D(_GlobalPooling):
 
     _rank, _reduce = 1, staticmethod(reduce_mean)
 
-    def call(self, inputs: Tensor, mask: TensorLike = None) -> Tensor:
+    def call(self, inputs: Tensor, mask: TensorLike | None = None) -> Tensor:
         if mask is None:
             return super().call(inputs)
-        x = self._depth_last(inputs)
+        x = self._to_channels_last(inputs)
         weights = cast(mask, x.dtype)[..., None]
         total, count = (reduce_sum(each, 1, self.keepdims) for each in (x * weights, weights))
-        return self._depth_back(divide_no_nan(total, count))
+        return self._to_data_format(divide_no_nan(total, count))
