@@ -6,7 +6,10 @@ import contextlib
 import dis
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def _rebound(code: types.CodeType) -> Iterator[tuple[str, str]]:
@@ -19,8 +22,8 @@ def _rebound(code: types.CodeType) -> Iterator[tuple[str, str]]:
             yield from _rebound(constant)
 
 
-def frozen(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is called later must not see the next value of a loop's variable."""
+def frozen(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A copy that keeps the present values of its free names, such as a loop's variable."""
     if not isinstance(function, types.FunctionType):
         return function
     code, rebound = function.__code__, set(_rebound(function.__code__))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.data import ordering, saving, sources, transforms
 from eagerflow.data.closures import frozen
-from eagerflow.data.elements import as_element, each
-from eagerflow.data.saving import State
+from eagerflow.data.elements import as_element, map_leaves
+from eagerflow.data.saving import PipelineState
 from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
+from eagerflow.dtypes import DTypeLike
 from eagerflow.namespaces import SEE_ALSO
+from eagerflow.nest import Structure
 from eagerflow.random import streams
 
 AUTOTUNE = -1
@@ -31,18 +33,24 @@ def _at_least(lowest: int, value: TensorLike, name: str) -> int:
     return number
 
 
-def _callable(function: Any, name: str) -> Callable[..., Any]:
+def _callable(function: Callable[..., Structure], name: str) -> Callable[..., Structure]:
     if not callable(function):
         raise TypeError(f"{name} must be callable, not {function!r:.80}.")
     return function
 
 
-def _on_host(tensors: Any) -> Any:
+def _on_host(tensors: Structure) -> Structure:
     with device(CPU.name):
-        return each(lambda value: np.asarray(as_tensor(value)), tensors)
+        return map_leaves(lambda value: np.asarray(as_tensor(value)), tensors)
 
 
-def _stage_of(dataset: Any) -> Stage:
+def _generator_argument(arg: TensorLike | str | bytes) -> object:
+    if isinstance(arg, str):
+        return arg.encode()
+    return arg if isinstance(arg, bytes) else as_tensor(arg).numpy()
+
+
+def _stage_of(dataset: object) -> Stage:
     if not isinstance(dataset, Dataset):
         raise TypeError(f"Expected a Dataset, got {dataset!r:.80}. Nest them in tuples or dicts.")
     return dataset._stage
@@ -61,22 +69,22 @@ class Dataset:
         self._stage = stage
 
     @staticmethod
-    def from_tensor_slices(tensors: Any, name: str | None = None) -> Dataset:
+    def from_tensor_slices(tensors: Structure, name: str | None = None) -> Dataset:
         """The rows of a tensor, or of tuples and dicts of equally long ones. Arrays are copied."""
         return Dataset(sources.Slices(_on_host(tensors)))
 
     @staticmethod
-    def from_tensors(tensors: Any, name: str | None = None) -> Dataset:
+    def from_tensors(tensors: Structure, name: str | None = None) -> Dataset:
         """A dataset of one element."""
-        return Dataset(sources.Slices(each(lambda array: array[None], _on_host(tensors))))
+        return Dataset(sources.Slices(map_leaves(lambda array: array[None], _on_host(tensors))))
 
     @staticmethod
     def from_generator(
-        generator: Callable[..., Iterable[Any]],
-        output_types: Any = None,
-        output_shapes: Any = None,
-        args: Any = None,
-        output_signature: Any = None,
+        generator: Callable[..., Iterable[Structure]],
+        output_types: Structure = None,
+        output_shapes: Structure = None,
+        args: Iterable[TensorLike | str | bytes] | None = None,
+        output_signature: Structure = None,
         name: str | None = None,
     ) -> Dataset:
         """What `generator(*args)` yields, converted to the `TensorSpec`s of `output_signature`.
@@ -89,43 +97,46 @@ class Dataset:
         if signature is None:
             if output_types is None:
                 raise TypeError("from_generator needs output_signature or output_types.")
-            shapes = each(lambda _: None, output_types) if output_shapes is None else output_shapes
-            signature = each(lambda dtype, shape: TensorSpec(shape, dtype), output_types, shapes)
+            if output_shapes is None:
+                output_shapes = map_leaves(lambda _: None, output_types)
+            signature = map_leaves(
+                lambda dtype, shape: TensorSpec(shape, dtype), output_types, output_shapes
+            )
         elif output_types is not None or output_shapes is not None:
             raise TypeError("output_signature excludes output_types and output_shapes.")
-        if not all(nest.flatten(each(lambda spec: isinstance(spec, TensorSpec), signature))):
+        if not all(nest.flatten(map_leaves(lambda spec: isinstance(spec, TensorSpec), signature))):
             raise TypeError(f"Expected TensorSpecs in tuples or dicts, got {signature!r:.200}.")
-        given = [a.encode() if isinstance(a, str) else a for a in (() if args is None else args)]
-        values = [arg if isinstance(arg, bytes) else as_tensor(arg).numpy() for arg in given]
+        values = [] if args is None else [_generator_argument(arg) for arg in args]
         return Dataset(sources.Generated(lambda: generator(*values), signature))
 
     @staticmethod
     def range(
-        *args: TensorLike, output_type: Any = dtypes.int64, name: str | None = None
+        *args: TensorLike, output_type: DTypeLike = dtypes.int64, name: str | None = None
     ) -> Dataset:
         """The numbers of Python's `range(stop)` or `range(start, stop[, step])`."""
         if not 1 <= len(args) <= 3:
             raise ValueError(f"range takes one to three numbers, not {len(args)}.")
         numbers = [int(as_tensor(as_int(arg), dtypes.int64)) for arg in args]
-        start, stop, step = [0, *numbers, 1] if len(args) == 1 else [*numbers, 1][:3]
+        start, stop = (0, numbers[0]) if len(numbers) == 1 else numbers[:2]
+        step = numbers[2] if len(numbers) == 3 else 1
         if not step:
             raise errors.InvalidArgumentError("The step of a range must not be 0.")
         return Dataset(sources.Range(start, stop, step, dtypes.as_dtype(output_type)))
 
     @staticmethod
-    def zip(*args: Any, datasets: Any = None, name: str | None = None) -> Dataset:
+    def zip(*args: Structure, datasets: Structure = None, name: str | None = None) -> Dataset:
         """An element of each dataset, nested as the datasets are, until the shortest ends."""
         if bool(args) == (datasets is not None):
             raise TypeError("zip takes its datasets either by position or as datasets=.")
-        structure = each(_stage_of, args[0] if len(args) == 1 else args or datasets)
+        structure = map_leaves(_stage_of, args[0] if len(args) == 1 else args or datasets)
         if not (stages := nest.flatten(structure)) or None in stages:
             raise TypeError("zip needs one or more datasets, and nothing else.")
         return Dataset(transforms.Zip(structure))
 
     def map(
         self,
-        map_func: Callable[..., Any],
-        num_parallel_calls: TensorLike = None,
+        map_func: Callable[..., Structure],
+        num_parallel_calls: TensorLike | None = None,
         deterministic: bool | None = None,
         synchronous: bool | None = None,
         use_unbounded_threadpool: bool = False,
@@ -137,7 +148,7 @@ class Dataset:
         """
         return Dataset(transforms.Map(self._stage, frozen(_callable(map_func, "map_func"))))
 
-    def filter(self, predicate: Callable[..., Any], name: str | None = None) -> Dataset:
+    def filter(self, predicate: Callable[..., Structure], name: str | None = None) -> Dataset:
         """The elements for which `predicate`, called as by `map`, is true."""
         return Dataset(transforms.Filter(self._stage, frozen(_callable(predicate, "predicate"))))
 
@@ -166,7 +177,7 @@ class Dataset:
         self,
         batch_size: TensorLike,
         drop_remainder: TensorLike = False,
-        num_parallel_calls: TensorLike = None,
+        num_parallel_calls: TensorLike | None = None,
         deterministic: bool | None = None,
         name: str | None = None,
     ) -> Dataset:
@@ -178,7 +189,7 @@ class Dataset:
         """The rows of each element in turn."""
         return Dataset(transforms.Unbatch(self._stage))
 
-    def repeat(self, count: TensorLike = None, name: str | None = None) -> Dataset:
+    def repeat(self, count: TensorLike | None = None, name: str | None = None) -> Dataset:
         """`count` passes in a row, or endless ones for None or -1."""
         return Dataset(ordering.Repeat(self._stage, -1 if count is None else as_int(count)))
 
@@ -204,7 +215,7 @@ class Dataset:
 
     def concatenate(self, dataset: Dataset, name: str | None = None) -> Dataset:
         """These elements, then those of a dataset with the same structure and dtypes."""
-        return Dataset(transforms.Concatenate(self._stage, _stage_of(dataset)))
+        return Dataset(transforms.Concatenation(self._stage, _stage_of(dataset)))
 
     def cache(self, filename: str = "", name: str | None = None) -> Dataset:
         """Keeps the first complete pass in memory, and replays it from then on."""
@@ -219,8 +230,11 @@ class Dataset:
         return Dataset(self._stage)
 
     def reduce(
-        self, initial_state: Any, reduce_func: Callable[[Any, Any], Any], name: str | None = None
-    ) -> Any:
+        self,
+        initial_state: Structure,
+        reduce_func: Callable[..., Structure],
+        name: str | None = None,
+    ) -> Structure:
         """The last of the states that `reduce_func(state, element)` gives, element by element."""
 
         def like(old: Tensor, new: TensorLike) -> Tensor:
@@ -232,7 +246,7 @@ class Dataset:
         for element in self:
             result = unrecorded(reduce_func, state, element)
             is_listed = isinstance(result, list) and isinstance(state, tuple)
-            state = each(like, state, tuple(result) if is_listed else result)
+            state = map_leaves(like, state, tuple(result) if is_listed else result)
         return state
 
     def cardinality(self) -> Tensor:
@@ -240,7 +254,7 @@ class Dataset:
         return as_tensor(self._stage.cardinality, dtypes.int64)
 
     @property
-    def element_spec(self) -> Any:
+    def element_spec(self) -> Structure:
         """The `TensorSpec`s of an element. After a `map`, they come from trying the first one."""
         return self._stage.spec()
 
@@ -260,7 +274,7 @@ class Dataset:
     def __bool__(self) -> bool:
         return True
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if hasattr(type(self), name):  # a property failed in the user's code: show that error
             return object.__getattribute__(self, name)
         raise AttributeError(f"eagerflow has no Dataset.{name}. {SEE_ALSO}", name=name)
@@ -268,11 +282,11 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {self._stage}>"
 
-    def _saved_state(self) -> State:
+    def _saved_state(self) -> PipelineState:
         """What decides the later passes: the keys and counts of shuffles, and full caches."""
         return saving.saved(self._stage)
 
-    def _restorer(self, state: State) -> Callable[[], None]:
+    def _restorer(self, state: PipelineState) -> Callable[[], None]:
         """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
         return saving.restorer(state, self._stage)
 
@@ -286,33 +300,33 @@ class DatasetIterator:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Structure:
         note_beyond_ops("it takes elements from a dataset")
         for element in unrecorded(self._cursor.elements, 1):
-            # Its dicts are new, for the caller may change them, and a cache has the originals.
-            return each(Tensor.numpy if self._as_numpy else as_tensor, element)
+            # This copies the dicts, which a cache may hold and the caller may change.
+            return map_leaves(Tensor.numpy if self._as_numpy else as_tensor, element)
         raise StopIteration
 
-    def next(self) -> Any:
+    def next(self) -> Structure:
         """The same as `next(iterator)`."""
         return self.__next__()
 
-    def get_next(self) -> Any:
+    def get_next(self) -> Structure:
         """The next element. Raises `OutOfRangeError` at the end."""
         for element in self:
             return element
         raise errors.OutOfRangeError("End of sequence")
 
     @property
-    def element_spec(self) -> Any:
+    def element_spec(self) -> Structure:
         """See `Dataset.element_spec`."""
         return self._cursor.stage.spec()
 
-    def _saved_state(self) -> State:
+    def _saved_state(self) -> PipelineState:
         """The state of the dataset, and the position in it."""
         return saving.saved(self._cursor.stage, self._cursor)
 
-    def _restorer(self, state: State) -> Callable[[], None]:
+    def _restorer(self, state: PipelineState) -> Callable[[], None]:
         """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
         cursor = Cursor(self._cursor.stage)
         set_stages = saving.restorer(state, cursor.stage, cursor)

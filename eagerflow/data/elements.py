@@ -3,46 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from eagerflow import nest
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.tensor import wrap
+from eagerflow.core.tensor import Tensor, TensorLike, wrap
+from eagerflow.nest import Structure
 
 
-def each(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+def map_leaves(
+    function: Callable[..., Structure], first: Structure, *others: Structure
+) -> Structure:
     """Calls `function` on the matching leaves. `first` gives the structure."""
     if isinstance(first, tuple):
         if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):
             raise TypeError(f"Expected a tuple of length {len(first)} in each of {others!r:.200}.")
-        parts = [each(function, *matching) for matching in zip(first, *others, strict=True)]
+        parts = [map_leaves(function, *matching) for matching in zip(first, *others, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     if isinstance(first, Mapping):
         if not all(isinstance(other, Mapping) and other.keys() == first.keys() for other in others):
             raise TypeError(f"Expected the keys {list(first)} in each of {others!r:.200}.")
-        return {key: each(function, first[key], *[o[key] for o in others]) for key in first}
+        return {key: map_leaves(function, first[key], *[o[key] for o in others]) for key in first}
     return None if first is None else function(first, *others)
 
 
-def leaves(element: Any) -> list[Any]:
+def leaves(element: Structure) -> list[Structure]:
     """The leaves other than None, a dict's in the order of its sorted keys."""
     return [leaf for leaf in nest.flatten(element) if leaf is not None]
 
 
-def as_element(value: Any) -> Any:
+def as_element(value: Structure) -> Structure:
     """`value` with a new tensor for each leaf, so that no tape can be watching it."""
 
-    def detached(leaf: Any) -> Any:
+    def detached(leaf: TensorLike) -> Tensor:
         tensor = as_tensor(leaf)
         return wrap(tensor._array, tensor._kind)
 
-    return each(detached, value)
+    return map_leaves(detached, value)
 
 
-def call(function: Callable[..., Any], element: Any) -> Any:
+def call(function: Callable[..., Structure], element: Structure) -> Structure:
     """A plain tuple is spread over the arguments; a named one is not."""
-    element = each(as_tensor, element)  # the function may change a dict that a cache holds
+    element = map_leaves(as_tensor, element)  # the function may change a dict that a cache holds
     try:
         return function(*element) if type(element) is tuple else function(element)
-    except StopIteration as error:  # it would pass for the end of the dataset
+    except StopIteration as error:  # it would be mistaken for the end of the dataset
         raise RuntimeError("A function in the pipeline raised StopIteration.") from error

@@ -25,9 +25,9 @@ class Take(Stage):
         self.limit, known = limit, source.cardinality
         self.cardinality = limit if known == INFINITE_CARDINALITY else min(known, limit)
 
-    def read(self, at: Cursor, count: int) -> Items:
-        items = at.inputs[0].read(max(0, min(count, self.limit - at.position)))
-        at.position += len(items)
+    def read(self, cursor: Cursor, count: int) -> Items:
+        items = cursor.inputs[0].read(max(0, min(count, self.limit - cursor.position)))
+        cursor.position += len(items)
         return items
 
 
@@ -40,12 +40,12 @@ class Skip(Stage):
         if self.cardinality > 0:
             self.cardinality = 0 if skipped < 0 else max(0, self.cardinality - skipped)
 
-    def read(self, at: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Items:
         if self.skipped < 0:
             return self.nothing()
-        _discard(at.inputs[0], self.skipped - at.position)
-        at.position = self.skipped
-        return at.inputs[0].read(count)
+        _discard(cursor.inputs[0], self.skipped - cursor.position)
+        cursor.position = self.skipped
+        return cursor.inputs[0].read(count)
 
 
 class Shard(Stage):
@@ -57,10 +57,10 @@ class Shard(Stage):
         if self.cardinality > 0:
             self.cardinality = len(range(index, self.cardinality, shards))
 
-    def read(self, at: Cursor, count: int) -> Items:
-        first = (self.index - at.position) % self.shards
-        items = at.inputs[0].read(min(first + (count - 1) * self.shards + 1, 2**63 - 1))
-        at.position += len(items)
+    def read(self, cursor: Cursor, count: int) -> Items:
+        first = (self.index - cursor.position) % self.shards
+        items = cursor.inputs[0].read(min(first + (count - 1) * self.shards + 1, 2**63 - 1))
+        cursor.position += len(items)
         return items[first :: self.shards]
 
 
@@ -77,16 +77,17 @@ class Repeat(Stage):
         elif known > 0:
             self.cardinality = known * times
 
-    def read(self, at: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Items:
         pieces = [self.nothing()]
-        while count and (self.times < 0 or at.phase < self.times):
-            pieces.append(at.inputs[0].read(count))
+        while count and (self.times < 0 or cursor.phase < self.times):
+            pieces.append(cursor.inputs[0].read(count))
             count -= len(pieces[-1])
-            at.position += len(pieces[-1])
+            cursor.position += len(pieces[-1])
             if count:
-                if self.times < 0 and not at.position:
+                if self.times < 0 and not cursor.position:
                     break  # an empty input would keep us here for ever
-                at.inputs[0], at.phase, at.position = Cursor(self.inputs[0]), at.phase + 1, 0
+                cursor.inputs[0], cursor.position = Cursor(self.inputs[0]), 0
+                cursor.phase += 1  # counts the passes
         return np.concatenate(pieces)
 
 
@@ -125,24 +126,25 @@ class Shuffle(Stage):
         self.size, self.key, self.reshuffles = size, key, reshuffles
         self.passes = 0
 
-    def read(self, at: Cursor, count: int) -> Items:
-        source, items = at.inputs[0], self.nothing()
-        if at.phase == FRESH:
-            at.held = [source.read(self.size).copy()]  # a cache may own what we are given
-            at.seed = int(_random(self.key, self.passes if self.reshuffles else 0, 1)[0])
-            at.phase, self.passes = FILLING, self.passes + 1
-        buffer = at.held[0]
-        if at.phase == FILLING:
+    def read(self, cursor: Cursor, count: int) -> Items:
+        source, items = cursor.inputs[0], self.nothing()
+        if cursor.phase == FRESH:
+            cursor.held = [source.read(self.size).copy()]  # a cache may own what we are given
+            cursor.seed = int(_random(self.key, self.passes if self.reshuffles else 0, 1)[0])
+            cursor.phase, self.passes = FILLING, self.passes + 1
+        buffer = cursor.held[0]
+        if cursor.phase == FILLING:
             incoming = source.read(count)
-            slots = _random(at.seed, at.position, len(incoming)) % self.size
+            slots = _random(cursor.seed, cursor.position, len(incoming)) % self.size
             items = _exchange(buffer, slots, incoming)
-            at.position += len(items)
+            cursor.position += len(items)
             if len(items) == count:
                 return items
-            buffer = buffer[_random(at.seed, at.position, len(buffer)).argsort(kind="stable")]
-            at.phase = EMPTYING
+            keys = _random(cursor.seed, cursor.position, len(buffer))
+            buffer = buffer[keys.argsort(kind="stable")]
+            cursor.phase = EMPTYING
         count -= len(items)
-        at.held = [buffer[count:]]
+        cursor.held = [buffer[count:]]
         return np.concatenate([items, buffer[:count]])
 
 
@@ -155,18 +157,19 @@ class Cache(Stage):
         super().__init__([source])
         self.items: Items | None = None
 
-    def read(self, at: Cursor, count: int) -> Items:
-        if at.phase == FRESH:
-            at.phase = FILLING if self.items is None else EMPTYING
-        if at.phase == EMPTYING and self.items is not None:
-            items = self.items[at.position : at.position + count]
+    def read(self, cursor: Cursor, count: int) -> Items:
+        if cursor.phase == FRESH:
+            cursor.phase = FILLING if self.items is None else EMPTYING
+        if cursor.phase == EMPTYING and self.items is not None:
+            items = self.items[cursor.position : cursor.position + count]
         else:
-            items = at.inputs[0].read(count)
-            at.held.append(items)
-        at.position += len(items)
+            items = cursor.inputs[0].read(count)
+            cursor.held.append(items)
+        cursor.position += len(items)
         # A reader that knows the length, such as `take`, never asks for what comes after the end.
-        if at.phase == FILLING and (len(items) < count or at.position == self.cardinality):
+        is_at_end = len(items) < count or cursor.position == self.cardinality
+        if cursor.phase == FILLING and is_at_end:
             if self.items is None:
-                self.items = np.concatenate(at.held)
-            at.held, at.phase, at.position = [self.nothing()], EMPTYING, len(self.items)
+                self.items = np.concatenate(cursor.held)
+            cursor.held, cursor.phase, cursor.position = [self.nothing()], EMPTYING, len(self.items)
         return items

@@ -7,7 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,48 +16,51 @@ from eagerflow.core.tensor import from_host
 from eagerflow.data.ordering import EMPTYING, FILLING, Cache, Shuffle
 from eagerflow.data.sources import Generated
 from eagerflow.data.stage import Cursor, Items, Stage, boxed
+from eagerflow.nest import Structure
 
-State: TypeAlias = dict[str, np.ndarray]
+PipelineState: TypeAlias = dict[str, np.ndarray]
 
 
-def saved(root: Stage, cursor: Cursor | None = None) -> State:
-    """What outlasts a pass, and with a cursor, where that pass stands. Nothing is shared."""
+def saved(root: Stage, root_cursor: Cursor | None = None) -> PipelineState:
+    """A copy of the state that outlasts a pass; with a cursor, also of that pass's position."""
     state = {"pipeline": _text(str(root))}
     for number, stage in enumerate(root.walk()):
         if isinstance(stage, Shuffle):
             state[f"{number}/shuffle"] = np.array([stage.key, stage.passes], np.int64)
         elif isinstance(stage, Cache) and stage.items is not None:
             state |= _stored(f"{number}/cache", stage.items)
-    for number, at in enumerate(cursor.walk() if cursor else ()):
-        if isinstance(at.stage, Generated):
+    for number, cursor in enumerate(root_cursor.walk() if root_cursor else ()):
+        if isinstance(cursor.stage, Generated):
             raise errors.FailedPreconditionError(
                 "The position in a dataset from from_generator cannot be saved. Save the dataset "
                 "between passes instead of its iterator, or use Dataset.range(n).map(load)."
             )
-        state[f"{number}/cursor"] = np.array([at.ended, at.position, at.phase, at.seed], np.int64)
-        if len(held := np.concatenate(at.held)):
+        fields = [cursor.ended, cursor.position, cursor.phase, cursor.seed]
+        state[f"{number}/cursor"] = np.array(fields, np.int64)
+        if len(held := np.concatenate(cursor.held)):
             state |= _stored(f"{number}/held", held)
     return state
 
 
-def restorer(state: State, root: Stage, fresh: Cursor | None = None) -> Callable[[], None]:
+def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> Callable[[], None]:
     """Checks `state` and loads it into a cursor not yet in use. The result sets the stages."""
-    reader = _Reader(state)
+    reader = _StateReader(state)
     if (found := reader.text("pipeline")) != str(root):
         raise ValueError(f"The state is of the pipeline {found:.2000}, but this one is {root}.")
-    changes: list[tuple[Stage, dict[str, Any]]] = []
+    changes: list[tuple[Stage, dict[str, object]]] = []
     for number, stage in enumerate(root.walk()):
         if isinstance(stage, Shuffle):
             key, passes = reader.integers(f"{number}/shuffle", 2).tolist()
             changes.append((stage, {"key": key, "passes": passes}))
         elif isinstance(stage, Cache):
             changes.append((stage, {"items": reader.items(f"{number}/cache", stage)}))
-    for number, at in enumerate(fresh.walk() if fresh else ()):
-        at.ended, at.position, at.phase, at.seed = reader.integers(f"{number}/cursor", 4).tolist()
-        if (held := reader.items(f"{number}/held", at.stage)) is not None:
-            at.held = [held]
-        if not _is_possible(at, any(name.startswith(f"{number}/cache/") for name in state)):
-            raise ValueError(f"The saved position in {at.stage} is impossible.")
+    for number, cursor in enumerate(fresh.walk() if fresh else ()):
+        fields = reader.integers(f"{number}/cursor", 4).tolist()
+        cursor.ended, cursor.position, cursor.phase, cursor.seed = fields
+        if (held := reader.items(f"{number}/held", cursor.stage)) is not None:
+            cursor.held = [held]
+        if not _is_possible(cursor, any(name.startswith(f"{number}/cache/") for name in state)):
+            raise ValueError(f"The saved position in {cursor.stage} is impossible.")
     if reader.unread:
         raise ValueError(f"The state has entries that do not belong: {sorted(reader.unread)[:8]}.")
 
@@ -68,26 +71,30 @@ def restorer(state: State, root: Stage, fresh: Cursor | None = None) -> Callable
     return commit
 
 
-def _is_possible(at: Cursor, is_cached: bool) -> bool:
-    stage, held = at.stage, len(at.held[0])
+def _is_possible(cursor: Cursor, is_cached: bool) -> bool:
+    stage, held = cursor.stage, len(cursor.held[0])
     if isinstance(stage, Shuffle):
-        is_whole = at.phase != FILLING or held == stage.size
-        return at.phase <= EMPTYING and held <= stage.size and is_whole
+        is_whole = cursor.phase != FILLING or held == stage.size
+        return cursor.phase <= EMPTYING and held <= stage.size and is_whole
     if isinstance(stage, Cache):
-        return is_cached if at.phase == EMPTYING else at.phase < EMPTYING and held == at.position
-    return not isinstance(stage, Generated) and bool(at.inputs or at.position <= stage.tables[0])
+        if cursor.phase == EMPTYING:
+            return is_cached
+        return cursor.phase < EMPTYING and held == cursor.position
+    if isinstance(stage, Generated):
+        return False
+    return bool(cursor.inputs) or cursor.position <= stage.tables[0]
 
 
 def _text(text: str) -> np.ndarray:
     return np.frombuffer(text.encode(), np.uint8).copy()
 
 
-def _stored(prefix: str, items: Items) -> State:
+def _stored(prefix: str, items: Items) -> PipelineState:
     if items.dtype != object:
         return {f"{prefix}/rows": items.copy()}
     values: dict[str, list[np.ndarray]] = collections.defaultdict(list)
 
-    def layout(part: Any) -> Any:
+    def layout(part: Structure) -> list[object] | None:
         if isinstance(part, dict):
             if not all(isinstance(key, str | int) for key in part):
                 raise TypeError(f"Only string and integer keys can be saved, not {list(part)}.")
@@ -105,10 +112,10 @@ def _stored(prefix: str, items: Items) -> State:
     return {f"{prefix}/layout": _text(layouts), **joined}
 
 
-class _Reader:
+class _StateReader:
     """Takes checked copies out of a state, and knows what is left."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: PipelineState) -> None:
         self.state, self.unread = state, set(state)
 
     def array(self, name: str, dtype: str, *shape: int | None) -> np.ndarray:
@@ -145,10 +152,10 @@ class _Reader:
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"The elements saved under {prefix!r} are damaged: {error}") from None
 
-    def _elements(self, prefix: str) -> Iterator[Any]:
+    def _elements(self, prefix: str) -> Iterator[Structure]:
         used: dict[str, int] = collections.defaultdict(int)
 
-        def built(layout: Any) -> Any:
+        def built(layout: Structure) -> Structure:
             if layout is None:
                 return None
             kind, names, parts = layout
@@ -169,6 +176,6 @@ class _Reader:
 
 
 @functools.cache
-def _named_tuple(name: str, *fields: str) -> Any:
-    """A look-alike: importing the class that a file names would run code of its choice."""
+def _named_tuple(name: str, *fields: str) -> Callable[..., tuple[object, ...]]:
+    """A new class. To import the one that a file names would run code of the file's choice."""
     return collections.namedtuple(name, fields, rename=True)

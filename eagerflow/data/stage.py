@@ -9,9 +9,11 @@ know which it has.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+
+from eagerflow.nest import Structure
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
@@ -19,7 +21,7 @@ UNKNOWN_CARDINALITY = -2
 Items: TypeAlias = np.ndarray
 
 
-def boxed(elements: Iterable[Any]) -> Items:
+def boxed(elements: Iterable[Structure]) -> Items:
     """Elements as items. `np.array` would look inside them."""
     return np.fromiter(list(elements), object)
 
@@ -28,33 +30,33 @@ class Stage:
     """One step of a pipeline. By default its items and their number are those of its input."""
 
     name: str  # with `settings`, part of the checkpoint format
-    runs_user_code = False  # so `spec` must run it too
+    runs_user_code = False  # then `spec` has to run that code too
 
-    def __init__(self, inputs: list[Stage], *settings: Any) -> None:
+    def __init__(self, inputs: list[Stage], *settings: int | str) -> None:
         self.inputs = inputs
         self.settings = settings
         self.cardinality: int = inputs[0].cardinality if inputs else UNKNOWN_CARDINALITY
         # The number of rows of each source that an item points into; none if items are elements.
         self.tables: tuple[int, ...] = inputs[0].tables if inputs else ()
 
-    def read(self, at: Cursor, count: int) -> Items:
-        """The next `count` items. Fewer mean that the pass is over."""
+    def read(self, cursor: Cursor, count: int) -> Items:
+        """The next `count` items. If there are fewer, the pass is over."""
         raise NotImplementedError
 
-    def gather(self, rows: np.ndarray) -> Any:
+    def gather(self, rows: np.ndarray) -> Structure:
         """The element for one item of row numbers, or the batch for an array of them."""
         return self.inputs[0].gather(rows)
 
-    def spec(self) -> Any:
+    def spec(self) -> Structure:
         """The `TensorSpec`s of an element."""
         return self.inputs[0].spec()
 
-    def elements(self, items: Items) -> list[Any]:
+    def elements(self, items: Items) -> list[Structure]:
         """The elements that items stand for."""
         return [self.gather(rows) for rows in items] if self.tables else items.tolist()
 
     def nothing(self) -> Items:
-        """No items."""
+        """An empty array of items."""
         return np.empty((0, len(self.tables)), np.int64) if self.tables else boxed(())
 
     def walk(self) -> Iterator[Stage]:
@@ -72,7 +74,7 @@ class Stage:
 
 
 class Cursor:
-    """Where one pass stands in a stage. Making one has no effect on the pipeline."""
+    """The position of one pass in a stage. Making one has no effect on the pipeline."""
 
     __slots__ = ("ended", "generator", "held", "inputs", "phase", "position", "seed", "stage")
 
@@ -82,7 +84,7 @@ class Cursor:
         # Each stage uses what it needs of these: docs/data.md has the table.
         self.ended = self.position = self.phase = self.seed = 0
         self.held = [stage.nothing()]  # in pieces, so that adding to it is cheap
-        self.generator: Iterator[Any] | None = None
+        self.generator: Iterator[Structure] | None = None
 
     def read(self, count: int) -> Items:
         """The next `count` items, or all that are left."""
@@ -92,7 +94,7 @@ class Cursor:
         self.ended = int(len(items) < count)
         return items
 
-    def elements(self, count: int) -> list[Any]:
+    def elements(self, count: int) -> list[Structure]:
         """The next `count` elements, or all that are left."""
         return self.stage.elements(self.read(count))
 

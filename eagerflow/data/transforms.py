@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.joining import stack, unstack
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.shapes import TensorShape, TensorSpec
-from eagerflow.data.elements import as_element, call, each, leaves
+from eagerflow.core.tensor import Tensor
+from eagerflow.data.elements import as_element, call, leaves, map_leaves
 from eagerflow.data.stage import (
     INFINITE_CARDINALITY,
     UNKNOWN_CARDINALITY,
@@ -21,6 +22,7 @@ from eagerflow.data.stage import (
     Stage,
     boxed,
 )
+from eagerflow.nest import Structure
 from eagerflow.random import streams
 
 
@@ -28,25 +30,25 @@ class Map(Stage):
     name = "map"
     runs_user_code = True
 
-    def __init__(self, source: Stage, function: Callable[..., Any]) -> None:
+    def __init__(self, source: Stage, function: Callable[..., Structure]) -> None:
         super().__init__([source])
         self.function, self.tables = function, ()
-        self._spec: Any = None
+        self._spec: Structure = None
 
-    def read(self, at: Cursor, count: int) -> Items:
-        results: list[Any] = []
+    def read(self, cursor: Cursor, count: int) -> Items:
+        results: list[Structure] = []
         # One at a time: the inputs, such as whole images, may be far larger than the results.
-        while len(results) < count and (found := at.inputs[0].elements(1)):
+        while len(results) < count and (found := cursor.inputs[0].elements(1)):
             results.append(self._apply(found[0]))
         return boxed(results)
 
-    def _apply(self, element: Any) -> Any:
+    def _apply(self, element: Structure) -> Structure:
         result = call(self.function, element)
         if result is None:
             raise errors.InvalidArgumentError("The function given to map returned None.")
         return as_element(tuple(result) if isinstance(result, list) else result)
 
-    def spec(self) -> Any:
+    def spec(self) -> Structure:
         if self._spec is None:
             before, after = unrecorded(self._try_first)
             # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
@@ -56,15 +58,15 @@ class Map(Stage):
                 for axis, size in enumerate(x.shape)
                 if spec.shape[axis] is None
             }
-            self._spec = each(
-                lambda x: TensorSpec(
-                    [None if (i, n) in unknown else n for i, n in enumerate(x.shape)], x.dtype
-                ),
-                after,
-            )
+
+            def spec_of(x: Tensor) -> TensorSpec:
+                sizes = [None if (axis, n) in unknown else n for axis, n in enumerate(x.shape)]
+                return TensorSpec(sizes, x.dtype)
+
+            self._spec = map_leaves(spec_of, after)
         return self._spec
 
-    def _try_first(self) -> tuple[Any, Any]:
+    def _try_first(self) -> tuple[Structure, Structure]:
         """The first input and its result. Shuffles, caches and random streams stay as they were."""
         stages = [(stage, dict(vars(stage))) for stage in self.walk()]
         try:
@@ -80,13 +82,13 @@ class Map(Stage):
 class Filter(Stage):
     name = "filter"
 
-    def __init__(self, source: Stage, predicate: Callable[..., Any]) -> None:
+    def __init__(self, source: Stage, predicate: Callable[..., Structure]) -> None:
         super().__init__([source])
         self.predicate, self.cardinality = predicate, UNKNOWN_CARDINALITY
 
-    def read(self, at: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Items:
         pieces = [self.nothing()]
-        while len(pieces) <= count and len(item := at.inputs[0].read(1)):
+        while len(pieces) <= count and len(item := cursor.inputs[0].read(1)):
             verdict = as_tensor(call(self.predicate, self.elements(item)[0]))
             if verdict.dtype is not dtypes.bool or verdict.ndim:
                 raise ValueError(f"A predicate must return one bool, not {verdict._describe()}.")
@@ -102,20 +104,25 @@ class Batch(Stage):
         super().__init__([source], size, int(drops))
         self.size, self.drops, self.tables = size, drops, ()
         if self.cardinality > 0:
-            self.cardinality = (self.cardinality + (0 if drops else size - 1)) // size
+            full, remainder = divmod(self.cardinality, size)
+            self.cardinality = full + 1 if remainder and not drops else full
 
-    def read(self, at: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Items:
         source, fewest = self.inputs[0], self.size if self.drops else 1
-        batches: list[Any] = []
-        while len(batches) < count and len(items := at.inputs[0].read(self.size)) >= fewest:
-            batches.append(
-                source.gather(items) if source.tables else each(lambda *xs: stack(xs), *items)
-            )
+        batches: list[Structure] = []
+        while len(batches) < count:
+            items = cursor.inputs[0].read(self.size)
+            if len(items) < fewest:
+                break
+            if source.tables:
+                batches.append(source.gather(items))
+            else:
+                batches.append(map_leaves(lambda *parts: stack(parts), *items))
         return boxed(batches)
 
-    def spec(self) -> Any:
+    def spec(self) -> Structure:
         first = TensorShape([self.size if self.drops else None])
-        return each(lambda spec: TensorSpec(first + spec.shape, spec.dtype), super().spec())
+        return map_leaves(lambda spec: TensorSpec(first + spec.shape, spec.dtype), super().spec())
 
 
 class Unbatch(Stage):
@@ -130,33 +137,33 @@ class Unbatch(Stage):
         if self.cardinality > 0:
             self.cardinality = UNKNOWN_CARDINALITY if size is None else self.cardinality * size
 
-    def read(self, at: Cursor, count: int) -> Items:
-        ready = len(at.held[0])
-        while ready < count and (found := at.inputs[0].elements(1)):
-            sizes: set[Any] = {x.shape[0] if x.ndim else None for x in leaves(found[0])}
+    def read(self, cursor: Cursor, count: int) -> Items:
+        ready = len(cursor.held[0])
+        while ready < count and (found := cursor.inputs[0].elements(1)):
+            sizes: set[Usually[int]] = {x.shape[0] if x.ndim else None for x in leaves(found[0])}
             if len(sizes) != 1 or None in sizes:
                 raise errors.InvalidArgumentError(
                     f"unbatch needs tensors with the same first dimension, got {sizes}."
                 )
-            at.held.append(_rows(found[0], sizes.pop()))
-            ready += len(at.held[-1])
-        items = np.concatenate(at.held) if len(at.held) > 1 else at.held[0]
-        at.held = [items[count:]]
+            cursor.held.append(_rows(found[0], sizes.pop()))
+            ready += len(cursor.held[-1])
+        items = np.concatenate(cursor.held) if len(cursor.held) > 1 else cursor.held[0]
+        cursor.held = [items[count:]]
         return items[:count]
 
-    def spec(self) -> Any:
-        return each(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), super().spec())
+    def spec(self) -> Structure:
+        return map_leaves(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), super().spec())
 
 
-def _rows(batch: Any, size: int) -> Items:
-    columns = each(lambda x: iter(unstack(x) if size else ()), batch)
-    return boxed(each(next, columns) for _ in range(size))
+def _rows(batch: Structure, size: int) -> Items:
+    columns = map_leaves(lambda x: iter(unstack(x) if size else ()), batch)
+    return boxed(map_leaves(next, columns) for _ in range(size))
 
 
 class Zip(Stage):
     name = "zip"
 
-    def __init__(self, structure: Any) -> None:
+    def __init__(self, structure: Structure) -> None:
         super().__init__(nest.flatten(structure))
         self.structure = structure
         known = {source.cardinality for source in self.inputs} - {INFINITE_CARDINALITY}
@@ -164,44 +171,48 @@ class Zip(Stage):
         tables = [source.tables for source in self.inputs]
         self.tables = sum(tables, ()) if all(tables) else ()
 
-    def read(self, at: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Items:
         columns = []
-        for source in at.inputs:
+        for source in cursor.inputs:
             columns.append(source.read(count))
             count = len(columns[-1])
         if self.tables:
             return np.concatenate([items[:count] for items in columns], axis=1)
-        parts = [s.elements(items[:count]) for s, items in zip(self.inputs, columns, strict=True)]
+        pairs = zip(self.inputs, columns, strict=True)
+        parts = [source.elements(items[:count]) for source, items in pairs]
         return boxed(nest.pack_sequence_as(self.structure, row) for row in zip(*parts, strict=True))
 
-    def gather(self, rows: np.ndarray) -> Any:
+    def gather(self, rows: np.ndarray) -> Structure:
         parts = []
         for source in self.inputs:
             parts.append(source.gather(rows[..., : len(source.tables)]))
             rows = rows[..., len(source.tables) :]
         return nest.pack_sequence_as(self.structure, parts)
 
-    def spec(self) -> Any:
+    def spec(self) -> Structure:
         return nest.pack_sequence_as(self.structure, [source.spec() for source in self.inputs])
 
 
-class Concatenate(Stage):
+class Concatenation(Stage):
     name = "concatenate"
 
     def __init__(self, first: Stage, second: Stage) -> None:
         super().__init__([first, second])
         known = first.cardinality, second.cardinality
         self.tables = ()
-        self.cardinality = sum(known) if min(known) >= 0 else max(n for n in known if n < 0)
+        if INFINITE_CARDINALITY in known:
+            self.cardinality = INFINITE_CARDINALITY
+        else:
+            self.cardinality = UNKNOWN_CARDINALITY if UNKNOWN_CARDINALITY in known else sum(known)
         if self.has_static_spec():
             self.spec()  # raises if the two do not match
 
-    def read(self, at: Cursor, count: int) -> Items:
-        elements = at.inputs[0].elements(count)
-        return boxed(elements + at.inputs[1].elements(count - len(elements)))
+    def read(self, cursor: Cursor, count: int) -> Items:
+        elements = cursor.inputs[0].elements(count)
+        return boxed(elements + cursor.inputs[1].elements(count - len(elements)))
 
-    def spec(self) -> Any:
-        def common(a: TensorSpec, b: Any) -> TensorSpec:
+    def spec(self) -> Structure:
+        def common(a: TensorSpec, b: object) -> TensorSpec:
             if not isinstance(b, TensorSpec) or a.dtype is not b.dtype:
                 raise TypeError(f"Cannot concatenate datasets of {a} and of {b}.")
             if a.shape.rank is None or a.shape.rank != b.shape.rank:
@@ -209,4 +220,4 @@ class Concatenate(Stage):
             sizes = zip(a.shape, b.shape, strict=True)
             return TensorSpec([m if m == n else None for m, n in sizes], a.dtype)
 
-        return each(common, *[source.spec() for source in self.inputs])
+        return map_leaves(common, *[source.spec() for source in self.inputs])
