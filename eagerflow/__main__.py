@@ -9,7 +9,6 @@ import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 import eagerflow
 from eagerflow.namespaces import SEE_ALSO
@@ -18,12 +17,14 @@ from eagerflow.namespaces import SEE_ALSO
 class _Redirect(MetaPathFinder, Loader):
     """Resolves `tensorflow`, `keras` and all below them to eagerflow's own modules."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         top, *rest = name.split(".")
         if top not in ("tensorflow", "keras"):
             return None
         try:
-            module = functools.reduce(getattr, ["keras"] * (top == "keras") + rest, eagerflow)
+            module = functools.reduce(
+                getattr, rest, eagerflow.keras if top == "keras" else eagerflow
+            )
         except AttributeError as error:
             raise ModuleNotFoundError(f"No module named {name!r}: {error}", name=name) from None
         if not isinstance(module, ModuleType):
@@ -32,13 +33,17 @@ class _Redirect(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # Python takes whatever is in this place afterwards, and leaves its attributes alone.
-        sys.modules[module.__name__] = module.__spec__.loader_state  # type: ignore[union-attr]
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = module.__spec__.loader_state
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
-        print(__doc__, file=sys.stderr if len(sys.argv) < 2 else sys.stdout)
-        sys.exit(2 if len(sys.argv) < 2 else 0)
+    if len(sys.argv) < 2:
+        print(__doc__, file=sys.stderr)
+        sys.exit(2)
+    if sys.argv[1] in ("-h", "--help"):
+        print(__doc__)
+        sys.exit(0)
     sys.argv.pop(0)
     if not os.path.exists(script := sys.argv[0]):
         sys.exit(f"eagerflow: there is no script {script!r}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +13,7 @@ _BUFFER = 1 << 23  # elements that are sent together, unless one array has more
 
 
 def described(arrays: Sequence[np.ndarray]) -> str:
-    """For `World.agree`."""
+    """The dtypes and shapes, for `World.agree`."""
     return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
 
 
@@ -25,16 +25,17 @@ def _sent_as(dtype: np.dtype) -> np.dtype:
 def _buffers(arrays: Sequence[np.ndarray]) -> Iterator[list[int]]:
     """The positions of the arrays that share each buffer."""
     for dtype in dict.fromkeys(_sent_as(x.dtype) for x in arrays):
-        positions = [i for i, x in enumerate(arrays) if _sent_as(x.dtype) == dtype]
-        ends = dict(
-            zip(positions, itertools.accumulate(arrays[i].size for i in positions), strict=True)
-        )
-        for _, group in itertools.groupby(positions, lambda i, ends=ends: ends[i] // _BUFFER):  # type: ignore[misc]
-            yield list(group)
+        groups: dict[int, list[int]] = defaultdict(list)
+        end = 0
+        for position, array in enumerate(arrays):
+            if _sent_as(array.dtype) == dtype:
+                end += array.size
+                groups[end // _BUFFER].append(position)
+        yield from groups.values()
 
 
 def summed(arrays: Sequence[np.ndarray], divisor: int) -> list[np.ndarray]:
-    """For each array, the sum of all ranks' over `divisor`."""
+    """For each array, the sum over all ranks, divided by `divisor`."""
     job, results = world(), list(arrays)
     for positions in _buffers(arrays):
         ends = np.cumsum([arrays[i].size for i in positions])
@@ -43,7 +44,7 @@ def summed(arrays: Sequence[np.ndarray], divisor: int) -> list[np.ndarray]:
             results[i] = part.reshape(arrays[i].shape)
             if divisor == 1:
                 results[i][...] = arrays[i]
-            else:  # first, so that the sum cannot overflow
+            else:  # divides first, so that the sum cannot overflow
                 np.multiply(arrays[i], 1 / divisor, out=results[i], dtype=buffer.dtype)
         job.peers.Allreduce(job.mpi.IN_PLACE, buffer, job.mpi.SUM)
     return [y.astype(x.dtype, copy=False) for x, y in zip(arrays, results, strict=True)]
@@ -66,5 +67,6 @@ def gathered(array: np.ndarray) -> np.ndarray:
 
 def broadcast(array: np.ndarray, root: int) -> np.ndarray:
     """The root's array."""
-    world().peers.Bcast(_as_bytes(result := np.array(array, order="C")), root)
+    result = np.array(array, order="C")
+    world().peers.Bcast(_as_bytes(result), root)
     return result

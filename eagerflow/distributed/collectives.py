@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from eagerflow import dtypes, nest
 from eagerflow.array.casting import identity
+from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import not_implemented
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -16,6 +16,7 @@ from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.distributed import arrays
 from eagerflow.distributed.world import world
+from eagerflow.nest import Structure
 from eagerflow.train import restoring
 from eagerflow.variables.variable import Variable
 
@@ -41,10 +42,9 @@ def _allgather(x: np.ndarray) -> np.ndarray:
 
 def _broadcast(*args: Any) -> tuple[np.ndarray, ...]:
     *values, root = args
-    # Such values would reach that rank's variables later, and no other's.
-    state = (
-        "with a restore that waits for variables, " if restoring.is_expecting_variables() else ""
-    )
+    # A rank whose variables are yet to be restored would differ from the others later.
+    is_waiting = restoring.is_expecting_variables()
+    state = "with a restore that waits for variables, " if is_waiting else ""
     world().agree(f"{state}broadcast from rank {root} of {len(values)}: {arrays.described(values)}")
     return tuple([arrays.broadcast(x, root) for x in values])
 
@@ -73,7 +73,7 @@ BROADCAST: Op[tuple[Tensor, ...], int] = Op(
 )
 
 
-def allreduce(tensor: TensorLike, *, op: str = Average, name: str | None = None) -> Any:
+def allreduce(tensor: TensorLike, *, op: str = Average, name: str | None = None) -> Usually[Tensor]:
     """The mean or the sum of all ranks' tensors. An `IndexedSlices` stays sparse."""
     divisor = divisor_for(op)
     if isinstance(tensor, IndexedSlices):
@@ -82,7 +82,7 @@ def allreduce(tensor: TensorLike, *, op: str = Average, name: str | None = None)
         values = tensor.values if divisor == 1 else tensor.values / divisor
         return IndexedSlices(allgather(values), allgather(tensor.indices), tensor._dense_shape)
     x = as_tensor(tensor)
-    if op == Average and not x._kind.differentiable:
+    if op == Average and (x.dtype.is_integer or x.dtype.is_bool):
         raise TypeError(f"A mean of {x._describe()} would be rounded. Cast it, or use op=Sum.")
     return ALLREDUCE.run((x,), (divisor,)) if world().size > 1 else identity(x)
 
@@ -94,7 +94,7 @@ def allgather(tensor: TensorLike, name: str | None = None) -> Tensor:
     return ALLGATHER.run((x,)) if world().size > 1 else identity(x)
 
 
-def broadcast_variables(variables: Iterable[Variable], root_rank: int = 0) -> None:
+def broadcast_variables(variables: Structure, root_rank: int = 0) -> None:
     """Gives every rank's variables the values of those of `root_rank`."""
     is_structure = isinstance(variables, Variable) or nest.is_nested(variables)
     listed = nest.flatten(variables if is_structure else list(variables))

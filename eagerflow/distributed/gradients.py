@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -19,11 +19,15 @@ from eagerflow.distributed import arrays
 from eagerflow.distributed.collectives import Average, divisor_for
 from eagerflow.distributed.world import world
 from eagerflow.kernels.indexing import sum_rows
+from eagerflow.nest import Structure
+from eagerflow.variables.variable import Variable
 
-_NONE, _SPARSE, _DENSE = range(3)  # across the ranks, the highest decides how it is sent
+_AnyForm: TypeAlias = Tensor | IndexedSlices | None
+# The forms of a gradient. The highest that it has on any rank is the one in which it is sent.
+_NONE, _SPARSE, _DENSE = range(3)
 
 
-class _Source(NamedTuple):
+class _GradientInfo(NamedTuple):
     """What a gradient is for, and which form it has on this rank."""
 
     dtype: dtypes.DType
@@ -32,42 +36,44 @@ class _Source(NamedTuple):
 
 
 def _averaged(*args: Any) -> tuple[np.ndarray, ...]:
-    """How each was sent; then each gradient, as one array if it was dense here, and else as two."""
-    (*given, sources, divisor), job = args, world()
+    """Returns the form in which each gradient was sent, and then the mean gradients.
+
+    One that was dense on this rank is one array. Any other is two: its values and its rows.
+    """
+    *given, sources, divisor = args
+    job = world()
     listed = ", ".join(f"{each.dtype.name}{list(each.shape)}" for each in sources)
     job.agree(f"gradients over {divisor}, for {listed}")
     forms = np.array([each.form for each in sources], np.int64)
     job.peers.Allreduce(job.mpi.IN_PLACE, forms, job.mpi.MAX)
     parts, dense = iter(given), {}
-    results: list[Any] = [None] * len(sources)
+    results: list[tuple[np.ndarray, ...]] = [()] * len(sources)
     for position, (source, form) in enumerate(zip(sources, forms, strict=True)):
         values = np.zeros((0, *source.shape[1:]), dtypes.numpy_dtype(source.dtype))
         rows = np.zeros(0, np.int64)
         if source.form != _NONE:
             values = next(parts)
             rows = next(parts).astype(np.int64) if source.form == _SPARSE else rows
-        if form == _DENSE and source.form == _NONE:
-            dense[position] = np.zeros(source.shape, values.dtype)
-        elif form == _DENSE:
-            dense[position] = (
-                values if source.form == _DENSE else sum_rows(values, rows, source.shape, 1)
-            )
-        elif form == _SPARSE:
-            results[position] = (
-                arrays.gathered((values / divisor).astype(values.dtype)),
-                arrays.gathered(rows),
-            )
-        else:
+        if form == _NONE:
             results[position] = values, rows
+        elif form == _SPARSE:
+            share = (values / divisor).astype(values.dtype)
+            results[position] = arrays.gathered(share), arrays.gathered(rows)
+        elif source.form == _NONE:
+            dense[position] = np.zeros(source.shape, values.dtype)
+        elif source.form == _SPARSE:
+            dense[position] = sum_rows(values, rows, source.shape, 1)
+        else:
+            dense[position] = values
     for position, total in zip(dense, arrays.summed(list(dense.values()), divisor), strict=True):
-        is_dense = sources[position].form == _DENSE
-        results[position] = (
-            (total,) if is_dense else (total, np.arange(len(total) if total.ndim else 0))
-        )
+        if sources[position].form == _DENSE:
+            results[position] = (total,)
+        else:
+            results[position] = total, np.arange(len(total) if total.ndim else 0)
     return forms, *[array for each in results for array in each]
 
 
-AVERAGE_GRADIENTS: Op[tuple[Tensor, ...], tuple[_Source, ...], int] = Op(
+AVERAGE_GRADIENTS: Op[tuple[Tensor, ...], tuple[_GradientInfo, ...], int] = Op(
     "AllreduceGradients",
     _averaged,
     (),
@@ -78,16 +84,23 @@ AVERAGE_GRADIENTS: Op[tuple[Tensor, ...], tuple[_Source, ...], int] = Op(
 )
 
 
-def _source(value: Any, gradient: Any) -> _Source:
+def _describe(value: Tensor | Variable, gradient: _AnyForm) -> _GradientInfo:
     link = link_of(value, "source")
-    form = _NONE if gradient is None else _SPARSE if isinstance(gradient, IndexedSlices) else _DENSE
+    if gradient is None:
+        form = _NONE
+    elif isinstance(gradient, IndexedSlices):
+        form = _SPARSE
+    else:
+        form = _DENSE
     if is_handle(link):
-        return _Source(resource_of(link).dtype, resource_of(link).dims or (), form)
-    return _Source(link.dtype, link._array.shape, form)
+        return _GradientInfo(resource_of(link).dtype, resource_of(link).dims or (), form)
+    return _GradientInfo(link.dtype, tuple(link.shape), form)
 
 
-def _mean_over_ranks(gradients: list[Any], values: list[Any], divisor: int) -> list[Any]:
-    sources = tuple(map(_source, values, gradients))
+def _mean_over_ranks(
+    gradients: list[_AnyForm], values: list[Tensor | Variable], divisor: int
+) -> list[_AnyForm]:
+    sources = tuple(map(_describe, values, gradients))
     operands: list[Tensor] = []
     for each in gradients:
         if isinstance(each, IndexedSlices):
@@ -95,15 +108,18 @@ def _mean_over_ranks(gradients: list[Any], values: list[Any], divisor: int) -> l
         elif each is not None:
             operands.append(each)
     forms, *outputs = AVERAGE_GRADIENTS.run(tuple(operands), (sources, divisor))
-    parts, results = iter(outputs), []
+    parts = iter(outputs)
+    results: list[_AnyForm] = []
     for position, source in enumerate(sources):
-        result: Any = next(parts)
-        if source.form != _DENSE:
-            form = _SPARSE if source.form == _SPARSE else forms._escape()[position]
-            slices = IndexedSlices(result, next(parts), source.shape)
-            note_beyond_ops("other ranks decide the form of a gradient that is sparse or None")
-            result = (None, slices, result)[form]
-        results.append(result)
+        mean = next(parts)
+        if source.form == _DENSE:
+            results.append(mean)
+            continue
+        form = _SPARSE if source.form == _SPARSE else int(forms._escape()[position])
+        slices = IndexedSlices(mean, next(parts), source.shape)
+        note_beyond_ops("other ranks decide the form of a gradient that is sparse or None")
+        by_form: dict[int, _AnyForm] = {_NONE: None, _SPARSE: slices, _DENSE: mean}
+        results.append(by_form[form])
     return results
 
 
@@ -134,11 +150,11 @@ class DistributedGradientTape:
 
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
+        target: Structure,
+        sources: Structure,
+        output_gradients: Structure = None,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
-    ) -> Any:
+    ) -> Structure:
         """See `GradientTape.gradient`. Every rank must call it, for sources of the same shapes."""
         flat = nest.flatten(sources)
         unconnected = UnconnectedGradients(unconnected_gradients)

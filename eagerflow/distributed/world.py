@@ -8,6 +8,7 @@ import hashlib
 import os
 import sys
 import time
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,9 @@ class World:
         while not request.Test():  # a rank that waits must leave its core to the others
             time.sleep(0.01 if intent == _ENDING else 0)
         if extremes[0] != -extremes[1]:
-            firsts = {
-                each: rank for rank, each in list(enumerate(self.peers.allgather(intent)))[::-1]
-            }
-            lines = [f"  rank {rank}: {each:.600}" for each, rank in list(firsts.items())[::-1]]
+            intents = self.peers.allgather(intent)
+            distinct = reversed(dict.fromkeys(reversed(intents)))  # each intent once
+            lines = [f"  rank {intents.index(each)}: {each:.600}" for each in distinct]
             raise errors.InvalidArgumentError("\n".join(["The ranks disagree:", *lines]))
 
     def abort(self, reason: str) -> None:
@@ -61,8 +61,10 @@ class World:
         """From now on, a rank that raises or exits early does not leave the others waiting."""
         owner, report = os.getpid(), sys.excepthook
 
-        def on_error(kind: type[BaseException], *details: Any) -> None:
-            report(kind, *details)
+        def on_error(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            report(kind, error, trace)
             if os.getpid() == owner:
                 self.abort(f"it raised {kind.__name__}.")
 
@@ -78,13 +80,14 @@ class World:
 
 
 def _share_cores(neighbours: Any) -> None:
-    """Each core counts for one over the number of ranks that may run on it."""
+    """Limits this rank's threads to its share. A core is split among the ranks that may use it."""
     import threadpoolctl
 
     has_affinity = hasattr(os, "sched_getaffinity")
     mine = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
     everyones = neighbours.allgather(mine)
-    share = max(int(sum(1 / sum(core in each for each in everyones) for core in mine) + 1e-9), 1)
+    users = [sum(core in cores for cores in everyones) for core in mine]
+    share = max(int(sum(1 / count for count in users) + 1e-9), 1)
     pool.limit_threads(share)
     for library in threadpoolctl.ThreadpoolController().lib_controllers:
         library.set_num_threads(min(share, library.num_threads))
@@ -99,7 +102,8 @@ def init() -> None:
         return
     launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
     if launched == 1 and "PMIX_RANK" not in os.environ:
-        return _joined.append(World())
+        _joined.append(World())
+        return
     try:
         from mpi4py import MPI
     except ImportError as error:

@@ -19,10 +19,10 @@ _CUDA = 2  # DLPack's code
 class _Capsule:
     """Lets NumPy, which takes only objects with DLPack's methods, take a bare capsule."""
 
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         return self._capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -32,14 +32,14 @@ class _Capsule:
         return tuple((ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
 
 
-def to_dlpack(tf_tensor: TensorLike) -> Any:
+def to_dlpack(tf_tensor: TensorLike) -> object:
     """A DLPack capsule with a copy of the value."""
     return as_tensor(tf_tensor).__dlpack__()
 
 
-def from_dlpack(dlcapsule: Any) -> Tensor:
+def from_dlpack(dlcapsule: object) -> Tensor:
     """A tensor with a copy of what a capsule, or an object with `__dlpack__`, holds."""
-    source = dlcapsule if hasattr(dlcapsule, "__dlpack__") else _Capsule(dlcapsule)
+    source: Any = dlcapsule if hasattr(dlcapsule, "__dlpack__") else _Capsule(dlcapsule)
     if source.__dlpack_device__()[0] == _CUDA:
         return from_gpu(source)
     return as_tensor(np.from_dlpack(source))

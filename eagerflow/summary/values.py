@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
-from typing import Any
+import zlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,11 +19,11 @@ from eagerflow.summary.writers import current, should_record_summaries
 def _write(
     plugin: str,
     name: str,
-    step: TensorLike,
+    step: TensorLike | None,
     description: str | None,
     make: Callable[[], np.ndarray],
 ) -> Tensor:
-    """`make` runs only if the summary is wanted, so one that is not costs no copy from the GPU."""
+    """`make` runs only if the summary is recorded, which may save a copy from the GPU."""
     if not should_record_summaries() or current.writer is None:
         return as_tensor(False)
     step = current.step if step is None else step
@@ -53,7 +53,7 @@ def _numbers(data: TensorLike) -> np.ndarray:
 
 
 def scalar(
-    name: str, data: TensorLike, step: TensorLike = None, description: str | None = None
+    name: str, data: TensorLike, step: TensorLike | None = None, description: str | None = None
 ) -> Tensor:
     """Logs a number, as float32. Returns whether it was written."""
 
@@ -68,9 +68,9 @@ def scalar(
 def histogram(
     name: str,
     data: TensorLike,
-    step: TensorLike = None,
-    buckets: TensorLike = None,
-    description: Any = None,
+    step: TensorLike | None = None,
+    buckets: TensorLike | None = None,
+    description: str | None = None,
 ) -> Tensor:
     """Logs how many finite values fall into each of 30, or `buckets`, equally wide ranges."""
 
@@ -93,9 +93,9 @@ def histogram(
 def image(
     name: str,
     data: TensorLike,
-    step: TensorLike = None,
+    step: TensorLike | None = None,
     max_outputs: TensorLike = 3,
-    description: Any = None,
+    description: str | None = None,
 ) -> Tensor:
     """Logs the first images of `[count, height, width, 1 to 4 channels]`.
 
@@ -121,19 +121,24 @@ def image(
 
 def _png(pixels: np.ndarray) -> bytes:
     """tensorboardX would need Pillow for this."""
-    import zlib
 
     def chunk(kind: bytes, body: bytes) -> bytes:
         return struct.pack(f">I4s{len(body)}sI", len(body), kind, body, zlib.crc32(kind + body))
 
     height, width, channels = pixels.shape
-    header = struct.pack(">IIBB3x", width, height, 8, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    color_type = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
+    header = struct.pack(">IIBB3x", width, height, 8, color_type)
     rows = np.pad(pixels.reshape(height, -1), [(0, 0), (1, 0)])  # each starts with "no filter"
     body = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows.tobytes()))
     return b"\x89PNG\r\n\x1a\n" + body + chunk(b"IEND", b"")
 
 
-def text(name: str, data: Any, step: TensorLike = None, description: str | None = None) -> Tensor:
+def text(
+    name: str,
+    data: str | bytes | Sequence[object] | np.ndarray,
+    step: TensorLike | None = None,
+    description: str | None = None,
+) -> Tensor:
     """Logs a string of Markdown, or a list or table of them."""
 
     def make() -> np.ndarray:

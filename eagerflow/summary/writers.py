@@ -6,21 +6,23 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
 
+_Condition: TypeAlias = "TensorLike | Callable[[], TensorLike]"
+
 
 class _Current(threading.local):
     writer: SummaryWriter | None = None
-    step: TensorLike = None
-    condition: Any = True
+    step: TensorLike | None = None
+    condition: _Condition = True
 
 
 current = _Current()
@@ -34,7 +36,7 @@ class SummaryWriter:
         self._closed = False
         self._lock = threading.Lock()
 
-    def set_as_default(self, step: TensorLike = None) -> None:
+    def set_as_default(self, step: TensorLike | None = None) -> None:
         """Sends this thread's summaries here, and sets the default step if one is given."""
         self._require_open()
         if self._path is not None:
@@ -43,7 +45,7 @@ class SummaryWriter:
                 current.step = step
 
     @contextmanager
-    def as_default(self, step: TensorLike = None) -> Iterator[Self]:
+    def as_default(self, step: TensorLike | None = None) -> Iterator[Self]:
         """`set_as_default`, inside a `with` block."""
         outer_writer, outer_step = current.writer, current.step
         self.set_as_default(step)
@@ -55,7 +57,7 @@ class SummaryWriter:
                 current.step = outer_step
 
     def flush(self) -> None:
-        """Has nothing to do: each summary is in the file as soon as it is written."""
+        """Does nothing: each summary is in the file as soon as it is written."""
 
     def close(self) -> None:
         """Refuses further summaries."""
@@ -65,7 +67,7 @@ class SummaryWriter:
         if self._closed:
             raise RuntimeError("The SummaryWriter is already closed.")
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         """Appends an event. tensorboardX's own writer queues them, and its flush does not wait."""
         try:
             from tensorboardX.proto.event_pb2 import Event
@@ -130,7 +132,7 @@ def flush(writer: SummaryWriter | None = None, name: str | None = None) -> None:
 
 
 @contextmanager
-def record_if(condition: Any) -> Iterator[None]:
+def record_if(condition: _Condition) -> Iterator[None]:
     """Inside a `with` block, writes only while `condition`, a bool or a function, is true."""
     outer, current.condition = current.condition, condition
     try:
