@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import ScalarProgram
+from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram
 
 # An array of some device: NumPy's, or one that NumPy's functions dispatch to.
 Array: TypeAlias = Any
@@ -29,12 +29,6 @@ def ceil_divide(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def with_shortcut(kernel: Any, for_small: Kernel) -> Kernel:
-    """Lets a caller skip `kernel`, if its first operand is `SMALL`, and save a Python call."""
-    kernel.for_small = for_small
-    return kernel
-
-
 class Backend(Protocol):
     """What a device provides."""
 
@@ -47,16 +41,16 @@ class Backend(Protocol):
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory. May return `array` itself."""
 
-    def copy_of(self, foreign: Any) -> Array:
+    def copy_of(self, foreign: Array) -> Array:
         """A copy of another library's array that is on this device."""
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    def zeros(self, shape: Shape, dtype: np.dtype) -> Array:
         """A new C-contiguous array of zeros."""
 
     def on_device(self, kernel: Kernel) -> Kernel:
         """`kernel`, made to run on this device from any thread."""
 
-    def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
+    def elementwise(self, formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
 
     def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
@@ -68,7 +62,7 @@ class Backend(Protocol):
     def fused(
         self,
         program: ScalarProgram,
-        shapes: Sequence[tuple[int, ...]],
+        shapes: Sequence[Shape],
         dtypes: Sequence[np.dtype],
         reused: Sequence[int | None],
     ) -> Kernel | None:

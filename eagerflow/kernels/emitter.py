@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Number
-from eagerflow.kernels.functions import FUNCTIONS, look_up
+from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.scalar import ScalarProgram, Statement
 
 
@@ -54,7 +54,7 @@ class Emitter(ABC):
 
     def apply(self, function: str, *args: Number) -> Expr:
         """A function of the table. A Python number takes the type of the other operands."""
-        entry = look_up(function)
+        entry = FUNCTIONS[function]
         operands = [self.cast(arg, BOOL) for arg in args[: entry.conditions]]
         dtype = self._common_dtype(function, args[entry.conditions :])
         operands += [self.cast(arg, dtype) for arg in args[entry.conditions :]]
@@ -95,7 +95,7 @@ class Emitter(ABC):
         return [self.cast(result, self.real) for result in results]
 
     def _run_step(self, step: Statement, known: Mapping[str, Expr], real: np.dtype) -> Expr:
-        conditions, operands = look_up(step.function).conditions, []
+        conditions, operands = FUNCTIONS[step.function].conditions, []
         for position, arg in enumerate(step.args):
             value = known[arg] if isinstance(arg, str) else self.constant(arg, real)
             is_ready = position < conditions and value.dtype == BOOL

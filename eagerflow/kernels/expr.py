@@ -31,12 +31,13 @@ def _reflected(function: str) -> Callable[[Expr, Number], Expr]:
 
 
 class Expr:
-    """A scalar, or a vector of `lanes` numbers. Operators and NumPy's ufuncs on it emit code.
+    """A scalar, or a vector of `lanes` numbers. Operators and `apply` on it emit code.
 
     A scalar beside a vector is repeated in each lane. `name` is how the emitted code spells it.
     """
 
     __slots__ = ("dtype", "lanes", "name", "owner")
+    __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
 
     def __init__(self, owner: Owner, name: str, dtype: np.dtype, lanes: int = 1) -> None:
         self.owner, self.name, self.dtype, self.lanes = owner, name, dtype, lanes
@@ -59,20 +60,13 @@ class Expr:
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
 
     def __neg__(self) -> Expr:
-        return self.owner.apply("negative", self) if self.dtype.kind == "f" else 0 - self
+        return apply("negative", self) if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Expr:
-        return (
-            self.owner.apply("absolute", self) if self.dtype.kind == "f" else maximum(self, -self)
-        )
+        return apply("absolute", self) if self.dtype.kind == "f" else where(self < 0, -self, self)
 
     def __invert__(self) -> Expr:
         return self ^ (True if self.dtype == BOOL else -1)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Number) -> Expr:
-        if method != "__call__":
-            raise TypeError(f"A kernel cannot use np.{ufunc.__name__}.{method}.")
-        return self.owner.apply(ufunc.__name__, *args)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A kernel cannot branch with `if` on a value. Use where() or code.when().")
@@ -97,10 +91,6 @@ def where(condition: Expr, x: Number, y: Number) -> Expr:
 
 def minimum(x: Number, y: Number) -> Expr:
     return apply("minimum", x, y)
-
-
-def maximum(x: Number, y: Number) -> Expr:
-    return apply("maximum", x, y)
 
 
 def multiply_add(x: Number, y: Number, z: Number) -> Expr:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eagerflow.kernels import vector_math
-from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr, apply, where
+from eagerflow.kernels.expr import FLOATS, Expr, apply, where
 
 
 class ScalarFunction(NamedTuple):
@@ -23,15 +23,6 @@ class ScalarFunction(NamedTuple):
     vector_forms: Mapping[np.dtype, Callable[..., Expr]] = {}  # these take the place of `libm`
     conditions: int = 0  # this many leading operands are truth values
     is_predicate: bool = False  # the result is a truth value
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether every target gives NumPy's bits. No two math libraries round alike."""
-        return not self.libm
-
-    def is_vectorised(self, real: np.dtype) -> bool:
-        """Whether the CPU computes all lanes at once in this precision."""
-        return not self.libm or real in self.vector_forms
 
 
 def _arithmetic(operator: str, instruction: str) -> ScalarFunction:
@@ -74,7 +65,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 
 _TWO = "{0}, {1}"
-# Each is named as in NumPy, but for the last three.
+# Each is named as in NumPy, but for the last three. docs/kernels.md shows how to add one.
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": _arithmetic("+", "add"),
     "subtract": _arithmetic("-", "sub"),
@@ -130,16 +121,16 @@ FUNCTIONS: dict[str, ScalarFunction] = {
 # A formula computes on floats and truth values, so these are for vector code alone.
 _NOT_IN_FORMULAS = "bitwise_and bitwise_or bitwise_xor left_shift right_shift quotient multiply_add"
 IN_FORMULAS = frozenset(FUNCTIONS).difference(_NOT_IN_FORMULAS.split())
-EXACT = frozenset(name for name in IN_FORMULAS if FUNCTIONS[name].is_exact)
+# These have NumPy's bits on every device. No two math libraries round the others alike.
+EXACT = frozenset(name for name in IN_FORMULAS if not FUNCTIONS[name].libm)
+# What the CPU computes for all lanes at once, by precision.
 VECTORISED = {
-    real: frozenset(name for name in IN_FORMULAS if FUNCTIONS[name].is_vectorised(real))
-    for real in (FLOAT32, FLOAT64)
+    real: EXACT.union(name for name in IN_FORMULAS if real in FUNCTIONS[name].vector_forms)
+    for real in FLOATS
 }
 
 
-def look_up(name: str) -> ScalarFunction:
-    """The function's entry, or an error that lists what can be used."""
-    if name not in FUNCTIONS:
-        known = ", ".join(sorted(each for each in IN_FORMULAS if hasattr(np, each)))
-        raise TypeError(f"np.{name} cannot be used in a compiled formula. These can: {known}.")
-    return FUNCTIONS[name]
+def unsupported(function: str) -> TypeError:
+    """The error for a function that the table lacks."""
+    known = ", ".join(sorted(name for name in IN_FORMULAS if hasattr(np, name)))
+    return TypeError(f"{function} cannot be used in a compiled formula. These can: {known}.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -88,7 +87,7 @@ def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Arr
     return result
 
 
-def combine_rows(ufunc: Any, table: Array, rows: Array, values: Array) -> None:
+def combine_rows(ufunc: np.ufunc | None, table: Array, rows: Array, values: Array) -> None:
     """`table[row] = ufunc(table[row], value)` for each row in order; None replaces the row."""
     if type(table) is not np.ndarray:
         ROW_WRITERS[type(table)](ufunc, Loop.ROWS, table, rows, values)
@@ -132,7 +131,7 @@ def scatter_nd(updates: Array, indices: Array, shape: Shape) -> Array:
     return sum_rows(updates, rows, shape, indices.shape[-1])
 
 
-def combine_nd(ufunc: Any, target: Array, indices: Array, updates: Array) -> None:
+def combine_nd(ufunc: np.ufunc | None, target: Array, indices: Array, updates: Array) -> None:
     """`combine_rows` at index vectors, in a C-contiguous `target`."""
     rows = nd_rows(target.shape, indices)
     _check_updates(target.shape, indices, updates)

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from eagerflow.kernels import Array, Axes, Kernel
+
 # Adding this many float32 terms one by one loses a few units in the sixth digit.
 BLOCK = 512
-_sum: Any = np.add.reduce
+_sum: Kernel = np.add.reduce
 
 
-def in_float32(kernel: Callable[..., Any], half: np.dtype, num_arrays: int) -> Callable[..., Any]:
+def in_float32(kernel: Kernel, half: np.dtype, num_arrays: int) -> Kernel:
     """`kernel` for arrays of a 16-bit float type: it computes in float32 and rounds once."""
 
-    def narrow(result: Any) -> Any:
+    def narrow(result: Array) -> Array:
         if isinstance(result, tuple):
             return tuple(map(narrow, result))
         return result.astype(half) if result.dtype == np.float32 else result
 
-    def widened(*args: Any) -> Any:
+    def widened(*args: Array) -> Array:
         arrays = [x.astype(np.float32) if x.dtype == half else x for x in args[:num_arrays]]
         return narrow(kernel(*arrays, *args[num_arrays:]))
 
     return widened
 
 
-def accurate_sum(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+def accurate_sum(x: Array, axes: Axes, keepdims: bool) -> Array:
     """The sum over sorted `axes`.
 
     NumPy sums pairwise only along memory, and term by term across it: a float32 column of two
@@ -47,7 +47,7 @@ def accurate_sum(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     return x if keepdims else x.squeeze(axes)
 
 
-def _sum_in_blocks(x: Any, axis: int) -> Any:
+def _sum_in_blocks(x: Array, axis: int) -> Array:
     while x.shape[axis] > BLOCK:
         before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         width, left_over = divmod(length, BLOCK)
@@ -58,7 +58,7 @@ def _sum_in_blocks(x: Any, axis: int) -> Any:
     return x.sum(axis, keepdims=True)
 
 
-def half_sum_of_squares(x: Any) -> Any:
+def half_sum_of_squares(x: Array) -> Array:
     """`sum(x ** 2) / 2` by BLAS, in blocks, without a temporary of the size of `x`."""
     if type(x) is not np.ndarray:
         return (x * x).sum() / 2
@@ -68,7 +68,7 @@ def half_sum_of_squares(x: Any) -> Any:
     return (np.vecdot(blocks, blocks).sum() + np.dot(rest, rest)) / 2
 
 
-def wide_sum_of_squares(x: Any) -> Any:
+def wide_sum_of_squares(x: Array) -> Array:
     """`sum(x ** 2)` as float64, even where it would overflow or vanish in the dtype of `x`."""
     if type(x) is not np.ndarray:
         return 2 * half_sum_of_squares(x.astype(np.float64))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-from eagerflow.kernels.scalar import ScalarProgram, trace
+from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, trace
 
 
 class Loop(enum.IntEnum):
@@ -26,11 +25,11 @@ class Parameters(NamedTuple):
     states: tuple[str, ...]
     scalars: tuple[str, ...]
     flags: tuple[str, ...]
-    defaults: dict[str, Any]
+    defaults: dict[str, float]
 
 
-@cache
-def parameters_of(formula: Callable[..., Any]) -> Parameters:
+@lru_cache(maxsize=1024)
+def parameters_of(formula: ScalarFormula) -> Parameters:
     """Reads an update formula's signature."""
     parameters = inspect.signature(formula).parameters.values()
     positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -52,7 +51,7 @@ class Rule:
 
     __slots__ = ("program",)
 
-    def __init__(self, formula: Callable[..., Any], num_states: int, num_scalars: int) -> None:
+    def __init__(self, formula: ScalarFormula, num_states: int, num_scalars: int) -> None:
         self.program: ScalarProgram = trace(formula, num_states + 1, num_scalars)
         if len(self.program.results) != num_states:
             raise ValueError(

@@ -7,7 +7,7 @@ writes the body of a loop.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from eagerflow import dtypes
-from eagerflow.kernels.functions import FUNCTIONS
+from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, unsupported
 
 # It takes and returns numbers, arrays or `Scalar`s, whichever it is given.
 ScalarFormula: TypeAlias = Callable[..., Any]
@@ -45,6 +45,8 @@ class Scalar(NDArrayOperatorsMixin):
         self, ufunc: np.ufunc, method: str, *args: object, **options: object
     ) -> Scalar:
         name = ufunc.__name__
+        if ufunc is not getattr(np, name, None):  # SciPy and Numba have ufuncs with NumPy's names
+            raise unsupported(f"The ufunc {name}, which is not NumPy's,")
         if method != "__call__" or options:
             raise TypeError(f"A formula can only call np.{name} plainly: without out= or the like.")
         if name == "power" and isinstance(args[1], int | float) and args[1] == 2:
@@ -88,6 +90,8 @@ def _is_uniform(value: object) -> bool:
 
 
 def _call(function: str, *args: object) -> Scalar:
+    if function not in IN_FORMULAS:
+        raise unsupported(f"np.{function}")
     return Scalar("", function, tuple(map(_operand, args)), all(map(_is_uniform, args)))
 
 
@@ -122,7 +126,7 @@ class ScalarProgram(NamedTuple):
     results: tuple[str | float, ...]
 
     def __eq__(self, other: object) -> bool:
-        """By their text, in which the constants 0.0 and -0.0 differ."""
+        """Programs are compared as text, so that the constants 0.0 and -0.0 differ."""
         return repr(self) == repr(other)
 
     def __ne__(self, other: object) -> bool:
@@ -153,7 +157,7 @@ def trace(formula: ScalarFormula, num_elements: int, num_uniforms: int = 0) -> S
 
 
 def _unnamed(values: Sequence[Scalar | float]) -> list[Scalar]:
-    """Those that are no step yet, with the first on top of the stack."""
+    """The scalars that have no step yet, reversed so that the first is on top of the stack."""
     return [value for value in reversed(values) if isinstance(value, Scalar) and not value.name]
 
 
@@ -163,22 +167,17 @@ def _names(values: Sequence[Scalar | float]) -> tuple[str | float, ...]:
 
 @lru_cache(maxsize=1024)
 def program_of(formula: ScalarFormula, count: int) -> ScalarProgram | None:
-    """That of an elementwise formula, unless it uses something that only arrays have."""
+    """The program of an elementwise formula, or None if it only works on arrays."""
     try:
         return trace(formula, count)
     except TypeError:
         return None
 
 
-def float_program(
-    formula: ScalarFormula, operands: tuple[np.dtype, ...], supported: Container[str]
-) -> ScalarProgram | None:
-    """The program of a formula that maps floats of one dtype to floats, in supported steps."""
+def float_program(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> ScalarProgram | None:
+    """The program of a formula that maps floats of one dtype to floats."""
     if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
         return None
-    if (program := program_of(formula, len(operands))) is None:
+    if (program := program_of(formula, len(operands))) is None or not program.steps:
         return None
-    functions = [step.function for step in program.steps]
-    if not functions or not all(function in supported for function in functions):
-        return None
-    return None if FUNCTIONS[functions[-1]].is_predicate else program
+    return None if FUNCTIONS[program.steps[-1].function].is_predicate else program

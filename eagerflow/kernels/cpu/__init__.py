@@ -1,12 +1,10 @@
-"""The CPU back end: NumPy and its BLAS, and generated Numba loops where one pass beats several."""
+"""The CPU back end: NumPy and its BLAS, and compiled vector loops where one pass beats several."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from eagerflow.kernels import Kernel
+from eagerflow.kernels import Array, Kernel, Shape
 from eagerflow.kernels.cpu import elementwise, fused, updates
 
 # glibc gives freed memory back to the system, so that each step would fault it in again, until it
@@ -28,10 +26,10 @@ class CpuBackend:
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def copy_of(self, foreign: Any) -> np.ndarray:
+    def copy_of(self, foreign: Array) -> np.ndarray:
         return np.from_dlpack(foreign).copy()
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def zeros(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.zeros(shape, dtype)
 
     def on_device(self, kernel: Kernel) -> Kernel:

@@ -20,7 +20,7 @@ import threading
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from eagerflow.kernels.cpu.llvm import processor
 
@@ -86,11 +86,10 @@ def calling(entry: str, module: str) -> object:
     from llvmlite import binding, ir
     from numba import int64
     from numba.core import cgutils
+    from numba.core.base import BaseContext
     from numba.extending import intrinsic
 
-    def emit(
-        context: Any, builder: Any, signature: object, args: Any
-    ) -> object:  # Numba is untyped
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: object, args: tuple) -> ir.Value:
         parsed = binding.parse_assembly(module)
         parsed.triple, parsed.data_layout = builder.module.triple, builder.module.data_layout
         parsed.verify()

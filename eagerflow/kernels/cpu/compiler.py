@@ -19,9 +19,7 @@ from eagerflow.kernels.expr import FLOAT64, INT64, Expr, minimum
 
 # The types of a kernel's parameters. A plain `Pointer` takes an array of any dtype.
 Int: TypeAlias = Annotated[Expr, INT64]
-Float: TypeAlias = Annotated[
-    Expr, FLOAT64
-]  # a Python float, which arrives in the kernel's precision
+Float: TypeAlias = Annotated[Expr, FLOAT64]  # it arrives in the kernel's precision
 Indices: TypeAlias = Annotated[Pointer, INT64]
 Doubles: TypeAlias = Annotated[Pointer, FLOAT64]  # these do not raise the kernel's precision
 
@@ -97,9 +95,7 @@ def _arguments(writer: Writer, types: tuple[ArrayType, ...]) -> list[_Argument]:
         if parameter.kind is parameter.KEYWORD_ONLY:
             continue
         hint = hints.get(parameter.name)
-        kind, dtype = (
-            typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint, None)
-        )
+        kind, dtype = typing.get_args(hint) or (hint, None)
         if hint in (Int, Float) or (hint is Chunk and not arguments):
             arguments.append(_Argument(kind, FLOAT64 if hint == Float else INT64))
             continue
@@ -137,6 +133,7 @@ def _unpacked(code: Code, argument: _Argument, words: Iterator[Expr]) -> Pointer
     if argument.kind is Expr:
         word = next(words)
         return word if argument.dtype == INT64 else word.view(FLOAT64).astype(code.real)
+    # The fields of Numba's array structure, in order.
     _owner, _parent, _size, _itemsize, data = [next(words) for _ in range(5)]
     shape = [next(words) for _ in range(argument.rank)]
     strides = [next(words) // argument.dtype.itemsize for _ in range(argument.rank)]

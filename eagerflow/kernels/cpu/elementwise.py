@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.kernels import SMALL, Kernel, Shape, with_shortcut
+from eagerflow.kernels import SMALL, Kernel, Shape
 from eagerflow.kernels.cpu.fused import FusedKernel, fused_kernel
 from eagerflow.kernels.functions import EXACT
 from eagerflow.kernels.precision import in_float32
@@ -28,8 +28,8 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
     is_one_pass = isinstance(plain, np.ufunc)
     if is_one_pass and formula.__name__ not in _BROADCASTING:
         return plain
-    program = float_program(formula, operands, EXACT)
-    if program is None:
+    program = float_program(formula, operands)
+    if program is None or not EXACT.issuperset(step.function for step in program.steps):
         return plain
     if plain is formula and not is_one_pass:
         plain = _with_typed_constants(program, dtype)
@@ -40,7 +40,9 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
             return plain(*arrays)
         return run_fused(formula, arrays, dtype, plain)
 
-    return with_shortcut(kernel, plain)
+    # An op calls this in place of `kernel` if its first operand is small, to save a Python call.
+    kernel.for_small = plain  # type: ignore[attr-defined]
+    return kernel
 
 
 def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Kernel:

@@ -84,21 +84,16 @@ def fused_kernel(
     lines, operands = [f"def run({', '.join(arrays[:num_inputs])}):"], []
     for i, j in enumerate(reused, num_inputs):
         old = "" if j is None else f"a{j} if a{j}.flags.c_contiguous else "
-        lines.append(f" a{i} = {old}empty({shape}, dtypes[{i}])")
+        lines.append(f" a{i} = {old}np.empty({shape}, dtypes[{i}])")
     for i, pattern in enumerate(patterns):
         view = tuple([size if runs else 1 for size, runs in zip(sizes, pattern, strict=True)])
         operand = f"a{i}" if view == shapes[i] else f"a{i}.reshape({view})"
         if i < num_inputs and view[-1] > 1:  # vectors are read along memory
             operand = f"b if (b := {operand}).strides[-1] == {dtypes[i].itemsize} else b.copy()"
         operands.append(operand)
-    task = f"task({length}, {step})" if length > step else pool.alone(length)
+    task = f"pool.task({length}, {step})" if length > step else pool.alone(length)
     lines.append(f" kernel({task}, {', '.join(operands)})")
     lines.append(f" return [{', '.join(arrays[num_inputs:])}]")
-    scope: dict[str, Any] = {
-        "empty": np.empty,
-        "kernel": kernel,
-        "task": pool.task,
-        "dtypes": dtypes,
-    }
+    scope: dict[str, Any] = {"np": np, "pool": pool, "kernel": kernel, "dtypes": dtypes}
     exec("\n".join(lines), scope)
     return scope["run"]

@@ -67,6 +67,8 @@ def overload_suffix(dtype: np.dtype, lanes: int) -> str:
 class LlvmEmitter(Emitter):
     """Each of its vectors has `lanes` lanes: as many as a register holds of `real`."""
 
+    uses_vector_forms = True  # a kernel may turn these off, for the C library's better rounding
+
     def __init__(self, real: np.dtype) -> None:
         super().__init__(real)
         self.lanes = processor().vector_bytes // real.itemsize
@@ -143,7 +145,7 @@ class LlvmEmitter(Emitter):
         if function == "uniform_power":
             return self._uniform_power(*operands)
         operands = [self.broadcast(each, lanes) for each in operands]
-        if lanes > 1 and dtype in entry.vector_forms:
+        if lanes > 1 and self.uses_vector_forms and dtype in entry.vector_forms:
             return entry.vector_forms[dtype](*operands)
         if dtype.kind not in entry.llvm:
             return self._lane_by_lane(entry.libm, operands)

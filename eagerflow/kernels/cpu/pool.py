@@ -64,7 +64,7 @@ class _Pool:
         return self._num_wakeups - self.fields.item(work_queue.DEPARTURES)
 
     def wake(self, count: int) -> None:
-        """Sees that this many workers are awake, if there are so many."""
+        """Wakes workers until `count` of them are awake, or all are."""
         self.start()
         while self.awake() < min(count, self.size, _most_threads - 1):
             with self._lock:
@@ -93,6 +93,8 @@ def _close() -> None:
     deadline = time.monotonic() + 1
     while _pool.awake() > 0 and time.monotonic() < deadline:
         time.sleep(0.0005)
+    if _pool.size:
+        time.sleep(0.001)  # a worker that has just left the queue needs the GIL to return
 
 
 def limit_threads(count: int) -> None:

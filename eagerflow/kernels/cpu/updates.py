@@ -23,7 +23,7 @@ _ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
 # Fresh rows are scattered over memory, where the hardware cannot foresee them. So the first cache
 # lines of a later row are asked for early.
 _ROWS_AHEAD, _PREFETCHED, _PER_CACHE_LINE = 8, 128, 16
-# Elements of the states that lie side by side: the first, their number, and what loads their gradient.
+# A span is a run of adjacent elements: its start, its length, and a loader of its gradient.
 _Spans: TypeAlias = Iterator[tuple[Expr, Expr, Callable[[Expr, Count], Expr]]]
 
 
@@ -32,6 +32,7 @@ def _update(
     code: Code, chunk: Chunk, scalars: Doubles, *arrays: Pointer, program: ScalarProgram, loop: Loop
 ) -> None:
     """The arrays are the states, the gradient and, if that is sparse, its rows."""
+    code.uses_vector_forms = False  # rounding errors in a weight add up over the steps
     uniforms = code.run_uniform_steps(program, [scalars[i] for i in range(program.num_uniforms)])
     states, (grad, *rows) = arrays[: len(program.results)], arrays[len(program.results) :]
     if loop is Loop.DENSE:

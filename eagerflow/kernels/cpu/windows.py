@@ -10,11 +10,10 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from eagerflow.kernels import Shape, ceil_divide, windows
+from eagerflow.kernels import Array, Kernel, Shape, ceil_divide, windows
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, Task, vector_kernel
@@ -28,7 +27,6 @@ _ELEMENT = 64
 _MOST_PARTIAL_SUMS = 16  # of a filter's gradient, each of its size
 _PIXELS_IN_CACHE = 128
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes of a convolution
-_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,18 +66,18 @@ def _partial_sums(task: Task, shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.empty((ceil_divide(batch, step), *shape), dtype)
 
 
-def _or_else(portable: _Function) -> Callable[[_Function], _Function]:
+def _or_else(portable: Kernel) -> Callable[[Kernel], Kernel]:
     """The decorated kernel gets contiguous floats that are not empty, and `portable` the rest."""
 
-    def decorate(kernel: _Function) -> _Function:
+    def decorate(kernel: Kernel) -> Kernel:
         @functools.wraps(kernel)
-        def either(*args: Any) -> object:
+        def either(*args: Array) -> object:
             *arrays, window = args
             if arrays[0].dtype in FLOATS and all(x.size for x in arrays) and all(window.positions):
                 return kernel(*map(np.ascontiguousarray, arrays), window)
             return portable(*args)
 
-        return cast(_Function, either)
+        return either
 
     return decorate
 
@@ -262,10 +260,8 @@ def _max_pool(code: Code, chunk: Chunk, corners: Indices, taps: Indices, *images
     x, y, winners = [each.row(chunk.start) for each in images]
     for pixel, c, at, count in _vectors(code, chunk, y):
         corner = x + corners[pixel]
-        best, winner = (
-            code.local(corner.load(c, count)),
-            code.local(code.vector(0).astype(np.int32)),
-        )
+        best = code.local(corner.load(c, count))
+        winner = code.local(code.vector(0).astype(np.int32))
         for tap in code.range(1, taps.shape[0]):
             seen = (corner + taps[tap]).load(c, count)
             wins = (seen > best.value) | (seen != seen)

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Container, Sequence
 
 import cupy
 import numpy as np
 
-from eagerflow.kernels import Array, Kernel, Prepare, indexing
+from eagerflow.kernels import Array, Kernel, Prepare, Shape, indexing
 from eagerflow.kernels.cuda import fused
 from eagerflow.kernels.functions import EXACT, IN_FORMULAS
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import ScalarProgram
+from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram
 
 
 @functools.cache
-def _row_rule(ufunc: Any) -> Rule:
+def _row_rule(ufunc: np.ufunc | None) -> Rule:
     return Rule(ufunc or (lambda old, new: new), 1, 0)
 
 
-def _change_rows(ufunc: Any, loop: Loop, table: Array, rows: Array, values: Array) -> None:
+def _change_rows(
+    ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
+) -> None:
     """Never by CuPy's scatter, whose result for repeated rows is undefined or unordered."""
     values = cupy.broadcast_to(values, (len(rows), *table.shape[1:]))
     if table.dtype.kind in "iubc":  # generated kernels are for real floats
@@ -44,42 +45,44 @@ class CudaBackend:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
 
-    def _here(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_device(self, kernel: Kernel) -> Kernel:
         if self.ordinal == 0:  # every thread starts there
-            return function
+            return kernel
 
-        def on_this_gpu(*args: Any) -> Any:
+        def on_this_gpu(*args: object) -> object:
             with cupy.cuda.Device(self.ordinal):
-                return function(*args)
+                return kernel(*args)
 
         return on_this_gpu
 
     def from_host(self, array: np.ndarray) -> Array:
-        return self._here(cupy.asarray)(array)
+        return self.on_device(cupy.asarray)(array)
 
     def to_host(self, array: Array) -> np.ndarray:
         return cupy.asnumpy(array)
 
-    def copy_of(self, foreign: Any) -> Array:
-        """A copy of another library's GPU array."""
+    def copy_of(self, foreign: Array) -> Array:
         view = cupy.asarray if hasattr(foreign, "__cuda_array_interface__") else cupy.from_dlpack
-        return self._here(lambda: view(foreign).copy())()
+        return self.on_device(lambda: view(foreign).copy())()
 
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        return self._here(cupy.zeros)(shape, dtype)
+    def zeros(self, shape: Shape, dtype: np.dtype) -> Array:
+        return self.on_device(cupy.zeros)(shape, dtype)
 
-    def on_device(self, kernel: Kernel) -> Kernel:
-        return self._here(kernel)
-
-    def elementwise(self, formula: Callable[..., Any], operands: tuple[np.dtype, ...]) -> Kernel:
-        return self._here(fused.elementwise(formula, operands))
+    def elementwise(self, formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
+        return self.on_device(fused.elementwise(formula, operands))
 
     def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
         return EXACT if exactly else IN_FORMULAS
 
-    def fused(self, program: ScalarProgram, shapes: Any, dtypes: Any, reused: Any) -> Kernel:
-        return self._here(fused.program_kernel(program, dtypes, reused))
+    def fused(
+        self,
+        program: ScalarProgram,
+        shapes: Sequence[Shape],
+        dtypes: Sequence[np.dtype],
+        reused: Sequence[int | None],
+    ) -> Kernel:
+        return self.on_device(fused.program_kernel(program, dtypes, reused))
 
     def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
-        prepare = self._here(fused.updater(rule, loop, dtypes))
-        return lambda *operands: self._here(prepare(*operands))
+        prepare = self.on_device(fused.updater(rule, loop, dtypes))
+        return lambda *operands: self.on_device(prepare(*operands))

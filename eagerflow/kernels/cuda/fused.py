@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import cupy
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.kernels import Array, Kernel, Prepare
+from eagerflow.kernels import Array, Kernel, Prepare, Write
 from eagerflow.kernels.cuda.launch import prepare_launch
 from eagerflow.kernels.cuda.source import elementwise_source, update_source
-from eagerflow.kernels.functions import IN_FORMULAS
 from eagerflow.kernels.precision import in_float32
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, float_program
@@ -24,9 +23,7 @@ def updater(rule: Rule, loop: Loop, array_dtypes: tuple[np.dtype, ...]) -> Prepa
     """See `Backend.updater`."""
     source = update_source(rule.program, array_dtypes, loop)
 
-    def prepare(
-        scalars: Array, states: list[Array], grad: Array, indices: Array
-    ) -> Callable[[], None]:
+    def prepare(scalars: Array, states: list[Array], grad: Array, indices: Array) -> Write:
         if loop is Loop.DENSE:
             return prepare_launch(source, grad.size, scalars, *states, grad)
         order = cupy.argsort(indices, kind="stable").astype(np.int64, copy=False)
@@ -44,7 +41,7 @@ def elementwise(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kerne
         plain = in_float32(formula, dtype, len(operands))
     elif isinstance(formula, np.ufunc):
         return formula  # NumPy hands it to CuPy
-    program = float_program(formula, operands, IN_FORMULAS)
+    program = float_program(formula, operands)
     if program is None:
         return plain
     run = program_kernel(program, (*operands, dtype), [None])

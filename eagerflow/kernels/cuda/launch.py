@@ -6,13 +6,12 @@ a mistake there would corrupt memory silently.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 
 import cupy
 import numpy as np
 
-from eagerflow.kernels import Array, ceil_divide
+from eagerflow.kernels import Array, Write, ceil_divide
 from eagerflow.kernels.cuda.source import Source
 
 _THREADS = 256
@@ -29,11 +28,7 @@ def _compiled(code: str) -> cupy.RawKernel:
     return kernel
 
 
-def _nothing() -> None:
-    return None
-
-
-def prepare_launch(source: Source, size: int, *arguments: Array | int) -> Callable[[], None]:
+def prepare_launch(source: Source, size: int, *arguments: Array | int) -> Write:
     """Compiles, checks and casts every argument, and returns the call that launches."""
     kernel, checked = _compiled(source.code), []
     for parameter, argument in zip(source.parameters, (size, *arguments), strict=True):
@@ -47,4 +42,4 @@ def prepare_launch(source: Source, size: int, *arguments: Array | int) -> Callab
             argument = cupy.ascontiguousarray(argument)
         checked.append(argument)
     blocks = min(ceil_divide(size, _THREADS), _MOST_BLOCKS)
-    return partial(kernel, (blocks,), (_THREADS,), tuple(checked)) if size else _nothing
+    return partial(kernel, (blocks,), (_THREADS,), tuple(checked)) if size else lambda: None
