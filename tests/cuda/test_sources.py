@@ -10,13 +10,13 @@ from cupy_backends.cuda.libs import nvrtc
 import eagerflow as tf
 from eagerflow.core.devices import CPU, available
 from eagerflow.core.op import OPS
-from eagerflow.kernels.cpu import source as cpu_source
 from eagerflow.kernels.cuda import launch, source
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
 from eagerflow.kernels.scalar import float_program, trace
 from eagerflow.optimizers.fusion import RuleOptions, fuse
 from eagerflow.variables.apply_ops import FORMULAS
 from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
+from tests.kernels.test_functions import UNARY_AND_BINARY
 from tests.optimizers import table
 from tests.optimizers.test_optimizers import Yogi
 
@@ -83,16 +83,16 @@ def test_elementwise_kernels_compile(dtype):
     for op in [op for op in OPS.values() if op.elementwise]:
         arity = getattr(op.kernel, "nin", None) or op.kernel.__code__.co_argcount
         operands = (np.dtype(numpy_dtype(dtype)),) * arity
-        if arity and (program := float_program(op.kernel, operands, source.FUNCTIONS)):
+        if arity and (program := float_program(op.kernel, operands)):
             assert_compiles(source.elementwise_source(program, (*operands, operands[0])).code)
             compiled += 1
     assert compiled > 30
 
 
-@pytest.mark.parametrize("name", sorted(set(cpu_source._FUNCTIONS) - {"where"}))
+@pytest.mark.parametrize("name", UNARY_AND_BINARY)
 def test_each_function_compiles_and_agrees_with_numpy(name):
     function, gpu = getattr(np, name), available()["GPU:0"].backend
-    special = [0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
+    special = [0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
     operands = [grid.ravel() for grid in np.meshgrid(special, special)]
     rule = Rule(lambda *xs: function(*xs[: function.nin]), 1, 0)
     dtypes = (np.dtype(float),) * 2
@@ -109,3 +109,11 @@ def test_a_fused_program_with_bools_and_several_results_compiles():
 
     dtypes = [np.dtype(name) for name in ("bool", "float32", "float32", "bool")]
     assert_compiles(source.elementwise_source(trace(formula, 2), dtypes).code)
+
+
+def test_the_sign_of_negative_zero_is_positive_zero():
+    gpu, dtypes = available()["GPU:0"].backend, (np.dtype("float32"),) * 2
+    state, grad = gpu.zeros((1,), dtypes[0]), gpu.from_host(np.array([-0.0], "float32"))
+    prepare = gpu.updater(Rule(lambda _, g: 1 / np.sign(g), 1, 0), Loop.DENSE, dtypes)
+    prepare(gpu.zeros((0,), np.dtype(float)), [state], grad, None)()
+    assert gpu.to_host(state).tolist() == [np.inf]

@@ -1,32 +1,17 @@
 import math
-import sys
 
+import numba
 import numpy as np
 import pytest
+import scipy.special
 
 from eagerflow.kernels import formulas
-from eagerflow.kernels.cpu import cache, elementwise, source, updates
+from eagerflow.kernels.cpu import cache, compiler, elementwise, updates
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import trace
 from tests.helpers import FLOATS, numpy_dtype, run_python
 
 SPECIAL = np.array([0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, -np.inf, np.nan])
-
-
-@pytest.mark.parametrize("name", sorted(set(source._FUNCTIONS) - {"where"}))
-def test_each_function_agrees_with_numpy(name):
-    function = getattr(np, name)
-    operands = [grid.ravel() for grid in np.meshgrid(*[SPECIAL] * function.nin)]
-    with np.errstate(all="ignore"):
-        expected = function(*operands).astype(float)
-    state, rule = operands[0].copy(), Rule(lambda *args: function(*args[: function.nin]), 1, 0)
-    updates.updater(rule, Loop.DENSE, (state.dtype,) * 2)(
-        np.empty(0), [state], operands[-1], None
-    )()
-    np.testing.assert_allclose(state, expected, rtol=1e-15)
-    if name in source.VECTORISED:
-        actual = elementwise.run_fused(function, tuple(operands), np.dtype(float))
-        np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("function", [np.exp, np.tanh])
@@ -91,6 +76,26 @@ def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():
     ]
 
 
+def test_a_formula_may_be_longer_than_the_recursion_limit():
+    def chain(x):
+        for _ in range(5000):
+            x = x + 1
+        return x
+
+    steps = trace(chain, 1).steps
+    assert [step.args for step in steps] == [("x0", 1), *[(f"t{i}", 1) for i in range(4999)]]
+
+
+def test_a_ufunc_that_only_has_a_numpy_name_is_refused():
+    @numba.vectorize(["float64(float64)"])
+    def exp(x):
+        return 2 * x
+
+    for ufunc in (scipy.special.log1p, scipy.special.erf, exp):
+        with pytest.raises(TypeError, match=f"{ufunc.__name__}.*not NumPy's.*These can: absolute"):
+            trace(ufunc, 1)
+
+
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
@@ -98,6 +103,8 @@ def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():
         (lambda x: max(x, 0), "np.maximum"),
         (math.sqrt, "np.sqrt"),
         (np.sum, "np.sum"),
+        (np.arcsinh, "np.arcsinh.*These can: absolute"),
+        (lambda x: x << 1, "np.left_shift"),
         (lambda x: x * np.ones(3), "on numbers"),
     ],
 )
@@ -109,12 +116,13 @@ def test_what_a_formula_cannot_do_is_explained(formula, message):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("loop", [Loop.DENSE, Loop.ROWS, Loop.ALL_ROWS])
 @pytest.mark.parametrize("rule", [(formulas.adam_with_amsgrad, 4, 6), (formulas.ftrl, 3, 4)])
-def test_loops_vectorise_in_their_own_precision(rule, loop, dtype):
-    program = Rule(*rule).program
-    text = source.update_source(program, [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1), loop)
-    cache._compile("kernel", cache._HEADER + text, None)
-    kernel = sys.modules["kernel"].dispatcher
-    lines = kernel.inspect_llvm(kernel.signatures[0]).splitlines()
+def test_loops_vectorise_in_their_own_precision(rule, loop, dtype, monkeypatch):
+    modules = []
+    monkeypatch.setattr(cache, "machine_code", lambda module, types: modules.append(module))
+    monkeypatch.setattr(compiler, "compile_kernel", compiler.compile_kernel.__wrapped__)
+    dtypes = [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1)
+    updates._compiled.__wrapped__(Rule(*rule), loop, *dtypes)
+    lines = modules[0].splitlines()
     wanted, unwanted = ("double", "float") if dtype == "float64" else ("float", "double")
     assert any("fdiv <" in line and f"x {wanted}>" in line for line in lines)
     assert not any("fdiv <" in line and f"x {unwanted}>" in line for line in lines)

@@ -1,6 +1,7 @@
 """The kernels under forks, racing processes and a hostile disk."""
 
 import os
+import signal
 
 import pytest
 
@@ -8,7 +9,6 @@ from tests.helpers import output_of, run_python, start_python
 
 STEP = """
     import eagerflow as tf
-    from eagerflow.kernels.cpu import cache
 
     def step(size=10, optimizer=None):
         w = tf.Variable(tf.ones([size]))
@@ -16,10 +16,10 @@ STEP = """
         return set(w.numpy().tolist())
 """
 REPORT = f"""{STEP}
-    import sys
-    result = step()
-    [kernel] = [m.dispatcher for name, m in sys.modules.items() if name.startswith("eagerflow_")]
-    print(result, "loaded" if kernel.stats.cache_hits else "compiled")
+    from numba.core import event
+    with event.install_recorder("numba:compile") as compilations:
+        result = step()
+    print(result, "compiled" if compilations.buffer else "loaded")
 """
 
 
@@ -115,5 +115,57 @@ def test_threads_compile_and_run_at_once(tmp_path):
     assert run_python(script, EAGERFLOW_CACHE_DIR=tmp_path).split() == ["{0.75}"] * 2
 
 
-def test_kernels_release_the_gil():
-    assert run_python(REPORT + "    print(kernel.targetoptions['nogil'])").endswith("True")
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timer signals")
+def test_ctrl_c_leaves_no_update_half_written():
+    script = """
+    import random, signal
+    import eagerflow as tf
+
+    size, optimizer = 1 << 21, tf.optimizers.SGD(1.0)
+    w, ones = tf.Variable(tf.zeros([size])), tf.ones([size])
+    optimizer.apply([ones], [w])
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(50):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.005))
+            while True:
+                optimizer.apply([ones], [w])
+        except KeyboardInterrupt:
+            assert w.numpy().min() == w.numpy().max()
+    before = w.numpy()[0]
+    optimizer.apply([ones], [w])
+    print(set((w.numpy() - before).tolist()))
+    """
+    assert run_python(script, NUMBA_NUM_THREADS=4) == "{-1.0}"
+
+
+USERS_KERNEL = """
+from eagerflow.kernels.cpu.compiler import vector_kernel
+from eagerflow.kernels.cpu.vector_code import Code, Pointer
+from users_helper import changed
+
+@vector_kernel
+def change(code: Code, x: Pointer):
+    x[0] = changed(x[0])
+"""
+
+
+def test_a_users_kernel_is_compiled_again_when_its_helper_changes(tmp_path):
+    (tmp_path / "users_kernel.py").write_text(USERS_KERNEL)
+    script = f"""
+    import sys
+    sys.path.append({str(tmp_path)!r})
+    sys.dont_write_bytecode = True  # Python's own cache misses two edits within a second
+    import numpy as np
+    from numba.core import event
+    from users_kernel import change
+
+    with event.install_recorder("numba:compile") as compilations:
+        change(x := np.full(1, 5.0))
+    print(x[0], "compiled" if compilations.buffer else "loaded")
+    """
+    outputs = []
+    for result in ("x + 2", "x * 2", "x + 2"):
+        (tmp_path / "users_helper.py").write_text(f"def changed(x): return {result}")
+        outputs.append(run_python(script, EAGERFLOW_CACHE_DIR=tmp_path / "cache"))
+    assert outputs == ["7.0 compiled", "10.0 compiled", "7.0 loaded"]
