@@ -121,7 +121,7 @@ def test_loops_vectorise_in_their_own_precision(rule, loop, dtype, monkeypatch):
     monkeypatch.setattr(cache, "machine_code", lambda module, types: modules.append(module))
     monkeypatch.setattr(compiler, "compile_kernel", compiler.compile_kernel.__wrapped__)
     dtypes = [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1)
-    updates._compiled.__wrapped__(Rule(*rule), loop, *dtypes)
+    updates._compiled.__wrapped__(Rule(*rule), loop, 64, *dtypes)
     lines = modules[0].splitlines()
     wanted, unwanted = ("double", "float") if dtype == "float64" else ("float", "double")
     assert any("fdiv <" in line and f"x {wanted}>" in line for line in lines)

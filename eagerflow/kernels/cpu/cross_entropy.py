@@ -13,6 +13,7 @@ from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.rows import LONGEST_ROW, write_softmax_row
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr, apply, where
+from eagerflow.kernels.functions import VECTORISED
 
 # Beyond both of these, vectors along each row win.
 _MOST_CLASSES, _MOST_LOGITS = 12, 2048
@@ -56,6 +57,8 @@ def _cross_entropy(
 ) -> Expr:
     """Returns how many labels are out of range."""
     classes, faults = logits.shape[1], code.local(0)
+    if "exp" not in VECTORISED[code.real]:
+        code.lanes = 1  # the C library takes scalars
     if has_short_rows:
         _write_exponentials(code, chunk, logits, slopes, losses)
     for row in code.range(chunk.start, chunk.stop):

@@ -65,9 +65,7 @@ def overload_suffix(dtype: np.dtype, lanes: int) -> str:
 
 
 class LlvmEmitter(Emitter):
-    """Each of its vectors has `lanes` lanes: as many as a register holds of `real`."""
-
-    uses_vector_forms = True  # a kernel may turn these off, for the C library's better rounding
+    """Its vectors have `lanes` lanes: a register full of `real`, unless a kernel sets fewer."""
 
     def __init__(self, real: np.dtype) -> None:
         super().__init__(real)
@@ -104,6 +102,11 @@ class LlvmEmitter(Emitter):
     def address(self, integer: Expr) -> str:
         """The address that an int64 holds."""
         return self.assign(f"inttoptr {typed(integer)} to ptr")
+
+    def offset(self, address: str, dtype: np.dtype, index: Index) -> str:
+        """The address that is `index` elements further on."""
+        steps = typed(self.broadcast(self.cast(index, INT64), 1))
+        return self.assign(f"getelementptr {type_name(dtype)}, ptr {address}, {steps}")
 
     def allocate(self, element_type: str, count: int = 1) -> str:
         """The address of new memory on the stack. In a loop, each turn gets the same."""
@@ -145,7 +148,7 @@ class LlvmEmitter(Emitter):
         if function == "uniform_power":
             return self._uniform_power(*operands)
         operands = [self.broadcast(each, lanes) for each in operands]
-        if lanes > 1 and self.uses_vector_forms and dtype in entry.vector_forms:
+        if lanes > 1 and dtype in entry.vector_forms:
             return entry.vector_forms[dtype](*operands)
         if dtype.kind not in entry.llvm:
             return self._lane_by_lane(entry.libm, operands)
@@ -162,21 +165,16 @@ class LlvmEmitter(Emitter):
 
     def _lane_by_lane(self, libm: str, operands: list[Expr]) -> Expr:
         dtype, lanes = operands[0].dtype, operands[0].lanes
-        name = {FLOAT32: f"{libm}f", FLOAT64: libm}[dtype]
-        is_pure = "memory(none) nounwind willreturn"  # nobody reads errno
-
-        def called(args: Sequence[Expr]) -> Expr:
-            text = self.call(name, type_name(dtype), *map(typed, args), attributes=is_pure)
-            return self.compute(text, dtype)
-
-        if lanes == 1:
-            return called(operands)
-        results = self.local(operands[0])
+        name, element = {FLOAT32: f"{libm}f", FLOAT64: libm}[dtype], type_name(dtype)
+        # Through the stack, because a call would save and restore each vector that is in use.
+        arrays = [self.local(each) for each in operands]
         for lane in self.range(0, lanes):
-            one = called([self.lane(each, lane) for each in operands])
-            text = f"insertelement {typed(results.value)}, {typed(one)}, {typed(lane)}"
-            results.value = self.compute(text, dtype, lanes)
-        return results.value
+            places = [self.offset(array.address, dtype, lane) for array in arrays]
+            args = [typed(self.compute(f"load {element}, ptr {at}", dtype)) for at in places]
+            is_pure = "memory(none) nounwind willreturn"  # nobody reads errno
+            result = self.compute(self.call(name, element, *args, attributes=is_pure), dtype)
+            self.write(f"store {typed(result)}, ptr {places[0]}")
+        return arrays[0].value
 
     def _uniform_power(self, x: Expr, exponent: Expr) -> Expr:
         result = self.local(x)
@@ -255,15 +253,15 @@ class Local:
     def __init__(self, code: LlvmEmitter, first: Expr) -> None:
         self._code, self._dtype, self._lanes = code, first.dtype, first.lanes
         self._type = type_name(first.dtype, first.lanes)
-        self._address = code.allocate(self._type)
+        self.address = code.allocate(self._type)
         self.value = first
 
     @property
     def value(self) -> Expr:
-        text = f"load {self._type}, ptr {self._address}"
+        text = f"load {self._type}, ptr {self.address}"
         return self._code.compute(text, self._dtype, self._lanes)
 
     @value.setter
     def value(self, new: Number) -> None:
         stored = self._code.broadcast(self._code.cast(new, self._dtype), self._lanes)
-        self._code.write(f"store {typed(stored)}, ptr {self._address}")
+        self._code.write(f"store {typed(stored)}, ptr {self.address}")

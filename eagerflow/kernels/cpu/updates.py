@@ -15,6 +15,7 @@ from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, FLOATS, INT64, Expr, minimum, where
+from eagerflow.kernels.functions import EXACT
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
@@ -23,16 +24,23 @@ _ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
 # Fresh rows are scattered over memory, where the hardware cannot foresee them. So the first cache
 # lines of a later row are asked for early.
 _ROWS_AHEAD, _PREFETCHED, _PER_CACHE_LINE = 8, 128, 16
+_WIDE = 16  # a row of this many elements fills a vector of any processor
 # A span is a run of adjacent elements: its start, its length, and a loader of its gradient.
 _Spans: TypeAlias = Iterator[tuple[Expr, Expr, Callable[[Expr, Count], Expr]]]
 
 
 @vector_kernel
 def _update(
-    code: Code, chunk: Chunk, scalars: Doubles, *arrays: Pointer, program: ScalarProgram, loop: Loop
+    code: Code,
+    chunk: Chunk,
+    scalars: Doubles,
+    *arrays: Pointer,
+    program: ScalarProgram,
+    loop: Loop,
+    most_lanes: int,
 ) -> None:
     """The arrays are the states, the gradient and, if that is sparse, its rows."""
-    code.uses_vector_forms = False  # rounding errors in a weight add up over the steps
+    code.lanes = min(code.lanes, most_lanes)
     uniforms = code.run_uniform_steps(program, [scalars[i] for i in range(program.num_uniforms)])
     states, (grad, *rows) = arrays[: len(program.results)], arrays[len(program.results) :]
     if loop is Loop.DENSE:
@@ -109,10 +117,15 @@ def _number_rows(
 
 
 @lru_cache(maxsize=1024)
-def _compiled(rule: Rule, loop: Loop, *dtypes: np.dtype) -> Compiled:
+def _compiled(rule: Rule, loop: Loop, width: int, *dtypes: np.dtype) -> Compiled:
+    """The kernel for rows of this width."""
+    functions = {step.function for step in rule.program.steps if not step.uniform}
+    calls_libm = not EXACT.issuperset(functions - {"uniform_power"})
+    # The C library takes scalars, and narrow rows would leave most of a whole vector idle.
+    most_lanes = 1 if calls_libm or width < 4 else 4 if width < _WIDE else _WIDE
     rank, index_arrays = {Loop.DENSE: (1, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
     types = [(FLOAT64, 1), *[(dtype, rank) for dtype in dtypes], *[(INT64, 1)] * index_arrays]
-    return _update.compiled(*types, program=rule.program, loop=loop)
+    return _update.compiled(*types, program=rule.program, loop=loop, most_lanes=most_lanes)
 
 
 def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
@@ -123,7 +136,7 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndar
     if count == len(rows):
         return rows, grad
     sums = np.zeros((count, grad.shape[1]))  # float64: one row may be hit millions of times
-    add_rows = _compiled(_ADD, Loop.ROWS, sums.dtype, grad.dtype)
+    add_rows = _compiled(_ADD, Loop.ROWS, grad.shape[1], sums.dtype, grad.dtype)
     add_rows(pool.alone(len(rows)), _NO_SCALARS, sums, grad, numbers)
     return distinct[:count], sums.astype(dtype, copy=False)
 
@@ -147,20 +160,20 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     """See `Backend.updater`. A write is one call of machine code, which Ctrl-C cannot split."""
     if loop in (Loop.MERGED_ROWS, Loop.ALL_ROWS):
         return partial(_prepare_merged, rule, loop)
-    kernel = _compiled(rule, loop, *dtypes)
+    if loop is Loop.ROWS:
+        return partial(
+            _prepare_rows, lru_cache(lambda width: _compiled(rule, loop, width, *dtypes))
+        )
+    kernel = _compiled(rule, loop, _WIDE, *dtypes)
 
-    def dense(scalars: Array, states: list[Array], grad: Array, _: None) -> Write:
+    def prepare_dense(scalars: Array, states: list[Array], grad: Array, _: None) -> Write:
         flat, size = states if grad.ndim == 1 else map(_ravel, states), grad.size
         if size <= pool.CHUNK:  # `pool.alone`, written out: a step may have many small variables
             return partial(kernel, (0, size, pool.CHUNK), scalars, *flat, grad.ravel())
         step = pool.chunk_length(size, size)
         return pool.deferred(kernel, size, step, scalars, *flat, grad.ravel())
 
-    def in_order(scalars: Array, states: list[Array], grad: Array, rows: Array) -> Write:
-        task = pool.alone(len(rows))  # rows may repeat
-        return partial(kernel, task, scalars, *_as_tables(states, grad, rows))
-
-    return dense if loop is Loop.DENSE else in_order
+    return prepare_dense
 
 
 def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) -> list[np.ndarray]:
@@ -171,17 +184,22 @@ def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) 
     return [*arrays, np.ascontiguousarray(indices, np.int64)]
 
 
-def _prepare_merged(
-    rule: Rule, loop: Loop, scalars: Array, states: list[Array], grad: Array, rows: Array
-) -> Write:
-    *tables, grad, rows = _as_tables(states, grad, rows)
+def _prepare_rows(kernel_for: Callable[[int], Compiled], scalars: Array, *operands: Array) -> Write:
+    arrays = _as_tables(*operands)
+    count, width = arrays[-2].shape
+    return partial(kernel_for(width), pool.alone(count), scalars, *arrays)  # rows may repeat
+
+
+def _prepare_merged(rule: Rule, loop: Loop, scalars: Array, *operands: Array) -> Write:
+    *tables, grad, rows = _as_tables(*operands)
     rows, grad = _merge(rows, grad, FLOAT64 if grad.dtype == FLOAT64 else FLOAT32)
-    dtypes = [array.dtype for array in (*tables, grad)]
+    (height, width), dtypes = tables[0].shape, [array.dtype for array in (*tables, grad)]
     if loop is Loop.MERGED_ROWS:
-        kernel, step = _compiled(rule, Loop.ROWS, *dtypes), pool.chunk_length(len(rows), grad.size)
+        kernel = _compiled(rule, Loop.ROWS, width, *dtypes)
+        step = pool.chunk_length(len(rows), grad.size)
         return pool.deferred(kernel, len(rows), step, scalars, *tables, grad, rows)
-    order, height = np.argsort(rows), len(tables[0])
-    kernel, step = _compiled(rule, loop, *dtypes), pool.chunk_length(height, tables[0].size)
+    kernel, step = _compiled(rule, loop, width, *dtypes), pool.chunk_length(height, height * width)
+    order = np.argsort(rows)
     rows = np.concatenate([rows[order], [height]])
     firsts = rows.searchsorted(np.arange(0, height, step))
     return pool.deferred(kernel, height, step, scalars, *tables, grad[order], rows, firsts)

@@ -14,7 +14,7 @@ import numpy as np
 
 from eagerflow.kernels import halves
 from eagerflow.kernels.cpu.llvm import LlvmEmitter, overload_suffix, processor, type_name, typed
-from eagerflow.kernels.expr import BOOL, FLOAT32, INT64, Expr, Index, Number, minimum
+from eagerflow.kernels.expr import BOOL, FLOAT32, Expr, Index, Number, minimum
 
 # How many lanes of a vector lie in the array, or None for all of them.
 Count: TypeAlias = Expr | None
@@ -92,9 +92,7 @@ class Pointer:
         code.write(code.call("llvm.prefetch.p0", "void", address, mode, every_level, data))
 
     def _at(self, index: Index) -> str:
-        code = self._code
-        offset = typed(code.broadcast(code.cast(index, INT64), 1))
-        return code.assign(f"getelementptr {type_name(self._stored)}, ptr {self.address}, {offset}")
+        return self._code.offset(self.address, self._stored, index)
 
     def _masked(self, access: str) -> str:
         return f"llvm.masked.{access}.{overload_suffix(self._stored, self._code.lanes)}.p0"
@@ -145,8 +143,9 @@ class Code(LlvmEmitter):
         whole = start + (stop - start) // self.lanes * self.lanes
         for index in self.range(start, whole, self.lanes):
             yield index, None
-        with self.when(whole < stop):
-            yield whole, stop - whole
+        if self.lanes > 1:
+            with self.when(whole < stop):
+                yield whole, stop - whole
 
     def across(self, function: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
         """The scalar that `function` makes of all lanes, taken in pairs."""
