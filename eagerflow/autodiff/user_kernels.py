@@ -11,7 +11,7 @@ from eagerflow import dtypes
 from eagerflow.core.interpreters import Interpreter, only
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.tensor import Convertible, Tensor
-from eagerflow.kernels.functions import FUNCTIONS, look_up
+from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.scalar import Scalar, ScalarFormula, ScalarProgram, trace
 
 
@@ -122,7 +122,7 @@ def _check_formula(program: ScalarProgram) -> None:
     """Refuses what NumPy and a compiled loop would compute differently."""
     truth_values: set[str | float] = set()
     for step in program.steps:
-        if look_up(step.function).is_predicate:
+        if FUNCTIONS[step.function].is_predicate:
             truth_values.add(step.name)
         elif truth_values.issuperset(step.args):
             raise TypeError(

@@ -30,7 +30,7 @@ class UserOp:
     def __init__(
         self,
         function: Callable[..., object],
-        gradient: Callable[..., object] | None,
+        gradient: Callable[..., nest.Structure] | None,
         name: str,
         static_names: tuple[str, ...],
         num_outputs: int | None,
@@ -59,7 +59,7 @@ class UserOp:
         )
         self.__name__, self.__doc__ = name, getattr(function, "__doc__", None)
 
-    def __call__(self, *args: object, **kwargs: object) -> nest.Structure:
+    def __call__(self, *args: nest.Structure, **kwargs: object) -> nest.Structure:
         values, statics = self._split(args, kwargs)
         inputs = _as_inputs(self._name, values)
         if self._elementwise:
@@ -72,7 +72,9 @@ class UserOp:
     def __repr__(self) -> str:
         return f"<op {self._name}>"
 
-    def _split(self, args: Attrs, kwargs: dict[str, object]) -> tuple[list[TensorLike], Attrs]:
+    def _split(
+        self, args: Sequence[nest.Structure], kwargs: dict[str, object]
+    ) -> tuple[list[TensorLike], Attrs]:
         """A call's arguments, as the inputs and the values of the static ones."""
         if unknown := [key for key in kwargs if key not in self._static_names]:
             raise TypeError(
@@ -240,7 +242,7 @@ def _as_inputs(op_name: str, values: Sequence[TensorLike]) -> Inputs:
 
 def define_op(
     function: Callable[..., object],
-    gradient: Callable[..., object] | None = None,
+    gradient: Callable[..., nest.Structure] | None = None,
     *,
     name: str | None = None,
     static_argnames: str | Sequence[str] = (),

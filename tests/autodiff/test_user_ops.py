@@ -246,7 +246,8 @@ def test_a_formula_fuses_with_its_neighbours():
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        (special.erf, "erf"),
+        (special.gamma, "gamma"),
+        (special.log1p, "log1p"),
         (lambda x: x if x > 0 else -x, "np.where"),
         (lambda x: x - x.mean(), "mean"),
         (lambda x: x > 0, "must return floats"),
