@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from eagerflow.core.op import OPS
 from tests.helpers import listening
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +33,7 @@ def test_examples(page, monkeypatch, tmp_path):
     if "fashion_mnist" in source and not (DATASETS / "fashion-mnist").is_dir():
         pytest.skip("it needs Debian's dataset-fashion-mnist: tests download nothing")
     monkeypatch.setenv("EAGERFLOW_DATA_DIR", str(DATASETS))
-    monkeypatch.setattr("eagerflow.core.op.OPS", {})  # an example declares an op
+    monkeypatch.setattr("eagerflow.core.op.OPS", dict(OPS))  # an example declares an op
     monkeypatch.chdir(tmp_path)
     assert "assert " in source or "print(" in source
     exec(compile(source, page.name, "exec"), {"__name__": "__main__"})

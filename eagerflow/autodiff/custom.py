@@ -65,6 +65,7 @@ OVERRIDE: Op[tuple[Tensor, ...], Override] = Op(
     attrs=("override",),
     for_program=_without_closure,
     is_view=True,
+    has_user_gradient=True,
     overrides_gradient=True,
 )
 

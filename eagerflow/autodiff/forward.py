@@ -14,9 +14,10 @@ from eagerflow.autodiff.backward import input_gradients
 from eagerflow.autodiff.links import filled_like, link_of
 from eagerflow.autodiff.records import Kept, Node
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.core.callers import is_being_shown
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Joint
-from eagerflow.core.interpreters import Interpreter, active
+from eagerflow.core.interpreters import Interpreter, Marker, active
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import add
@@ -139,13 +140,26 @@ def _without_tangent(x: Tensor) -> Tensor:
     return zeros_like(x) if x._kind.differentiable else x
 
 
+class _Escapes(Marker):
+    """Notes the tensors whose values go to Python, other than to be printed."""
+
+    differentiates = True
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+    def escaped(self, tensor: Tensor) -> None:
+        if not is_being_shown():
+            self.ids.add(tensor._id)
+
+
 def _by_transposition(
     node: Node, tangents: list[_Tangent], output: Output, args: Kept
 ) -> list[Tensor | None]:
     """The reverse derivative is linear in the output's gradient. Its own reverse is the forward."""
     weights = [ones_like(y) for y in outputs_of(output)]
     gradients, directions = [], []
-    with GradientTape(watch_accessed_variables=False) as tape:
+    with GradientTape(watch_accessed_variables=False) as tape, _Escapes() as escapes:
         tape.watch([weight for weight in weights if weight._kind.differentiable])
         g = tuple(weights) if type(output) is tuple else weights[0]
         found = input_gradients(node.op, g, [tangent is not None for tangent in tangents], args)
@@ -154,10 +168,14 @@ def _by_transposition(
             for gradient, tangent in zip(found, tangents, strict=False)
             if gradient is not None and tangent is not None
         ]
+    tracked = tape._recorder.tracked
+    # A custom gradient may have a reason to look at the upstream one, such as to log it.
+    is_defined_op = node.op.has_user_gradient and not node.is_custom
+    is_cut = is_defined_op and not tracked.keys().isdisjoint(escapes.ids)
     for gradient, tangent in pairs:
         if isinstance(tangent, LookupError):
             raise tangent
-        if gradient._id not in tape._recorder.tracked and gradient._escape().any():
+        if is_cut or (gradient._id not in tracked and gradient._escape().any()):
             raise LookupError(
                 f"Forward mode needs the gradient of {node.name} to be made of ops on the "
                 "upstream one."

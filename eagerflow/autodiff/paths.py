@@ -110,7 +110,7 @@ class Paths:
                 return Cut("outside the tape", f"{where} ran while the tape was stopped.", node)
             if key in tape.watched:
                 return Cut("watched too late", f"{where} used it before it was watched.", node)
-        return self._withheld(node, key) if node.is_custom else None
+        return self._withheld(node, key) if node.op.has_user_gradient else None
 
     def _withheld(self, node: Node, key: int) -> Cut | None:
         journal = self._journal
@@ -157,7 +157,9 @@ class Paths:
         if self._journal is not None and source in self._journal.gradients:
             return False
         reached = self._spread(source, self.nodes)
-        return any(node.is_custom and reached.get(node.outputs[0]) == {} for node in self.nodes)
+        return any(
+            node.op.has_user_gradient and reached.get(node.outputs[0]) == {} for node in self.nodes
+        )
 
     def dead_ends(self, source: int) -> Iterator[Node]:
         """The ops at which paths from a source are cut, wherever they lead."""

@@ -72,7 +72,8 @@ def as_result(name: str, value: object, precision: dtypes.DType | None, copy: bo
             f"{'None' if value is None else type(value).__name__}.{hint}"
         )
     array = np.asarray(value)
-    if precision is not None and array.dtype.kind in "fc":
+    # A Python integer counts as a float, as among the inputs: think of `max(x, 0)`.
+    if precision is not None and (array.dtype.kind in "fc" or type(value) is int):
         dtype = in_precision(array.dtype.kind == "c", precision)
     else:
         try:

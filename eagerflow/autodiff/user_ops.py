@@ -56,6 +56,7 @@ class UserOp:
             shape_varies=shape_varies,
             may_fail=True,
             is_builtin=False,
+            has_user_gradient=True,
         )
         self.__name__, self.__doc__ = name, getattr(function, "__doc__", None)
 
@@ -137,6 +138,7 @@ class UserOp:
                 elementwise=True,
                 allocates=True,
                 is_builtin=False,
+                has_user_gradient=True,
             )
             if len(self._formula_ops) >= _MOST_FORMULAS:
                 self._formula_ops.clear()
@@ -204,16 +206,17 @@ def _find_parameters(
 
 def _frozen(op_name: str, key: str, value: object) -> object:
     """A static argument as it is now: the backward pass and replays use it later."""
-
-    def freeze(leaf: object) -> object:
-        if isinstance(leaf, Convertible):
-            raise TypeError(f"The argument {key!r} of {op_name} is static, so it holds no tensor.")
-        if isinstance(leaf, np.ndarray):
-            leaf = leaf.copy()
-            leaf.flags.writeable = False
-        return leaf
-
-    return nest.map_structure(freeze, value)
+    if isinstance(value, Convertible):
+        raise TypeError(f"The argument {key!r} of {op_name} is static, so it holds no tensor.")
+    if isinstance(value, np.ndarray):
+        copy = value.copy()
+        copy.flags.writeable = False
+        return copy
+    if type(value) is list or type(value) is tuple:
+        return type(value)([_frozen(op_name, key, each) for each in value])
+    if type(value) is dict:
+        return {name: _frozen(op_name, key, each) for name, each in value.items()}
+    return value
 
 
 def _precision(given: Sequence[dtypes.DType]) -> dtypes.DType | None:

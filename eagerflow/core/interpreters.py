@@ -127,13 +127,13 @@ class ThreadState:
         self.quietly = QUIET.copy().run
 
     def push(self, new: Interpreter) -> None:
-        """Puts an interpreter on top, from where it sinks as far as its `goes_below` says."""
+        """Puts an interpreter on top, or below the lowest one that its `goes_below` names."""
         members = self.stack.members
         for each in members:
             each.entered(new)
-        position = len(members)
-        while position and new.goes_below(members[position - 1]):
-            position -= 1
+        position = 0
+        while position < len(members) and not new.goes_below(members[position]):
+            position += 1
         self.stack = Stack((*members[:position], new, *members[position:]))
 
     def remove(self, old: Interpreter) -> None:
@@ -141,8 +141,9 @@ class ThreadState:
         members = self.stack.members
         if members == (old,):
             self.stack = EMPTY
-        else:
-            self.stack = Stack(tuple([each for each in members if each is not old]))
+        elif old in members:
+            position = len(members) - 1 - members[::-1].index(old)  # it may have entered twice
+            self.stack = Stack(members[:position] + members[position + 1 :])
 
 
 class _Threads(threading.local):

@@ -127,6 +127,7 @@ class Op(Generic[_Output, *_Attrs]):
     # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
     # need none, and for other ops without one the derivatives are transposed.
     tangent: Callable[..., Tensor] | None = None
+    has_user_gradient: bool = False  # which may return None, or leave the ops for NumPy
     overrides_gradient: bool = False  # of a function, as its one attr says: see `autodiff.custom`
 
     # By the inputs' kinds. Pairs are apart, since one kind, which hashes fast, keys both.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -159,17 +159,18 @@ def attr_key(value: object) -> Hashable:
     cls: type = type(value)
     if isinstance(value, tuple | list):
         return cls, *map(attr_key, value)
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return cls, attr_key(list(value.items()))
     if isinstance(value, slice):
         return slice, attr_key((value.start, value.stop, value.step))
-    if isinstance(value, np.ndarray | np.generic | float | complex):
+    if cls is np.ndarray or isinstance(value, np.generic | float | complex):
         array = np.asarray(value)  # by its bytes, NaN equals itself and -0.0 is not 0.0
         return cls, array.dtype, array.shape, array.tobytes()
-    try:
-        return cls, hash(value), value
-    except TypeError:
-        return cls, id(value)
+    if isinstance(value, int | str | bytes | range | np.dtype):
+        return cls, value
+    if is_dataclass(cls) and not isinstance(value, Program):
+        return cls, *[attr_key(getattr(value, field.name)) for field in fields(cls)]
+    return cls, id(value)  # its own `==` might overlook a difference
 
 
 class ProgramRecorder(Recorder):

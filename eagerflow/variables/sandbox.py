@@ -27,8 +27,10 @@ class Sandbox(Interpreter):
     def running(self) -> Iterator[None]:
         """Takes over the thread. The caller's tapes and other recorders see nothing of it."""
         note_beyond_ops("it ran a function in a sandbox", is_lasting=False)
-        kept = [each for each in active() if isinstance(each, Placement | Sandbox)]
-        with only([*kept, self]), new_state.outside_any_batch():
+        outer = [each for each in active() if isinstance(each, Sandbox)]
+        # A tape goes below a placement, and must stay above the sandbox.
+        placements = [each for each in active() if isinstance(each, Placement)]
+        with only([*outer, self, *placements]), new_state.outside_any_batch():
             yield
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:

@@ -9,7 +9,7 @@ import weakref
 import numba
 import numpy as np
 import pytest
-from scipy import special
+from scipy import sparse, special
 
 import eagerflow as tf
 from eagerflow.autodiff import grad, jvp
@@ -149,6 +149,38 @@ def test_static_arrays_are_compared_by_value_and_kept_as_they_were():
         y = scale(x, first)
     first[:] = 7
     assert_equal(tape.gradient(y, x), np.ones(2000))
+
+
+@pytest.mark.parametrize("value", [range(1, 3), {1: [2], "a": 3}, sparse.dok_array((2, 2))])
+def test_a_static_argument_arrives_as_it_is(value):
+    seen = []
+    op = tf.define_op(lambda x, option: (seen.append(option), x)[1], static_argnames="option")
+    op(1.0, value)
+    assert type(seen[0]) is type(value) and repr(seen[0]) == repr(value)
+
+
+def test_a_python_zero_is_a_float():
+    relu = tf.define_op(lambda x: max(x, 0), lambda g, y, x: g * tf.sign(y))
+    assert relu(-1.0).dtype == tf.float32 and grad(relu)(-1.0) == 0
+
+
+def test_forward_mode_refuses_a_gradient_that_takes_the_upstream_one_to_numpy(capsys):
+    def centred(slope):
+        return lambda: jvp(
+            tf.define_op(lambda x: x - x.mean(), slope), ([1.0, 2.0],), ([1.0, 0.0],)
+        )
+
+    with pytest.raises(LookupError, match="made of ops"):
+        centred(lambda g, y, x: g - np.mean(g))()
+    assert_equal(centred(lambda g, y, x: print(g) or g - tf.reduce_mean(g))()[1], [0.5, -0.5])
+
+
+def test_explain_names_the_op_that_returned_none():
+    op, v = tf.define_op(np.hypot, lambda g, r, x, y: (g * x / r, None)), tf.Variable(2.0)
+    with tf.GradientTape(debug=True) as tape:
+        y = op(1.0, v)
+    assert tape.gradient(y, v) is None
+    assert "function of hypot" in str(tape.explain(y, v))
 
 
 def test_several_outputs_of_which_one_is_unused():

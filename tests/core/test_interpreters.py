@@ -79,13 +79,13 @@ def test_a_tape_differentiates_the_ops_that_reach_it():
         assert_close(gradient(tf.sin, 1.0), np.cos(1))
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_a_recorder_sees_tangents_whenever_it_was_entered(order):
     x, names, tape = tf.constant(1.0), Names(), tf.GradientTape()
     accumulator = tf.autodiff.ForwardAccumulator(x, 1.0)
     with contextlib.ExitStack() as stack:
         for position in order:
-            stack.enter_context((names, tape, accumulator)[position])
+            stack.enter_context((names, tape, accumulator, OpCounter())[position])
         tape.watch(x)
         tangent = accumulator.jvp(tf.sin(x))
     assert names.names == ["Sin", "Cos", "Mul"]
@@ -108,6 +108,14 @@ def test_they_may_leave_in_any_order():
     tf.sin(1.0)
     second.__exit__()
     assert (first.ops, second.ops, active()) == ({}, {"Sin": 1}, ())
+
+
+def test_one_may_be_entered_twice():
+    with OpCounter() as counter:
+        with counter:
+            tf.sin(1.0)
+        tf.cos(1.0)
+    assert counter.ops == {"Sin": 2, "Cos": 1}
 
 
 def test_an_error_leaves_the_stack_as_it_was():

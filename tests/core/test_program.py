@@ -1,5 +1,7 @@
 """A recorded program runs again, under any interpreter."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -115,4 +117,7 @@ def test_attrs_are_compared_by_value():
     second[1000] = 1
     different = [first, second, first.reshape(2, -1), first.astype(np.int64), 0, 0.0, -0.0, False]
     different += [(0,), [0], slice(0, 1), slice(0, 1.0), {"a": 1}, {"a": True}, None]
+    settings = dataclasses.make_dataclass("Settings", ["scale"], frozen=True)
+    assert attr_key(settings(1.0)) == attr_key(settings(1.0))
+    different += [settings(0.0), settings(-0.0), *[np.ma.array([1, 2], mask=m) for m in np.eye(2)]]
     assert len(set(map(attr_key, different))) == len(different)
