@@ -19,7 +19,6 @@ struct Dim { unsigned int x; };
 static thread_local Dim gridDim, blockDim, blockIdx, threadIdx;
 template <typename To, typename From> To pun(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 float __uint_as_float(unsigned int x) { return pun<float>(x); }
-unsigned int __float_as_uint(float x) { return pun<unsigned int>(x); }
 float from_float16(unsigned short x) { return pun<_Float16>(x); }
 unsigned short to_float16(float x) { return pun<unsigned short>(_Float16(x)); }
 """

@@ -128,6 +128,18 @@ def test_loops_vectorise_in_their_own_precision(rule, loop, dtype, monkeypatch):
     assert not any("fdiv <" in line and f"x {unwanted}>" in line for line in lines)
 
 
+@pytest.mark.parametrize("width", [1, 3, 4, 7, 16, 21])
+@pytest.mark.parametrize("loop", [Loop.ROWS, Loop.MERGED_ROWS, Loop.ALL_ROWS])
+def test_sparse_updates_of_narrow_and_ragged_rows(loop, width):
+    rng, rows = np.random.default_rng(0), np.array([7, 2, 7, 0])
+    table, grad = [rng.integers(-9, 9, (height, width)).astype("f") for height in (9, len(rows))]
+    expected = table.copy()
+    np.subtract.at(expected, rows, grad)
+    prepare = updates.updater(Rule(np.subtract, 1, 0), loop, (table.dtype,) * 2)
+    prepare(np.empty(0), [table], grad, rows)()
+    np.testing.assert_array_equal(table, expected)
+
+
 CONVERSIONS = """
     import numpy as np, ml_dtypes
     from eagerflow.kernels.cpu.elementwise import run_fused
