@@ -147,6 +147,8 @@ class LlvmEmitter(Emitter):
         lanes = max([each.lanes for each in operands])
         if function == "uniform_power":
             return self._uniform_power(*operands)
+        if function == "cbrt" and dtype == FLOAT32:  # the C library's cbrtf rounds poorly
+            return self.apply("cbrt", operands[0].astype(FLOAT64)).astype(FLOAT32)
         operands = [self.broadcast(each, lanes) for each in operands]
         if lanes > 1 and dtype in entry.vector_forms:
             return entry.vector_forms[dtype](*operands)
