@@ -12,7 +12,7 @@ from eagerflow.array.gathering import boolean_mask
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.derivatives import keep_shape
 from eagerflow.core.op import Op
-from eagerflow.core.tensor import Index, Operand, Tensor, TensorLike
+from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
@@ -60,7 +60,7 @@ def _bound(index: Any) -> int | None:
     )
 
 
-def as_key(key: Index) -> Key:
+def as_key(key: Subscript) -> Key:
     """An index as a tuple of integers, slices of integers, None and `...`."""
     parts: list[_Part] = []
     for part in key if isinstance(key, tuple | list) else (key,):
@@ -71,12 +71,12 @@ def as_key(key: Index) -> Key:
     return tuple(parts)
 
 
-def is_mask(key: Index) -> TypeGuard[TensorLike]:
+def is_mask(key: Subscript) -> TypeGuard[TensorLike]:
     """Whether an index is a boolean tensor or array."""
     return getattr(key, "dtype", None) == np.bool_
 
 
-def getitem(tensor: TensorLike, key: Index) -> Tensor:
+def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
         return boolean_mask(tensor, key)

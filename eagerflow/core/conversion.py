@@ -67,8 +67,7 @@ def _widest_category(leaves: Sequence[Structure], types: set[type]) -> int:
             base = next(each for each in _PYTHON_CATEGORIES if issubclass(cls, each))
             categories.append(_PYTHON_CATEGORIES[base])
         else:
-            hint = " A formula must use NumPy's functions: np.sqrt." if cls is Scalar else ""
-            raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.{hint}")
+            raise ValueError(f"Cannot convert a value of type {cls.__name__} to a tensor.")
     return max(categories)
 
 
@@ -97,6 +96,8 @@ def _host_array(value: object, dtype: DType) -> np.ndarray:
 
 
 def _from_array(value: object, dtype: DType | None) -> Tensor:
+    if type(value) is Scalar:
+        raise ValueError("A formula cannot use ops. It must use NumPy's functions: np.sqrt.")
     array = np.asarray(value)
     if array.dtype == object and array.ndim:
         return _from_python(array.tolist(), dtype)

@@ -212,7 +212,7 @@ class Op(Generic[_Output, *_Attrs]):
             output._kind = kind_for(result.dtype)
             output._id = next(ids)
         else:
-            output = _wrap(result, kind_for)
+            output = None if result is None else _wrap(result, kind_for)
         for recorder in stack.recorders:
             recorder.record(self, inputs, output, attrs)
         return output
@@ -326,9 +326,7 @@ def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home:
     return transferring
 
 
-def _wrap(result: Array | tuple[Array, ...] | None, kind_for: Callable[[np.dtype], Kind]) -> Output:
-    if result is None:
-        return None
+def _wrap(result: Array | tuple[Array, ...], kind_for: Callable[[np.dtype], Kind]) -> Output:
     if isinstance(result, tuple):
         return tuple([wrap(as_array(part), kind_for(part.dtype)) for part in result])
     return wrap(as_array(result), kind_for(result.dtype))

@@ -48,7 +48,7 @@ TensorLike: TypeAlias = Convertible | TensorShape | SupportsArray | complex | Se
 # One axis or several. What None means depends on the op.
 AxesLike: TypeAlias = TensorLike | None
 # What may stand in the brackets of `tensor[...]`.
-Index: TypeAlias = TensorLike | slice | EllipsisType | Sequence["Index"] | None
+Subscript: TypeAlias = TensorLike | slice | EllipsisType | Sequence["Subscript"] | None
 _Binary: TypeAlias = Callable[["Operand", TensorLike], "Tensor"]
 _Unary: TypeAlias = Callable[["Operand"], "Tensor"]
 
@@ -94,7 +94,7 @@ class Operand(Convertible):
     __le__: ClassVar[_Binary]
     __gt__: ClassVar[_Binary]
     __ge__: ClassVar[_Binary]
-    __getitem__: ClassVar[Callable[[Operand, Index], Tensor]]
+    __getitem__: ClassVar[Callable[[Operand, Subscript], Tensor]]
     __neg__: ClassVar[_Unary]
     __abs__: ClassVar[_Unary]
     __invert__: ClassVar[_Unary]

@@ -14,7 +14,7 @@ Number: TypeAlias = "Expr | float"
 Index: TypeAlias = "Expr | int"
 
 
-class Owner(Protocol):
+class Emitting(Protocol):
     """What an `Expr` needs of its emitter: see `emitter.Emitter`."""
 
     def apply(self, function: str, *args: Number) -> Expr: ...
@@ -39,7 +39,7 @@ class Expr:
     __slots__ = ("dtype", "lanes", "name", "owner")
     __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
 
-    def __init__(self, owner: Owner, name: str, dtype: np.dtype, lanes: int = 1) -> None:
+    def __init__(self, owner: Emitting, name: str, dtype: np.dtype, lanes: int = 1) -> None:
         self.owner, self.name, self.dtype, self.lanes = owner, name, dtype, lanes
 
     __add__, __radd__ = _operator("add"), _reflected("add")

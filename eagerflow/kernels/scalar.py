@@ -75,6 +75,9 @@ class Scalar(NDArrayOperatorsMixin):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imod__ = _rebind
     __iand__ = __ior__ = __ixor__ = _rebind
 
+    def __array__(self, *args: object, **options: object) -> np.ndarray:
+        raise TypeError("A formula sees one element at a time, so it cannot make an array.")
+
     def __bool__(self) -> bool:
         raise TypeError(
             "A formula cannot branch on a value. Use np.where, np.maximum or np.minimum in place "

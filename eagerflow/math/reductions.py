@@ -23,7 +23,7 @@ from eagerflow.math.scans import cumprod
 ReductionOp: TypeAlias = Op[Tensor, Axes, bool]
 
 
-class Reduction(Protocol):
+class Reducer(Protocol):
     def __call__(
         self,
         input_tensor: TensorLike,
@@ -166,7 +166,7 @@ ALL = _declare("All", lambda x, axes, keepdims: x.all(axes, keepdims=keepdims), 
 ANY = _declare("Any", lambda x, axes, keepdims: x.any(axes, keepdims=keepdims), BOOL)
 
 
-def _reduction(op: ReductionOp, doc: str) -> Reduction:
+def _reduction(op: ReductionOp, doc: str) -> Reducer:
     def reduce(
         input_tensor: TensorLike,
         axis: AxesLike = None,

@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_tensor
-from eagerflow.core.devices import CPU, Device
+from eagerflow.core.devices import CPU
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.op import Inputs
 from eagerflow.core.resource import is_handle, resource_of
@@ -52,6 +52,7 @@ FORMULAS: dict[str, Callable[..., New]] = {
 }
 _ONLY_ON_HANDLES = ("KerasMomentum", "AdamWithAmsgrad")
 
+_DTYPE_AND_DEVICE = operator.attrgetter("_array.dtype.name", "_array.device")  # of a handle
 _NON_NEGATIVE = operator.ge, "non-negative"
 _SIGNS = {
     "lr": (operator.gt, "positive"),
@@ -93,7 +94,7 @@ class _ApplyOp:
         self._positions = tuple(range(len(self._names.scalars)))
         self._states_label = f"{self.name}: each of {self._names.states}"
         self._op = update_op(self.name)
-        self._updates: dict[tuple[str, Device, tuple[bool, ...]], Updates] = {}
+        self._updates: dict[tuple[object, ...], Updates] = {}
 
     def function(self) -> Callable[..., Variable | None]:
         names = self._names
@@ -122,16 +123,11 @@ class _ApplyOp:
     ) -> None:
         are_handles = self._on_handles and all(map(is_handle, states))
         handles = states if are_handles else self._handles(states)
-        first = resource_of(handles[0])
-        dtype, device = first.dtype, first.device
-        for handle in handles[1:]:
-            if (slot := resource_of(handle)).dtype is not dtype or slot.device is not device:
-                described = ", ".join(each._describe() for each in handles)
-                raise InvalidArgumentError(f"{self.name}({described}): dtypes or devices differ.")
-        key = dtype.name, device, flags
+        key = flags, *map(_DTYPE_AND_DEVICE, handles)
         if (updates := self._updates.get(key)) is None:
             updates = self._updates.setdefault(key, self._plan(handles, flags))
 
+        dtype = handles[0]._array.dtype
         if type(grad) is not Tensor or grad._kind.dtype is not dtype:
             grad = self._operand(self._grad, grad, dtype)
         given = scalars[:]
@@ -150,6 +146,9 @@ class _ApplyOp:
 
     def _plan(self, handles: Inputs, flags: tuple[bool, ...]) -> Updates:
         names, states = self._names, list(map(resource_of, handles))
+        if len(set(map(_DTYPE_AND_DEVICE, handles))) > 1:
+            described = ", ".join(each._describe() for each in handles)
+            raise InvalidArgumentError(f"{self.name}({described}): dtypes or devices differ.")
         formula = partial(self._formula, **dict(zip(names.flags, flags, strict=True)))
         rule = Rule(formula, len(names.states), len(names.scalars))
         loop = Loop.ROWS if self._sparse else Loop.DENSE

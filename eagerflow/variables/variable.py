@@ -17,7 +17,7 @@ from eagerflow.core.interpreters import note_beyond_ops, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.resource import Resource, new_handle, resource_of
 from eagerflow.core.shapes import ShapeLike, TensorShape
-from eagerflow.core.tensor import Index, Tensor, TensorLike, shown
+from eagerflow.core.tensor import Subscript, Tensor, TensorLike, shown
 from eagerflow.dtypes import DTypeLike
 from eagerflow.nest import Structure
 from eagerflow.variables import new_state
@@ -349,13 +349,13 @@ class Variable(gathering.Gatherable):
     scatter_nd_min = _scatter_nd_method("Min", "Takes the minimum with")
     scatter_nd_max = _scatter_nd_method("Max", "Takes the maximum with")
 
-    def __getitem__(self, key: Index) -> Usually[VariableSlice]:
+    def __getitem__(self, key: Subscript) -> Usually[VariableSlice]:
         if slicing.is_mask(key):
             return gathering.boolean_mask(self, key)
         key = slicing.as_key(key)
         return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
 
-    def __setitem__(self, key: Index, value: TensorLike) -> NoReturn:
+    def __setitem__(self, key: Subscript, value: TensorLike) -> NoReturn:
         raise TypeError("A variable does not support item assignment. Use v[key].assign(value).")
 
     def _refuse_in_place(self, other: TensorLike) -> NoReturn:

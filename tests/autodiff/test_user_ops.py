@@ -282,6 +282,7 @@ def test_a_formula_fuses_with_its_neighbours():
         (special.log1p, "log1p"),
         (lambda x: x if x > 0 else -x, "np.where"),
         (lambda x: x - x.mean(), "mean"),
+        (lambda x: x / np.asarray(x).sum(), "one element at a time"),
         (lambda x: x > 0, "must return floats"),
         (lambda x: (x > 0) + (x > 1), "truth values"),
         (lambda x: 1.0, "one value"),

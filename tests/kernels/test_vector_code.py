@@ -142,3 +142,28 @@ def test_each_chunk_runs_once_when_callers_compete(threads):
     print(set(ThreadPoolExecutor(3).map(call, [0, 1, 97, 98, *range(5000, 50000, 5000)])))
     """
     assert run_python(script, NUMBA_NUM_THREADS=threads) == "{True}"
+
+
+def adds_floats_to_an_integer(code: Code, x: Pointer):
+    code.local(0).value += x[0]
+
+
+def counts_down(code: Code, x: Pointer):
+    next(code.range(3, -1, -1))
+
+
+def returns_a_float(code: Code, x: Pointer):
+    return x[0]
+
+
+@pytest.mark.parametrize(
+    ("writer", "message"),
+    [
+        (adds_floats_to_an_integer, "holds integers"),
+        (counts_down, "only counts upward"),
+        (returns_a_float, "only an integer"),
+    ],
+)
+def test_mistakes_that_would_give_wrong_numbers_are_errors(writer, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        vector_kernel(writer)(np.ones(4))

@@ -176,7 +176,8 @@ def names_the_op(report, case):
     return name == case.op_name or (case.op_name == "CustomGradient" and name not in {*OPS, None})
 
 
-# The first two need a second device or rank, and the others only raise LookupError.
+# The first four need a second device or rank, two only raise LookupError, and the last is made of
+# other ops, in a replay.
 NEVER_BROKEN = {
     "Copy",
     "Allreduce",
@@ -184,4 +185,5 @@ NEVER_BROKEN = {
     "AllreduceGradients",
     "Unique",
     "PinvTruncationGrad",
+    "fused",
 }

@@ -9,9 +9,8 @@ from typing import TypeAlias
 from eagerflow.keras import initializers
 from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.base import Layer
-from eagerflow.keras.layers.weights import Constraint
 from eagerflow.keras.regularizers import RegularizerLike
-from eagerflow.variables.variable import Variable
+from eagerflow.variables.variable import Constraint, Variable
 
 Sizes: TypeAlias = int | Sequence[int]
 

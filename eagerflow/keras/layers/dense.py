@@ -15,10 +15,10 @@ from eagerflow.keras.activations import ActivationLike
 from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.arguments import require_positive, weight_options
 from eagerflow.keras.layers.base import Layer, LayerOptions
-from eagerflow.keras.layers.weights import Constraint
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
+from eagerflow.variables.variable import Constraint
 
 
 class AffineOptions(LayerOptions, total=False):

@@ -12,12 +12,11 @@ from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.arguments import Sizes, weight_options
 from eagerflow.keras.layers.base import Layer, LayerOptions
 from eagerflow.keras.layers.context import Training
-from eagerflow.keras.layers.weights import Constraint
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math import rsqrt
 from eagerflow.nn.normalization import standardized
-from eagerflow.variables.variable import Variable
+from eagerflow.variables.variable import Constraint, Variable
 
 
 class _Normalization(Layer):

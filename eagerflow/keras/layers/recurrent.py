@@ -18,13 +18,12 @@ from eagerflow.keras.layers.arguments import require_positive, weight_options
 from eagerflow.keras.layers.base import Layer, LayerOptions
 from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.simple import Dropout
-from eagerflow.keras.layers.weights import Constraint
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math import sigmoid
 from eagerflow.nest import Structure
 from eagerflow.variables.module import Module
-from eagerflow.variables.variable import Variable
+from eagerflow.variables.variable import Constraint, Variable
 
 # One time step: from the projected input, the last output after dropout, and the states, to the
 # new states. The first state is the output.

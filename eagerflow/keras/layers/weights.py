@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,9 +25,7 @@ from eagerflow.keras.mixed_precision import DTypePolicy
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.nest import Structure
 from eagerflow.variables.module import Module, distinct, held_in
-from eagerflow.variables.variable import Variable, assign_all
-
-Constraint: TypeAlias = Callable[[Any], TensorLike]
+from eagerflow.variables.variable import Constraint, Variable, assign_all
 
 _HOLDERS = (Variable, Module, list, tuple, Mapping)
 _BOOKKEEPING = frozenset(

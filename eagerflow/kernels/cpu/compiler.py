@@ -78,6 +78,8 @@ def compile_kernel(writer: Writer, types: tuple[ArrayType, ...], **constants: Ha
     code = Code(precision_of([each.dtype for each in arguments if each.sets_precision]))
     words = _words(code)
     result = writer(code, *[_unpacked(code, each, words) for each in arguments], **constants)
+    if result is not None and code.as_expr(result).dtype.kind == "f":
+        raise TypeError(f"{writer.__name__} may return only an integer. Store a float in an array.")
     code.write(f"ret {typed(code.cast(0 if result is None else result, INT64))}")
     body = code.definition("internal i64 @body(ptr %arguments, i64 %chunk) noinline")
     entry = _entry(is_parallel=bool(arguments) and arguments[0].kind is Chunk)

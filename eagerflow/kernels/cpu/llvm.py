@@ -242,6 +242,8 @@ class LlvmEmitter(Emitter):
 
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
         """An upward loop of the compiled code. Python goes through its body once."""
+        if isinstance(step, int) and step < 1:
+            raise ValueError("code.range only counts upward: subtract its index from the end.")
         counter = self.local(self.cast(start, INT64))
         with self.repeat_while(lambda: counter.value < stop):
             index = counter.value
@@ -265,5 +267,7 @@ class Local:
 
     @value.setter
     def value(self, new: Number) -> None:
+        if self._dtype.kind != "f" and self._code.as_expr(new).dtype.kind == "f":
+            raise TypeError("This local holds integers. For floats, start it as code.local(0.0).")
         stored = self._code.broadcast(self._code.cast(new, self._dtype), self._lanes)
         self._code.write(f"store {typed(stored)}, ptr {self.address}")

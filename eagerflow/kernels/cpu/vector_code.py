@@ -130,8 +130,10 @@ class Code(LlvmEmitter):
         numbers = ", ".join([f"i32 {lane}" for lane in range(self.lanes)])
         return Expr(self, f"<{numbers}>", np.dtype(np.int32), self.lanes)
 
-    def first(self, count: Expr) -> Expr:
+    def first(self, count: Count) -> Expr:
         """True in the first `count` lanes."""
+        if count is None:
+            return self.lane_numbers() >= 0
         return self.lane_numbers() < minimum(count, self.lanes).astype(np.int32)
 
     def vectors(self, start: Index, stop: Index) -> Iterator[tuple[Expr, Count]]:
