@@ -10,11 +10,12 @@ from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import passthrough
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType, DTypeLike
 from eagerflow.kernels import Array
+from eagerflow.kernels.cpu import copies
 from eagerflow.kernels.scalar import Scalar
 
 
@@ -22,6 +23,12 @@ def _cast(x: Array, dtype: DType) -> Array:
     if x.dtype.kind == "c" and not (dtype.is_complex or dtype.is_bool):
         x = x.real
     return x.astype(dtypes.numpy_dtype(dtype))
+
+
+def _cast_on_cpu(x: np.ndarray, dtype: DType) -> np.ndarray:
+    return (
+        _cast(x, dtype) if x.dtype.kind == "c" else copies.converted(x, dtypes.numpy_dtype(dtype))
+    )
 
 
 def _cast_scalar(x: Scalar, dtype: DType) -> object:
@@ -55,9 +62,14 @@ CAST: Op[Tensor, DType] = Op(
     linear=True,
     attrs=("dtype",),
     formula=_cast_scalar,
+    fast=Kernels(cpu=_cast_on_cpu, cpu_small=_cast),
 )
-IDENTITY: Op[Tensor] = Op("Identity", lambda x: x, [ANY], [passthrough], linear=True, is_view=True)
-STOP_GRADIENT: Op[Tensor] = Op("StopGradient", lambda x: x, [ANY], is_view=True)
+IDENTITY: Op[Tensor] = Op(
+    "Identity", lambda x: x, [ANY], [passthrough], linear=True, is_view=True, formula=lambda x: x
+)
+STOP_GRADIENT: Op[Tensor] = Op(
+    "StopGradient", lambda x: x, [ANY], is_view=True, formula=lambda x: x
+)
 CONJ: Op[Tensor] = Op("Conj", np.conjugate, [COMPLEX], [lambda g: conj(g)], linear=True)
 REAL: Op[Tensor] = Op("Real", lambda x: x.real, [COMPLEX], [lambda g: complex(g, 0.0)], linear=True)
 IMAG: Op[Tensor] = Op("Imag", lambda x: x.imag, [COMPLEX], [lambda g: complex(0.0, g)], linear=True)

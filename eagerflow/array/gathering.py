@@ -16,7 +16,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, INTEGER
 from eagerflow.kernels import Shape, indexing
-from eagerflow.kernels.cpu import updates
+from eagerflow.kernels.cpu import gathers
 
 
 class Gatherable(Operand):
@@ -55,6 +55,7 @@ GATHER: Op[Tensor, int, int] = Op(
     keep_indices,
     linear=True,
     attrs=("axis", "batch_dims"),
+    fast=Kernels(cpu=gathers.gather),
 )
 GATHER_GRAD: Op[Tensor, Shape, int, int] = Op(
     "GatherV2Grad",
@@ -65,7 +66,7 @@ GATHER_GRAD: Op[Tensor, Shape, int, int] = Op(
     linear=True,
     widens=True,
     attrs=("shape", "axis", "batch_dims"),
-    fast=Kernels(cpu=updates.gather_transposed),
+    fast=Kernels(cpu=gathers.gather_transposed),
 )
 GATHER_ND: Op[Tensor] = Op(
     "GatherNd",
@@ -84,6 +85,7 @@ SCATTER_ND: Op[Tensor, Shape] = Op(
     linear=True,
     widens=True,
     attrs=("shape",),
+    fast=Kernels(cpu=gathers.scatter_nd),
 )
 
 

@@ -15,10 +15,11 @@ from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor
 from eagerflow.core.derivatives import Joint, keep_shape
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.kernels import Shape
+from eagerflow.kernels.cpu import copies
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]  # for each output of an op, if it has one
 _Tensors: TypeAlias = Sequence[TensorLike] | Tensor | np.ndarray
@@ -65,6 +66,7 @@ CONCAT: Op[Tensor, int] = Op(
     [ANY],
     Joint(_concat_gradients),
     lambda inputs, output: ([x._array.shape for x in inputs],),
+    fast=Kernels(cpu=lambda *args: copies.concatenate(args[:-1], args[-1])),
     linear=True,
     attrs=("axis",),
 )
@@ -73,6 +75,7 @@ STACK: Op[Tensor, int] = Op(
     lambda *args: np.stack(args[:-1], args[-1]),
     [ANY],
     Joint(lambda g, wanted, axis: unstack(g, axis=axis)),
+    fast=Kernels(cpu=lambda *args: copies.stack(args[:-1], args[-1])),
     linear=True,
     attrs=("axis",),
 )

@@ -15,10 +15,12 @@ from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices
 from eagerflow.core.derivatives import Derivative, Joint, keep_all
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import ANY, INDEX, NUMERIC, REAL, Family
 from eagerflow.kernels import Array, Kernel, indexing
+from eagerflow.kernels.cpu import gathers
+from eagerflow.kernels.cpu.reductions import is_large
 
 
 class Scatter(Protocol):
@@ -41,6 +43,10 @@ def _kernel(ufunc: np.ufunc | None) -> Kernel:
     return kernel
 
 
+def _add_on_cpu(tensor: np.ndarray, updates: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return (gathers.scatter_add if is_large(updates) else _kernel(np.add))(tensor, updates, indices)
+
+
 def _linear(
     name: str, ufunc: np.ufunc | None, family: Family, *derivatives: Derivative
 ) -> Op[Tensor]:
@@ -52,6 +58,7 @@ def _linear(
         lambda inputs, output: (inputs[2],),
         linear=True,
         widens=ufunc is not None,
+        fast=Kernels(cpu=_add_on_cpu if ufunc is np.add else None),
     )
 
 

@@ -12,7 +12,7 @@ from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.kernels import Array
-from eagerflow.kernels.cpu import rows
+from eagerflow.kernels.cpu.elementwise import select
 
 
 def _one_hot(indices: Array, depth: int, axis: int, dtype: dtypes.DType) -> Array:
@@ -31,7 +31,7 @@ SELECT: Op[Tensor] = Op(
     linear=True,
     broadcasts=True,
     widens=True,  # CuPy's `where` has no loop for bfloat16
-    fast=Kernels(cpu=rows.select),
+    fast=Kernels(cpu=select),
     formula=np.where,
     selects=True,
 )

@@ -10,10 +10,11 @@ from eagerflow import errors
 from eagerflow.array.casting import conj
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.derivatives import keep_shape, passthrough
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import ANY
 from eagerflow.kernels import Array, Axes, Shape
+from eagerflow.kernels.cpu import copies
 
 _ON_HOST = (np.ndarray, np.generic)
 _SMALL = 4096  # elements that are quicker to copy than to view with zero strides
@@ -45,14 +46,19 @@ def repeat_to(x: Array, shape: Shape) -> Array:
     return result
 
 
+def _reshape(x: Array, shape: Shape) -> Array:
+    return x.reshape(shape)
+
+
 def _reshaping(op_name: str) -> Op[Tensor, Shape]:
     return Op(
         op_name,
-        lambda x, shape: x.reshape(shape),
+        _reshape,
         [ANY],
         [lambda g, source_shape, shape: RESHAPE.run((g,), (source_shape,))],
         keep_shape,
         attrs=("shape",),
+        fast=Kernels(cpu=copies.reshape, cpu_small=_reshape),
         is_view=True,
         linear=True,
     )

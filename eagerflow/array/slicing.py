@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeGuard
 
@@ -10,28 +11,73 @@ import numpy as np
 
 from eagerflow.array.gathering import boolean_mask
 from eagerflow.core.conversion import as_ints, as_tensor
-from eagerflow.core.derivatives import keep_shape
-from eagerflow.core.op import Op
+from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
-from eagerflow.dtypes import ANY
+from eagerflow.dtypes import ANY, INEXACT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
+from eagerflow.kernels.cpu import copies
 
 _Part: TypeAlias = int | slice | EllipsisType | None
 Key: TypeAlias = tuple[_Part, ...]
+_MOST_NARROW_TERMS = 128
 
 
-def _place_in_zeros(values: Array, key: Key, shape: tuple[int, ...]) -> Array:
+def _place_in_zeros(values: Array, key: Key, shape: Shape) -> Array:
     result = np.zeros(shape, values.dtype, like=values)
     result[key] = values
     return result
+
+
+def _view(x: np.ndarray, key: Key) -> np.ndarray:
+    return x[key if ... in key else (*key, ...)]  # a view, also where `x[key]` is a scalar
+
+
+def _place_on_cpu(values: np.ndarray, key: Key, shape: Shape) -> np.ndarray:
+    block = [part for part in key if isinstance(part, slice) and part.step in (None, 1)]
+    if len(block) == len(key) and values.ndim and values.shape[-1] >= 8:
+        return copies.padded(values, block, shape)
+    result = copies.zeros(shape, values.dtype)
+    copies.copy_into(_view(result, key), values)
+    return result
+
+
+def _sum_of_slices(*args: Array) -> Array:
+    *parts, keys, shape = args
+    dtype, is_on_host = parts[0].dtype, type(parts[0]) is np.ndarray
+    # The slices may all be the same one, and long sums stay accurate.
+    wide = np.result_type(dtype, np.float64) if len(parts) > _MOST_NARROW_TERMS else dtype
+    result = copies.zeros(shape, wide) if is_on_host else np.zeros(shape, wide, like=parts[0])
+    for values, key in zip(parts, keys, strict=True):
+        if is_on_host:
+            copies.add_into(_view(result, key), values)
+        else:
+            result[key] += values
+    return result.astype(dtype, copy=False)
+
+
+class SliceGradient(PartialGradient):
+    """The gradient of `x[key]`, for an `x` of this shape."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, values: Tensor, shape: Shape, key: Key) -> None:
+        self.values, self.shape, self.key = values, shape, key
+
+    @classmethod
+    def total(cls, terms: Sequence[SliceGradient]) -> Tensor:
+        values, keys = tuple([each.values for each in terms]), tuple([each.key for each in terms])
+        if len(terms) == 1:
+            return STRIDED_SLICE_GRAD.run(values, (keys[0], terms[0].shape))
+        return SUM_OF_SLICES.run(values, (keys, terms[0].shape))
 
 
 STRIDED_SLICE: Op[Tensor, Key] = Op(
     "StridedSlice",
     operator.getitem,
     [ANY],
-    [lambda g, shape, key: STRIDED_SLICE_GRAD.run((g,), (key, shape))],
+    [SliceGradient],
     keep_shape,
     linear=True,
     attrs=("key",),
@@ -43,6 +89,16 @@ STRIDED_SLICE_GRAD: Op[Tensor, Key, Shape] = Op(
     [lambda g, key, shape: STRIDED_SLICE.run((g,), (key,))],
     linear=True,
     attrs=("key", "shape"),
+    fast=Kernels(cpu=_place_on_cpu, cpu_small=_place_in_zeros),
+)
+SUM_OF_SLICES: Op[Tensor, tuple[Key, ...], Shape] = Op(
+    "SumOfSlices",
+    _sum_of_slices,
+    [INEXACT],
+    Joint(lambda g, wanted, keys, shape: [STRIDED_SLICE.run((g,), (key,)) for key in keys]),
+    linear=True,
+    widens=True,
+    attrs=("keys", "shape"),
 )
 
 

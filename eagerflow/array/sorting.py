@@ -15,11 +15,12 @@ from eagerflow.core.conversion import as_axis, as_int, as_tensor
 from eagerflow.core.derivatives import not_implemented
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Location, Op
+from eagerflow.core.op import Kernels, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import BOOL, REAL, DTypeLike
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, ordering
+from eagerflow.kernels.cpu import selection
 
 
 class Unique(NamedTuple):
@@ -52,14 +53,6 @@ def _unique(x: Array, dtype: dtypes.DType) -> tuple[Array, Array]:
     return x[first[order]], np.argsort(order)[groups].astype(dtypes.numpy_dtype(dtype))
 
 
-def _order(x: Array, descending: bool) -> Array:
-    """Equal elements keep their order, in either direction."""
-    if not descending:
-        return np.argsort(x, -1, kind="stable").astype(np.int32)
-    backwards = np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
-    return (x.shape[-1] - 1 - backwards).astype(np.int32)
-
-
 def _search(sequences: Array, values: Array, side: Literal["left", "right"]) -> Array:
     if not sequences.ndim or not values.ndim or sequences.shape[:-1] != values.shape[:-1]:
         raise ValueError("the operands must have the same shape before their last axis")
@@ -79,7 +72,14 @@ UNIQUE: Op[tuple[Tensor, Tensor], dtypes.DType] = Op(
     attrs=("dtype",),
     location=Location.HOST,
 )
-ARGSORT: Op[Tensor, bool] = Op("ArgSort", _order, [REAL], widens=True, attrs=("descending",))
+ARGSORT: Op[Tensor, int, bool] = Op(
+    "ArgSort",
+    ordering.first_places,
+    [REAL],
+    widens=True,
+    attrs=("count", "descending"),
+    fast=Kernels(cpu=selection.first_places),
+)
 SEARCH: Op[Tensor, str] = Op("SearchSorted", _search, [REAL], widens=True, attrs=("side",))
 
 
@@ -126,7 +126,7 @@ def _sorting(values: TensorLike, axis: TensorLike, direction: str) -> tuple[Tens
     x = as_tensor(values)
     axis = as_axis(axis, x.ndim, "Sort")
     x = move_axis(x, axis, -1)
-    return x, ARGSORT.run((x,), (direction == "DESCENDING",)), axis
+    return x, ARGSORT.run((x,), (x._array.shape[-1], direction == "DESCENDING")), axis
 
 
 def sort(
@@ -157,10 +157,10 @@ def top_k(
     name: str | None = None,
 ) -> TopK:
     """The `k` greatest along the last axis, always in falling order. Of equals, the first wins."""
-    x, order, _ = _sorting(input, -1, "DESCENDING")
-    if not 0 <= as_int(k) <= x._array.shape[-1]:
+    x = as_tensor(input)
+    if not 0 <= as_int(k) <= x._array.shape[as_axis(-1, x.ndim, "TopKV2")]:
         raise InvalidArgumentError(f"TopKV2({x._describe()}): there are no {k} greatest.")
-    best = order[..., : as_int(k)]
+    best = ARGSORT.run((x,), (as_int(k), True))
     return TopK(take(x, best, x.ndim - 1, x.ndim - 1), cast(best, index_type))
 
 

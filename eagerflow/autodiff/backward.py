@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 from eagerflow.array.casting import conj, identity
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import BackwardPass, Kept, Record
 from eagerflow.autodiff.sums import GradientSum
-from eagerflow.core.derivatives import BY_COMPOSITE, Derivative, Gradient, Joint, passthrough
+from eagerflow.core.composites import elementwise_composite, is_one_formula, recorded
+from eagerflow.core.derivatives import (
+    BY_COMPOSITE,
+    Derivative,
+    Gradient,
+    Joint,
+    PartialGradient,
+    passthrough,
+)
 from eagerflow.core.interpreters import active
-from eagerflow.core.op import AnyOp, outputs_of
+from eagerflow.core.op import AnyOp, Inputs, Op, outputs_of
 from eagerflow.core.tensor import Tensor
-from eagerflow.kernels import Shape
+from eagerflow.dtypes import FLOAT
+from eagerflow.kernels import SMALL, Shape
 from eagerflow.math.reductions import unbroadcast
 
 Upstream: TypeAlias = Tensor | tuple[Tensor | None, ...]  # the gradient of an op's output
@@ -79,6 +89,8 @@ def _walk_back(
         derivatives = op.derivatives
         if isinstance(derivatives, Joint) or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
+        elif op.elementwise and g._array.size >= SMALL:
+            derivatives = [_in_one_pass(op, each, len(args)) for each in derivatives]
         position = -1  # `enumerate` or `zip` here shows in the profile of small ops
         for derivative in derivatives:
             position += 1
@@ -103,7 +115,10 @@ def _walk_back(
 
     for source in sources.intersection(pending):
         g = pending[source]
-        results[source] = g.total() if type(g) is GradientSum else g
+        if type(g) is Tensor:
+            results[source] = g
+        else:
+            _settle(g, source, sources, results)
     return results
 
 
@@ -147,7 +162,7 @@ def _plus(earlier: Gradient | GradientSum, gradient: Gradient) -> GradientSum:
 
 
 def _settle(
-    gradient: Gradient | GradientSum | None,
+    gradient: Gradient | PartialGradient | GradientSum | None,
     tensor_id: int,
     sources: set[int],
     results: dict[int, Gradient],
@@ -155,6 +170,8 @@ def _settle(
     """The complete gradient of a tensor, which is also a result if that is a source."""
     if isinstance(gradient, GradientSum):
         gradient = gradient.total()
+    elif isinstance(gradient, PartialGradient):
+        gradient = gradient._as_tensor()
     if tensor_id in sources and gradient is not None:
         results[tensor_id] = gradient
     return gradient
@@ -171,11 +188,12 @@ def input_gradients(
 ) -> Sequence[Gradient | None]:
     """The gradient for each wanted input of an op, before broadcasting is undone."""
     if op.derivatives is BY_COMPOSITE:
-        return _through_composite(op, g, wanted, args)
+        return _composite_gradients(op, g, wanted, args)
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
     conjugate = False
     if op.holomorphic and isinstance(g, Tensor) and g._kind.dtype.is_complex:
         conjugate, g = True, conj(g)
+    gradients: Sequence[Gradient | PartialGradient | None]
     if isinstance(op.derivatives, Joint):
         gradients = op.derivatives.function(g, wanted, *args)
     else:
@@ -183,21 +201,73 @@ def input_gradients(
             derivative(g, *args) if needed and derivative is not None else None
             for derivative, needed in zip(op.derivatives, wanted, strict=False)
         ]
-    return [conj(each) if conjugate and each is not None else each for each in gradients]
+    whole = [each._as_tensor() if isinstance(each, PartialGradient) else each for each in gradients]
+    return [conj(each) if conjugate and each is not None else each for each in whole]
 
 
-def _through_composite(
+def _composite_gradients(
+    op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
+) -> Sequence[Gradient | None]:
+    if op.first_gradients is not None and not any(each.differentiates for each in active()):
+        count = len(wanted)
+        if found := op.first_gradients(g, wanted, args[:count], *args[count:]):
+            return found
+    if op.elementwise and (fused := _fused_gradients(op, tuple(wanted))):
+        return [None if each is None else each.run(cast(Inputs, (g, *args))) for each in fused]
+    return through_composite(op, g, wanted, args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_one_pass(op: AnyOp, derivative: Derivative | None, num_kept: int) -> Derivative | None:
+    """The derivative of an elementwise op as one op, if it is several that have formulas."""
+    if derivative is None or derivative is passthrough:
+        return derivative
+    function, accepts = cast(Callable[..., Tensor], derivative), [FLOAT] * (1 + num_kept)
+    try:
+        program = recorded(function, accepts)
+    except LookupError:  # it is not implemented, which matters only if it is needed
+        return derivative
+    if len(program.instructions) < 2 or not is_one_formula(program):
+        return derivative
+    fused = elementwise_composite(f"{op.name}Grad", function, accepts, is_builtin=False)
+    return lambda *args: fused.run(args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fused_gradients(op: AnyOp, wanted: tuple[bool, ...]) -> list[Op[Tensor] | None] | None:
+    """For an elementwise composite, the op for each wanted gradient; None if one has no formula."""
+
+    def gradient(position: int, g: Tensor, *inputs: Tensor) -> Tensor | None:
+        chosen = [each == position for each in range(len(inputs))]
+        return cast(Tensor | None, through_composite(op, g, chosen, inputs)[position])
+
+    accepts = [FLOAT, *op.accepts]
+    ops: list[Op[Tensor] | None] = [None] * len(wanted)
+    for position in itertools.compress(range(len(wanted)), wanted):
+        function = cast(Callable[..., Tensor], functools.partial(gradient, position))
+        if (program := recorded(function, accepts)).results:
+            if not is_one_formula(program):
+                return None
+            name = f"{op.name}Grad"
+            ops[position] = elementwise_composite(name, function, accepts, is_builtin=False)
+    return ops
+
+
+def through_composite(
     op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> list[Gradient | None]:
     """Runs the op again as its composite, under a tape, and differentiates that."""
     assert op.composite is not None
     # New tensors, since one may be given for several inputs.
-    inputs, attrs = [identity(cast(Tensor, x)) for x in args[: len(wanted)]], args[len(wanted) :]
+    inputs, attrs = (
+        [identity(cast(Tensor, x)) for x in args[: len(wanted)]],
+        args[len(args) - len(op.attrs) :],
+    )
     with TapeRecorder() as tape:
         for x in itertools.compress(inputs, wanted):
             tape.watch(x)
         outputs = outputs_of(op.composite(*inputs, *attrs))
-    weights = zip(outputs, g if isinstance(g, tuple) else (g,), strict=True)
+    weights = zip(outputs, g if isinstance(g, tuple) else (g,), strict=False)
     seeds = [(y._id, weight) for y, weight in weights if weight is not None]
     tape.is_spent = True
     found = _walk_back(tape, tape.records, tape.kept, seeds, tape.watched)

@@ -53,7 +53,9 @@ def seeds_of(target: Structure, output_gradients: Structure) -> list[tuple[int, 
         raise ValueError(f"There are {len(targets)} targets, but {len(given)} output_gradients.")
     seeds = []
     for each, weight in zip(targets, given, strict=True):
-        link, seed = link_of(each, "target"), filled_like(each, 1)
+        link = link_of(each, "target")
+        # With a weight, only the shape and the dtype of the seed matter.
+        seed = filled_like(each, 1) if weight is None or is_handle(link) else link
         if not seed._kind.differentiable:
             message = f"A target of {seed._describe()} has no gradient: it must hold floats."
             warnings.warn(message, stacklevel=3)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import concat
-from eagerflow.core.derivatives import Gradient
+from eagerflow.core.derivatives import Gradient, PartialGradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import ADD_N
@@ -21,20 +23,22 @@ class GradientSum:
     stays sparse if all its terms are.
     """
 
-    __slots__ = ("_blocks", "_count", "_dense", "_dtype", "_sparse")
+    __slots__ = ("_blocks", "_count", "_dense", "_dtype", "_parts", "_parts_size", "_sparse")
 
-    def __init__(self, first: Gradient) -> None:
+    def __init__(self, first: Gradient | PartialGradient) -> None:
         self._dtype = first.dtype
         self._dense: list[Tensor] = []
         self._count = 0
         self._blocks: GradientSum | None = None
         self._sparse: list[IndexedSlices] = []
+        self._parts: list[PartialGradient] = []
+        self._parts_size = 0
         self.add(first)
 
-    def add(self, term: Gradient) -> None:
-        """Takes one more tensor or `IndexedSlices`."""
+    def add(self, term: Gradient | PartialGradient) -> None:
+        """Takes one more."""
         if not isinstance(term, Tensor):
-            self._sparse.append(term)
+            self._add_partial(term)
             return
         if term._kind.is_half:
             term = widened(term)
@@ -50,8 +54,24 @@ class GradientSum:
             else:
                 self._blocks.add(block)
 
+    def _add_partial(self, term: IndexedSlices | PartialGradient) -> None:
+        if isinstance(term, IndexedSlices):
+            self._sparse.append(term)
+            return
+        # Parts wait until they take more memory than the whole, so their sums take linear time.
+        if self._parts_size > math.prod(term.shape):
+            self._add_parts()
+        self._parts.append(term)
+        self._parts_size += term.values._array.size
+
+    def _add_parts(self) -> None:
+        parts, self._parts, self._parts_size = self._parts, [], 0
+        self.add(parts[0].total(parts))
+
     def total(self) -> Gradient:
         """The sum of the terms."""
+        if self._parts:
+            self._add_parts()
         parts = self._dense[:]
         if self._blocks is not None:
             parts.append(self._blocks.total()._as_tensor())

@@ -12,7 +12,7 @@ from eagerflow.core.interpreters import Interpreter, only
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.tensor import Convertible, Tensor
 from eagerflow.kernels.functions import FUNCTIONS
-from eagerflow.kernels.scalar import Scalar, ScalarFormula, ScalarProgram, trace
+from eagerflow.kernels.scalar import Scalar, ScalarFormula, ScalarProgram, evaluate, trace
 
 
 class _NoTensors(Interpreter):
@@ -105,18 +105,7 @@ def as_formula(name: str, call: Callable[..., object], num_inputs: int) -> Scala
             "elementwise=True it may use any code."
         ) from error
 
-    def formula(*inputs: Scalar | np.ndarray) -> object:
-        values = {f"x{position}": x for position, x in enumerate(inputs)}
-        for step in program.steps:
-            function = getattr(np, step.function.removeprefix("uniform_"))
-            value = function(*[values[arg] if isinstance(arg, str) else arg for arg in step.args])
-            first = inputs[0]
-            if not isinstance(first, Scalar) and value.dtype.kind == "f":
-                value = value.astype(first.dtype, copy=False)  # `np.where(c, 1.0, 0.0)` is float64
-            values[step.name] = value
-        return value
-
-    return formula
+    return lambda *inputs: evaluate(program, inputs)
 
 
 def _check_formula(program: ScalarProgram) -> None:

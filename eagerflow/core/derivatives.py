@@ -3,18 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Convertible, Tensor
+from eagerflow.dtypes import DType
 from eagerflow.kernels import Shape
 
 Gradient: TypeAlias = Tensor | IndexedSlices
 # `derivative(gradient of the output, *kept values, *attrs)` is the gradient of one input.
-Derivative: TypeAlias = Callable[..., Gradient | None]
+Derivative: TypeAlias = Callable[..., "Gradient | PartialGradient | None"]
 # `keeps(inputs, output)` picks what the derivatives need. A tape holds on to nothing else.
 # The output is a tensor or a tuple of them, as the op that names the function has it.
 Keeps: TypeAlias = Callable[[tuple[Tensor, ...], Any], tuple[object, ...]]
+
+
+class PartialGradient(Convertible):
+    """The gradient of a part of a tensor, which is zero elsewhere.
+
+    A derivative may return one. The backward pass then adds many of them into one buffer, where
+    each would have been a whole tensor.
+    """
+
+    __slots__ = ("shape", "values")
+
+    def __init__(self, values: Tensor, shape: Shape) -> None:
+        self.values, self.shape = values, shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @classmethod
+    def total(cls, terms: Sequence[Self]) -> Tensor:
+        """Their sum, as a whole tensor."""
+        raise NotImplementedError
+
+    def _as_tensor(self) -> Tensor:
+        return self.total([self])
 
 
 class Joint:

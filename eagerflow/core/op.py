@@ -13,7 +13,14 @@ import numpy as np
 from numpy import ndarray
 
 from eagerflow import dtypes, errors
-from eagerflow.core.derivatives import BY_COMPOSITE, Derivatives, Keeps, keep_inputs, keep_nothing
+from eagerflow.core.derivatives import (
+    BY_COMPOSITE,
+    Derivatives,
+    Keeps,
+    keep_all,
+    keep_inputs,
+    keep_nothing,
+)
 from eagerflow.core.devices import CPU, Device, Kind, transfer
 from eagerflow.core.interpreters import note_beyond_ops, only, threads
 from eagerflow.core.tensor import Tensor, ids, wrap
@@ -33,6 +40,7 @@ _Plan: TypeAlias = tuple[Kernel, Kernel | None, Callable[[np.dtype], Kind]]
 _PlanKey: TypeAlias = Kind | tuple[Kind, ...]
 
 OPS: dict[str, AnyOp] = {}  # the built-in ones
+_SMALL_PAIR = 1 << 18  # the product of two sizes, which bounds what they can broadcast to
 _MOST_PLANS = 128  # for each op
 kind_of, _array_of = operator.attrgetter("_kind"), operator.attrgetter("_array")
 
@@ -65,7 +73,7 @@ class Kernels(NamedTuple):
     """Kernels for one device, which take the place of an op's portable one there."""
 
     cpu: Kernel | None = None
-    cpu_small: Kernel | None = None  # for a first input below `SMALL`, to save a Python call
+    cpu_small: Kernel | None = None  # for inputs below `SMALL`, to save a Python call
     cuda: Kernel | None = None
 
 
@@ -124,6 +132,10 @@ class Op(Generic[_Output, *_Attrs]):
     linear: bool = False  # in its differentiable inputs, with real coefficients
     holomorphic: bool = False  # derivatives are as for reals, and the tape conjugates around them
     broadcasts: bool = False  # the tape sums each gradient to the shape of its input
+    # `first_gradients(gradient, wanted, inputs, output, *attrs)` is a fast way to the gradients of
+    # the composite, for when nothing differentiates those in turn. It may return None to decline.
+    # Outputs that only it needs come last, and the composite leaves them out.
+    first_gradients: Callable[..., Sequence[Tensor | None] | None] | None = None
     # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
     # need none, and for other ops without one the derivatives are transposed.
     tangent: Callable[..., Tensor] | None = None
@@ -141,7 +153,8 @@ class Op(Generic[_Output, *_Attrs]):
         if self.elementwise:
             self.formula = self.kernel
         if self.composite is not None and not self.derivatives:
-            self.derivatives, self.keeps = BY_COMPOSITE, keep_inputs
+            self.derivatives = BY_COMPOSITE
+            self.keeps = keep_all if self.first_gradients else keep_inputs
 
     @property
     def has_effect(self) -> bool:
@@ -183,12 +196,15 @@ class Op(Generic[_Output, *_Attrs]):
                 key = x._kind if x._kind is y._kind else (x._kind, y._kind)
                 plan = self._pair_plans.get(key) or self._plan(key, (x._kind, y._kind))
                 kernel, small, kind_for = plan
-                if small is not None and x._array.size < SMALL:
+                a, b = x._array, y._array
+                if small is not None and (
+                    a.size * b.size < _SMALL_PAIR or (a.size < SMALL and a.shape == b.shape)
+                ):
                     kernel = small
                 if attrs:
-                    result = thread.quietly(kernel, x._array, y._array, *attrs)
+                    result = thread.quietly(kernel, a, b, *attrs)
                 else:
-                    result = thread.quietly(kernel, x._array, y._array)
+                    result = thread.quietly(kernel, a, b)
             elif len(inputs) == 1:
                 x = inputs[0]
                 plan = self._plans.get(x._kind) or self._plan(x._kind, (x._kind,))
@@ -228,11 +244,11 @@ class Op(Generic[_Output, *_Attrs]):
         cause = None if self.is_builtin else error  # the traceback of a user's kernel helps
         raise errors.from_kernel_error(error, self._describe(inputs)) from cause
 
-    def kernel_for(self, kinds: tuple[Kind, ...], first_size: int) -> Kernel:
-        """The kernel that `run` calls for inputs of these kinds."""
+    def kernel_for(self, kinds: tuple[Kind, ...], largest: int) -> Kernel:
+        """The kernel that `run` calls for inputs of these kinds, and arrays up to this size."""
         plans = self._pair_plans if len(kinds) == 2 else self._plans
         kernel, small, _ = plans.get(kinds) or self._plan(kinds, kinds)
-        is_small = len(kinds) in (1, 2) and first_size < SMALL
+        is_small = len(kinds) in (1, 2) and largest < SMALL
         return small if small is not None and is_small else kernel
 
     def _plan(self, key: _PlanKey, kinds: tuple[Kind, ...]) -> _Plan:

@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from eagerflow.kernels import vector_math
-from eagerflow.kernels.expr import FLOATS, Expr, apply, where
+from eagerflow.kernels import composite_math, vector_math
+from eagerflow.kernels.expr import Expr, apply, where
 
 
 class ScalarFunction(NamedTuple):
@@ -20,7 +18,8 @@ class ScalarFunction(NamedTuple):
     # LLVM's instruction or intrinsic, by the operands' kind: "f", "i", "u" or "b".
     llvm: Mapping[str, str] = {}
     libm: str = ""  # the C library's function that the CPU calls for each lane of floats
-    vector_forms: Mapping[np.dtype, Callable[..., Expr]] = {}  # these take the place of `libm`
+    vector_form: Callable[..., Expr] | None = None  # for vectors, it takes the place of `libm`
+    is_periodic: bool = False  # the vector form leaves huge angles to `libm`
     conditions: int = 0  # this many leading operands are truth values
     is_predicate: bool = False  # the result is a truth value
 
@@ -47,10 +46,9 @@ def _intrinsic(name: str, arguments: str = "{0}") -> ScalarFunction:
     return ScalarFunction(cuda=f"{name}({arguments})", llvm={"f": f"llvm.{name}"})
 
 
-def _library(name: str, arguments: str = "{0}", **forms: Callable[..., Expr]) -> ScalarFunction:
-    """`forms` has the vector forms, each under the name of its dtype."""
-    vector_forms = {np.dtype(dtype): form for dtype, form in forms.items()}
-    return ScalarFunction(cuda=f"{name}({arguments})", libm=name, vector_forms=vector_forms)
+def _library(name: str, form: Callable[..., Expr] | None = None, count: int = 1) -> ScalarFunction:
+    arguments = "{0}" if count == 1 else _TWO
+    return ScalarFunction(cuda=f"{name}({arguments})", libm=name, vector_form=form)
 
 
 def _predicate(composite: Callable[..., Expr], conditions: int = 0) -> ScalarFunction:
@@ -65,7 +63,8 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 
 _TWO = "{0}, {1}"
-# Each is named as in NumPy, but for the last three. docs/kernels.md shows how to add one.
+_OWN_FORMS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
+# Each is named as in NumPy or SciPy, but for the last four. docs/kernels.md shows how to add one.
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": _arithmetic("+", "add"),
     "subtract": _arithmetic("-", "sub"),
@@ -103,34 +102,43 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "logical_or": _predicate(lambda x, y: x | y, conditions=2),
     "logical_xor": _predicate(lambda x, y: x ^ y, conditions=2),
     "logical_not": _predicate(lambda x: ~x, conditions=1),
-    "exp": _library("exp", float32=vector_math.exp_float32),
-    "tanh": _library("tanh", float32=vector_math.tanh_float32),
-    **{name: _library(name) for name in "expm1 log log1p log2 log10 cbrt sin cos tan".split()},
-    "arctan": _library("atan"),
-    "arctan2": _library("atan2", _TWO),
-    "hypot": _library("hypot", _TWO),
-    "power": _library("pow", _TWO),
-    "fmod": _library("fmod", _TWO)._replace(llvm={"i": "srem", "u": "urem"}),
+    **{name: _library(name, getattr(vector_math, name)) for name in _OWN_FORMS},
+    **{
+        name: _library(name, getattr(vector_math, name))._replace(is_periodic=True)
+        for name in ("sin", "cos", "tan")
+    },
+    **{
+        name: _library(name.replace("arc", "a"), getattr(composite_math, name))
+        for name in "sinh cosh arcsin arccos arctan arcsinh arccosh arctanh".split()
+    },
+    "arctan2": _library("atan2", vector_math.arctan2, count=2),
+    "power": _library("pow", vector_math.power, count=2),
+    **{name: _library(name) for name in ("log2", "log10", "cbrt")},
+    "hypot": _library("hypot", count=2),
+    "fmod": _library("fmod", count=2)._replace(llvm={"i": "srem", "u": "urem"}),
     # Integer division, which rounds towards zero.
     "quotient": _on_integers("/", "sdiv", "udiv"),
     "multiply_add": ScalarFunction(cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fmuladd"}),
+    "fma": ScalarFunction(
+        cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fma"}
+    ),  # one rounding, always
     # A power whose exponent is the same for all elements. As in NumPy, 1/2 takes a root, which is
     # many times faster. Ftrl's exponent is nearly always that.
-    "uniform_power": ScalarFunction(cuda="{1} == 0.5f ? sqrt({0}) : pow({0}, {1})", libm="pow"),
+    "uniform_power": ScalarFunction(
+        cuda="{1} == 0.5f ? sqrt({0}) : pow({0}, {1})", libm="pow", vector_form=vector_math.power
+    ),
 }
 # A formula computes on floats and truth values, so these are for vector code alone.
-_NOT_IN_FORMULAS = "bitwise_and bitwise_or bitwise_xor left_shift right_shift quotient multiply_add"
-IN_FORMULAS = frozenset(FUNCTIONS).difference(_NOT_IN_FORMULAS.split())
+_NOT_IN_FORMULAS = {"bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
+_NOT_IN_FORMULAS |= {"quotient", "multiply_add", "fma"}
+IN_FORMULAS = frozenset(FUNCTIONS) - _NOT_IN_FORMULAS
 # These have NumPy's bits on every device. No two math libraries round the others alike.
 EXACT = frozenset(name for name in IN_FORMULAS if not FUNCTIONS[name].libm)
-# What the CPU computes for all lanes at once, by precision.
-VECTORISED = {
-    real: EXACT.union(name for name in IN_FORMULAS if real in FUNCTIONS[name].vector_forms)
-    for real in FLOATS
-}
+# What the CPU computes for all lanes at once.
+VECTORISED = EXACT.union(name for name in IN_FORMULAS if FUNCTIONS[name].vector_form)
 
 
 def unsupported(function: str) -> TypeError:
     """The error for a function that the table lacks."""
-    known = ", ".join(sorted(name for name in IN_FORMULAS if hasattr(np, name)))
+    known = ", ".join(sorted(name for name in IN_FORMULAS if name != "uniform_power"))
     return TypeError(f"{function} cannot be used in a compiled formula. These can: {known}.")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from eagerflow.kernels import Array, Shape
+from eagerflow.kernels import Array, Kernel, Shape
 from eagerflow.kernels.rule import Loop
 
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
@@ -56,15 +56,32 @@ def gather(params: Array, indices: Array, axis: int, batch_dims: int) -> Array:
     return rows.reshape(shape[:axis] + indices.shape[batch_dims:] + shape[axis + 1 :])
 
 
-def gather_transposed(
-    values: Array, indices: Array, shape: Shape, axis: int, batch_dims: int
-) -> Array:
-    """Zeros of `shape`, plus each of `values` where `gather` would have read it."""
+def take_rows(table: Array, rows: Array) -> Array:
+    """`table[rows]` for a vector of rows that have been checked, with zeros for negative ones."""
+    zeros = np.zeros((1, *table.shape[1:]), table.dtype, like=table)
+    return np.concatenate([zeros, table]).take(np.maximum(rows.astype(np.int64), -1) + 1, 0)
+
+
+def check_gathered(values: Array, indices: Array, shape: Shape, axis: int, batch_dims: int) -> None:
+    """Raises unless a gather from an array of `shape` could have given `values`."""
     check_indices(indices, shape[axis])
     expected = shape[:axis] + indices.shape[batch_dims:] + shape[axis + 1 :]
     if values.shape != expected:
         raise ValueError(f"the values must have shape {list(expected)}")
-    return sum_rows(values, _flat_rows(shape, indices, axis, batch_dims), shape, axis + 1)
+
+
+def gather_transposed(
+    values: Array,
+    indices: Array,
+    shape: Shape,
+    axis: int,
+    batch_dims: int,
+    summing: Kernel | None = None,
+) -> Array:
+    """Zeros of `shape`, plus each of `values` where `gather` would have read it."""
+    check_gathered(values, indices, shape, axis, batch_dims)
+    rows = _flat_rows(shape, indices, axis, batch_dims)
+    return (summing or sum_rows)(values, rows, shape, axis + 1)
 
 
 def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Array:
@@ -124,11 +141,11 @@ def gather_nd(params: Array, indices: Array) -> Array:
     return _as_rows(params, depth).take(rows, 0).reshape(indices.shape[:-1] + params.shape[depth:])
 
 
-def scatter_nd(updates: Array, indices: Array, shape: Shape) -> Array:
+def scatter_nd(updates: Array, indices: Array, shape: Shape, summing: Kernel = sum_rows) -> Array:
     """Zeros of `shape`, plus each of `updates` where its index vector points."""
     rows = nd_rows(shape, indices)
     _check_updates(shape, indices, updates)
-    return sum_rows(updates, rows, shape, indices.shape[-1])
+    return summing(updates, rows, shape, indices.shape[-1])
 
 
 def combine_nd(ufunc: np.ufunc | None, target: Array, indices: Array, updates: Array) -> None:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import Array, Axes
+from eagerflow.kernels import Array, Axes, Shape
 from eagerflow.kernels.precision import accurate_sum
 
 
@@ -14,14 +14,30 @@ def _mean(x: Array, axes: Axes) -> Array:
     return accurate_sum(x, axes, True) / math.prod([x.shape[axis] for axis in axes])
 
 
-def standardize(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
-    """`(x - mean) / sqrt(variance + epsilon)`, and that mean and variance, with their axes kept."""
+def _summed_to(x: Array, shape: Shape) -> Array:
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple([axis for axis, size in enumerate(padded) if size == 1])
+    return accurate_sum(x, axes, True).reshape(shape)
+
+
+def normalize(
+    x: Array, scale: Array, offset: Array, axes: Axes, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, and that mean and variance.
+
+    Those keep their axes. `scale` and `offset` have one shape, which broadcasts to that of `x`.
+    """
     mean = _mean(x, axes)
     centred = x - mean
     variance = _mean(centred * centred, axes)
-    return centred / np.sqrt(variance + epsilon), mean, variance
+    return centred / np.sqrt(variance + epsilon) * scale + offset, mean, variance
 
 
-def standardize_gradient(g: Array, y: Array, scale: Array, axes: Axes) -> Array:
-    """That for `x`, where `y` is the first result above and `scale` the factor that led to it."""
-    return (g - _mean(g, axes) - y * _mean(g * y, axes)) * scale
+def normalize_gradient(
+    g: Array, x: Array, scale: Array, mean: Array, variance: Array, axes: Axes, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """Those for `x`, the scale and the offset, from that for the first result above."""
+    factor = 1 / np.sqrt(variance + epsilon)
+    y, scaled = (x - mean) * factor, g * scale
+    dx = (scaled - _mean(scaled, axes) - y * _mean(scaled * y, axes)) * factor
+    return dx, _summed_to(g * y, scale.shape), _summed_to(g, scale.shape)

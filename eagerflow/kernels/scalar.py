@@ -7,6 +7,8 @@ writes the body of a loop.
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +21,7 @@ from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, unsupported
 
 # It takes and returns numbers, arrays or `Scalar`s, whichever it is given.
 ScalarFormula: TypeAlias = Callable[..., Any]
+_SPECIAL = ("erf", "erfc")  # of the table's functions, these are SciPy's
 _ON_BOOLS = {
     "bitwise_and": "logical_and",
     "bitwise_or": "logical_or",
@@ -45,7 +48,8 @@ class Scalar(NDArrayOperatorsMixin):
         self, ufunc: np.ufunc, method: str, *args: object, **options: object
     ) -> Scalar:
         name = ufunc.__name__
-        if ufunc is not getattr(np, name, None):  # SciPy and Numba have ufuncs with NumPy's names
+        home = sys.modules.get("scipy.special") if name in _SPECIAL else np
+        if ufunc is not getattr(home, name, None):  # SciPy and Numba have ufuncs with NumPy's names
             raise unsupported(f"The ufunc {name}, which is not NumPy's,")
         if method != "__call__" or options:
             raise TypeError(f"A formula can only call np.{name} plainly: without out= or the like.")
@@ -106,9 +110,22 @@ def _operand(value: object) -> Scalar | float:
     raise TypeError(f"A formula works on its arguments and on numbers, not on {value!r:.60}.")
 
 
-def holds_integers(value: Scalar | np.ndarray) -> bool:
+def function_named(name: str) -> ScalarFormula:
+    """A function of the table, for arrays and scalars. SciPy loads only if an array needs it."""
+    if name not in _SPECIAL:
+        return getattr(np, name.removeprefix("uniform_"))
+
+    def special(x: Scalar | np.ndarray) -> Scalar | np.ndarray:
+        if isinstance(x, Scalar):
+            return _call(name, x)
+        return getattr(importlib.import_module("scipy.special"), name)(x)
+
+    return special
+
+
+def holds_integers(value: Scalar | float | np.ndarray) -> bool:
     """Lets a formula treat integer arrays apart. A `Scalar` is always a float."""
-    return not isinstance(value, Scalar) and value.dtype.kind in "iu"
+    return not isinstance(value, Scalar | float) and value.dtype.kind in "iu"
 
 
 class Statement(NamedTuple):
@@ -168,6 +185,18 @@ def _names(values: Sequence[Scalar | float]) -> tuple[str | float, ...]:
     return tuple([value.name if isinstance(value, Scalar) else value for value in values])
 
 
+def evaluate(program: ScalarProgram, elements: Sequence[Scalar | np.ndarray]) -> object:
+    """Repeats the steps of a program with one result, on arrays or on other scalars."""
+    values = {f"x{position}": x for position, x in enumerate(elements)}
+    last = elements[-1]
+    for step in program.steps:
+        value = function_named(step.function)(*[values.get(str(arg), arg) for arg in step.args])
+        if not isinstance(last, Scalar) and value.dtype.kind == "f":
+            value = value.astype(last.dtype, copy=False)  # `np.where(c, 1.0, 0.0)` is float64
+        values[step.name] = value
+    return values[str(program.results[0])]
+
+
 @lru_cache(maxsize=1024)
 def program_of(formula: ScalarFormula, count: int) -> ScalarProgram | None:
     """The program of an elementwise formula, or None if it only works on arrays."""
@@ -178,8 +207,9 @@ def program_of(formula: ScalarFormula, count: int) -> ScalarProgram | None:
 
 
 def float_program(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> ScalarProgram | None:
-    """The program of a formula that maps floats of one dtype to floats."""
-    if len(set(operands)) > 1 or not dtypes.as_dtype(operands[0]).is_floating:
+    """The program of a formula that maps floats of one dtype, and perhaps bools, to floats."""
+    is_uniform = set(operands) <= {operands[-1], np.dtype(bool)}
+    if not is_uniform or not dtypes.as_dtype(operands[-1]).is_floating:
         return None
     if (program := program_of(formula, len(operands))) is None or not program.steps:
         return None

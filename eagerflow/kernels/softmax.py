@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerflow.kernels import Array
 from eagerflow.kernels.indexing import check_indices
+from eagerflow.kernels.precision import accurate_sum
 
 
 def _shifted_exp(logits: Array) -> tuple[Array, Array, Array]:
@@ -28,6 +29,16 @@ def log_softmax(logits: Array) -> Array:
     shifted, _, total = _shifted_exp(logits)
     shifted -= np.log(total)
     return shifted
+
+
+def softmax_gradient(g: Array, y: Array) -> Array:
+    """That for the logits, from that for their softmax `y`."""
+    return (g - accurate_sum(g * y, (g.ndim - 1,), True)) * y
+
+
+def log_softmax_gradient(g: Array, y: Array) -> Array:
+    """That for the logits, from that for their `log_softmax`, `y`."""
+    return g - np.exp(y) * accurate_sum(g, (g.ndim - 1,), True)
 
 
 def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:

@@ -9,8 +9,10 @@ from eagerflow.array.casting import cast, widened
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.sorting import merge_rows, summed_rows
 from eagerflow.core.aliases import Usually
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient, keep_inputs
+from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
@@ -24,6 +26,7 @@ L2_LOSS: Op[Tensor] = Op(
 )
 
 
+@in_one_pass("NormFromSquares")
 def norm_from_squares(x: Tensor) -> Tensor:
     """The root of a sum of squares. At 0 its gradient is 0, where that of `sqrt` is infinite."""
     is_zero = x == 0.0
@@ -36,6 +39,9 @@ def squared_norm(t: TensorLike) -> Tensor:
     return L2_LOSS.run((widened(as_tensor(x)),)) * 2.0
 
 
+_clipped = in_one_pass("ClipByValue")(lambda x, low, high: maximum(minimum(x, high), low))
+
+
 def clip_by_value(
     t: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike, name: str | None = None
 ) -> Usually[Tensor]:
@@ -43,7 +49,7 @@ def clip_by_value(
     if isinstance(t, IndexedSlices):
         return t._with_values(clip_by_value(t.values, clip_value_min, clip_value_max))
     t = as_tensor(t)
-    clipped = maximum(minimum(t, clip_value_max), clip_value_min)
+    clipped = _clipped(*operands("ClipByValue", (t, clip_value_min, clip_value_max)))
     t.shape.assert_is_compatible_with(clipped.shape)
     return clipped
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.composites import elementwise_composite, in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Derivative, Keeps, keep_all, keep_inputs, keep_output
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
@@ -99,10 +100,29 @@ POW: Op[Tensor] = elementwise(
 )
 
 
+def _whole_power(exponent: int) -> Op[Tensor]:
+    """A few products take a tenth of the time of a logarithm and an exponential."""
+
+    def multiplied(x: Tensor, count: int = exponent) -> Tensor:
+        if count == 1:
+            return x
+        squared = square(multiplied(x, count // 2))
+        return squared * x if count % 2 else squared
+
+    return elementwise_composite("Pow", multiplied, is_builtin=False)
+
+
+_WHOLE_POWERS: dict[object, Op[Tensor]] = {n: _whole_power(n) for n in range(2, 9)}
+
+
 def pow(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x ** y`. Where `x` is not positive, the gradient for `y` is 0."""
     if type(y) is int and y == 2:
         return square(x)
+    if type(y) in (int, float) and y in _WHOLE_POWERS:
+        x = as_tensor(x)
+        if x._kind.dtype.is_floating:
+            return _WHOLE_POWERS[y].run((x,))
     return POW.run(operands("Pow", (x, y)))
 
 
@@ -120,6 +140,9 @@ def softplus(features: TensorLike, name: str | None = None) -> Tensor:
     return SOFTPLUS.run((as_tensor(features),))
 
 
+_log_sigmoid = in_one_pass("LogSigmoid")(lambda x: -softplus(-x))
+
+
 def log_sigmoid(x: TensorLike, name: str | None = None) -> Tensor:
     """`log(sigmoid(x))`, accurate for very negative `x`."""
-    return -softplus(-as_tensor(x))
+    return _log_sigmoid(as_tensor(x))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from eagerflow.array.casting import stop_gradient
 from eagerflow.array.selecting import where
 from eagerflow.core.callers import expects_infinity
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -26,28 +27,30 @@ def _harmless(x: Tensor, y: Tensor, factor: Callable[[Tensor], Tensor], root: fl
     return where((x == 0.0) & ~is_finite(abs(factor(stop_gradient(y)))), root, y)
 
 
+_xlogy = in_one_pass("Xlogy")(lambda x, y: x * log(_harmless(x, y, log, 1.0)))
+_xlog1py = in_one_pass("Xlog1py")(lambda x, y: x * log1p(_harmless(x, y, log1p, 0.0)))
+_xdivy = in_one_pass("Xdivy")(lambda x, y: x / _harmless(x, y, reciprocal, math.inf))
+_multiply_no_nan = in_one_pass("MulNoNan")(lambda x, y: _harmless(y, x, as_tensor, 0.0) * y)
+
+
 def xlogy(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x * log(y)`, or 0 where `x` is 0."""
-    x, y = operands("Xlogy", (x, y))
-    return x * log(_harmless(x, y, log, 1.0))
+    return _xlogy(*operands("Xlogy", (x, y)))
 
 
 def xlog1py(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x * log1p(y)`, or 0 where `x` is 0."""
-    x, y = operands("Xlog1py", (x, y))
-    return x * log1p(_harmless(x, y, log1p, 0.0))
+    return _xlog1py(*operands("Xlog1py", (x, y)))
 
 
 def xdivy(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x / y`, or 0 where `x` is 0."""
-    x, y = operands("Xdivy", (x, y))
-    return x / _harmless(x, y, reciprocal, math.inf)
+    return _xdivy(*operands("Xdivy", (x, y)))
 
 
 def multiply_no_nan(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
     """`x * y`, or 0 where `y` is 0."""
-    x, y = operands("MulNoNan", (x, y))
-    return _harmless(y, x, as_tensor, 0.0) * y
+    return _multiply_no_nan(*operands("MulNoNan", (x, y)))
 
 
 def reciprocal_no_nan(x: TensorLike, name: str | None = None) -> Tensor:

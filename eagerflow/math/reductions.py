@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, widened
 from eagerflow.array.shaping import RESHAPE, repeat_to, reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.derivatives import Derivative, keep_all, keep_inputs, keep_shape
@@ -16,7 +16,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import BOOL, NUMERIC, REAL, DType, DTypeLike, Family
 from eagerflow.kernels import Array, Axes, Kernel, Shape
-from eagerflow.kernels.cpu import rows
+from eagerflow.kernels.cpu import reductions
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
 
@@ -69,7 +69,7 @@ def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
 def _fast_mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     if x.dtype.kind in "iu":
         return _mean(x, axes, keepdims)
-    return rows.summed(x, axes, keepdims) / _count(x.shape, axes)
+    return reductions.summed(x, axes, keepdims) / _count(x.shape, axes)
 
 
 def _extreme(method: Literal["max", "min"]) -> Kernel:
@@ -83,6 +83,19 @@ def _extreme(method: Literal["max", "min"]) -> Kernel:
         return np.full_like(x.sum(axes, x.dtype, keepdims=keepdims), neutral)
 
     return kernel
+
+
+def _on_cpu(function: str, portable: Kernel) -> Kernels:
+    def kernel(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
+        if reductions.is_large(x):
+            return reductions.reduced(function, x, axes, keepdims)
+        return portable(x, axes, keepdims)
+
+    return Kernels(cpu=kernel, cpu_small=portable)
+
+
+def _prod(x: Array, axes: Axes, keepdims: bool) -> Array:
+    return x.prod(axes, x.dtype, keepdims=keepdims)
 
 
 def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -> Array:
@@ -124,8 +137,8 @@ def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: boo
     shape = x._array.shape
     wide = dtypes.float32 if g._kind.is_half else g.dtype
     winners = cast(x == with_kept_dims(y, shape, axes), wide)
-    shares = winners / SUM.run((winners,), (axes, True))
-    return cast(shares, g.dtype) * with_kept_dims(g, shape, axes)
+    shares = widened(with_kept_dims(g, shape, axes)) / SUM.run((winners,), (axes, True))
+    return cast(winners * shares, g.dtype)
 
 
 def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -139,7 +152,10 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
 
 
 SUM: ReductionOp = _summing(
-    "Sum", accurate_sum, Kernels(cpu=rows.summed, cpu_small=rows.small_sum), as_mean=False
+    "Sum",
+    accurate_sum,
+    Kernels(cpu=reductions.summed, cpu_small=reductions.small_sum),
+    as_mean=False,
 )
 MEAN: ReductionOp = _summing("Mean", _mean, Kernels(cpu=_fast_mean, cpu_small=_mean), as_mean=True)
 SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
@@ -151,14 +167,31 @@ SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
     widens=True,
     attrs=("shape", "axes", "keepdims", "as_mean"),
 )
-MAX = _declare("Max", _extreme("max"), REAL, _extreme_gradient, keeps=keep_all, widens=True)
-MIN = _declare("Min", _extreme("min"), REAL, _extreme_gradient, keeps=keep_all, widens=True)
+MAX = _declare(
+    "Max",
+    _extreme("max"),
+    REAL,
+    _extreme_gradient,
+    keeps=keep_all,
+    widens=True,
+    fast=_on_cpu("maximum", _extreme("max")),
+)
+MIN = _declare(
+    "Min",
+    _extreme("min"),
+    REAL,
+    _extreme_gradient,
+    keeps=keep_all,
+    widens=True,
+    fast=_on_cpu("minimum", _extreme("min")),
+)
 PROD = _declare(
     "Prod",
-    lambda x, axes, keepdims: x.prod(axes, x.dtype, keepdims=keepdims),
+    _prod,
     NUMERIC,
     _product_gradient,
     keeps=keep_inputs,
+    fast=_on_cpu("multiply", _prod),
     holomorphic=True,
     widens=True,
 )
@@ -207,7 +240,14 @@ def _arg_extreme(
         x = skip_nan(x, worst) if x.dtype.kind == "f" else x
         return find(x, axis).astype(dtypes.numpy_dtype(dtype))
 
-    return Op(name, kernel, [REAL | BOOL], widens=True, attrs=("axis", "dtype"))
+    def on_cpu(x: np.ndarray, axis: int, dtype: DType) -> np.ndarray:
+        if not reductions.is_large(x) or x.shape[axis] >= 1 << 31:
+            return kernel(x, axis, dtype)
+        places = reductions.extreme_places("maximum" if worst < 0 else "minimum", x, axis)
+        return places.astype(dtypes.numpy_dtype(dtype), copy=False)
+
+    fast = Kernels(cpu=on_cpu, cpu_small=kernel)
+    return Op(name, kernel, [REAL | BOOL], widens=True, attrs=("axis", "dtype"), fast=fast)
 
 
 ARG_MAX = _arg_extreme("ArgMax", np.argmax, np.fmax, -np.inf)

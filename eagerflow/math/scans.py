@@ -9,10 +9,11 @@ from eagerflow.array.joining import concat
 from eagerflow.array.slicing import slice_along
 from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.derivatives import Derivatives, Joint, keep_all
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT, NUMERIC, Family
 from eagerflow.kernels import Array, Kernel
+from eagerflow.kernels.cpu import reductions
 from eagerflow.kernels.precision import BLOCK
 
 
@@ -34,6 +35,19 @@ def _cumsum(x: Array, axis: int) -> Array:
     return np.cumsum(x, axis, running).astype(x.dtype, copy=False)
 
 
+def _cumprod(x: Array, axis: int) -> Array:
+    return np.cumprod(x, axis, x.dtype)
+
+
+def _on_cpu(function: str, portable: Kernel) -> Kernels:
+    def kernel(x: np.ndarray, axis: int) -> np.ndarray:
+        return (
+            reductions.scanned(function, axis, x) if reductions.is_large(x) else portable(x, axis)
+        )
+
+    return Kernels(cpu=kernel, cpu_small=portable)
+
+
 def _recurrence(factors: Array, terms: Array, axis: int) -> Array:
     """`h[i] = factors[i] * h[i - 1] + terms[i]`, in log(n) passes that double their reach."""
     factors, h = np.moveaxis(factors, axis, 0).copy(), np.moveaxis(terms, axis, 0).copy()
@@ -43,6 +57,12 @@ def _recurrence(factors: Array, terms: Array, axis: int) -> Array:
         factors[reach:] = factors[reach:] * factors[:-reach]
         reach *= 2
     return np.moveaxis(h, 0, axis)
+
+
+def _recurrence_on_cpu(factors: np.ndarray, terms: np.ndarray, axis: int) -> np.ndarray:
+    if reductions.is_large(terms):
+        return reductions.scanned("multiply_add", axis, factors, terms)
+    return _recurrence(factors, terms, axis)
 
 
 def _recurrence_backwards(factors: Tensor, g: Tensor, axis: int) -> Tensor:
@@ -64,7 +84,7 @@ def _cumprod_gradient(g: Tensor, x: Tensor, y: Tensor, axis: int) -> Tensor:
 
 
 def _nonlinear(
-    name: str, kernel: Kernel, accepts: Family, derivatives: Derivatives
+    name: str, kernel: Kernel, accepts: Family, derivatives: Derivatives, fast: Kernels
 ) -> Op[Tensor, int]:
     return Op(
         name,
@@ -73,6 +93,7 @@ def _nonlinear(
         derivatives,
         keep_all,
         attrs=("axis",),
+        fast=fast,
         holomorphic=True,
         widens=True,
     )
@@ -86,11 +107,18 @@ CUMSUM: Op[Tensor, int] = Op(
     linear=True,
     widens=True,
     attrs=("axis",),
+    fast=_on_cpu("add", _cumsum),
 )
 CUMPROD = _nonlinear(
-    "Cumprod", lambda x, axis: np.cumprod(x, axis, x.dtype), NUMERIC, [_cumprod_gradient]
+    "Cumprod", _cumprod, NUMERIC, [_cumprod_gradient], _on_cpu("multiply", _cumprod)
 )
-RECURRENCE = _nonlinear("LinearRecurrence", _recurrence, INEXACT, Joint(_recurrence_gradients))
+RECURRENCE = _nonlinear(
+    "LinearRecurrence",
+    _recurrence,
+    INEXACT,
+    Joint(_recurrence_gradients),
+    Kernels(cpu=_recurrence_on_cpu),
+)
 
 
 def _scan(

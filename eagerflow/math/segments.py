@@ -16,24 +16,34 @@ from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import reshape
 from eagerflow.array.sorting import argsort
 from eagerflow.core.conversion import as_indices, as_int, as_tensor
-from eagerflow.core.derivatives import keep_all, keep_inputs
-from eagerflow.core.op import Op
+from eagerflow.core.derivatives import keep_all, keep_indices, keep_inputs
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INDEX, NUMERIC, REAL
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Kernel, indexing
+from eagerflow.kernels.cpu import gathers
 from eagerflow.math.arithmetic import maximum
 from eagerflow.math.exponentials import sqrt
 from eagerflow.math.scans import RECURRENCE
+
+
+def _check(ids: Array, count: int) -> None:
+    """A negative id drops its row. If all are negative, there need not be any segment."""
+    if ids.size and ids.max() >= count:
+        indexing.check_indices(np.maximum(ids, 0), count, "segment_ids")
+
+
+def _sum_on_cpu(data: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
+    _check(ids, count)
+    return gathers.sum_rows(data, ids, (count, *data.shape[1:]), 1)
 
 
 def _kernel(ufunc: np.ufunc, start: Callable[[dtypes.DType], float]) -> Kernel:
     """For `data` of one row for each id. `start(dtype)` is the value of an empty segment."""
 
     def kernel(data: Array, ids: Array, count: int) -> Array:
-        # A negative id drops its row. If all are negative, there need not be any segment.
-        limit = max(count, 1) if (ids < 0).all() else count
-        indexing.check_indices(np.maximum(ids, 0), limit, "segment_ids")
+        _check(ids, count)
         data, ids, shape = data[ids >= 0], ids[ids >= 0], (count, *data.shape[1:])
         if ufunc is np.add:
             return indexing.sum_rows(data, ids, shape, 1)
@@ -51,8 +61,7 @@ def _per_row(flags: Tensor, like: Tensor) -> Tensor:
 
 def _of_own_segment(values: Tensor, ids: Tensor, count: int) -> Tensor:
     """For each id, that row of `values`, or zeros if it is negative."""
-    padded = concat([creation.zeros((1, *values.shape[1:]), values.dtype), values], 0)
-    return gather(padded, maximum(ids, -1) + 1)
+    return OF_OWN_SEGMENT.run((values, ids))
 
 
 def _extreme_gradient(g: Tensor, data: Tensor, ids: Tensor, y: Tensor, count: int) -> Tensor:
@@ -85,6 +94,16 @@ SUM: Op[Tensor, int] = Op(
     linear=True,
     widens=True,
     attrs=("num_segments",),
+    fast=Kernels(cpu=_sum_on_cpu),
+)
+OF_OWN_SEGMENT: Op[Tensor] = Op(
+    "UnsortedSegmentSumGrad",
+    indexing.take_rows,
+    [NUMERIC, INDEX],
+    [lambda g, shape, ids: SUM.run((g, ids), (shape[0],)), None],
+    keep_indices,
+    linear=True,
+    fast=Kernels(cpu=gathers.take_rows),
 )
 PROD: Op[Tensor, int] = Op(
     "UnsortedSegmentProd",

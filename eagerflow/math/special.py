@@ -21,6 +21,8 @@ from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.kernels.formulas import X
+from eagerflow.kernels.functions import FUNCTIONS
+from eagerflow.kernels.scalar import function_named
 from eagerflow.math.arithmetic import abs, sign
 from eagerflow.math.exponentials import exp
 from eagerflow.math.guarded import xlog1py, xlogy
@@ -30,6 +32,9 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
 
 
 def _scipy(name: str) -> Callable[..., X]:
+    if name in FUNCTIONS:
+        return function_named(name)
+
     def formula(*args: X) -> X:
         from scipy import special
 
@@ -80,7 +85,7 @@ lgamma = _unary(
 
 def _polygamma(order: X, x: X) -> X:
     higher = (-1.0) ** (order + 1) * _scipy("gamma")(order + 1) * _scipy("zeta")(order + 1, x)
-    return np.where(order == 0, _scipy("psi")(x), higher)
+    return np.where(order == 0, _scipy("psi")(x), higher) if np.any(order == 0) else higher
 
 
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
@@ -150,13 +155,20 @@ def erfcinv(x: TensorLike, name: str | None = None) -> Tensor:
     return ndtri(0.5 * as_tensor(x)) * -math.sqrt(0.5)
 
 
+def _bessel(order: X, x: X) -> X:
+    """The first two orders have functions of their own, which are ten times as fast."""
+    if np.ndim(order) == 0 and order in (0, 1):
+        return _scipy("i1e" if order else "i0e")(x)
+    return _scipy("ive")(order, x)
+
+
 def _bessel_gradient(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
     below, above = (BESSEL.run((abs(order + step), x)) for step in (-1.0, 1.0))
     return g * (0.5 * (below + above) - sign(x) * y)
 
 
 BESSEL: Op[Tensor] = elementwise(
-    "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
+    "BesselIe", _bessel, FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
 )
 
 

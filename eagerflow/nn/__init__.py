@@ -17,6 +17,7 @@ from eagerflow.nn.activations import (
     softsign,
 )
 from eagerflow.nn.activations import silu as swish
+from eagerflow.nn.attention import dot_product_attention
 from eagerflow.nn.convolutions import conv1d, conv2d, conv2d_transpose, depthwise_conv2d
 from eagerflow.nn.dropouts import dropout
 from eagerflow.nn.embeddings import embedding_lookup
@@ -45,6 +46,7 @@ __all__ = [
     "conv2d_transpose",
     "crelu",
     "depthwise_conv2d",
+    "dot_product_attention",
     "dropout",
     "elu",
     "embedding_lookup",

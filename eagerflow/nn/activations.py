@@ -11,9 +11,10 @@ from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import move_axis
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_axis, as_tensor
 from eagerflow.core.derivatives import keep_inputs, keep_output
-from eagerflow.core.elementwise import elementwise
+from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
@@ -41,9 +42,29 @@ def relu(features: TensorLike, name: str | None = None) -> Tensor:
     return RELU.run((features if type(features) is Tensor else as_tensor(features),))
 
 
+SOFTMAX_GRAD: Op[Tensor] = Op(
+    "SoftmaxGrad",
+    kernels.softmax_gradient,
+    [FLOAT],
+    composite=lambda g, y: (g - reduce_sum(g * y, -1, keepdims=True)) * y,
+    widens=True,
+    allocates=True,
+    fast=Kernels(cpu=rows.softmax_gradient),
+)
+LOG_SOFTMAX_GRAD: Op[Tensor] = Op(
+    "LogSoftmaxGrad",
+    kernels.log_softmax_gradient,
+    [FLOAT],
+    composite=lambda g, y: g - exp(y) * reduce_sum(g, -1, keepdims=True),
+    widens=True,
+    allocates=True,
+    fast=Kernels(cpu=rows.log_softmax_gradient),
+)
+
+
 def softmax_gradient(g: Tensor, probabilities: Tensor) -> Tensor:
     """The gradient for the logits, from that for their softmax."""
-    return (g - reduce_sum(g * probabilities, -1, keepdims=True)) * probabilities
+    return SOFTMAX_GRAD.run((g, probabilities))
 
 
 SOFTMAX: Op[Tensor] = Op(
@@ -60,8 +81,10 @@ LOG_SOFTMAX: Op[Tensor] = Op(
     "LogSoftmax",
     kernels.log_softmax,
     [FLOAT],
-    [lambda g, y: g - exp(y) * reduce_sum(g, -1, keepdims=True)],
+    [lambda g, y: LOG_SOFTMAX_GRAD.run((g, y))],
     keep_output,
+    allocates=True,
+    fast=Kernels(cpu=rows.log_softmax),
     widens=True,
 )
 
@@ -99,22 +122,33 @@ def elu(features: TensorLike, name: str | None = None) -> Tensor:
     return ELU.run((as_tensor(features),))
 
 
+_selu = in_one_pass("Selu")(lambda x: _SELU_SCALE * where(x < 0.0, _SELU_ALPHA * elu(x), x))
+_relu6 = in_one_pass("Relu6")(lambda x: minimum(6, relu(x)))
+_leaky_relu = in_one_pass("LeakyRelu")(lambda x, alpha: where(x > 0.0, x, x * alpha))
+_gelu = in_one_pass("Gelu")(lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)))
+_approximate_gelu = in_one_pass("ApproximateGelu")(
+    lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+)
+_silu = in_one_pass("Silu")(lambda x: x * sigmoid(x))
+_swish = in_one_pass("Swish")(lambda x, beta: x * sigmoid(x * beta))
+_softsign = in_one_pass("Softsign")(lambda x: x / (1.0 + abs(x)))
+
+
 def selu(features: TensorLike, name: str | None = None) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
-    x = as_tensor(features)
-    return _SELU_SCALE * where(x < 0.0, _SELU_ALPHA * elu(x), x)
+    return _selu(as_tensor(features))
 
 
 def relu6(features: TensorLike, name: str | None = None) -> Tensor:
     """`features` held between 0 and 6. At both kinks, its gradient is 0."""
-    return minimum(6, relu(features))
+    return _relu6(as_tensor(features))
 
 
 def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None = None) -> Tensor:
     """`features` where positive, and `alpha * features` elsewhere, at 0 too."""
     x = as_tensor(features)
     x = cast(x, float32) if x.dtype.is_integer else x
-    return where(x > 0.0, x, x * alpha)
+    return _leaky_relu(*operands("LeakyRelu", (x, alpha)))
 
 
 def crelu(features: TensorLike, axis: TensorLike = -1, name: str | None = None) -> Tensor:
@@ -128,18 +162,15 @@ def gelu(features: TensorLike, approximate: bool = False, name: str | None = Non
     x = as_tensor(features)
     if not x.dtype.is_floating:
         raise ValueError(f"gelu needs floats, not {x._describe()}.")
-    if approximate:
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+    return _approximate_gelu(x) if approximate else _gelu(x)
 
 
 def silu(features: TensorLike, beta: TensorLike = 1.0) -> Tensor:
     """`features * sigmoid(beta * features)`, also known as swish."""
     x = as_tensor(features)
-    return x * sigmoid(x if type(beta) is float and beta == 1 else x * cast(beta, x.dtype))
+    return _silu(x) if type(beta) is float and beta == 1 else _swish(x, cast(beta, x.dtype))
 
 
 def softsign(features: TensorLike, name: str | None = None) -> Tensor:
     """`features / (1 + abs(features))`."""
-    x = as_tensor(features)
-    return x / (1.0 + abs(x))
+    return _softsign(as_tensor(features))

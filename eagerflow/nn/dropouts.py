@@ -10,6 +10,7 @@ from eagerflow import dtypes, random
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import reshape
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.shapes import ShapeLike, TensorShape
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -32,6 +33,11 @@ def dropout(
     return dropped_out(as_tensor(x), rate, noise_shape, uniform)
 
 
+@in_one_pass("Dropout", dtypes.BOOL, dtypes.FLOAT, dtypes.FLOAT)
+def _masked(is_kept: Tensor, x: Tensor, share: Tensor) -> Tensor:
+    return keep_where(is_kept, x / share)
+
+
 def dropped_out(
     x: Tensor, rate: TensorLike, noise_shape: ShapeLike, uniform: Callable[..., Tensor]
 ) -> Tensor:
@@ -48,7 +54,7 @@ def dropped_out(
     shape = [
         x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
     ]
-    kept = keep_where(uniform(shape, dtype=wide) >= rate, x / cast(1.0 - rate, x.dtype))
+    kept = _masked(uniform(shape, dtype=wide) >= rate, x, cast(1.0 - rate, x.dtype))
     if kept.shape != x.shape:
         raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {shape} does not fit.")
     return kept

@@ -14,6 +14,7 @@ from eagerflow.array.gathering import gather
 from eagerflow.array.joining import Gradients
 from eagerflow.array.selecting import keep_where
 from eagerflow.array.shaping import RESHAPE, broadcast_to, move_axis, reshape
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_axis, as_indices, as_tensor
 from eagerflow.core.derivatives import keep_inputs
 from eagerflow.core.elementwise import elementwise, operands
@@ -21,7 +22,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.kernels import softmax as kernels
-from eagerflow.kernels.cpu import cross_entropy
+from eagerflow.kernels.cpu import cross_entropy, rows
 from eagerflow.math.arithmetic import divide_no_nan, maximum
 from eagerflow.math.clipping import L2_LOSS
 from eagerflow.math.comparisons import is_finite
@@ -68,6 +69,7 @@ SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     [_logits_gradient, _labels_gradient],
     _keep_backprop,
     widens=True,
+    fast=Kernels(cpu=rows.cross_entropy),
 )
 SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     "SparseSoftmaxCrossEntropyWithLogits",
@@ -135,12 +137,20 @@ def _alike(op_name: str, logits: TensorLike, labels: TensorLike) -> tuple[Tensor
     return x, z
 
 
+@in_one_pass("WeightedCrossEntropy")
+def _weighted_cross_entropy(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+    return (1.0 - z) * softplus(x) + z * weight * softplus(-x)
+
+
 def weighted_cross_entropy_with_logits(
     labels: TensorLike, logits: TensorLike, pos_weight: TensorLike, name: str | None = None
 ) -> Tensor:
     """The sigmoid cross-entropy, with the term for the label 1 weighted."""
     x, z = _alike("WeightedCrossEntropy", logits, labels)
-    return (1.0 - z) * softplus(x) + z * pos_weight * softplus(-x)
+    return _weighted_cross_entropy(x, z, as_tensor(pos_weight, x.dtype))
+
+
+_log_poisson = in_one_pass("LogPoissonLoss")(lambda x, z: exp(x) - x * z)
 
 
 def log_poisson_loss(
@@ -151,7 +161,7 @@ def log_poisson_loss(
 ) -> Tensor:
     """The negative log-likelihood of counts; if full, with Stirling's `log(targets!)`."""
     x, z = _alike("LogPoissonLoss", log_input, targets)
-    loss = exp(x) - x * z
+    loss = _log_poisson(x, z)
     if not compute_full_loss:
         return loss
     count = maximum(z, 1.0)

@@ -8,66 +8,88 @@ from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import Gradients
 from eagerflow.array.shaping import broadcast_to, reshape
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.derivatives import Joint
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Axes
 from eagerflow.kernels import normalization as kernels
-from eagerflow.kernels.cpu import rows
+from eagerflow.kernels.cpu import normalization as on_cpu
 from eagerflow.math.arithmetic import add
 from eagerflow.math.exponentials import rsqrt
-from eagerflow.math.reductions import as_axes, reduce_mean
+from eagerflow.math.reductions import as_axes, reduce_mean, unbroadcast
 from eagerflow.math.statistics import reduce_variance
 
 
-def _standardize_gradient(
-    g: Gradients, y: Tensor, variance: Tensor, axes: Axes, epsilon: float
-) -> Tensor:
-    """`g` has the gradients of the standardised values, the mean and the variance."""
-    scale, count = rsqrt(variance + epsilon), y._array.size / max(variance._array.size, 1)
-    terms = []
+def _gradients(
+    g: Gradients,
+    wanted: list[bool],
+    x: Tensor,
+    scale: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    axes: Axes,
+    epsilon: float,
+) -> list[Tensor | None]:
+    """`g` has the gradients of the result, the mean and the variance."""
+    count = max(x._array.size // max(mean._array.size, 1), 1)
+    terms, for_scale, for_offset = [], None, None
     if g[0] is not None:
-        terms.append(STANDARDIZE_GRAD.run((g[0], y, scale), (axes,)))
+        inputs = g[0], x, scale, mean, variance
+        for_x, for_scale, for_offset = NORMALIZE_GRAD.run(inputs, (axes, epsilon))
+        terms.append(for_x)
     if g[1] is not None:
-        terms.append(broadcast_to(g[1] / count, y.shape))
+        terms.append(broadcast_to(g[1] / count, x.shape))
     if g[2] is not None:
-        terms.append(y * (g[2] * (2 / max(count, 1)) / scale))
-    return functools.reduce(add, terms)
+        terms.append((x - mean) * (g[2] * (2 / count)))
+    return [functools.reduce(add, terms), for_scale, for_offset]
 
 
-def _projection(g: Tensor, y: Tensor, scale: Tensor, axes: Axes) -> Tensor:
-    return (g - reduce_mean(g, axes, True) - y * reduce_mean(g * y, axes, True)) * scale
+def _gradients_in_ops(
+    g: Tensor, x: Tensor, scale: Tensor, mean: Tensor, variance: Tensor, axes: Axes, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    def summed(values: Tensor) -> Tensor:
+        return values if values.shape == scale.shape else unbroadcast(values, scale._array.shape)
+
+    factor = rsqrt(variance + epsilon)
+    y, scaled = (x - mean) * factor, g * scale
+    projected = scaled - reduce_mean(scaled, axes, True) - y * reduce_mean(scaled * y, axes, True)
+    return projected * factor, summed(g * y), summed(g)
 
 
-STANDARDIZE_GRAD: Op[Tensor, Axes] = Op(
-    "StandardizeGrad",
-    kernels.standardize_gradient,
+NORMALIZE_GRAD: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
+    "NormalizeGrad",
+    kernels.normalize_gradient,
     [dtypes.FLOAT],
-    attrs=("axes",),
-    fast=Kernels(cpu=rows.standardize_gradient),
-    allocates=True,
-    composite=_projection,
+    attrs=("axes", "epsilon"),
+    fast=Kernels(cpu=on_cpu.normalize_gradient),
+    composite=_gradients_in_ops,
 )
-STANDARDIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
-    "Standardize",
-    kernels.standardize,
+NORMALIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
+    "Normalize",
+    kernels.normalize,
     [dtypes.FLOAT],
-    [_standardize_gradient],
-    lambda inputs, output: (output[0], output[2]),
+    Joint(_gradients),
+    lambda inputs, output: (*inputs[:2], *output[1:]),
     allocates=True,
     attrs=("axes", "epsilon"),
-    fast=Kernels(cpu=rows.standardize),
+    fast=Kernels(cpu=on_cpu.normalize),
 )
 
 
-def standardized(x: Tensor, axes: AxesLike, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1 over `axes`, and its own mean and variance, in one op.
+def normalized(
+    x: Tensor, scale: Tensor, offset: Tensor, axes: AxesLike, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 over `axes`, times `scale`, plus `offset`, in one op.
 
-    They keep those axes, and are of at least float32.
+    The two have one shape. The mean and the variance of `x` follow, with those axes kept. All three
+    results are of at least float32.
     """
-    return STANDARDIZE.run((widened(x),), (as_axes(axes, x.ndim, STANDARDIZE.name), float(epsilon)))
+    inputs = widened(x), widened(scale), widened(offset)
+    return NORMALIZE.run(inputs, (as_axes(axes, x.ndim, NORMALIZE.name), float(epsilon)))
 
 
 def bias_add(
@@ -98,6 +120,11 @@ def moments(
     return reduce_mean(x, axes, keepdims), reduce_variance(x, axes, keepdims)
 
 
+@in_one_pass("BatchNormalization")
+def _shifted_and_scaled(x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
+    return (x - mean) * factor + offset
+
+
 def batch_normalization(
     x: TensorLike,
     mean: TensorLike,
@@ -110,5 +137,5 @@ def batch_normalization(
     """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`. Either may be None."""
     x = as_tensor(x)
     factor = rsqrt(as_tensor(variance, x.dtype) + variance_epsilon)
-    result = (x - cast(mean, x.dtype)) * cast(factor if scale is None else factor * scale, x.dtype)
-    return result if offset is None else result + cast(offset, x.dtype)
+    terms = mean, factor if scale is None else factor * scale, 0 if offset is None else offset
+    return _shifted_and_scaled(x, *[cast(each, x.dtype) for each in terms])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike, Family, numpy_dtype
 from eagerflow.kernels import Kernel, Shape
+from eagerflow.kernels.cpu.uniform import uniform as fast_uniform
 
 
 def digest(data: bytes, size: int) -> int:
@@ -28,6 +30,7 @@ def digest(data: bytes, size: int) -> int:
 
 
 _scratch = threading.local()
+_LARGE = 1 << 15  # from so many uniform numbers on, a compiled kernel draws them
 
 
 def _generator(seed: np.ndarray) -> np.random.Generator:
@@ -69,7 +72,11 @@ def _working_type(dtype: DType) -> type[Any]:
 
 
 def _unit_interval(generator: np.random.Generator, shape: Shape, dtype: DType) -> np.ndarray:
-    values = generator.random(shape, _working_type(dtype))
+    if math.prod(shape) >= _LARGE and min(shape) > 0:
+        state, working = generator.bit_generator.state["state"], np.dtype(_working_type(dtype))
+        values = fast_uniform(state["state"], state["inc"], shape, working)
+    else:
+        values = generator.random(shape, _working_type(dtype))
     if dtype in dtypes.HALF:  # rounding to nearest could reach 1
         steps = 2**11 if dtype is dtypes.float16 else 2**8
         values = np.floor(values * steps) / steps

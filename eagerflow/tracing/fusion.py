@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from eagerflow import dtypes
+from eagerflow.core.composites import scalar_program
 from eagerflow.core.op import AnyOp, Attrs, Op
 from eagerflow.core.program import Instruction, Program
 from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import SMALL, Kernel
-from eagerflow.kernels.scalar import Scalar, ScalarProgram, trace
+from eagerflow.kernels.scalar import trace
 
 _MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
 _MOST_OPERANDS = 64
@@ -29,26 +30,13 @@ def round_as_eagerly() -> None:
     _rounds_as_eagerly = True
 
 
-def _scalar_program(body: Program) -> ScalarProgram:
-    """The formulas of a program's ops, as one."""
-
-    def formula(*scalars: Scalar) -> list[object]:
-        values: dict[int, object] = dict(zip(body.arguments, scalars, strict=True))
-        for op, inputs, (output,), attrs, *_ in body.instructions:
-            assert op.formula is not None
-            values[output] = op.formula(*[values[x] for x in inputs], *attrs)
-        return [values[result] for result in body.results]
-
-    return trace(formula, len(body.arguments))
-
-
 @functools.lru_cache(maxsize=256)
 def _loop(reused: tuple[int | None, ...], body: Program) -> Kernel | None:
     """One kernel for the whole body, or None if that would not pay."""
     specs = [body.specs[value] for value in body.arguments + body.results]
     shapes = [spec.shape for spec in specs[: len(body.arguments)]]
     array_dtypes = [dtypes.numpy_dtype(spec.kind.dtype) for spec in specs]
-    return specs[-1].kind.device.backend.fused(_scalar_program(body), shapes, array_dtypes, reused)
+    return specs[-1].kind.device.backend.fused(scalar_program(body), shapes, array_dtypes, reused)
 
 
 def _lower(reused: tuple[int | None, ...], body: Program) -> Kernel:
@@ -165,7 +153,7 @@ class _Fuser:
             alike = [i for i in free if specs[inputs[i]] == specs[output] and i not in reused]
             reused.append(alike[0] if alike else None)
         # One pass of NumPy is as good, unless it would allocate much.
-        is_one_pass = len(body.instructions) == 1 == len(_scalar_program(body).steps)
+        is_one_pass = len(body.instructions) == 1 == len(scalar_program(body).steps)
         if is_one_pass and (reused == [None] or math.prod(specs[outputs[0]].shape) < SMALL):
             return None
         if _loop(tuple(reused), body) is None:

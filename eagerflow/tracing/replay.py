@@ -92,8 +92,8 @@ def _lowered(program: Program, instruction: Instruction) -> tuple[Kernel, Attrs]
     if op.lower is not None:
         return op.lower(reused, *attrs), ()
     specs = [program.specs[value] for value in inputs]
-    first_size = math.prod(specs[0].shape) if specs else 0
-    kernel = op.kernel_for(tuple([spec.kind for spec in specs]), first_size)
+    largest = max([math.prod(program.specs[value].shape) for value in inputs + outputs], default=0)
+    kernel = op.kernel_for(tuple([spec.kind for spec in specs]), largest)
     if outputs and not op.is_builtin:
         kernel = _checking_results(kernel, op, [program.specs[value] for value in outputs])
     return kernel, attrs

@@ -87,4 +87,5 @@ def test_memory_does_not_grow_with_depth():
             x = tf.sin(x)
         return x
 
+    by_forward(tf.sin)(tf.ones([25_000]))  # this compiles the kernels
     assert peak_bytes(lambda: by_forward(deep)(tf.ones([25_000]))) < 12 * 100_000

@@ -50,6 +50,7 @@ def test_working_memory_is_bounded_and_too_large_a_result_is_refused():
     x, huge = tf.Variable(tf.ones([500])), tf.Variable(tf.ones([10**7]))
     with tf.GradientTape(persistent=True) as tape:
         y, z = tf.reduce_sum(tf.sin(x[:, None] * tf.ones([20])), 1), huge * 2
+    tape.gradient(y, x)  # this compiles the kernels
     assert peak_bytes(lambda: tape.jacobian(y, x)) < 1.5 * 500 * 500 * 4
     with (
         listening() as heard,

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.special
 from cupy_backends.cuda.libs import nvrtc
 
 import eagerflow as tf
@@ -91,7 +92,8 @@ def test_elementwise_kernels_compile(dtype):
 
 @pytest.mark.parametrize("name", UNARY_AND_BINARY)
 def test_each_function_compiles_and_agrees_with_numpy(name):
-    function, gpu = getattr(np, name), available()["GPU:0"].backend
+    function = getattr(np, name, None) or getattr(scipy.special, name)
+    gpu = available()["GPU:0"].backend
     special = [0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
     operands = [grid.ravel() for grid in np.meshgrid(special, special)]
     rule = Rule(lambda *xs: function(*xs[: function.nin]), 1, 0)

@@ -27,8 +27,8 @@ def test_polynomials_are_within_three_ulp(function):
 
 VECTOR_KERNELS = """
     import numpy as np
-    from eagerflow.kernels import normalization, softmax, windows
-    from eagerflow.kernels.cpu import elementwise, products, rows, windows as fast
+    from eagerflow.kernels import windows
+    from eagerflow.kernels.cpu import elementwise, products, windows as fast
     rng = np.random.default_rng(0)
     def normal(*shape):
         return rng.normal(size=shape).astype("f")
@@ -48,13 +48,6 @@ VECTOR_KERNELS = """
     for a, b in [(normal(301, 600), normal(600, 137)), (x[:, 1:3], x[:, 3:5].mT.copy())]:
         same(lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b)
         same(lambda a, b: products.matmul(a.mT.copy(), b.mT.copy(), True, True), np.matmul, a, b)
-    same(rows.select, np.where, x[0, 0] > 0, x, x[0, 0, 0, :1])
-    same(rows.softmax_of_rows, softmax.softmax, x * 30)
-    for axes in [(3,), (0, 1, 2), (0,)]:
-        same(rows.summed, lambda x, axes, keep: x.sum(axes, float, None, keep), x, axes, True)
-        same(rows.standardize, normalization.standardize, x, axes, 0.1)
-        scale = x.max(axes, keepdims=True)
-        same(rows.standardize_gradient, normalization.standardize_gradient, x, x * x, scale, axes)
     repeated = np.broadcast_to(x[..., :1], x.shape)
     for other in (x[0, 0], x[:, :1, :, :1], x[::-1, :, :, ::-1], repeated):
         same(lambda *xs: elementwise.run_fused(np.subtract, xs, x.dtype), np.subtract, x, other)
@@ -91,7 +84,7 @@ def test_a_ufunc_that_only_has_a_numpy_name_is_refused():
     def exp(x):
         return 2 * x
 
-    for ufunc in (scipy.special.log1p, scipy.special.erf, exp):
+    for ufunc in (scipy.special.log1p, scipy.special.gamma, exp):
         with pytest.raises(TypeError, match=f"{ufunc.__name__}.*not NumPy's.*These can: absolute"):
             trace(ufunc, 1)
 
@@ -103,7 +96,7 @@ def test_a_ufunc_that_only_has_a_numpy_name_is_refused():
         (lambda x: max(x, 0), "np.maximum"),
         (math.sqrt, "np.sqrt"),
         (np.sum, "np.sum"),
-        (np.arcsinh, "np.arcsinh.*These can: absolute"),
+        (np.exp2, "np.exp2.*These can: absolute"),
         (lambda x: x << 1, "np.left_shift"),
         (lambda x: x * np.ones(3), "on numbers"),
     ],

@@ -244,3 +244,9 @@ for side in ("left", "right"):
         [[2.0, 9], [-1, 3]],
         has_gradient=False,
     )
+row(
+    "several slices",
+    lambda tf, x: x[1:] * x[:-1] + x[0, 1] + x[::-1][1:],
+    lambda x: x[1:] * x[:-1] + x[0, 1] + x[::-1][1:],
+    real(4, 3),
+)

@@ -175,6 +175,14 @@ row(
     real(5),
     dtypes=["bfloat16", "float32"],
 )
+row(
+    "gelu approximate double",
+    lambda tf, x: tf.nn.gelu(x, True),
+    lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    real(5),
+    dtypes=["float64"],
+    unlike_tensorflow="it rounds its constants to float32",
+)
 row("nn.crelu", None, lambda x: np.maximum(np.hstack([x, -x]), 0), real(2, 3))
 unary("math.angle", np.angle, dtypes=["complex128"])
 binary("atan2", np.arctan2)
@@ -210,3 +218,16 @@ row(
     lambda x: -2 * np.tanh(x) / np.cosh(x) ** 2,
     real(3),
 )
+row(
+    "silu with beta",
+    lambda tf, x: tf.nn.silu(x, 1.5),
+    lambda x: x * special.expit(1.5 * x),
+    real(5),
+)
+for exponent in (2.0, 3, 6, 7):
+    row(
+        f"whole power {exponent}",
+        lambda tf, x, n=exponent: x**n,
+        lambda x, n=exponent: x**n,
+        within_one(5),
+    )

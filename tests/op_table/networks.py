@@ -1,6 +1,8 @@
 import numpy as np
 from scipy import special
 
+from eagerflow.nn.attention import ATTENTION
+from eagerflow.nn.recurrent import SEQUENCE
 from tests.op_table.rows import WIDE, between, ints, real, row
 
 for name in ("softmax", "log_softmax"):
@@ -88,6 +90,7 @@ row(
     real(2, 3),
     between(1, 2, 3),
 )
+row("nn.log_poisson_loss", None, lambda z, x: np.exp(x) - z * x, [0.5, 2, 3], real(3), dtypes=WIDE)
 row(
     "log_poisson_loss",
     lambda tf, z, x: tf.nn.log_poisson_loss(z, x, True),
@@ -178,3 +181,77 @@ row(
     real(3),
     real(3),
 )
+
+
+def attended(query, key, value, bias=0.0, mask=True, is_causal=False):
+    key, value = [np.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value)]
+    scores = np.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5 + bias
+    weights = np.exp(scores) * mask * (np.tri(*scores.shape[2:]) if is_causal else 1)
+    weights /= np.maximum(weights.sum(3, keepdims=True), 1e-300)
+    return np.einsum("bhqk,bkhd->bqhd", weights, value)
+
+
+for label, (length, count) in {"": (3, 4), " large": (53, 45)}.items():
+    operands = real(2, length, 2, 5), real(2, count, 1, 5), real(2, count, 1, 3)
+    allowed = between(0, 1, 2, 1, length, count) < 0.7
+    allowed[0, 0, 1] = False
+    for name, extras, is_causal in [
+        ("causal", (), True),
+        ("masked", (real(length, count), allowed), False),
+    ]:
+        row(
+            f"attention {name}{label}",
+            lambda tf, *xs, c=is_causal: tf.nn.dot_product_attention(*xs, is_causal=c),
+            lambda *xs, c=is_causal: attended(*xs, is_causal=c),
+            *operands,
+            *extras,
+            dtypes=WIDE,
+            unlike_tensorflow="it has no such function",
+        )
+
+row(
+    "attention in one op",
+    lambda tf, *xs: ATTENTION.run(
+        (*xs, tf.zeros([], xs[0].dtype), tf.constant(True), tf.zeros([], xs[0].dtype)), (0.5, True)
+    ),
+    lambda *xs: attended(*xs, is_causal=True),
+    *[real(1, 3, 2, 4) for _ in range(3)],
+    dtypes=WIDE,
+    unlike_tensorflow="it has no such function",
+)
+
+
+def recurred(projected, weights, bias, mask, *states):
+    history = []
+    for time in range(projected.shape[1]):
+        x, inner = [
+            np.split(each, 2 + len(states), 1)
+            for each in (projected[:, time], states[0] @ weights + bias)
+        ]
+        gates = special.expit(np.add(x, inner))
+        if len(states) == 2:
+            cell = gates[1] * states[1] + gates[0] * np.tanh(x[2] + inner[2])
+            new = gates[3] * np.tanh(cell), cell
+        else:
+            new = [gates[0] * states[0] + (1 - gates[0]) * np.tanh(x[2] + gates[1] * inner[2])]
+        states = np.where(mask[:, time, None], new, states)
+        history.append(states)
+    return list(np.stack(history, 2))
+
+
+for name, count in [("GRU", 1), ("LSTM", 2)]:
+    width = (2 + count) * 3
+    row(
+        f"{name} sequence",
+        lambda tf, *inputs: SEQUENCE.run(inputs)[:-1],
+        recurred,
+        *(
+            real(2, 3, width),
+            real(3, width) / 2,
+            real(width),
+            [[True, False, True], [False, True, True]],
+        ),
+        *[real(2, 3) for _ in range(count)],
+        dtypes=WIDE,
+        unlike_tensorflow="it has no such function",
+    )

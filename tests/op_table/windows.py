@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eagerflow.nn.normalization import standardized
+from eagerflow.nn.normalization import normalized
 from tests.op_table.rows import WIDE, real, row
 
 
@@ -126,16 +126,24 @@ row(
     real(1, 2, 2, 1),
     dtypes=WIDE,
 )
-for shape, axes in [((3, 4), (1,)), ((2, 3, 2), (0, 2)), ((300, 37), (1,)), ((20, 30, 19), (0, 1))]:
+for shape, axes, sizes in [
+    ((3, 4), (1,), (4,)),
+    ((2, 3, 2), (0, 2), (1, 3, 1)),
+    ((300, 37), (1,), (37,)),
+    ((20, 30, 19), (0, 1), (19,)),
+]:
     row(
-        f"standardized {shape}",
-        lambda tf, x, axes=axes: standardized(x, axes, 0.01),
-        lambda x, a=axes: [
-            (x - x.mean(a, keepdims=True)) / np.sqrt(x.var(a, keepdims=True) + 0.01),
+        f"normalized {shape}",
+        lambda tf, *inputs, axes=axes: normalized(*inputs, axes, 0.01),
+        lambda x, scale, offset, a=axes: [
+            (x - x.mean(a, keepdims=True)) / np.sqrt(x.var(a, keepdims=True) + 0.01) * scale
+            + offset,
             x.mean(a, keepdims=True),
             x.var(a, keepdims=True),
         ],
         real(*shape),
+        real(*sizes),
+        real(*sizes),
         dtypes=WIDE,
         unlike_tensorflow="it has no such function",
     )

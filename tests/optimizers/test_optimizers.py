@@ -314,7 +314,7 @@ def test_your_own_rule_gets_dense_and_sparse_kernels(corrected):
         (lambda var, g: var, TypeError, "`grad`"),
         (lambda var, m, grad: var, ValueError, "2 values, not 1"),
         (lambda var, grad: var if grad > 0 else grad, TypeError, "np.where"),
-        (lambda var, grad: np.arcsinh(grad), TypeError, "arcsinh"),
+        (lambda var, grad: np.exp2(grad), TypeError, "exp2"),
         (lambda var, grad: np.maximum(var, grad, out=var), TypeError, "out="),
         (lambda var, grad: tf.sqrt(grad), ValueError, "np.sqrt"),
         (lambda var, grad, weight_decay=0.1: var, TypeError, "weight_decay"),

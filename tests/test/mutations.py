@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 import eagerflow as tf
+from eagerflow.autodiff.backward import through_composite
 from eagerflow.autodiff.tape import GradientTape
-from eagerflow.core.derivatives import Joint
+from eagerflow.core.derivatives import BY_COMPOSITE, Joint
 from eagerflow.core.op import OPS
 from tests.helpers import wide
 from tests.op_table import ROWS, derivatives
@@ -49,7 +50,10 @@ def broken(case):
     if isinstance(intact, Joint):
 
         def joint(*args):
-            gradients = list(intact.function(*args))
+            if intact is BY_COMPOSITE:
+                gradients = through_composite(op, args[0], args[1], args[2:])
+            else:
+                gradients = list(intact.function(*args))
             place = case.position % len(gradients)
             gradients[place] = altered(gradients[place], case.kind)
             return gradients
@@ -98,7 +102,7 @@ def recorded_ops(function, arrays):
         (op.name, position)
         for op, inputs, _, _ in tape._recorder.records
         for position, key in enumerate(inputs)
-        if key in tracked and op.derivatives
+        if key in tracked and op.derivatives and OPS.get(op.name) is op
         if (position < 2 if isinstance(op.derivatives, Joint) else op.derivatives[position])
     }
 
@@ -176,7 +180,7 @@ def names_the_op(report, case):
     return name == case.op_name or (case.op_name == "CustomGradient" and name not in {*OPS, None})
 
 
-# The first four need a second device or rank, two only raise LookupError, and the last is made of
+# The first four need a second device or rank, four only raise LookupError, and the last is made of
 # other ops, in a replay.
 NEVER_BROKEN = {
     "Copy",
@@ -185,5 +189,7 @@ NEVER_BROKEN = {
     "AllreduceGradients",
     "Unique",
     "PinvTruncationGrad",
+    "DotProductAttentionGrad",
+    "RecurrentSequenceGrad",
     "fused",
 }

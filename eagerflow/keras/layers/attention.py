@@ -7,12 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
-import numpy as np
-
-from eagerflow import dtypes, errors, nn
+from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
-from eagerflow.array.selecting import where
-from eagerflow.array.shaping import reshape, transpose
+from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
@@ -24,6 +21,7 @@ from eagerflow.keras.layers.dense import Affine, AffineOptions
 from eagerflow.keras.layers.simple import Dropout
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
+from eagerflow.nn.attention import attention, attention_weights, for_scores, mixed
 
 
 def _as_matrix(
@@ -118,20 +116,24 @@ class MultiHeadAttention(Layer):
         training: Training = None,
         use_causal_mask: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        q = self.query(query) * self.key_dim**-0.5
-        k, v = self.key(value if key is None else key), self.value(value)
-        q, k, v = (transpose(each, (0, 2, 1, 3)) for each in (q, k, v))
-        scores = matmul(q, k, transpose_b=True)
-        allowed = as_tensor(np.tri(*scores.shape[2:], dtype=bool)) if use_causal_mask else None
-        if attention_mask is not None:
-            given = cast(attention_mask, dtypes.bool)
-            given = given[:, None] if given.ndim == 3 else given
-            allowed = given if allowed is None else allowed & given
-        if allowed is not None:
-            scores = where(allowed, scores, -3e4 if scores.dtype is dtypes.float16 else -1e9)
-        weights = nn.softmax(scores)
-        if allowed is not None and attention_mask is not None:
-            weights = where(allowed, weights, 0.0)  # a query that may see no key attends to none
-        mixed = matmul(self.dropout(weights, training=training), v)
-        result = self.attention_output(transpose(mixed, (0, 2, 1, 3)))
-        return (result, weights) if return_attention_scores else result
+        q, k, v = self.query(query), self.key(value if key is None else key), self.value(value)
+        allowed = None if attention_mask is None else cast(attention_mask, dtypes.bool)
+        if allowed is not None and allowed.ndim == 3:
+            allowed = allowed[:, None]  # the same for all heads
+        if allowed is not None and allowed.ndim == 4 and len(q) == 1 < len(allowed):
+            q = broadcast_to(q, (len(allowed), *q.shape[1:]))
+        absent, mask = as_tensor(0, q.dtype), for_scores(allowed, dtypes.bool, q, k)
+        options = self.key_dim**-0.5, bool(use_causal_mask)
+        if return_attention_scores:
+            weights = attention_weights(q, k, absent, mask, *options)
+            return self.attention_output(
+                mixed(self.dropout(weights, training=training), v)
+            ), weights
+        factors = absent
+        if self.dropout.rate:
+            ones = broadcast_to(
+                as_tensor(1, q.dtype), (max(len(q), len(k)), self.num_heads, q.shape[1], k.shape[1])
+            )
+            if (dropped := self.dropout(ones, training=training)) is not ones:
+                factors = dropped
+        return self.attention_output(attention(q, k, v, absent, mask, factors, *options))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 from eagerflow.array.casting import cast, stop_gradient, widened
+from eagerflow.array.creation import ones, zeros
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_axis, as_ints
 from eagerflow.core.tensor import Tensor
@@ -14,8 +15,7 @@ from eagerflow.keras.layers.base import Layer, LayerOptions
 from eagerflow.keras.layers.context import Training
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
-from eagerflow.math import rsqrt
-from eagerflow.nn.normalization import standardized
+from eagerflow.nn.normalization import batch_normalization, normalized
 from eagerflow.variables.variable import Constraint, Variable
 
 
@@ -62,17 +62,17 @@ class _Normalization(Layer):
             )
         return widened(cast(inputs, self.dtype)), axes
 
-    def _broadcastable(self, weight: Variable, x: Tensor, axes: list[int]) -> Tensor:
+    def _broadcastable(self, weight: Variable | Tensor, x: Tensor, axes: list[int]) -> Tensor:
         """A weight in the dtype of `x`, and in a shape that broadcasts to it."""
         value = cast(weight, x.dtype)
         if axes[0] == x.ndim - len(axes):
             return value
         return reshape(value, [size if axis in axes else 1 for axis, size in enumerate(x.shape)])
 
-    def _scale_and_shift(self, y: Tensor, axes: list[int]) -> Tensor:
-        y = y if self.gamma is None else y * self._broadcastable(self.gamma, y, axes)
-        y = y if self.beta is None else y + self._broadcastable(self.beta, y, axes)
-        return cast(y, self._compute_dtype)
+    def _scale_and_offset(self, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+        scale = ones(self._sizes, x.dtype) if self.gamma is None else self.gamma
+        offset = zeros(self._sizes, x.dtype) if self.beta is None else self.beta
+        return self._broadcastable(scale, x, axes), self._broadcastable(offset, x, axes)
 
 
 class LayerNormalization(_Normalization):
@@ -80,7 +80,8 @@ class LayerNormalization(_Normalization):
 
     def call(self, inputs: Tensor) -> Tensor:
         x, axes = self._checked_input(inputs)
-        return self._scale_and_shift(standardized(x, axes, self.epsilon)[0], axes)
+        y, *_ = normalized(x, *self._scale_and_offset(x, axes), axes, self.epsilon)
+        return cast(y, self._compute_dtype)
 
 
 class BatchNormalization(_Normalization):
@@ -120,12 +121,14 @@ class BatchNormalization(_Normalization):
     def call(self, inputs: Tensor, training: Training = None) -> Tensor:
         x, axes = self._checked_input(inputs)
         averages = self.moving_mean, self.moving_variance
+        scale, offset = self._scale_and_offset(x, axes)
         if not (self._trainable and training):
             mean, variance = (self._broadcastable(each, x, axes) for each in averages)
-            return self._scale_and_shift((x - mean) * rsqrt(variance + self.epsilon), axes)
+            y = batch_normalization(x, mean, variance, offset, scale, self.epsilon)
+            return cast(y, self._compute_dtype)
         others = [axis for axis in range(x.ndim) if axis not in axes]
-        y, *moments = standardized(x, others, self.epsilon)
+        y, *moments = normalized(x, scale, offset, others, self.epsilon)
         for average, moment in zip(averages, moments, strict=True):
             latest = cast(reshape(stop_gradient(moment), self._sizes), average.dtype)
             average.assign(average * self.momentum + latest * (1.0 - self.momentum))
-        return self._scale_and_shift(y, axes)
+        return cast(y, self._compute_dtype)

@@ -9,7 +9,9 @@ from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.creation import ones, ones_like, zeros, zeros_like
 from eagerflow.array.joining import split, stack, unstack
-from eagerflow.array.selecting import where
+from eagerflow.array.selecting import keep_where, where
+from eagerflow.array.shaping import broadcast_to
+from eagerflow.core.devices import CPU
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations
 from eagerflow.keras.activations import ActivationLike
@@ -20,8 +22,10 @@ from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.simple import Dropout
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
-from eagerflow.math import sigmoid
+from eagerflow.kernels import SMALL
+from eagerflow.math import cumsum, sigmoid
 from eagerflow.nest import Structure
+from eagerflow.nn.recurrent import SEQUENCE, gru_cell, lstm_cell
 from eagerflow.variables.module import Module
 from eagerflow.variables.variable import Constraint, Variable
 
@@ -98,6 +102,14 @@ class _Recurrent(Layer):
     def _input_bias(self, bias: Variable) -> Variable | Tensor:
         return bias
 
+    def _with_biases(self, projected: Tensor) -> tuple[Tensor, Tensor]:
+        """The projected inputs and the recurrent bias, as `SEQUENCE` takes them."""
+        if self.bias is None:
+            return projected, zeros(projected.shape[2:], projected.dtype)
+        if self.bias.shape.rank == 1:
+            return projected, self.bias.read_value()
+        return projected + self.bias[0], self.bias[1]
+
     def _time_step(self) -> _TimeStep:
         """Reads the weights, once for all time steps."""
         raise NotImplementedError
@@ -139,7 +151,7 @@ class _Recurrent(Layer):
         training: Training = False,
     ) -> Tensor | tuple[Tensor, ...]:
         x = cast(sequences, self._compute_dtype)
-        states, step = self._first_states(x, initial_state), self._time_step()
+        states = self._first_states(x, initial_state)
         # The same inputs and states drop out at every time step.
         if training and self.input_dropout.rate:
             x *= self.input_dropout(ones((len(x), 1, x.shape[2]), x.dtype), training=True)
@@ -147,12 +159,52 @@ class _Recurrent(Layer):
         if training and self.state_dropout.rate:
             dropout_factors = self.state_dropout(ones_like(states[0]), training=True)
         projected = x @ self.kernel
+        is_valid = None if mask is None else cast(mask, dtypes.bool)
+        if dropout_factors is None and self._fits_one_op(projected, is_valid):
+            result, states = self._in_one_op(projected, states, is_valid)
+        else:
+            result, states = self._step_by_step(projected, states, is_valid, dropout_factors)
+        for variable, state in zip(self.states, states, strict=False):
+            variable.assign(stop_gradient(state))
+        return (result, *states) if self.return_state else result
+
+    def _fits_one_op(self, projected: Tensor, mask: Tensor | None) -> bool:
+        is_plain = self.recurrent_activation is sigmoid and self.activation is activations.get(
+            "tanh"
+        )
+        is_ours = projected._kind.device is CPU and not projected._kind.is_half
+        is_whole = mask is None or mask.shape == projected.shape[:2]
+        return is_plain and is_ours and is_whole and projected._array.size >= SMALL
+
+    def _in_one_op(
+        self, projected: Tensor, states: list[Tensor], mask: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        projected, bias = self._with_biases(projected)
+        is_valid = broadcast_to(True, projected.shape[:2]) if mask is None else mask
+        if self.go_backwards:
+            projected, is_valid = projected[:, ::-1], is_valid[:, ::-1]
+        weights = self.recurrent_kernel.read_value()
+        *sequences, _ = SEQUENCE.run((projected, weights, bias, is_valid, *states))
+        outputs = sequences[0]
+        if mask is not None:  # before the first valid step, the output is 0 whatever the state
+            has_begun = cumsum(cast(is_valid, dtypes.int32), 1) > 0
+            outputs = keep_where(has_begun[..., None], outputs)
+        return outputs if self.return_sequences else outputs[:, -1], [x[:, -1] for x in sequences]
+
+    def _step_by_step(
+        self,
+        projected: Tensor,
+        states: list[Tensor],
+        mask: Tensor | None,
+        dropout_factors: Tensor | None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        step = self._time_step()
         if self.bias is not None:
             projected += self._input_bias(self.bias)
         inputs = unstack(projected, axis=1)
         masks: Sequence[Tensor | None] = [None] * len(inputs)
         if mask is not None:
-            masks = unstack(cast(mask, dtypes.bool)[..., None], axis=1)
+            masks = unstack(mask[..., None], axis=1)
         steps = list(zip(inputs, masks, strict=True))
         outputs, output = [], zeros_like(states[0])
         for step_input, is_valid in reversed(steps) if self.go_backwards else steps:
@@ -164,10 +216,7 @@ class _Recurrent(Layer):
                 states = [where(is_valid, *pair) for pair in zip(new, states, strict=True)]
                 output = where(is_valid, states[0], output)
             outputs.append(output)
-        for variable, state in zip(self.states, states, strict=False):
-            variable.assign(stop_gradient(state))
-        result = stack(outputs, 1) if self.return_sequences else output
-        return (result, *states) if self.return_state else result
+        return stack(outputs, 1) if self.return_sequences else output, states
 
 
 class _Memory(Module):
@@ -202,10 +251,8 @@ class LSTM(_Recurrent):
     def _time_step(self) -> _TimeStep:
         weights, gate = self.recurrent_kernel.read_value(), self.recurrent_activation
 
-        def step(projected: Tensor, previous: Tensor, output: Tensor, cell: Tensor) -> list[Tensor]:
-            input_gate, forget, candidate, output_gate = split(projected + previous @ weights, 4, 1)
-            cell = gate(forget) * cell + gate(input_gate) * self.activation(candidate)
-            return [gate(output_gate) * self.activation(cell), cell]
+        def step(projected: Tensor, previous: Tensor, *states: Tensor) -> list[Tensor]:
+            return lstm_cell(projected, previous @ weights, states, gate, self.activation)
 
         return step
 
@@ -224,6 +271,9 @@ class GRU(_Recurrent):
     def _new_bias(self, width: int) -> Variable:
         return self._bias(self, "bias", (2, width) if self.reset_after else (width,))
 
+    def _fits_one_op(self, projected: Tensor, mask: Tensor | None) -> bool:
+        return self.reset_after and super()._fits_one_op(projected, mask)
+
     def _input_bias(self, bias: Variable) -> Variable | Tensor:
         return bias[0] if self.reset_after else bias
 
@@ -234,15 +284,12 @@ class GRU(_Recurrent):
         bias = self.bias[1] if self.reset_after and self.bias is not None else None
 
         def step(projected: Tensor, previous: Tensor, output: Tensor) -> list[Tensor]:
-            gates, candidate = split(projected, sizes, 1)
             if self.reset_after:
                 inner = previous @ weights if bias is None else previous @ weights + bias
-                inner_gates, recurrent = split(inner, sizes, 1)
-                update, reset = split(gate(gates + inner_gates), 2, 1)
-                recurrent = reset * recurrent
-            else:
-                update, reset = split(gate(gates + previous @ for_gates), 2, 1)
-                recurrent = (reset * previous) @ for_candidate
+                return gru_cell(projected, inner, [output], gate, self.activation)
+            gates, candidate = split(projected, sizes, 1)
+            update, reset = split(gate(gates + previous @ for_gates), 2, 1)
+            recurrent = (reset * previous) @ for_candidate
             return [update * output + (1.0 - update) * self.activation(candidate + recurrent)]
 
         return step

@@ -10,10 +10,10 @@ from eagerflow.kernels import SMALL, indexing, softmax
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
-from eagerflow.kernels.cpu.rows import LONGEST_ROW, write_softmax_row
+from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.rows import write_softmax_row
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
-from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr, apply, where
-from eagerflow.kernels.functions import VECTORISED
+from eagerflow.kernels.expr import FLOAT64, Expr, apply, where
 
 # Beyond both of these, vectors along each row win.
 _MOST_CLASSES, _MOST_LOGITS = 12, 2048
@@ -57,8 +57,6 @@ def _cross_entropy(
 ) -> Expr:
     """Returns how many labels are out of range."""
     classes, faults = logits.shape[1], code.local(0)
-    if "exp" not in VECTORISED[code.real]:
-        code.lanes = 1  # the C library takes scalars
     if has_short_rows:
         _write_exponentials(code, chunk, logits, slopes, losses)
     for row in code.range(chunk.start, chunk.stop):
@@ -90,10 +88,10 @@ def sparse_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.nda
         return losses.reshape(labels.shape), slopes.reshape(shape)
     if len(shape) == 2 and size:
         has_short_rows = shape[1] <= _MOST_CLASSES or size <= _MOST_LOGITS
-        if has_short_rows or (dtype == FLOAT32 and size >= SMALL and shape[1] <= LONGEST_ROW):
+        if has_short_rows or size >= SMALL:
             kernel = _compiled(dtype, labels.dtype, has_short_rows)
             losses, slopes = np.empty(shape[0], dtype), np.empty(shape, dtype)
             task = pool.split(shape[0], size)
-            if not kernel(task, np.ascontiguousarray(logits), labels.ravel(), losses, slopes):
+            if not kernel(task, contiguous(logits), labels.ravel(), losses, slopes):
                 return losses, slopes
     return softmax.sparse_cross_entropy(logits, labels)  # which also reports a bad label

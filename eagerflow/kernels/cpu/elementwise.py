@@ -10,14 +10,20 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.kernels import SMALL, Kernel, Shape
-from eagerflow.kernels.cpu.fused import FusedKernel, fused_kernel
-from eagerflow.kernels.functions import EXACT
+from eagerflow.kernels.cpu.fused import FusedKernel, Layout, loop_for
+from eagerflow.kernels.expr import FLOATS
+from eagerflow.kernels.formulas import X
+from eagerflow.kernels.functions import EXACT, VECTORISED
 from eagerflow.kernels.precision import in_float32
-from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, float_program, program_of
+from eagerflow.kernels.scalar import (
+    ScalarFormula,
+    ScalarProgram,
+    float_program,
+    function_named,
+    program_of,
+)
 
-# These are one pass in NumPy too, but on one thread, and slow where short rows broadcast.
-_BROADCASTING = ("add", "subtract", "multiply", "divide")
-_BEATS_ONE_PASS_FROM = 1 << 15
+_BEATS_ONE_PASS_FROM = 1 << 15  # NumPy's is on one thread, and slow where short rows broadcast
 
 
 def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
@@ -25,20 +31,19 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
     dtype = operands[-1]
     is_half = dtypes.as_dtype(dtype) in dtypes.HALF
     plain = in_float32(formula, dtype, len(operands)) if is_half else formula
-    is_one_pass = isinstance(plain, np.ufunc)
-    if is_one_pass and formula.__name__ not in _BROADCASTING:
-        return plain
     program = float_program(formula, operands)
-    if program is None or not EXACT.issuperset(step.function for step in program.steps):
+    functions = {step.function for step in program.steps} if program else set()
+    if program is None or not VECTORISED.issuperset(functions):
         return plain
+    is_one_pass = isinstance(plain, np.ufunc)
     if plain is formula and not is_one_pass:
         plain = _with_typed_constants(program, dtype)
-    least = _BEATS_ONE_PASS_FROM if is_one_pass else SMALL
+    least = _BEATS_ONE_PASS_FROM if is_one_pass and EXACT.issuperset(functions) else SMALL
 
     def kernel(*arrays: np.ndarray) -> np.ndarray:
-        if arrays[0].size < least and arrays[-1].size < least:
+        if arrays[0].size < least and arrays[-1].size < least and _size(arrays) < least:
             return plain(*arrays)
-        return run_fused(formula, arrays, dtype, plain)
+        return run_fused(formula, arrays, dtype)
 
     # An op calls this in place of `kernel` if its first operand is small, to save a Python call.
     kernel.for_small = plain  # type: ignore[attr-defined]
@@ -47,7 +52,7 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
 
 def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Kernel:
     """The program as NumPy calls, written out. On small arrays, a Python number doubles a call."""
-    scope: dict[str, Any] = {step.function: getattr(np, step.function) for step in program.steps}
+    scope: dict[str, Any] = {step.function: function_named(step.function) for step in program.steps}
 
     def name(arg: str | float) -> str:
         if isinstance(arg, float):
@@ -62,21 +67,36 @@ def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Kernel:
     return scope["formula"]
 
 
-@lru_cache(maxsize=1024)
-def _fused(
-    formula: ScalarFormula, shapes: tuple[Shape, ...], array_dtypes: tuple[np.dtype, ...]
-) -> FusedKernel | None:
-    program = program_of(formula, len(shapes))
-    return None if program is None else fused_kernel(program, shapes, array_dtypes)
+def _size(arrays: Sequence[np.ndarray]) -> int:
+    """That of the result, or 0 for shapes that do not broadcast, which NumPy then reports."""
+    try:
+        return np.broadcast(*arrays).size
+    except ValueError:
+        return 0
 
 
-def run_fused(
-    formula: ScalarFormula,
-    arrays: Sequence[np.ndarray],
-    dtype: np.dtype,
-    plain: Kernel | None = None,
-) -> np.ndarray:
-    """The formula over float arrays, as `dtype`, in one pass; or `plain`, for very short rows."""
-    shapes = tuple([array.shape for array in arrays])
-    kernel = _fused(formula, shapes, (*[array.dtype for array in arrays], dtype))
-    return (plain or formula)(*arrays) if kernel is None else kernel(*arrays)[0]
+@lru_cache(maxsize=2048)
+def _plan(formula: ScalarFormula, dtype: np.dtype, *operands: tuple) -> tuple[Shape, FusedKernel]:
+    program, layouts = program_of(formula, len(operands)), [Layout(*each) for each in operands]
+    assert program is not None
+    shape = np.broadcast_shapes(*[layout.shape for layout in layouts])
+    return shape, loop_for(program, *layouts, Layout.contiguous(dtype, shape))
+
+
+def run_fused(formula: ScalarFormula, arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """The formula over arrays of floats and bools, as `dtype`, in one pass."""
+    shape, loop = _plan(formula, dtype, *[(x.dtype, x.shape, x.strides) for x in arrays])
+    result = np.empty(shape, dtype)
+    loop(*arrays, result)
+    return result
+
+
+def _chosen(condition: X, x: X, y: X) -> X:
+    return np.where(condition, x, y)
+
+
+def select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`np.where`, which branches on each element."""
+    if x.dtype not in FLOATS or max(condition.size, x.size, y.size) < SMALL:
+        return np.where(condition, x, y)
+    return run_fused(_chosen, (condition, x, y), x.dtype)

@@ -1,67 +1,158 @@
-"""A `ScalarProgram` as one vector loop over arrays that broadcast."""
+"""A `ScalarProgram` as one vector loop over arrays that broadcast, whatever their strides."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Shape
+from eagerflow.kernels import Shape
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
-from eagerflow.kernels.cpu.vector_code import Code, Pointer
+from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
+from eagerflow.kernels.expr import Expr, where
 from eagerflow.kernels.functions import EXACT, VECTORISED
 from eagerflow.kernels.scalar import ScalarProgram
 
-_SHORTEST_ROW = 4
-# For each axis of the loop, whether an array runs along it. If not, it is broadcast.
-_Pattern: TypeAlias = tuple[bool, ...]
 FusedKernel: TypeAlias = Callable[..., list[np.ndarray]]
+Strides: TypeAlias = tuple[int, ...]
+# How an operand lies along the innermost axis of a loop.
+_BROADCAST, _ADJACENT, _STRIDED = range(3)
 
 
 def fusable(real: np.dtype, exactly: bool = False) -> frozenset[str]:
     """See `Backend.fusable`. One call of the C library for each lane would be slower than NumPy."""
-    return EXACT if exactly else VECTORISED[real]
+    return EXACT if exactly else VECTORISED
 
 
 @vector_kernel
 def _map(
-    code: Code, chunk: Chunk, *arrays: Pointer, program: ScalarProgram, patterns: Sequence[_Pattern]
+    code: Code,
+    chunk: Chunk,
+    *arrays: Pointer,
+    program: ScalarProgram,
+    patterns: Sequence[int],
+    most_lanes: int,
 ) -> None:
     """The arrays are the program's elements, and then its results. The chunk is of axis 0."""
     sizes, count = arrays[-1].shape, program.num_elements
+    code.lanes = min(code.lanes, most_lanes)
+
+    def row(x: Pointer, index: Expr) -> Pointer:
+        return x.row(where(x.shape[0] > 1, index, 0))
 
     def nest(axis: int, pointers: Sequence[Pointer]) -> None:
         start, stop = (chunk.start, chunk.stop) if axis == 0 else (code.as_expr(0), sizes[axis])
-        pairs = [(x, pattern[axis]) for x, pattern in zip(pointers, patterns, strict=True)]
         if axis < len(sizes) - 1:
             for index in code.range(start, stop):
-                nest(axis + 1, [x.row(index if runs else 0) for x, runs in pairs])
+                nest(axis + 1, [row(x, index) for x in pointers])
             return
-        inputs = [x if runs else code.vector(x[0]) for x, runs in pairs[:count]]
+        pairs = list(zip(pointers, patterns, strict=True))
+        fixed = {x: code.vector(x[0]) for x, pattern in pairs if pattern == _BROADCAST}
         for index, lanes in code.vectors(start, stop):
-            elements = [x.load(index, lanes) if isinstance(x, Pointer) else x for x in inputs]
+            # A strided operand has a loop of one lane.
+            places = [(x, index * x.strides[0] if how == _STRIDED else index) for x, how in pairs]
+            elements = [fixed[x] if x in fixed else x.load(at, lanes) for x, at in places[:count]]
             results = code.run_program(program, elements, {})
-            for pointer, result in zip(pointers[count:], results, strict=True):
-                pointer.store(index, result, lanes)
+            for (x, at), result in zip(places[count:], results, strict=True):
+                x.store(at, result, lanes)
 
     nest(0, arrays)
 
 
-def _merged(shapes: Sequence[Shape], shape: Shape) -> tuple[Shape, tuple[_Pattern, ...]]:
-    """Fewer axes for the same loop, and each operand's pattern over those."""
-    padded = [(1,) * (len(shape) - len(each)) + each for each in shapes]
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    sizes, columns = [], []
-    for column, run in itertools.groupby(axes, lambda axis: [each[axis] != 1 for each in padded]):
-        sizes.append(math.prod(shape[axis] for axis in run))
-        columns.append(column)
+class Layout(NamedTuple):
+    """Where an array's elements are. `strides` count bytes."""
+
+    dtype: np.dtype
+    shape: Shape
+    strides: Strides
+
+    @classmethod
+    def contiguous(cls, dtype: np.dtype, shape: Shape) -> Layout:
+        strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        return cls(dtype, shape, tuple(strides))
+
+    def broadcast_strides(self, rank: int) -> Strides:
+        own = [0 if size == 1 else step for size, step in zip(*self[1:], strict=True)]
+        return (0,) * (rank - len(own)) + tuple(own)
+
+
+def merged_axes(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Strides]]:
+    """The fewest axes for a loop over `shape`, and each array's strides along those."""
+    sizes: list[int] = []
+    columns: list[Strides] = []
+    strides = [layout.broadcast_strides(len(shape)) for layout in layouts]
+    for size, *column in zip(shape, *strides, strict=True):
+        if size != 1 and columns and columns[-1] == tuple([step * size for step in column]):
+            sizes[-1], columns[-1] = sizes[-1] * size, tuple(column)
+        elif size != 1:
+            sizes.append(size)
+            columns.append(tuple(column))
     if not sizes:
-        return (1,), ((True,),) * len(shapes)
-    return tuple(sizes), tuple(zip(*columns, strict=True))
+        return (1,), [(layout.dtype.itemsize,) for layout in layouts]
+    return tuple(sizes), list(zip(*columns, strict=True))
+
+
+def _call(program: ScalarProgram, layouts: Sequence[Layout], scope: dict[str, object]) -> str:
+    """The source of a call of the kernel on the arrays `a0, a1, ...`, which it puts in `scope`.
+
+    It is written out because loops over the operands would double the time of a small kernel.
+    """
+    sizes, strides = merged_axes(layouts[-1].shape, layouts)
+    is_exact = EXACT.issuperset(step.function for step in program.steps)
+    operands, patterns = [], []
+    for i, (layout, steps) in enumerate(zip(layouts, strides, strict=True)):
+        operand = f"a{i}"
+        if any(size > 1 and not step for size, step in zip(*layout[1:], strict=True)):
+            operand += f"[{', '.join(':' if step else ':1' for step in layout.strides)}]"
+        view = tuple([size if step else 1 for size, step in zip(sizes, steps, strict=True)])
+        if view != layout.shape:
+            operand += f".reshape({view})"
+        pattern = {0: _BROADCAST, layout.dtype.itemsize: _ADJACENT}.get(steps[-1], _STRIDED)
+        if pattern == _STRIDED and not is_exact:  # a copy costs less than scalar math
+            operand, pattern = f"{operand}.copy()", _ADJACENT
+        operands.append(operand)
+        patterns.append(pattern)
+    most_lanes = lanes_for(sizes[-1] if len(sizes) > 1 else math.inf, may_be_scalar=is_exact)
+    scope["kernel"] = _map.compiled(
+        *[(layout.dtype, len(sizes)) for layout in layouts],
+        program=program,
+        patterns=tuple(patterns),
+        most_lanes=1 if _STRIDED in patterns else most_lanes,
+    )
+    cost = math.prod(sizes) if is_exact else 4 * math.prod(sizes)
+    length, step = sizes[0], pool.chunk_length(sizes[0], cost)
+    task = f"pool.task({length}, {step})" if length > step else pool.alone(length)
+    return f"kernel({task}, {', '.join(operands)})"
+
+
+def _defined(count: int, lines: list[str], scope: dict[str, object]) -> FusedKernel:
+    header = f"def run({', '.join(f'a{i}' for i in range(count))}):"
+    exec("\n ".join([header, *lines]), scope)
+    return cast(FusedKernel, scope["run"])
+
+
+def loop_for(program: ScalarProgram, *layouts: Layout) -> FusedKernel:
+    """A function of the program's elements and results, which fills the results."""
+    scope: dict[str, object] = {"pool": pool}
+    line = "pass" if 0 in layouts[-1].shape else _call(program, layouts, scope)
+    return _defined(len(layouts), [line], scope)
+
+
+def loop_for_any_layout(program: ScalarProgram) -> Callable[..., None]:
+    """The same for any arrays, at the cost of a lookup in each call."""
+
+    @lru_cache(maxsize=512)
+    def planned(*layouts: tuple[np.dtype, Shape, Strides]) -> FusedKernel:
+        return loop_for(program, *[Layout(*each) for each in layouts])
+
+    def run(*arrays: np.ndarray) -> None:
+        planned(*[(x.dtype, x.shape, x.strides) for x in arrays])(*arrays)
+
+    return run
 
 
 def fused_kernel(
@@ -69,31 +160,17 @@ def fused_kernel(
     shapes: Sequence[Shape],
     dtypes: Sequence[np.dtype],
     reused: Sequence[int | None] = (None,),
-) -> FusedKernel | None:
+) -> FusedKernel:
     """See `Backend.fused`. Shapes that do not broadcast are a `ValueError`."""
-    shape = np.broadcast_shapes(*shapes)
-    num_inputs, shapes = len(shapes), [*shapes, *[shape] * len(program.results)]
-    sizes, patterns = _merged(shapes, shape)
-    if len(sizes) > 1 and sizes[-1] < _SHORTEST_ROW and math.prod(sizes) >= SMALL:
-        return None
-    types = [(dtype, len(sizes)) for dtype in dtypes]
-    kernel = _map.compiled(*types, program=program, patterns=patterns)
-    length, step = sizes[0], pool.chunk_length(sizes[0], math.prod(sizes))
-    # The call is written out: loops over the operands would double the time of a small kernel.
-    arrays = [f"a{i}" for i in range(len(dtypes))]
-    lines, operands = [f"def run({', '.join(arrays[:num_inputs])}):"], []
-    for i, j in enumerate(reused, num_inputs):
+    shape, count = np.broadcast_shapes(*shapes), len(shapes)
+    layouts = list(map(Layout.contiguous, dtypes, [*shapes, *[shape] * len(reused)]))
+    scope = {"np": np, "pool": pool, "dtypes": dtypes, "strided": loop_for_any_layout(program)}
+    arrays, lines = [f"a{i}" for i in range(len(dtypes))], []
+    for i, j in enumerate(reused, count):
         old = "" if j is None else f"a{j} if a{j}.flags.c_contiguous else "
-        lines.append(f" a{i} = {old}np.empty({shape}, dtypes[{i}])")
-    for i, pattern in enumerate(patterns):
-        view = tuple([size if runs else 1 for size, runs in zip(sizes, pattern, strict=True)])
-        operand = f"a{i}" if view == shapes[i] else f"a{i}.reshape({view})"
-        if i < num_inputs and view[-1] > 1:  # vectors are read along memory
-            operand = f"b if (b := {operand}).strides[-1] == {dtypes[i].itemsize} else b.copy()"
-        operands.append(operand)
-    task = f"pool.task({length}, {step})" if length > step else pool.alone(length)
-    lines.append(f" kernel({task}, {', '.join(operands)})")
-    lines.append(f" return [{', '.join(arrays[num_inputs:])}]")
-    scope: dict[str, Any] = {"np": np, "pool": pool, "kernel": kernel, "dtypes": dtypes}
-    exec("\n".join(lines), scope)
-    return scope["run"]
+        lines.append(f"a{i} = {old}np.empty({shape}, dtypes[{i}])")
+    is_plain = [f"a{i}.flags.c_contiguous" for i in range(count) if math.prod(shapes[i]) > 1]
+    if 0 not in shape:
+        lines.append(f"if {' and '.join(is_plain) or True}: {_call(program, layouts, scope)}")
+        lines.append(f"else: strided({', '.join(arrays)})")
+    return _defined(count, [*lines, f"return [{', '.join(arrays[count:])}]"], scope)

@@ -16,6 +16,7 @@ import numpy as np
 from eagerflow.kernels.emitter import Emitter
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Index, Number
 from eagerflow.kernels.functions import FUNCTIONS
+from eagerflow.kernels.vector_math import LARGEST_ANGLE
 
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 _LEADING_TYPE = re.compile(r"^(<.*?>|\w+)")
@@ -150,8 +151,13 @@ class LlvmEmitter(Emitter):
         if function == "cbrt" and dtype == FLOAT32:  # the C library's cbrtf rounds poorly
             return self.apply("cbrt", operands[0].astype(FLOAT64)).astype(FLOAT32)
         operands = [self.broadcast(each, lanes) for each in operands]
-        if lanes > 1 and dtype in entry.vector_forms:
-            return entry.vector_forms[dtype](*operands)
+        if lanes > 1 and entry.vector_form:
+            computed = entry.vector_form(*operands)
+            return (
+                self._at_any_angle(entry.libm, operands[0], computed)
+                if entry.is_periodic
+                else computed
+            )
         if dtype.kind not in entry.llvm:
             return self._lane_by_lane(entry.libm, operands)
         instruction = entry.llvm[dtype.kind]
@@ -177,6 +183,19 @@ class LlvmEmitter(Emitter):
             result = self.compute(self.call(name, element, *args, attributes=is_pure), dtype)
             self.write(f"store {typed(result)}, ptr {places[0]}")
         return arrays[0].value
+
+    def _at_any_angle(self, libm: str, angle: Expr, computed: Expr) -> Expr:
+        """Huge angles need hundreds of digits of pi. They are rare, so the C library gets them."""
+        result = self.local(computed)
+        is_huge = ~(abs(angle) <= LARGEST_ANGLE[angle.dtype.itemsize])  # NaN too
+        with self.when(self.any(is_huge)):
+            result.value = self.apply("where", is_huge, self._lane_by_lane(libm, [angle]), computed)
+        return result.value
+
+    def any(self, condition: Expr) -> Expr:
+        """Whether it holds in some lane."""
+        bits = self.assign(f"bitcast {typed(condition)} to i{condition.lanes}")
+        return self.compute(f"icmp ne i{condition.lanes} {bits}, 0", BOOL)
 
     def _uniform_power(self, x: Expr, exponent: Expr) -> Expr:
         result = self.local(x)
@@ -206,6 +225,8 @@ class LlvmEmitter(Emitter):
 
     def lane(self, vector: Expr, position: Index) -> Expr:
         """One lane, as a scalar."""
+        if vector.lanes == 1:
+            return vector
         index = self.cast(position, INT64)
         return self.compute(f"extractelement {typed(vector)}, {typed(index)}", vector.dtype)
 

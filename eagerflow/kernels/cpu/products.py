@@ -19,12 +19,16 @@ from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous, write_transposed
 from eagerflow.kernels.cpu.llvm import processor
-from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
+from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
 from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add
 
-# In multiply-adds. Without AVX-512, this has only been measured to match BLAS up to `_MOST`.
-_LEAST, _MOST, _CHUNK = 1 << 18, 1 << 24, 1 << 20
+# In multiply-adds. Without AVX-512, panels are so narrow that BLAS wins beyond `_MOST`.
+_LEAST, _MOST, _CHUNK = 1 << 18, 1 << 30, 1 << 20
+_WORTH_TRANSPOSING = 12  # vectors of a row of the result, each of which reads the left operand
+_MOST_IN_SMALL = 144  # elements of a right operand
+_PARTS = 8
 _PANEL_DEPTH = 512  # rows of the right operand that are copied side by side at a time
 _AHEAD = 16  # of those rows are fetched early: the hardware cannot foresee so long a stride
 
@@ -87,26 +91,10 @@ def write_tiles(
                         for total, place in zip(sums, places, strict=True):
                             total.value += target.load(*place)
                     for total, (start, count) in zip(sums, places, strict=True):
-                        target.store(start, total.value, count)
-
-
-def _write_transposed(
-    code: Code, x: Pointer, stride: Expr, size: tuple[Expr, Expr], out: Pointer, out_stride: int
-) -> None:
-    """`out[j, i] = x[i, j]`, a square of vectors at a time."""
-    height, width = size
-    for i in code.range(0, height, code.lanes):
-        for j in code.range(0, width, code.lanes):
-            square = code.scratch(code.lanes)  # loops over it compile faster than unrolled code
-            places = range(0, code.lanes**2, code.lanes)
-            for r in code.range(0, minimum(code.lanes, height - i)):
-                x.prefetch((i + r) * stride + j + 4 * code.lanes)
-                square.store(r * code.lanes, x.load((i + r) * stride + j, width - j))
-            columns = code.transposed([square.load(at) for at in places])
-            for at, column in zip(places, columns, strict=True):
-                square.store(at, column)
-            for r in code.range(0, minimum(code.lanes, width - j)):
-                out.store((j + r) * out_stride + i, square.load(r * code.lanes), height - i)
+                        if count is None or processor().vector_bytes == 64:
+                            target.store(start, total.value, count)
+                        else:
+                            target.store_up_to(start, total.value, count)
 
 
 @vector_kernel
@@ -142,7 +130,7 @@ def _matmul(
     for first in code.range(0, depth, _PANEL_DEPTH):
         length, part = minimum(_PANEL_DEPTH, depth - first), b + first * b.strides[0]
         if is_flipped:
-            _write_transposed(code, part, b.strides[1], (used, length), panel, span)
+            write_transposed(code, part, b.strides[1], (used, length), panel, span)
         else:
             for k in code.range(0, length):
                 for j in range(0, span, code.lanes):
@@ -155,6 +143,41 @@ def _matmul(
             out=lambda i: out + i * width,
         )
         write_tiles(code, tiling, factors, (height, used), (0, length), first > 0)
+
+
+@vector_kernel
+def _small_products(
+    code: Code, chunk: Chunk, a: Pointer, b: Pointer, out: Pointer, *, most_lanes: int
+) -> None:
+    """For a batch whose right operands are too small for tiles. The chunk is of all their rows."""
+    code.lanes, (_, height, depth) = min(code.lanes, most_lanes), a.shape
+    for matrix, i in code.grid(chunk.start, chunk.stop, height):
+        line, right = a.row(matrix).row(i), b.row(matrix)
+        for c, count in code.vectors(0, out.shape[2]):
+            total = code.local(code.vector(0.0))
+            for k in code.range(0, depth):
+                total.value = multiply_add(line.row(k)[0], right.row(k).load(c, count), total.value)
+            out.row(matrix).row(i).store(c, total.value, count)
+
+
+def _of_small_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    (depth, width), out = (
+        right.shape[-2:],
+        np.empty((*left.shape[:-1], right.shape[-1]), left.dtype),
+    )
+    arrays = [x.reshape(-1, *x.shape[-2:]) for x in (left, contiguous(right), out)]
+    task = pool.split(out.size // width, out.size * depth)
+    _small_products(task, *arrays, most_lanes=lanes_for(width))
+    return out
+
+
+def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A small result of long sums, as a batch of shorter ones, which threads can share."""
+    depth, width = right.shape
+    whole = depth - depth % _PARTS
+    lefts = left[:, :whole].reshape(len(left), _PARTS, -1).swapaxes(0, 1)
+    parts = matmul(lefts, right[:whole].reshape(_PARTS, -1, width), False, False)
+    return parts.sum(0) + left[:, whole:] @ right[whole:]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -190,10 +213,18 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     """See `kernels.matrices.matmul`."""
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
     *batch, depth, width = right.shape
-    is_ours = a.size * width > _LEAST and a.dtype in FLOATS and min(width, left.shape[-2]) >= 4
-    if is_ours and left.shape == (*batch, left.shape[-2], depth):
+    is_large = a.size * width > _LEAST and a.dtype in FLOATS
+    is_ours = is_large and left.shape == (*batch, left.shape[-2], depth)
+    if is_ours and depth * width <= _MOST_IN_SMALL and (batch or width < 8):
+        return _of_small_matrices(left, right)
+    if is_ours and min(width, left.shape[-2]) >= 4:
+        if not batch and max(len(left), width) <= 64 and depth >= _PARTS * _PANEL_DEPTH:
+            return _in_parts(left, right)
         right = right if a.itemsize in right.strides[-2:] else right.copy()
         is_flipped = right.strides[-1] != a.itemsize
+        is_wide = width * a.itemsize >= _WORTH_TRANSPOSING * processor().vector_bytes
+        if is_wide and left.strides[-1] > a.itemsize:
+            left = contiguous(left)
         if plan := _plan(a.dtype, left.shape, width, is_flipped):
             (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), a.dtype)
             kernel(pool.task(count, 1), step, left, right, out)

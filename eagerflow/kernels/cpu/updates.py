@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Array, Prepare, Shape, Write, indexing
+from eagerflow.kernels import Array, Prepare, Write
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
-from eagerflow.kernels.expr import FLOAT32, FLOAT64, FLOATS, INT64, Expr, minimum, where
-from eagerflow.kernels.functions import EXACT
+from eagerflow.kernels.expr import FLOAT32, FLOAT64, INT64, Expr, minimum, where
+from eagerflow.kernels.functions import EXACT, VECTORISED
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
@@ -120,9 +120,9 @@ def _number_rows(
 def _compiled(rule: Rule, loop: Loop, width: int, *dtypes: np.dtype) -> Compiled:
     """The kernel for rows of this width."""
     functions = {step.function for step in rule.program.steps if not step.uniform}
-    calls_libm = not EXACT.issuperset(functions - {"uniform_power"})
     # The C library takes scalars, and narrow rows would leave most of a whole vector idle.
-    most_lanes = 1 if calls_libm or width < 4 else 4 if width < _WIDE else _WIDE
+    is_scalar = not VECTORISED.issuperset(functions) or (width < 4 and EXACT.issuperset(functions))
+    most_lanes = 1 if is_scalar else 4 if width < _WIDE else _WIDE
     rank, index_arrays = {Loop.DENSE: (1, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
     types = [(FLOAT64, 1), *[(dtype, rank) for dtype in dtypes], *[(INT64, 1)] * index_arrays]
     return _update.compiled(*types, program=rule.program, loop=loop, most_lanes=most_lanes)
@@ -139,21 +139,6 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndar
     add_rows = _compiled(_ADD, Loop.ROWS, grad.shape[1], sums.dtype, grad.dtype)
     add_rows(pool.alone(len(rows)), _NO_SCALARS, sums, grad, numbers)
     return distinct[:count], sums.astype(dtype, copy=False)
-
-
-def gather_transposed(
-    values: np.ndarray, indices: np.ndarray, shape: Shape, *axes: int
-) -> np.ndarray:
-    """See `kernels.indexing.gather_transposed`."""
-    is_ours = values.size >= SMALL and values.dtype in FLOATS and not any(axes)
-    if not is_ours or values.shape != indices.shape + shape[1:]:
-        return indexing.gather_transposed(values, indices, shape, *axes)
-    indexing.check_indices(indices, shape[0])
-    rows = np.ascontiguousarray(indices.ravel(), np.int64)
-    rows, sums = _merge(rows, np.ascontiguousarray(values).reshape(len(rows), -1), values.dtype)
-    result = np.zeros(shape, values.dtype)
-    result.reshape(shape[0], -1)[rows] = sums
-    return result
 
 
 def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:

@@ -14,7 +14,7 @@ import numpy as np
 
 from eagerflow.kernels import halves
 from eagerflow.kernels.cpu.llvm import LlvmEmitter, overload_suffix, processor, type_name, typed
-from eagerflow.kernels.expr import BOOL, FLOAT32, Expr, Index, Number, minimum
+from eagerflow.kernels.expr import BOOL, FLOAT32, INT64, Expr, Index, Number, minimum, where
 
 # How many lanes of a vector lie in the array, or None for all of them.
 Count: TypeAlias = Expr | None
@@ -25,6 +25,11 @@ def stored_as(dtype: np.dtype) -> np.dtype:
     if dtype.kind in "iu" or dtype.itemsize > 2:
         return dtype
     return np.dtype(f"u{dtype.itemsize}")
+
+
+def lanes_for(width: float, may_be_scalar: bool = True) -> int:
+    """The most lanes that pay on rows of this width: a partial vector costs more than a whole."""
+    return 1 if width < 4 and may_be_scalar else 4 if width < 8 else 8 if width < 16 else 16
 
 
 class Pointer:
@@ -84,6 +89,22 @@ class Pointer:
             mask = typed(code.first(count))
             code.write(code.call(self._masked("store"), "void", bits, address, "i32 1", mask))
 
+    def load_up_to(self, index: Index, count: Expr) -> Expr:
+        """`load`, where `count` is mostly a whole vector or more. That case needs no mask."""
+        result = self._code.local(self._decoded(self._code.vector(0).astype(self._stored)))
+        with self._code.when(count >= self._code.lanes):
+            result.value = self.load(index)
+        with self._code.when(count < self._code.lanes):
+            result.value = self.load(index, count)
+        return result.value
+
+    def store_up_to(self, index: Index, vector: Number, count: Expr) -> None:
+        """The same for `store`. With AVX2, a masked store is many times slower than a plain one."""
+        with self._code.when(count >= self._code.lanes):
+            self.store(index, vector)
+        with self._code.when(count < self._code.lanes):
+            self.store(index, vector, count)
+
     def prefetch(self, index: Index, for_writing: bool = False) -> None:
         """Asks for that memory to be brought into the cache. Any address is harmless."""
         address, mode = f"ptr {self._at(index)}", f"i32 {int(for_writing)}"
@@ -130,11 +151,39 @@ class Code(LlvmEmitter):
         numbers = ", ".join([f"i32 {lane}" for lane in range(self.lanes)])
         return Expr(self, f"<{numbers}>", np.dtype(np.int32), self.lanes)
 
+    def choose(self, index: Expr, options: Sequence[Index]) -> Expr:
+        """`options[index]`, for an index of the compiled code."""
+        chosen = self.as_expr(options[0])
+        for position, option in enumerate(options[1:], 1):
+            chosen = where(index.astype(np.int64) == position, option, chosen)
+        return chosen
+
+    def choose_pointer(self, index: Expr, options: Sequence[Pointer]) -> Pointer:
+        """The same for places in arrays of one dtype. The result has no shape."""
+        numbers = [self.compute(f"ptrtoint ptr {x.address} to i64", INT64) for x in options]
+        return Pointer(self, self.address(self.choose(index, numbers)), options[0].dtype)
+
+    def rounded_up(self, size: Expr) -> Expr:
+        """The size in whole vectors."""
+        return (size + self.lanes - 1) // self.lanes * self.lanes
+
     def first(self, count: Count) -> Expr:
         """True in the first `count` lanes."""
         if count is None:
             return self.lane_numbers() >= 0
         return self.lane_numbers() < minimum(count, self.lanes).astype(np.int32)
+
+    def masked(self, vector: Expr, count: Count, neutral: float) -> Expr:
+        """The first `count` lanes, and `neutral` in the others."""
+        return vector if count is None else where(self.first(count), vector, neutral)
+
+    def grid(self, start: Expr, stop: Expr, width: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over `divmod(i, width)` for `i` in a range. It divides once, as that is slow."""
+        row, column = self.local(start // width), self.local(start % width)
+        for _ in self.range(start, stop):
+            yield row.value, column.value
+            ends_row = column.value + 1 == width
+            row.value, column.value = row.value + ends_row, where(ends_row, 0, column.value + 1)
 
     def vectors(self, start: Index, stop: Index) -> Iterator[tuple[Expr, Count]]:
         """A loop over each vector's index, and the `count` to load and store it with.

@@ -14,9 +14,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from eagerflow.kernels import Array, Kernel, Shape, ceil_divide, windows
+from eagerflow.kernels.caches import cached_arrays
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, Task, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.products import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOATS, INT64, Expr, Index, minimum, multiply_add, where
@@ -29,7 +31,7 @@ _PIXELS_IN_CACHE = 128
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes of a convolution
 
 
-@functools.lru_cache(maxsize=256)
+@cached_arrays
 def _corners(window: Window, count: int, depth: int) -> np.ndarray:
     """The offset of each window in `count` images."""
     (height, width), (down, across) = window.image, window.strides
@@ -37,7 +39,7 @@ def _corners(window: Window, count: int, depth: int) -> np.ndarray:
     return (((images * height + rows * down) * width + columns * across) * depth).ravel()
 
 
-@functools.lru_cache(maxsize=256)
+@cached_arrays
 def _taps(window: Window, depth: int, each: int) -> np.ndarray:
     """The offset in a window of the first `each` values of each tap."""
     rows, columns, values = np.ogrid[: window.size[0], : window.size[1], :each]
@@ -45,7 +47,7 @@ def _taps(window: Window, depth: int, each: int) -> np.ndarray:
     return ((rows * down * window.image[1] + columns * across) * depth + values).ravel()
 
 
-@functools.lru_cache(maxsize=256)
+@cached_arrays
 def _steps(count: int, step: int) -> np.ndarray:
     return np.arange(count) * step
 
@@ -74,7 +76,7 @@ def _or_else(portable: Kernel) -> Callable[[Kernel], Kernel]:
         def either(*args: Array) -> object:
             *arrays, window = args
             if arrays[0].dtype in FLOATS and all(x.size for x in arrays) and all(window.positions):
-                return kernel(*map(np.ascontiguousarray, arrays), window)
+                return kernel(*map(contiguous, arrays), window)
             return portable(*args)
 
         return either

@@ -1,0 +1,226 @@
+"""A whole sequence of an LSTM or a GRU, forward and backward. See `nn.recurrent` for the cells.
+
+The examples of a batch are independent, so a thread takes some of them through all time steps. The
+recurrent weights are packed once, into the panels that the product reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from eagerflow.kernels import ceil_divide
+from eagerflow.kernels.cpu import copies, pool, products
+from eagerflow.kernels.cpu.compiler import Chunk, Task, vector_kernel
+from eagerflow.kernels.cpu.llvm import processor
+from eagerflow.kernels.cpu.products import Factors, Tiling, write_tiles
+from eagerflow.kernels.cpu.reductions import summed
+from eagerflow.kernels.cpu.vector_code import Code, Pointer
+from eagerflow.kernels.expr import Expr, apply, where
+
+_Values: TypeAlias = Sequence[Expr]
+_SAVED = 4  # values of each unit and time step, for the backward pass
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1.0 / (1.0 + apply("exp", -x))
+
+
+def _step(projected: _Values, inner: _Values, states: _Values) -> tuple[_Values, _Values]:
+    """The new states, and what the backward pass needs. An LSTM has two states, and a GRU one."""
+    if len(states) == 2:
+        sums = [a + b for a, b in zip(projected, inner, strict=True)]
+        enter, forget, leave = [_sigmoid(sums[i]) for i in (0, 1, 3)]
+        candidate = apply("tanh", sums[2])
+        cell = forget * states[1] + enter * candidate
+        return (leave * apply("tanh", cell), cell), (enter, forget, candidate, leave)
+    update, reset = [_sigmoid(projected[i] + inner[i]) for i in (0, 1)]
+    candidate = apply("tanh", projected[2] + reset * inner[2])
+    return (update * states[0] + (1.0 - update) * candidate,), (update, reset, candidate, inner[2])
+
+
+def _step_back(g: _Values, saved: _Values, states: _Values) -> tuple[_Values, _Values, _Values]:
+    """The gradients for the three arguments of `_step`, from those for its new states."""
+    if len(states) == 2:
+        enter, forget, candidate, leave = saved
+        squashed = apply("tanh", forget * states[1] + enter * candidate)
+        for_cell = g[1] + g[0] * leave * (1.0 - squashed * squashed)
+        for_sums = (
+            for_cell * candidate * enter * (1.0 - enter),
+            for_cell * states[1] * forget * (1.0 - forget),
+            for_cell * enter * (1.0 - candidate * candidate),
+            g[0] * squashed * leave * (1.0 - leave),
+        )
+        return for_sums, for_sums, (where(g[0] == g[0], 0.0, g[0]), for_cell * forget)
+    update, reset, candidate, recurrent = saved
+    for_update = g[0] * (states[0] - candidate) * update * (1.0 - update)
+    for_candidate = g[0] * (1.0 - update) * (1.0 - candidate * candidate)
+    for_reset = for_candidate * recurrent * reset * (1.0 - reset)
+    for_inner = for_update, for_reset, for_candidate * reset
+    return (for_update, for_reset, for_candidate), for_inner, (g[0] * update,)
+
+
+def _write_product(
+    code: Code,
+    tiling: Tiling,
+    chunk: Chunk,
+    left: Pointer,
+    stride: Expr,
+    panels: Pointer,
+    out: Pointer,
+) -> None:
+    """`out[row] = left[row * stride :] @ weights` for the chunk's rows. `out` has whole panels."""
+    _, depth, span = panels.shape
+    for panel in code.range(0, panels.shape[0]):
+        factors = Factors(
+            left=lambda i: left + (chunk.start + i) * stride,
+            column=lambda k: k,
+            right=lambda k, j, count, at=panel: panels.row(at).row(k).load(j),  # type: ignore[misc]
+            out=lambda i, at=panel: out.row(chunk.start + i) + at * span,  # type: ignore[misc]
+        )
+        size = chunk.stop - chunk.start, span
+        write_tiles(code, tiling, factors, size, (0, depth), code.as_expr(0))
+
+
+def _previous(code: Code, first: Pointer, sequence: Pointer, row: Expr, time: Expr) -> Pointer:
+    return code.choose_pointer(time > 0, [first.row(row), sequence.row(row).row(time - 1)])
+
+
+@vector_kernel
+def _forward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> None:
+    projected, panels, bias, mask, inner, saved, *rest = arrays
+    firsts, sequences = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    units, gates = firsts[0].shape[1], range(2 + len(firsts))
+    for time in code.range(0, projected.shape[1]):
+        outputs = _previous(code, firsts[0], sequences[0], code.as_expr(0), time)
+        stride = where(time > 0, sequences[0].strides[0], firsts[0].strides[0])
+        _write_product(code, tiling, chunk, outputs, stride, panels, inner)
+        for row in code.range(chunk.start, chunk.stop):
+            is_valid = mask.row(row).row(time)[0]
+            before = [
+                _previous(code, *pair, row, time) for pair in zip(firsts, sequences, strict=True)
+            ]
+            for c, count in code.vectors(0, units):
+                places = [gate * units + c for gate in gates]
+                old = [state.load(c, count) for state in before]
+                new, values = _step(
+                    [projected.row(row).row(time).load(at, count) for at in places],
+                    [inner.row(row).load(at, count) + bias.load(at, count) for at in places],
+                    old,
+                )
+                for sequence, *states in zip(sequences, new, old, strict=True):
+                    sequence.row(row).row(time).store(c, where(is_valid, *states), count)
+                for i, value in enumerate(values):
+                    saved.row(row).row(time).store(i * units + c, value, count)
+
+
+@vector_kernel
+def _backward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> None:
+    """`carried` starts as zeros, and ends as the gradients for the first states."""
+    panels, mask, through, saved, for_projected, for_inner, *rest = arrays
+    count_of_states = len(rest) // 4
+    upstream, firsts, sequences, carried = [
+        rest[i : i + count_of_states] for i in range(0, len(rest), count_of_states)
+    ]
+    units, length = firsts[0].shape[1], saved.shape[1]
+    for steps_back in code.range(0, length):
+        time = length - 1 - steps_back
+        for row in code.range(chunk.start, chunk.stop):
+            is_valid = mask.row(row).row(time)[0]
+            before = [
+                _previous(code, *pair, row, time) for pair in zip(firsts, sequences, strict=True)
+            ]
+            for c, count in code.vectors(0, units):
+                g = [
+                    own.row(row).row(time).load(c, count) + later.row(row).load(c, count)
+                    for own, later in zip(upstream, carried, strict=True)
+                ]
+                values = [
+                    saved.row(row).row(time).load(i * units + c, count) for i in range(_SAVED)
+                ]
+                *for_gates, for_states = _step_back(g, values, [x.load(c, count) for x in before])
+                # An LSTM's two are one array.
+                targets = [for_projected] if count_of_states == 2 else [for_projected, for_inner]
+                for target, gradients in zip(targets, for_gates, strict=False):
+                    for gate, gradient in enumerate(gradients):
+                        masked = where(is_valid, gradient, 0.0)
+                        target.row(row).row(time).store(gate * units + c, masked, count)
+                for target, *options in zip(carried, for_states, g, strict=True):
+                    target.row(row).store(c, where(is_valid, *options), count)
+        now = for_inner + time * for_inner.strides[1]
+        _write_product(code, tiling, chunk, now, for_inner.strides[0], panels, through)
+        for row in code.range(chunk.start, chunk.stop):
+            for c, count in code.vectors(0, units):
+                total = carried[0].row(row).load(c, count) + through.row(row).load(c, count)
+                carried[0].row(row).store(c, total, count)
+
+
+def _packed(weights: np.ndarray, batch: int) -> tuple[Task, Tiling, np.ndarray, np.ndarray]:
+    """The task for a batch; a tiling, the weights in its panels, and room for the product."""
+    (depth, width), dtype = weights.shape, weights.dtype
+    step = ceil_divide(batch, min(pool.threads(), ceil_divide(batch, 4)))
+    tiling = products.tiling_for(dtype, width)._replace(is_ragged=False)
+    # The height that wastes the fewest rows.
+    tiling = tiling._replace(height=min((tiling.height, 4), key=lambda height: -step % height))
+    span = tiling.vectors * processor().vector_bytes // dtype.itemsize
+    padded = np.zeros((depth, ceil_divide(width, span) * span), dtype)
+    copies.copy_into(padded[:, :width], weights)
+    panels = copies.contiguous(padded.reshape(depth, -1, span).swapaxes(0, 1))
+    return pool.task(batch, step), tiling, panels, np.empty((batch, padded.shape[1]), dtype)
+
+
+def _with_adjacent_rows(x: np.ndarray) -> np.ndarray:
+    return x if x.strides[-1] == x.itemsize else copies.contiguous(x)
+
+
+def sequence(
+    projected: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray,
+    mask: np.ndarray,
+    *firsts: np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    """Each state after each time step, and the bytes that `sequence_gradients` needs."""
+    (batch, length, _), units, dtype = projected.shape, len(weights), projected.dtype
+    task, tiling, panels, inner = _packed(weights, batch)
+    saved = np.empty((batch, length, _SAVED * units), dtype)
+    sequences = [np.empty((batch, length, units), dtype) for _ in firsts]
+    projected, bias, *states = map(_with_adjacent_rows, (projected, bias, *firsts))
+    _forward(task, projected, panels, bias, mask, inner, saved, *states, *sequences, tiling=tiling)
+    return *sequences, saved.view(np.uint8)
+
+
+def sequence_gradients(
+    weights: np.ndarray, mask: np.ndarray, saved: np.ndarray, *arrays: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Those for the floats that `sequence` takes.
+
+    The arrays are the gradients for the sequences of states, the first states, and those sequences.
+    """
+    (units, width), dtype, count = weights.shape, weights.dtype, len(arrays) // 3
+    first, outputs = arrays[count], arrays[2 * count]
+    task, tiling, panels, through = _packed(weights.T, len(first))
+    for_projected = np.empty((*outputs.shape[:2], width), dtype)
+    for_inner = for_projected if count == 2 else np.empty_like(for_projected)
+    carried = [np.zeros(first.shape, dtype) for _ in range(count)]
+    results = saved.view(dtype), for_projected, for_inner
+    _backward(
+        task,
+        panels,
+        mask,
+        through,
+        *results,
+        *map(_with_adjacent_rows, arrays),
+        *carried,
+        tiling=tiling,
+    )
+    previous = copies.concatenate([first[:, None], outputs[:, :-1]], 1).reshape(-1, units)
+    rows = for_inner.reshape(-1, width)
+    return (
+        for_projected,
+        products.matmul(previous, rows, True, False),
+        summed(rows, (0,), False),
+        *carried,
+    )

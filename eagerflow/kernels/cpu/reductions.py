@@ -1,0 +1,251 @@
+"""Reductions and scans of large arrays over any axes.
+
+Adjacent axes count as one, so each kernel sees `[outer, length, inner]` and works along `length`.
+A long axis is reduced in blocks, and then those results are. That keeps sums accurate, and makes
+them independent of the number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from eagerflow.kernels import SMALL, Axes, ceil_divide
+from eagerflow.kernels.cpu import pool
+from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
+from eagerflow.kernels.expr import FLOAT64, FLOATS, Expr, apply, minimum, where
+from eagerflow.kernels.precision import accurate_sum
+
+_NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
+_ROW_BLOCK, _COLUMN_BLOCK = 4096, 256  # terms of one block, along memory and across it
+_TILE = 512  # columns that a thread takes at a time
+_AT_ONCE = 8  # rows for each store
+_CHAINS = 4  # sums of one row, so that no addition waits for the last
+_ONES = {dtype: np.ones(_COLUMN_BLOCK, dtype) for dtype in FLOATS}
+
+
+def is_large(x: np.ndarray) -> bool:
+    """Whether the kernels here take it."""
+    return x.size >= SMALL and x.dtype in FLOATS
+
+
+@vector_kernel
+def _reduce_rows(
+    code: Code, chunk: Chunk, x: Pointer, out: Pointer, *, function: str, most_lanes: int
+) -> None:
+    """`out[row, block]` gets a block of `x[row]`. The chunk is of the elements of `out`."""
+    code.lanes, neutral = min(code.lanes, most_lanes), _NEUTRAL[function]
+    chains = _CHAINS if most_lanes > 8 else 1
+    for row, block in code.grid(chunk.start, chunk.stop, out.shape[1]):
+        terms = x.row(row) + block * _ROW_BLOCK
+        length = minimum(_ROW_BLOCK, x.shape[1] - block * _ROW_BLOCK)
+        totals = [code.local(code.vector(neutral)) for _ in range(chains)]
+        whole = length - length % (chains * code.lanes)
+        for first in code.range(0, whole, chains * code.lanes):
+            for chain, total in enumerate(totals):
+                total.value = apply(function, total.value, terms.load(first + chain * code.lanes))
+        for total in totals[1:]:
+            totals[0].value = apply(function, totals[0].value, total.value)
+        for index, count in code.vectors(whole, length):
+            seen = code.masked(terms.load(index, count), count, neutral)
+            totals[0].value = apply(function, totals[0].value, seen)
+        out.row(row)[block] = code.across(lambda a, b: apply(function, a, b), totals[0].value)
+
+
+@vector_kernel
+def _reduce_short_rows(
+    code: Code, chunk: Chunk, x: Pointer, out: Pointer, *, function: str, length: int
+) -> None:
+    for row in code.range(chunk.start, chunk.stop):
+        terms = [x[row * length + i] for i in range(length)]
+        out[row] = functools.reduce(lambda a, b: apply(function, a, b), terms)
+
+
+@vector_kernel
+def _reduce_columns(
+    code: Code, chunk: Chunk, x: Pointer, out: Pointer, *, function: str, most_lanes: int
+) -> None:
+    """`out[i, block]` gets a block of the rows of `x[i]`. The chunk is of tiles of those."""
+    code.lanes, (_, blocks, width) = min(code.lanes, most_lanes), out.shape
+    tiles = (width + _TILE - 1) // _TILE
+    for matrix, item in code.grid(chunk.start, chunk.stop, blocks * tiles):
+        block = item.astype(np.int32) // tiles.astype(np.int32)
+        rows, top, start = (
+            x.row(matrix),
+            block.astype(np.int64) * _COLUMN_BLOCK,
+            (item - block * tiles) * _TILE,
+        )
+        target, bottom = out.row(matrix).row(block), minimum(top + _COLUMN_BLOCK, x.shape[1])
+        for first in code.range(top, bottom, _AT_ONCE):
+            for c, count in code.vectors(start, minimum(start + _TILE, width)):
+                total = code.local(code.vector(_NEUTRAL[function]))
+                for row in code.range(first, minimum(first + _AT_ONCE, bottom)):
+                    total.value = apply(function, total.value, rows.row(row).load(c, count))
+                before = where(first > top, target.load(c, count), _NEUTRAL[function])
+                target.store(c, apply(function, before, total.value), count)
+
+
+def _reduce_axis(x: np.ndarray, function: str) -> np.ndarray:
+    """From a contiguous `[outer, length, inner]` to `[outer, 1, inner]`."""
+    while (length := x.shape[1]) > 1:
+        outer, _, inner = x.shape
+        if x.size < SMALL:
+            return getattr(np, function).reduce(x, 1, keepdims=True)
+        blocks = ceil_divide(length, _ROW_BLOCK if inner == 1 else _COLUMN_BLOCK)
+        out = np.empty((outer, blocks, inner), x.dtype)
+        if inner == 1 and length < 8:
+            _reduce_short_rows(pool.split(outer, x.size), x, out, function=function, length=length)
+        elif inner == 1:
+            task, lanes = pool.split(out.size, x.size), lanes_for(length)
+            _reduce_rows(task, x[..., 0], out[..., 0], function=function, most_lanes=lanes)
+        else:
+            task = pool.split(outer * blocks * ceil_divide(inner, _TILE), x.size)
+            _reduce_columns(task, x, out, function=function, most_lanes=lanes_for(inner))
+        x = out
+    return x
+
+
+def reduced(function: str, x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
+    """The reduction of a large array by "add", "multiply", "maximum" or "minimum"."""
+    result, sizes = contiguous(x), list(x.shape)
+    for is_reduced, group in itertools.groupby(range(x.ndim), axes.__contains__):
+        if is_reduced:
+            run = list(group)
+            first, last = run[0], run[-1]
+            outer, inner = math.prod(sizes[:first]), math.prod(sizes[last + 1 :])
+            result = _reduce_axis(result.reshape(outer, -1, inner), function)
+            sizes[first : last + 1] = [1] * (last + 1 - first)
+    if result.size == x.size:
+        result = result.copy()  # callers count on new memory
+    return result.reshape([size for axis, size in enumerate(sizes) if keepdims or axis not in axes])
+
+
+def small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
+    """For the gradient of a bias, a product with ones takes a quarter of the time of a sum."""
+    is_short = x.ndim == 2 and len(x) <= _COLUMN_BLOCK and x.dtype in _ONES
+    if axes == (0,) and is_short and not keepdims:
+        return _ONES[x.dtype][: len(x)].dot(x)
+    return accurate_sum(x, axes, keepdims)
+
+
+def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
+    """See `accurate_sum`."""
+    return reduced("add", x, axes, keepdims) if is_large(x) else accurate_sum(x, axes, keepdims)
+
+
+@vector_kernel
+def _scan(
+    code: Code, chunk: Chunk, tile: Int, *arrays: Pointer, function: str, most_lanes: int
+) -> None:
+    """`out[row] = function(out[row - 1], *inputs[row])`, carried in float64. `out` is the last.
+
+    The chunk is of `tile` columns of one matrix. Rows may run backwards through memory.
+    """
+    code.lanes, (_, length, width) = min(code.lanes, most_lanes), arrays[0].shape
+    tiles, neutral = (width + tile - 1) // tile, _NEUTRAL.get(function, 0.0)
+    running = Pointer(code, code.allocate("double", _TILE + code.lanes), FLOAT64)
+
+    def write_step(before: Expr, matrices: list[Pointer], row: Expr, c: Expr, count: Count) -> Expr:
+        *inputs, out = [x.row(row) for x in matrices]
+        seen = [x.load(c, count) for x in inputs]
+        if function == "multiply_add":  # the first factor does not count
+            seen[0] = where(row > 0, seen[0], 0.0)
+        after = apply(function, before, *seen)
+        out.store(c, after, count)
+        return after
+
+    for matrix, number in code.grid(chunk.start, chunk.stop, tiles):
+        matrices, start = [x.row(matrix) for x in arrays], number * tile
+        stop = minimum(start + tile, width)
+        if most_lanes == 1:
+            for c in code.range(start, stop):
+                total = code.local(code.constant(neutral, FLOAT64))
+                for row in code.range(0, length):
+                    total.value = write_step(total.value, matrices, row, c, None)
+        else:
+            for row in code.range(0, length):
+                for c, count in code.vectors(start, stop):
+                    before = where(row > 0, running.load(c - start), neutral)
+                    running.store(c - start, write_step(before, matrices, row, c, count))
+
+
+def _as_three_axes(x: np.ndarray, axis: int) -> np.ndarray:
+    is_flipped = x.strides[axis] < 0  # as for a reverse scan, which then needs no copy
+    x = contiguous(np.flip(x, axis) if is_flipped else x)
+    x = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    return x[:, ::-1] if is_flipped else x
+
+
+def scanned(function: str, axis: int, *inputs: np.ndarray) -> np.ndarray:
+    """The running "add", "multiply" or "multiply_add" of large arrays of one shape."""
+    x = inputs[-1]
+    result = np.empty(x.shape, x.dtype)
+    result = np.flip(result, axis) if x.strides[axis] < 0 else result
+    arrays = [_as_three_axes(each, axis) for each in (*inputs, result)]
+    outer, _, inner = arrays[0].shape
+    tile = _TILE if outer > 1 else min(_TILE, ceil_divide(inner, 32) * 16)
+    task = pool.split(outer * ceil_divide(inner, tile), x.size)
+    _scan(task, tile, *arrays, function=function, most_lanes=lanes_for(inner))
+    return result
+
+
+@vector_kernel
+def _find_extreme(
+    code: Code, chunk: Chunk, x: Pointer, places: Pointer, *, function: str, most_lanes: int
+) -> None:
+    """The chunk is of tiles of the columns of one `x[i]`."""
+    code.lanes, (_, length, width) = min(code.lanes, most_lanes), x.shape
+    tiles = (width + _TILE - 1) // _TILE
+    for matrix, number in code.grid(chunk.start, chunk.stop, tiles):
+        rows, start = x.row(matrix), number * _TILE
+        for c, count in code.vectors(start, minimum(start + _TILE, width)):
+            _, place = _write_extreme(code, function, length, rows + c, x.strides[1], count)
+            places.row(matrix).store(c, place, count)
+
+
+def _write_extreme(
+    code: Code, function: str, length: Expr, x: Pointer, step: Expr | int, count: Count
+) -> tuple[Expr, Expr]:
+    """For each lane, the best of `length` vectors that are `step` apart, and the first's number."""
+    best = code.local(code.vector(_NEUTRAL[function]))
+    place = code.local(code.vector(0).astype(np.int32))
+    for row in code.range(0, length):
+        seen = x.load(row * step, count)
+        wins = seen > best.value if function == "maximum" else seen < best.value
+        best.value = where(wins, seen, best.value)
+        place.value = where(wins, row.astype(np.int32), place.value)
+    return best.value, place.value
+
+
+@vector_kernel
+def _find_in_rows(code: Code, chunk: Chunk, x: Pointer, places: Pointer, *, function: str) -> None:
+    """For rows of at least one whole vector. The last vector overlaps the one before it."""
+    length = x.shape[1]
+    for row in code.range(chunk.start, chunk.stop):
+        line = x.row(row)
+        best, number = _write_extreme(code, function, length // code.lanes, line, code.lanes, None)
+        place = number.astype(np.int64) * code.lanes + code.lane_numbers()
+        last = line.load(length - code.lanes)
+        wins = last > best if function == "maximum" else last < best
+        place = where(wins, length - code.lanes + code.lane_numbers(), place)
+        best = where(wins, last, best)
+        extreme = code.across(lambda a, b: apply(function, a, b), best)
+        places[row] = code.across(minimum, where(best == extreme, place, length))
+
+
+def extreme_places(function: str, x: np.ndarray, axis: int) -> np.ndarray:
+    """The first position of the "maximum" or "minimum" of a large array. NaN never wins."""
+    rows = contiguous(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    outer, length, inner = rows.shape
+    places = np.empty((outer, inner), np.int64)
+    if inner == 1 and length >= 16:
+        _find_in_rows(pool.split(outer, x.size), rows[..., 0], places, function=function)
+    else:
+        task = pool.split(outer * ceil_divide(inner, _TILE), x.size)
+        _find_extreme(task, rows, places, function=function, most_lanes=lanes_for(inner))
+    return places.reshape(x.shape[:axis] + x.shape[axis + 1 :])
