@@ -13,7 +13,7 @@ from importlib.metadata import version
 
 import threadpoolctl
 
-from benchmarks import limits, workloads
+from benchmarks import limits, sweep, workloads
 from benchmarks.worker import Times, Worker, race
 from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
 
@@ -107,6 +107,20 @@ def steps(
         row(*cells)
 
 
+def models(table: dict[str, Workload]) -> None:
+    header("model", "eagerflow", "PyTorch", "÷ PyTorch", "target", "peak memory", "PyTorch's")
+    for name, workload in table.items():
+        with Worker("eagerflow") as ours, Worker("PyTorch") as theirs:
+            times = race([ours, theirs], workload.program, workload.args, 7)
+            peaks = [f"{each.ask('peak_bytes') / 1e6:.0f} MB" for each in (ours, theirs)]
+        row(
+            name,
+            *[typical(times, each) for each in times],
+            *verdict(times, workload.target),
+            *peaks,
+        )
+
+
 def first_calls() -> None:
     """The calls up to and including the first replay, in a new process, which loads Numba too."""
     header("first three calls with `function`", "cold cache", "target", "warm cache", "target")
@@ -188,7 +202,18 @@ def lazy() -> None:
 
 
 def main() -> None:
-    parts = ["steps", "nearby", "layers", "first", "import", "kernels", "lazy"]
+    parts = [
+        "models",
+        "other-models",
+        "sweep",
+        "steps",
+        "nearby",
+        "layers",
+        "first",
+        "import",
+        "kernels",
+        "lazy",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
     parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
@@ -199,6 +224,12 @@ def main() -> None:
     versions = [f"{name} {version(name)}" for name in ("numpy", "numba", "torch", "keras", "jax")]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
     print(f"BLAS {blas}: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s.")
+    if "models" in options.only:
+        models(workloads.MODELS)
+    if "other-models" in options.only:
+        models(workloads.OTHER_MODELS)
+    if "sweep" in options.only:
+        sweep.report()
     if "steps" in options.only:
         steps(
             WORKLOADS,
@@ -221,4 +252,5 @@ def main() -> None:
         lazy()
 
 
-main()
+if __name__ == "__main__":
+    main()

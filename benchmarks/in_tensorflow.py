@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import models_in_tensorflow
 from benchmarks.workloads import EPSILON, LEARNING_RATE, RAW_OPS
 
 
@@ -49,7 +50,7 @@ class Programs:
 
         return lambda: step(*next(batches)), float
 
-    def _training(self, model: Any, batches: Any) -> Any:
+    def _training(self, model: Any, batches: Any, **options: bool) -> Any:
         tf = self.tf
         batches = itertools.cycle([(tf.constant(x), tf.constant(y)) for x, y in batches])
         optimizer = tf.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON)
@@ -57,13 +58,22 @@ class Programs:
         @self.wrap
         def step(x: Any, labels: Any) -> Any:
             with tf.GradientTape() as tape:
-                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x))
+                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x, **options))
                 loss = tf.reduce_mean(losses)
             grads = tape.gradient(loss, model.trainable_variables)
             optimizer.apply_gradients(zip(grads, model.trainable_variables, strict=True))
             return loss
 
         return lambda: step(*next(batches)), float
+
+    def model(self, name: str, sizes: list[Any], batches: Any) -> Any:
+        x, labels = map(self.tf.constant, batches[0])
+        model = getattr(models_in_tensorflow, name)(self.tf, *sizes, x)
+        step, check = self._training(model, batches, training=True)
+        if name == "gpt":  # dropout's draws differ, so the loss is compared before training
+            loss = np.mean(self.tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x)))
+            return step, lambda _: loss
+        return step, check
 
     def _sequential(self, stack: list[Any], weights: Any, batches: Any) -> Any:
         model = self.tf.keras.Sequential([self.tf.keras.Input(batches[0][0].shape[1:]), *stack])

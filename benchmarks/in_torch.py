@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks import models_in_torch
 from benchmarks.workloads import EPSILON, LEARNING_RATE
 
 
@@ -59,6 +60,18 @@ class Programs:
             return loss
 
         return step, lambda loss: loss.item()
+
+    def model(self, name: str, sizes: list[Any], batches: Any) -> Any:
+        sizes = [*sizes, batches[0][0].shape[1]] if name == "gpt" else sizes
+        model = getattr(models_in_torch, name)(*sizes)
+        batches = [(torch.tensor(x), torch.tensor(y).flatten()) for x, y in batches]
+        batches = [(x.permute(0, 3, 1, 2) if x.ndim == 4 else x, y) for x, y in batches]
+        step, check = self._training(model, model.parameters(), batches)
+        if name == "gpt":  # dropout's draws differ, so the loss is compared before training
+            loss = functional.cross_entropy(model.eval()(batches[0][0]), batches[0][1]).item()
+            model.train()
+            return step, lambda _: loss
+        return step, check
 
     def cnn(self, weights: Any, batches: Any) -> Any:
         last = torch.channels_last

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -60,6 +61,8 @@ def serve(framework: str) -> None:
         command, *args = json.loads(line)
         if command == "time":
             answer = median_seconds(step if wait is None else partial(_waited, step, wait), *args)
+        elif command == "peak_bytes":
+            answer = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         elif command == "first_calls":
             step, _ = getattr(programs, args[0])(*getattr(workloads, args[0])(*args[1]))
             start = time.perf_counter()

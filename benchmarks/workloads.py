@@ -8,6 +8,7 @@ import numpy as np
 
 LEARNING_RATE = 1e-3
 EPSILON = 1e-7
+DROPOUT = 0.1
 
 
 class Workload(NamedTuple):
@@ -30,6 +31,25 @@ WORKLOADS = {
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
     "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
     "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1), 1.0),
+}
+# Images have 33 pixels a side, so that Keras and PyTorch pad a strided window alike.
+MODELS = {
+    "ResNet": Workload("model", ("resnet", [[16, 32, 64], 3], [32, 33, 33, 3]), 0.85),
+    "separable": Workload("model", ("separable", [[32, 64, 64, 128, 128]], [32, 33, 33, 3]), 0.7),
+    "GPT": Workload("model", ("gpt", [3, 192, 6], [8, 128]), 0.85),
+    "LSTM": Workload("model", ("recurrent", ["LSTM", 150], [32, 64]), 0.95),
+    "GRU": Workload("model", ("recurrent", ["GRU", 150], [32, 64]), 0.7),
+    "graph network": Workload("model", ("graph", [64, 80_000], [8000, 64]), 0.8),
+}
+OTHER_MODELS = {
+    "ResNet 24-48, batch 20": Workload("model", ("resnet", [[24, 48], 2], [20, 41, 41, 3]), 0.85),
+    "separable 24 to 96": Workload(
+        "model", ("separable", [[24, 48, 72, 96]], [20, 49, 49, 3]), 0.7
+    ),
+    "GPT 2 x 240 wide, 100 tokens": Workload("model", ("gpt", [2, 240, 5], [12, 100]), 0.85),
+    "LSTM 220, batch 20": Workload("model", ("recurrent", ["LSTM", 220], [20, 90]), 0.95),
+    "GRU 100, batch 50": Workload("model", ("recurrent", ["GRU", 100], [50, 40]), 0.7),
+    "graph network 100 wide": Workload("model", ("graph", [100, 30_000], [5000, 100]), 0.8),
 }
 # The targets must hold for other shapes too.
 NEARBY = {
@@ -94,6 +114,24 @@ def transformer(blocks: int, width: int, heads: int, length: int, batch: int) ->
     kernels = [normal(seed, *shape) / shape[0] ** 0.5 for seed, shape in enumerate(shapes)]
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, (8, 2, batch, length))
     return heads, normal(98, VOCABULARY, width), normal(99, length, width), kernels, list(tokens)
+
+
+def initial_kernel(number: int, shape: tuple[int, ...]) -> np.ndarray:
+    return normal(number, *shape) / np.float32(math.prod(shape[:-1]) ** 0.5)
+
+
+def model(name: str, sizes: list[Any], shape: list[int]) -> tuple[Any, ...]:
+    """The name and the arguments of a function in `models_in_*`, and batches of this shape."""
+    rng = np.random.default_rng(0)
+    if name in ("gpt", "recurrent"):
+        return name, sizes, list(rng.integers(0, VOCABULARY, (4, 2, *shape)))
+    if name == "graph":
+        sizes = [sizes[0], rng.integers(0, shape[0], (2, sizes[1]))]
+    return (
+        name,
+        sizes,
+        list(zip(normal(9, 4, *shape), rng.integers(0, 10, (4, shape[0])), strict=True)),
+    )
 
 
 def adam(size: int) -> tuple[Any, ...]:
