@@ -3,13 +3,14 @@
 import importlib
 import json
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from benchmarks import workloads
@@ -53,6 +54,11 @@ def _waited(step: Callable[[], Any], wait: Callable[[], None]) -> None:
     wait()
 
 
+def _peak_bytes() -> int:
+    """From Linux. `getrusage` would count what the parent process held."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def serve(framework: str) -> None:
     """Answers each line of JSON on standard input with one on standard output."""
     programs, step = _programs(framework), None
@@ -62,7 +68,7 @@ def serve(framework: str) -> None:
         if command == "time":
             answer = median_seconds(step if wait is None else partial(_waited, step, wait), *args)
         elif command == "peak_bytes":
-            answer = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            answer = _peak_bytes()
         elif command == "first_calls":
             step, _ = getattr(programs, args[0])(*getattr(workloads, args[0])(*args[1]))
             start = time.perf_counter()

@@ -41,8 +41,11 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
     least = _BEATS_ONE_PASS_FROM if is_one_pass and EXACT.issuperset(functions) else SMALL
 
     def kernel(*arrays: np.ndarray) -> np.ndarray:
-        if arrays[0].size < least and arrays[-1].size < least and _size(arrays) < least:
-            return plain(*arrays)
+        first, last = arrays[0], arrays[-1]
+        if first.size < least and last.size < least:
+            cannot_grow = first.shape[first.ndim - last.ndim :] == last.shape
+            if cannot_grow or _size(arrays) < least:
+                return plain(*arrays)
         return run_fused(formula, arrays, dtype)
 
     # An op calls this in place of `kernel` if its first operand is small, to save a Python call.
