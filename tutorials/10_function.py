@@ -38,11 +38,11 @@ assert np.allclose(*curves, rtol=1e-3)
 # %% [markdown]
 # The losses agree. `explain` shows what ran. The first recording was discarded, because that call
 # made Adam's slots, which no later call does. In the second, the backward pass is ops like any
-# other, and each `fused` line is one loop over memory in place of several.
+# other, and each `fused` line is one loop over memory in place of the ops below it.
 
 # %%
 print(replayed.explain())
-assert "discarded" in replayed.explain() and "AddV2, Tanh" in replayed.explain()
+assert "discarded" in replayed.explain() and "fused(" in replayed.explain()
 
 # %% [markdown]
 # What is left is mostly the kernels.

@@ -134,8 +134,7 @@ class Program:
             for name, body in bodies.items():  # each takes the op's last inputs
                 given = operands[len(operands) - len(body.arguments) :]
                 lines = list(body._lines(given, f"{prefix}_"))
-                ops = [each.op.name for each in body.instructions]
-                yield f"  {name} of {', '.join(_shortened(ops, _MOST_OPERANDS_SHOWN))}:"
+                yield f"  {name}:"
                 yield from [f"    {line}" for line in _shortened(lines, _MOST_INNER_LINES)]
         yield f"return {', '.join(names[value] for value in self.results)}".strip()
 

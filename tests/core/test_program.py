@@ -89,7 +89,7 @@ def test_it_prints_with_named_attrs_and_inner_programs():
     ]
     assert str(recorded(lambda x: REPEAT.run((x,), (body, 2)), 0.0)).splitlines() == [
         "v0: float32[] = Repeat(arg0, times=2)",
-        "  body of Mul:",
+        "  body:",
         "    v_0: float32[] = Mul(arg0, arg0)",
         "    return v_0",
         "return v0",
