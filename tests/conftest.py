@@ -29,3 +29,8 @@ def pytest_runtest_setup(item):
     assert ("GPU" in tf.ones([]).device) == (DEVICE != "cpu")
     if DEVICE != "cpu" and item.get_closest_marker("host_memory"):
         pytest.skip("it looks at host memory")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that no process is left waiting for it at the end."""
+    items.sort(key=lambda item: item.name != "test_broken_derivatives_are_found_and_named")
