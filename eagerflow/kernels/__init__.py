@@ -65,8 +65,8 @@ class Backend(Protocol):
         shapes: Sequence[Shape],
         dtypes: Sequence[np.dtype],
         reused: Sequence[int | None],
-    ) -> Kernel | None:
-        """A kernel from arrays of these shapes to a list of results, or None if it would not pay.
+    ) -> Kernel:
+        """A kernel from arrays of these shapes to a list of results.
 
         `dtypes` has the elements' and then the results'. For each result, `reused` may give an
         element that nobody needs afterwards, and whose memory it can take.

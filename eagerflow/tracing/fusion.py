@@ -30,19 +30,12 @@ def round_as_eagerly() -> None:
     _rounds_as_eagerly = True
 
 
-@functools.lru_cache(maxsize=256)
-def _loop(reused: tuple[int | None, ...], body: Program) -> Kernel | None:
-    """One kernel for the whole body, or None if that would not pay."""
+def _lower(reused: tuple[int | None, ...], body: Program) -> Kernel:
+    """One kernel for the whole body."""
     specs = [body.specs[value] for value in body.arguments + body.results]
     shapes = [spec.shape for spec in specs[: len(body.arguments)]]
     array_dtypes = [dtypes.numpy_dtype(spec.kind.dtype) for spec in specs]
     return specs[-1].kind.device.backend.fused(scalar_program(body), shapes, array_dtypes, reused)
-
-
-def _lower(reused: tuple[int | None, ...], body: Program) -> Kernel:
-    kernel = _loop(reused, body)
-    assert kernel is not None  # the pass has asked before
-    return kernel
 
 
 def _run_body(*args: Any) -> tuple[Tensor, ...]:
@@ -155,8 +148,6 @@ class _Fuser:
         # One pass of NumPy is as good, unless it would allocate much.
         is_one_pass = len(body.instructions) == 1 == len(scalar_program(body).steps)
         if is_one_pass and (reused == [None] or math.prod(specs[outputs[0]].shape) < SMALL):
-            return None
-        if _loop(tuple(reused), body) is None:
             return None
         return Instruction(FUSED, inputs, outputs, (body,), True, tuple(reused))
 

@@ -16,7 +16,7 @@ import numpy as np
 from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Float, Int, vector_kernel
-from eagerflow.kernels.cpu.copies import contiguous, write_transposed
+from eagerflow.kernels.cpu.copies import with_adjacent_rows, write_transposed
 from eagerflow.kernels.cpu.products import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.rows import write_exponentials, write_row_sum
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
@@ -192,18 +192,14 @@ def _run(
     scale: float, is_causal: bool, extras: Sequence[np.ndarray], **sequences: np.ndarray
 ) -> None:
     """The sequences are `[batch, time, heads, depth]`. An extra of rank 0 is absent."""
-    arrays = {
-        name: (x if x.strides[-1] == x.itemsize else contiguous(x)).swapaxes(1, 2)
-        for name, x in sequences.items()
-    }
+    arrays = {name: with_adjacent_rows(x).swapaxes(1, 2) for name, x in sequences.items()}
     (batch, heads, length, depth), (count, value_depth) = (
         arrays["query"].shape,
         arrays["value"].shape[2:],
     )
     for name, x in zip(_EXTRAS, extras, strict=True):
         if x.ndim:
-            rows = np.broadcast_to(x, (*x.shape[:-1], count))
-            rows = rows if rows.strides[-1] == x.itemsize else contiguous(rows)
+            rows = with_adjacent_rows(np.broadcast_to(x, (*x.shape[:-1], count)))
             arrays[name] = np.broadcast_to(rows, (batch, heads, length, count))
     dtype, items = arrays["query"].dtype, batch * heads
     step = max(

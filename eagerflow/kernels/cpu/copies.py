@@ -119,6 +119,11 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     return result
 
 
+def with_adjacent_rows(x: np.ndarray) -> np.ndarray:
+    """`x` with its last axis along memory, where vectors are loaded: itself, or a copy."""
+    return x if x.strides[-1] == x.itemsize else contiguous(x)
+
+
 def reshape(x: np.ndarray, shape: Shape) -> np.ndarray:
     """`x.reshape(shape)`."""
     if x.flags.c_contiguous:

@@ -127,10 +127,11 @@ def _run_within_rows(
 
 def take_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`table[rows]` for a vector of rows that have been checked, with zeros for negative ones."""
-    result = np.empty((len(rows), *table.shape[1:]), table.dtype)
-    if table.dtype not in FLOATS or result.size < pool.CHUNK or not table.size:
+    width = math.prod(table.shape[1:])
+    if table.dtype not in FLOATS or len(rows) * width < pool.CHUNK or not table.size:
         return indexing.take_rows(table, rows)
-    width, rows = math.prod(table.shape[1:]), np.ascontiguousarray(rows, np.int64)
+    result = np.empty((len(rows), *table.shape[1:]), table.dtype)
+    rows = np.ascontiguousarray(rows, np.int64)
     if table.ndim != 2 or (width > 1 and table.strides[1] != table.itemsize):
         table = contiguous(table).reshape(-1, width)
     task = pool.split(len(rows), result.size)

@@ -14,6 +14,7 @@ import numpy as np
 from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import copies, pool, products
 from eagerflow.kernels.cpu.compiler import Chunk, Task, vector_kernel
+from eagerflow.kernels.cpu.copies import with_adjacent_rows
 from eagerflow.kernels.cpu.llvm import processor
 from eagerflow.kernels.cpu.products import Factors, Tiling, write_tiles
 from eagerflow.kernels.cpu.reductions import summed
@@ -171,10 +172,6 @@ def _packed(weights: np.ndarray, batch: int) -> tuple[Task, Tiling, np.ndarray, 
     return pool.task(batch, step), tiling, panels, np.empty((batch, padded.shape[1]), dtype)
 
 
-def _with_adjacent_rows(x: np.ndarray) -> np.ndarray:
-    return x if x.strides[-1] == x.itemsize else copies.contiguous(x)
-
-
 def sequence(
     projected: np.ndarray,
     weights: np.ndarray,
@@ -187,7 +184,7 @@ def sequence(
     task, tiling, panels, inner = _packed(weights, batch)
     saved = np.empty((batch, length, _SAVED * units), dtype)
     sequences = [np.empty((batch, length, units), dtype) for _ in firsts]
-    projected, bias, *states = map(_with_adjacent_rows, (projected, bias, *firsts))
+    projected, bias, *states = map(with_adjacent_rows, (projected, bias, *firsts))
     _forward(task, projected, panels, bias, mask, inner, saved, *states, *sequences, tiling=tiling)
     return *sequences, saved.view(np.uint8)
 
@@ -212,7 +209,7 @@ def sequence_gradients(
         mask,
         through,
         *results,
-        *map(_with_adjacent_rows, arrays),
+        *map(with_adjacent_rows, arrays),
         *carried,
         tiling=tiling,
     )
