@@ -1,4 +1,4 @@
-"""Portable convolution and pooling, without padding, on images of `[batch, height, width, depth]`.
+"""Portable convolution and pooling, on images of `[batch, height, width, depth]`.
 
 Each makes one pass for each position in the window, so its scratch memory is the size of one image
 tensor, whatever the window's.
@@ -13,34 +13,68 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, ceil_divide
 
 Pair = tuple[int, int]
+Margins = tuple[Pair, Pair]  # before and after the height, and the width
+_Key = tuple[slice, ...]
 
 
 class Window(NamedTuple):
-    """How a window slides over images of `height` and `width`, which are large enough for it."""
+    """How a window slides over images that, with their margins, are large enough for it."""
 
     image: Pair
     size: Pair
     strides: Pair
     dilations: Pair
+    margins: Margins = ((0, 0), (0, 0))
+
+    @property
+    def spans(self) -> Pair:
+        """The height and width that the window covers."""
+        (height, width), (down, across) = self.size, self.dilations
+        return (height - 1) * down + 1, (width - 1) * across + 1
+
+    @property
+    def padded(self) -> Pair:
+        """The height and width of an image with its margins."""
+        (top, bottom), (left, right) = self.margins
+        return top + self.image[0] + bottom, left + self.image[1] + right
 
     @property
     @functools.lru_cache(maxsize=256)  # noqa: B019 - a window is a few integers
     def positions(self) -> Pair:
         """The height and width of the result."""
-        height, width = [
-            max((length - (size - 1) * dilation - 1) // stride + 1, 0)
-            for length, size, stride, dilation in zip(*self, strict=True)
-        ]
+        axes = zip(self.padded, self.spans, self.strides, strict=True)
+        height, width = [max((length - span) // stride + 1, 0) for length, span, stride in axes]
         return height, width
 
-    def taps(self) -> Iterator[tuple[Pair, tuple[slice, ...]]]:
-        """Each place in the window, and the key for the pixels that pass under it."""
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def backwards(self) -> Window | None:
+        """The window over the result that gives the images' gradient, with the filters flipped."""
+        vertical, horizontal = [
+            (span - 1 - before, span - 1 - after)
+            for span, (before, after) in zip(self.spans, self.margins, strict=True)
+        ]
+        if self.strides != (1, 1) or min(vertical + horizontal) < 0:
+            return None
+        return self._replace(image=self.positions, margins=(vertical, horizontal))
+
+    def taps(self) -> Iterator[tuple[Pair, _Key, _Key]]:
+        """Each place in the window, the key for the pixels under it, and that for their results.
+
+        The keys leave out the positions at which that place is in a margin.
+        """
         for place in itertools.product(range(self.size[0]), range(self.size[1])):
-            parts = zip(place, self.dilations, self.strides, self.positions, strict=True)
-            yield place, (slice(None), *[slice(i * d, i * d + n * s, s) for i, d, s, n in parts])
+            under, results = [slice(None)], [slice(None)]
+            for axis, stride in enumerate(self.strides):
+                offset = place[axis] * self.dilations[axis] - self.margins[axis][0]
+                first = max(ceil_divide(-offset, stride), 0)
+                stop = min(ceil_divide(self.image[axis] - offset, stride), self.positions[axis])
+                start, count = first * stride + offset, max(stop - first, 0)
+                under.append(slice(start, start + count * stride, stride))
+                results.append(slice(first, first + count))
+            yield place, tuple(under), tuple(results)
 
 
 def _zeros(like: Array, sizes: Pair, depth: int) -> Array:
@@ -51,67 +85,71 @@ def _pixels(x: Array) -> Array:
     return x.reshape(x.shape[0] * x.shape[1] * x.shape[2], x.shape[3])
 
 
+def _times(x: Array, matrix: Array) -> Array:
+    return (_pixels(x) @ matrix).reshape(*x.shape[:3], matrix.shape[1])
+
+
 def convolve(x: Array, filters: Array, window: Window) -> Array:
     y = _zeros(x, window.positions, filters.shape[3])
-    for place, key in window.taps():
-        y += (_pixels(x[key]) @ filters[place]).reshape(y.shape)
+    for place, under, results in window.taps():
+        y[results] += _times(x[under], filters[place])
     return y
 
 
 def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
     dx = _zeros(g, window.image, filters.shape[2])
-    for place, key in window.taps():
-        dx[key] += (_pixels(g) @ filters[place].T).reshape(*g.shape[:3], dx.shape[3])
+    for place, under, results in window.taps():
+        dx[under] += _times(g, filters[place].T)[results]
     return dx
 
 
 def convolve_for_filters(x: Array, g: Array, window: Window) -> Array:
-    parts = [_pixels(x[key]).T @ _pixels(g) for _, key in window.taps()]
+    parts = [_pixels(x[under]).T @ _pixels(g[results]) for _, under, results in window.taps()]
     return np.stack(parts).reshape(*window.size, x.shape[3], g.shape[3])
 
 
 def depthwise(x: Array, filters: Array, window: Window) -> Array:
     """With filters of `[height, width, depth]`."""
     y = _zeros(x, window.positions, x.shape[3])
-    for place, key in window.taps():
-        y += x[key] * filters[place]
+    for place, under, results in window.taps():
+        y[results] += x[under] * filters[place]
     return y
 
 
 def depthwise_for_input(g: Array, filters: Array, window: Window) -> Array:
     dx = _zeros(g, window.image, g.shape[3])
-    for place, key in window.taps():
-        dx[key] += g * filters[place]
+    for place, under, results in window.taps():
+        dx[under] += g[results] * filters[place]
     return dx
 
 
 def depthwise_for_filters(x: Array, g: Array, window: Window) -> Array:
-    parts = [(x[key] * g).sum(2).sum(1).sum(0) for _, key in window.taps()]
+    parts = [(x[under] * g[results]).sum(2).sum(1).sum(0) for _, under, results in window.taps()]
     return np.stack(parts).reshape(*window.size, x.shape[3])
 
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     """Each window's maximum, and the number of the first tap that has it. NaN wins."""
-    keys = [key for _, key in window.taps()]
-    best = x[keys[0]].copy()
+    best = _zeros(x, window.positions, x.shape[3]) - x.dtype.type(np.inf)
     winners = np.zeros(best.shape, np.int32, like=x)
-    for tap, key in enumerate(keys[1:], 1):
-        wins = (x[key] > best) | (x[key] != x[key])
-        best, winners = np.where(wins, x[key], best), np.where(wins, np.int32(tap), winners)
+    for tap, (_, under, results) in enumerate(window.taps()):
+        wins = (x[under] > best[results]) | (x[under] != x[under])
+        best[results] = np.where(wins, x[under], best[results])
+        winners[results] = np.where(wins, np.int32(tap), winners[results])
     return best, winners
 
 
 def unpool(g: Array, winners: Array, window: Window) -> Array:
     """Images of zeros, plus each of `g` at its window's winning tap."""
     dx = _zeros(g, window.image, g.shape[3])
-    for tap, (_, key) in enumerate(window.taps()):
-        dx[key] += np.where(winners == tap, g, g.dtype.type(0))
+    for tap, (_, under, results) in enumerate(window.taps()):
+        dx[under] += np.where(winners[results] == tap, g[results], g.dtype.type(0))
     return dx
 
 
 def pick(x: Array, winners: Array, window: Window) -> Array:
     """Each window's value at its winning tap."""
     y = _zeros(x, window.positions, x.shape[3])
-    for tap, (_, key) in enumerate(window.taps()):
-        y = np.where(winners == tap, x[key], y)
+    for tap, (_, under, results) in enumerate(window.taps()):
+        y[results] = np.where(winners[results] == tap, x[under], y[results])
     return y

@@ -17,10 +17,11 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, Shape, windows
-from eagerflow.kernels.cpu import windows as cpu_windows
+from eagerflow.kernels.cpu import convolutions as cpu_convolutions
+from eagerflow.kernels.cpu import depthwise as cpu_depthwise
 from eagerflow.kernels.windows import Window
 from eagerflow.math.products import product_rule
-from eagerflow.nn.windows import Layout, Padding, padded
+from eagerflow.nn.windows import Layout, Padding
 
 # A portable kernel, and the CPU's own.
 _KernelPair = tuple[Kernel, Kernel]
@@ -68,15 +69,15 @@ def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], Op[Te
 
 CONV, CONV_FOR_INPUT = _family(
     "Conv2D",
-    (windows.convolve, cpu_windows.convolve),
-    (windows.convolve_for_input, cpu_windows.convolve_for_input),
-    (windows.convolve_for_filters, cpu_windows.convolve_for_filters),
+    (windows.convolve, cpu_convolutions.convolve),
+    (windows.convolve_for_input, cpu_convolutions.convolve_for_input),
+    (windows.convolve_for_filters, cpu_convolutions.convolve_for_filters),
 )
 DEPTHWISE, _ = _family(
     "DepthwiseConv2dNative",
-    (windows.depthwise, cpu_windows.depthwise),
-    (windows.depthwise_for_input, cpu_windows.depthwise_for_input),
-    (windows.depthwise_for_filters, cpu_windows.depthwise_for_filters),
+    (windows.depthwise, cpu_depthwise.depthwise),
+    (windows.depthwise_for_input, cpu_depthwise.depthwise_for_input),
+    (windows.depthwise_for_filters, cpu_depthwise.depthwise_for_filters),
 )
 
 
@@ -109,8 +110,7 @@ def _convolve(
     x, w = operands(layout.op_name, (input, filters))
     images = layout.images(x)
     window = _window(layout, images._array.shape[1:3], w, strides, dilations)
-    margins = layout.margins(padding, window)
-    images, attrs = padded(images, margins), (layout.padded_window(window, margins),)
+    attrs = (layout.with_padding(window, padding),)
     depth, (per_group, count) = images._array.shape[3], w._array.shape[-2:]
     if layout.op_name == DEPTHWISE.name:
         if per_group != depth:
@@ -193,12 +193,7 @@ def conv2d_transpose(
         raise _misfit(layout, g, w, f"it needs images, and 4 sizes as output_shape, not {shape}")
     images, depth = layout.images(g), shape[1 if layout.channels_first else 3]
     window = _window(layout, layout.spatial(shape), w, strides, dilations)
-    margins = layout.margins(padding, window)
-    whole = layout.padded_window(window, margins)
-    if images._array.shape != (shape[0], *whole.positions, w.shape[3]) or w.shape[2] != depth:
+    window = layout.with_padding(window, padding)
+    if images._array.shape != (shape[0], *window.positions, w.shape[3]) or w.shape[2] != depth:
         raise _misfit(layout, g, w, f"a convolution of {list(shape)} does not give that input")
-    result = CONV_FOR_INPUT.run((images, w), (whole,))
-    if whole != window:
-        (top, _), (left, _) = margins
-        result = result[:, top : top + window.image[0], left : left + window.image[1]]
-    return layout.restored(result, g)
+    return layout.restored(CONV_FOR_INPUT.run((images, w), (window,)), g)

@@ -14,10 +14,10 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, windows
-from eagerflow.kernels.cpu import windows as cpu_windows
+from eagerflow.kernels.cpu import pooling as on_cpu
 from eagerflow.kernels.windows import Window
 from eagerflow.nn.convolutions import DEPTHWISE
-from eagerflow.nn.windows import Layout, Padding, padded
+from eagerflow.nn.windows import Layout, Padding
 
 
 def _at_argmax(
@@ -41,7 +41,7 @@ def _at_argmax(
 UNPOOL: Op[Tensor, Window] = _at_argmax(
     "MaxPoolGradWithArgmax",
     windows.unpool,
-    Kernels(cpu=cpu_windows.unpool),
+    Kernels(cpu=on_cpu.unpool),
     lambda g, argmax, window: PICK.run((g, argmax), (window,)),
 )
 PICK: Op[Tensor, Window] = _at_argmax(
@@ -59,7 +59,7 @@ MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
     widens=True,
     allocates=True,
     attrs=("window",),
-    fast=Kernels(cpu=cpu_windows.max_pool),
+    fast=Kernels(cpu=on_cpu.max_pool),
 )
 
 
@@ -76,20 +76,20 @@ def _pool(
     layout = Layout.of(op_name, x.ndim - 2 if rank is None else rank, data_format)
     images = layout.images(x)
     sizes = layout.pair(ksize, "ksize"), layout.pair(strides, "strides")
-    window = Window(images._array.shape[1:3], *sizes, (1, 1))
-    margins = layout.margins(padding, window)
-    if any(max(margin) >= size for margin, size in zip(margins, window.size, strict=True)):
+    window = layout.with_padding(Window(images._array.shape[1:3], *sizes, (1, 1)), padding)
+    if any(max(margin) >= size for margin, size in zip(window.margins, window.size, strict=True)):
         raise InvalidArgumentError(f"{op_name}: the padding must be smaller than the window.")
-    attrs = (layout.padded_window(window, margins),)
     if op_name == "MaxPool":
-        return layout.restored(MAX_POOL.run((padded(images, margins, -math.inf),), attrs)[0], x)
+        return layout.restored(MAX_POOL.run((images,), (window,))[0], x)
 
     def window_sums(each: Tensor) -> Tensor:
-        ones = filled((*window.size, each._array.shape[3]), 1, each.dtype, each._kind.device)
-        return DEPTHWISE.run((padded(each, margins), ones), attrs)
+        ones = filled((*window.size, each._array.shape[3]), 1, each.dtype, x._kind.device)
+        return DEPTHWISE.run((each, ones), (window,))
 
     images = widened(images)
-    counts = window_sums(filled((1, *window.image, 1), 1, images.dtype, images._kind.device))
+    counts: Tensor | int = math.prod(window.size)
+    if window.padded != window.image:
+        counts = window_sums(filled((1, *window.image, 1), 1, images.dtype, x._kind.device))
     return layout.restored(cast(window_sums(images) / counts, x.dtype), x)
 
 

@@ -1,6 +1,6 @@
 """What convolution and pooling share: layouts, sizes and padding.
 
-Their ops see only images of `[batch, height, width, depth]` that are padded already.
+Their ops see only images of `[batch, height, width, depth]`, and a `Window` over them.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from eagerflow.array.shaping import move_axis, reshape
-from eagerflow.array.tiling import pad
-from eagerflow.core.callers import expects_infinity
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError, UnimplementedError
@@ -24,10 +22,10 @@ _Item = TypeVar("_Item")
 _FORMATS = {1: ("NWC", "NCW", "NHWC", "NCHW"), 2: ("NHWC", "NCHW")}
 
 
-def _same_margins(length: int, size: int, stride: int, dilation: int) -> Pair:
+def _same_margins(length: int, span: int, stride: int) -> Pair:
     """The padding of one axis that gives `ceil(length / stride)` windows."""
     count = (length + stride - 1) // stride
-    total = max((count - 1) * stride + (size - 1) * dilation + 1 - length, 0)
+    total = max((count - 1) * stride + span - length, 0)
     return total // 2, total - total // 2
 
 
@@ -84,7 +82,7 @@ class Layout(NamedTuple):
             y = reshape(y, like._array.shape[: -self.rank - 1] + y._array.shape[-self.rank - 1 :])
         return move_axis(y, -1, -self.rank - 1) if self.channels_first else y
 
-    def margins(self, padding: Padding, window: Window) -> list[Pair]:
+    def _margins(self, padding: Padding, window: Window) -> list[Pair]:
         """What to add before and after the height and the width."""
         if isinstance(padding, str):
             if padding not in ("SAME", "VALID"):
@@ -93,7 +91,7 @@ class Layout(NamedTuple):
                 )
             if padding == "VALID":
                 return [(0, 0), (0, 0)]
-            return [_same_margins(*axis) for axis in zip(*window, strict=True)]
+            return list(map(_same_margins, window.image, window.spans, window.strides))
         pairs = tuple([as_ints(each) for each in padding])
         if len(pairs) != self.rank + 2 or any(len(each) != 2 for each in pairs):
             raise ValueError(f"{self.op_name}: padding needs a pair for each axis, not {padding}.")
@@ -105,22 +103,14 @@ class Layout(NamedTuple):
         margins = [(before, after) for before, after in self.spatial(pairs)]
         return [(0, 0), *margins] if self.rank == 1 else margins
 
-    def padded_window(self, window: Window, margins: list[Pair]) -> Window:
-        """The window over the padded images."""
-        height, width = window.image[0] + sum(margins[0]), window.image[1] + sum(margins[1])
-        padded = window._replace(image=(height, width))
-        for length, size, stride, dilation in zip(*padded, strict=True):
-            if length - (size - 1) * dilation - 1 + stride < 0 or size < 1:
+    def with_padding(self, window: Window, padding: Padding) -> Window:
+        """The window with its margins."""
+        vertical, horizontal = self._margins(padding, window)
+        window = window._replace(margins=(vertical, horizontal))
+        for length, span, stride in zip(window.padded, window.spans, window.strides, strict=True):
+            if length - span + stride < 0 or min(window.size) < 1:
                 raise InvalidArgumentError(
                     f"{self.op_name}: a window of {list(window.size)} with dilations "
-                    f"{list(window.dilations)} does not fit images of {[height, width]}."
+                    f"{list(window.dilations)} does not fit images of {list(window.padded)}."
                 )
-        return padded
-
-
-@expects_infinity
-def padded(images: Tensor, margins: list[Pair], value: float = 0) -> Tensor:
-    """The images with their margins."""
-    if margins == [(0, 0), (0, 0)]:
-        return images
-    return pad(images, [(0, 0), *margins, (0, 0)], constant_values=value)
+        return window

@@ -25,41 +25,6 @@ def test_polynomials_are_within_three_ulp(function):
     np.testing.assert_array_max_ulp(actual[is_number], exact[is_number], 3)
 
 
-VECTOR_KERNELS = """
-    import numpy as np
-    from eagerflow.kernels import windows
-    from eagerflow.kernels.cpu import elementwise, products, windows as fast
-    rng = np.random.default_rng(0)
-    def normal(*shape):
-        return rng.normal(size=shape).astype("f")
-    def same(kernel, portable, *args):
-        results = kernel(*args), portable(*args)
-        for a, b in zip(*[each if type(each) is tuple else [each] for each in results]):
-            np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5 * abs(b).max())
-    window = windows.Window((23, 20), (3, 2), (2, 1), (1, 2))
-    x, w, g = normal(70, 23, 20, 19), normal(3, 2, 19, 37), normal(70, *window.positions, 37)
-    pooled, winners = windows.max_pool(x, window)
-    for name, args in {
-        "convolve": (x, w), "convolve_for_input": (g, w), "convolve_for_filters": (x, g),
-        "depthwise": (x, w[..., 0]), "depthwise_for_input": (pooled, w[..., 0]),
-        "depthwise_for_filters": (x, pooled), "max_pool": (x,), "unpool": (pooled, winners),
-    }.items():
-        same(getattr(fast, name), getattr(windows, name), *args, window)
-    for a, b in [(normal(301, 600), normal(600, 137)), (x[:, 1:3], x[:, 3:5].mT.copy())]:
-        same(lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b)
-        same(lambda a, b: products.matmul(a.mT.copy(), b.mT.copy(), True, True), np.matmul, a, b)
-    repeated = np.broadcast_to(x[..., :1], x.shape)
-    for other in (x[0, 0], x[:, :1, :, :1], x[::-1, :, :, ::-1], repeated):
-        same(lambda *xs: elementwise.run_fused(np.subtract, xs, x.dtype), np.subtract, x, other)
-    print("same")
-"""
-
-
-@pytest.mark.parametrize("environment", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["native", "SSE"])
-def test_vector_kernels_agree_with_the_portable_ones(environment):
-    assert run_python(VECTOR_KERNELS, **environment) == "same"
-
-
 def test_common_subexpressions_are_shared_and_uniform_ones_hoisted():
     steps = trace(lambda x, rate: x * (1 - rate) + x * (1 - rate), 1, 1).steps
     assert [(step.function, step.uniform) for step in steps] == [

@@ -13,15 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from eagerflow.kernels import indexing, normalization, ordering, softmax
+from eagerflow.kernels import indexing, normalization, ordering, softmax, windows
 from eagerflow.kernels.cpu import (
+    convolutions,
     copies,
+    depthwise,
     elementwise,
     gathers,
+    pooling,
     products,
     reductions,
     rows,
     selection,
+    winograd,
 )
 from eagerflow.kernels.cpu import normalization as cpu_normalization
 from eagerflow.kernels.cpu.uniform import uniform
@@ -262,6 +266,73 @@ def test_products(sample):
         assert_like(
             lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b, tolerance=100
         )
+
+
+def random_window(sample, image):
+    size, strides, dilations = [
+        (sample.choice(options), sample.choice(options))
+        for options in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
+    ]
+    strides = sample.choice([(1, 1), strides])
+    margins = [(sample.choice([0, 1, 2, 6]), sample.choice([0, 1, 3])) for _ in image]
+    margins = sample.choice([margins, margins, [(0, 0), (0, 0)]])
+    return windows.Window(image, size, strides, dilations, tuple(margins))
+
+
+def random_images(sample, depth):
+    """A batch that is cut into groups of images, single ones, or bands of rows."""
+    batch, height, width = sample.choice([(37, 9, 10), (3, 23, 20), (1, 150, 61), (2, 301, 9)])
+    return sample.array((batch, height, width, depth))
+
+
+def assert_convolutions(sample, x, window, count):
+    w = sample.array((*window.size, x.shape[3], count))
+    g = sample.array((len(x), *window.positions, count))
+    passes = {"convolve": (x, w), "convolve_for_input": (g, w), "convolve_for_filters": (x, g)}
+    for name, args in passes.items():
+        assert_like(
+            getattr(convolutions, name), getattr(windows, name), *args, window, tolerance=200
+        )
+
+
+@sampled
+def test_convolutions(sample):
+    x = random_images(sample, sample.choice([1, 3, 13, 19]))
+    assert_convolutions(sample, x, random_window(sample, x.shape[1:3]), sample.choice([5, 24]))
+    pointwise = windows.Window(x.shape[1:3], (1, 1), (1, 1), (1, 1))
+    assert_convolutions(sample, x, pointwise, 7)
+
+
+@sampled
+def test_winograds_convolutions(sample):
+    x, count = random_images(sample, sample.choice([16, 19, 37])), sample.choice([16, 24, 37])
+    margins = random_window(sample, x.shape[1:3]).margins
+    window = windows.Window(x.shape[1:3], (3, 3), (1, 1), (1, 1), margins)
+    assert winograd.pays(x, window, count) == (x.dtype == "float32")
+    assert_convolutions(sample, x, window, count)
+
+
+def test_a_masked_tap_has_no_effect_at_all():
+    rng = np.random.default_rng(0)
+    x, w = [rng.normal(size=shape).astype("f") for shape in [(4, 20, 20, 16), (3, 3, 16, 16)]]
+    w[2], window = 0, windows.Window((20, 20), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    before = convolutions.convolve(x, w, window)
+    x[:, 11:] = 1e6
+    assert np.array_equal(convolutions.convolve(x, w, window)[:, :11], before[:, :11])
+
+
+@sampled
+def test_depthwise_convolutions_and_pooling(sample):
+    x = random_images(sample, min(sample.width, 40))
+    window = random_window(sample, x.shape[1:3])._replace(size=sample.choice([(3, 3), (2, 5)]))
+    w = sample.array((*window.size, x.shape[3]))
+    g = sample.array((len(x), *window.positions, x.shape[3]))
+    passes = {"depthwise": (x, w), "depthwise_for_input": (g, w), "depthwise_for_filters": (x, g)}
+    for name, args in passes.items():
+        assert_like(getattr(depthwise, name), getattr(windows, name), *args, window, tolerance=500)
+    x = sample.with_ties(x.shape)
+    assert_like(pooling.max_pool, windows.max_pool, x, window)
+    assert_like(pooling.unpool, windows.unpool, g, windows.max_pool(x, window)[1], window)
 
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}

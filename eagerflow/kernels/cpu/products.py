@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
-from eagerflow.kernels.cpu.copies import contiguous, write_transposed
-from eagerflow.kernels.cpu.llvm import processor
+from eagerflow.kernels.cpu.copies import contiguous, padded, write_transposed
+from eagerflow.kernels.cpu.llvm import Local, processor
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
 from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add
 
@@ -40,14 +40,56 @@ class Tiling(NamedTuple):
     vectors: int
     is_ragged: bool  # the last vector of a row may be partial
 
+    def span(self, dtype: np.dtype) -> int:
+        """Its width in elements."""
+        return self.vectors * processor().vector_bytes // dtype.itemsize
+
 
 def tiling_for(dtype: np.dtype, width: int) -> Tiling:
     """The best one for a result of this width."""
     lanes, widest = processor().vector_bytes // dtype.itemsize, processor().vector_registers // 8
     needed = ceil_divide(width, lanes)
+    if widest == 2 and needed in (3, 9):  # pairs of vectors would leave one idle
+        return Tiling(4, 3, width % lanes != 0)
     vectors = ceil_divide(needed, ceil_divide(needed, widest))  # the fewest passes, and those even
     height = 8 if vectors <= widest // 2 else 6
     return Tiling(height, vectors, width % (vectors * lanes) != 0)
+
+
+def whole_tiling(dtype: np.dtype, height: int, width: int) -> Tiling:
+    """The best one for a result that is padded to whole tiles: it wastes the fewest rows."""
+    tiling = tiling_for(dtype, width)
+    return Tiling(min((tiling.height, 4), key=lambda rows: -height % rows), tiling.vectors, False)
+
+
+def in_panels(right: np.ndarray, tiling: Tiling) -> np.ndarray:
+    """Matrices as `[..., panel, row, column]`: each panel is a tile wide, and padded with zeros."""
+    span, width = tiling.span(right.dtype), right.shape[-1]
+    if width % span:
+        whole = (*right.shape[:-1], ceil_divide(width, span) * span)
+        right = padded(right, [slice(size) for size in right.shape], whole)
+    return contiguous(right.reshape(*right.shape[:-1], -1, span).swapaxes(-2, -3))
+
+
+def write_sums(
+    code: Code,
+    lines: list[Pointer],
+    terms: tuple[Index, Expr],
+    term: Callable[[Expr], tuple[Expr, list[Expr]]],
+    vectors: int,
+) -> list[list[Local]]:
+    """One tile: for each line and vector, the sum of `line[column] * vector` over `range(*terms)`.
+
+    `term(k)` gives that column and the vectors.
+    """
+    tile = [[code.local(code.vector(0.0)) for _ in range(vectors)] for _ in lines]
+    for k in code.range(*terms):
+        column, rights = term(k)
+        for line, sums in zip(lines, tile, strict=True):
+            left = code.vector(line[column])
+            for total, right in zip(sums, rights, strict=True):
+                total.value = multiply_add(left, right, total.value)
+    return tile
 
 
 class Factors(NamedTuple):
@@ -57,6 +99,9 @@ class Factors(NamedTuple):
     column: Callable[[Expr], Expr]
     right: Callable[[Expr, Expr, Count], Expr]  # loads a vector
     out: Callable[[Expr], Pointer]
+
+    def term(self, places: Sequence[tuple[Expr, Count]], k: Expr) -> tuple[Expr, list[Expr]]:
+        return self.column(k), [self.right(k, *place) for place in places]
 
 
 def write_tiles(
@@ -75,15 +120,10 @@ def write_tiles(
         for i in code.range(0, height, tiling.height):
             rows = [minimum(i + r, height - 1) for r in range(tiling.height)]
             lines, targets = list(map(factors.left, rows)), list(map(factors.out, rows))
-            tile = [[code.local(code.vector(0.0)) for _ in places] for _ in rows]
             for target, start in itertools.product(targets, starts):
                 target.prefetch(start)
-            for k in code.range(*terms):
-                column, vectors = factors.column(k), [factors.right(k, *at) for at in places]
-                for line, sums in zip(lines, tile, strict=True):
-                    left = code.vector(line[column])
-                    for total, right in zip(sums, vectors, strict=True):
-                        total.value = multiply_add(left, right, total.value)
+            term = functools.partial(factors.term, places)
+            tile = write_sums(code, lines, terms, term, tiling.vectors)
             for r, sums in enumerate(tile):
                 with code.when(i + r < height):
                     target = factors.out(i + r)

@@ -15,7 +15,6 @@ from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import copies, pool, products
 from eagerflow.kernels.cpu.compiler import Chunk, Task, vector_kernel
 from eagerflow.kernels.cpu.copies import with_adjacent_rows
-from eagerflow.kernels.cpu.llvm import processor
 from eagerflow.kernels.cpu.products import Factors, Tiling, write_tiles
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
@@ -160,16 +159,11 @@ def _backward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> Non
 
 def _packed(weights: np.ndarray, batch: int) -> tuple[Task, Tiling, np.ndarray, np.ndarray]:
     """The task for a batch; a tiling, the weights in its panels, and room for the product."""
-    (depth, width), dtype = weights.shape, weights.dtype
     step = ceil_divide(batch, min(pool.threads(), ceil_divide(batch, 4)))
-    tiling = products.tiling_for(dtype, width)._replace(is_ragged=False)
-    # The height that wastes the fewest rows.
-    tiling = tiling._replace(height=min((tiling.height, 4), key=lambda height: -step % height))
-    span = tiling.vectors * processor().vector_bytes // dtype.itemsize
-    padded = np.zeros((depth, ceil_divide(width, span) * span), dtype)
-    copies.copy_into(padded[:, :width], weights)
-    panels = copies.contiguous(padded.reshape(depth, -1, span).swapaxes(0, 1))
-    return pool.task(batch, step), tiling, panels, np.empty((batch, padded.shape[1]), dtype)
+    tiling = products.whole_tiling(weights.dtype, step, weights.shape[1])
+    panels = products.in_panels(weights, tiling)
+    product = np.empty((batch, panels.size // len(weights)), weights.dtype)
+    return pool.task(batch, step), tiling, panels, product
 
 
 def sequence(

@@ -1,0 +1,154 @@
+"""Convolution as a tiled product. See `kernels.windows` for what each function is."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from eagerflow.kernels import windows
+from eagerflow.kernels.caches import cached_arrays
+from eagerflow.kernels.cpu import winograd
+from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.image_blocks import (
+    ELEMENT,
+    MOST_PARTIAL_SUMS,
+    Block,
+    Blocks,
+    each_block,
+    empty_images,
+    in_blocks,
+    or_else,
+    tap_offsets,
+)
+from eagerflow.kernels.cpu.products import Factors, Tiling, matrix_product, tiling_for, write_tiles
+from eagerflow.kernels.cpu.reductions import summed
+from eagerflow.kernels.cpu.vector_code import Code, Pointer
+from eagerflow.kernels.expr import INT64, Expr, minimum, where
+from eagerflow.kernels.windows import Window
+
+_PIXELS_IN_CACHE = 128
+_FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes
+
+
+@cached_arrays
+def _steps(count: int, step: int) -> np.ndarray:
+    return np.arange(count) * step
+
+
+@vector_kernel
+def _convolution(
+    code: Code,
+    chunk: Chunk,
+    cut: Indices,
+    scratch: Pointer,
+    which: Int,
+    rows: Indices,
+    columns: Indices,
+    out_rows: Indices,
+    starts: Indices,
+    *arrays: Pointer,
+    tiling: Tiling,
+) -> None:
+    """`out[starts[m] + out_rows[i] + j] = sum(a[rows[i] + columns[k]] * b[m, k, j] for k)`.
+
+    With the right tables of offsets this is any of the three passes, and no patch is ever copied.
+    They share the kernel so that it compiles once. A block's windows count along `i`, but along `k`
+    for the filters, where each chunk has its own row of them.
+    """
+    images, results, filters = arrays
+    for_input, for_filters, width = which == _FOR_INPUT, which == _FOR_FILTERS, filters.shape[2]
+
+    def write_product(block: Block, m: Expr) -> None:
+        result = results + block.first * results.shape[3]
+        a = code.choose_pointer(for_input, [block.pixels, result])
+        b = code.choose_pointer(for_filters, [filters.row(m), result])
+        out = code.choose_pointer(which, [result, block.pixels, filters.row(chunk.number)])
+        factors = Factors(
+            left=lambda i: a + rows[i],
+            column=lambda k: columns[k],
+            right=lambda k, j, count: (b + k * width).load(j, count),
+            out=lambda i: out + (starts[m] + out_rows[i]),
+        )
+        height = where(for_filters, rows.shape[0], block.windows)
+        depth = where(for_filters, block.windows, columns.shape[0])
+        step = where(for_filters, _PIXELS_IN_CACHE, depth)
+        for first in code.range(0, depth, step):
+            adds = (first > 0) | for_input | (for_filters & ~block.opens_chunk)
+            terms = first, minimum(first + step, depth)
+            write_tiles(code, tiling, factors, (height, width), terms, adds)
+
+    for block in each_block(code, chunk, cut, scratch, images, spreads=for_input):
+        for m in code.range(0, starts.shape[0]):
+            write_product(block, m)
+
+
+@functools.lru_cache(maxsize=256)
+def _convolution_for(real: np.dtype, width: int) -> Compiled:
+    images, table = (real, 4), (INT64, 1)
+    types = table, (real, 2), *[table] * 4, images, images, (real, 3)
+    return _convolution.compiled(*types, tiling=tiling_for(real, width))
+
+
+def _run_pass(blocks: Blocks, which: int, *arrays: np.ndarray) -> None:
+    kernel = _convolution_for(arrays[-1].dtype, arrays[-1].shape[2])
+    kernel(blocks.task, blocks.cut, blocks.scratch, which, *arrays)
+
+
+def _is_pointwise(window: Window) -> bool:
+    """Whether the convolution is a product with one matrix."""
+    return window.size == window.strides == (1, 1) and window.padded == window.image
+
+
+def _pixels(x: np.ndarray) -> np.ndarray:
+    return x.reshape(-1, x.shape[3])
+
+
+@or_else(windows.convolve)
+def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
+    depth, count = filters.shape[2:]
+    if _is_pointwise(window):
+        return matrix_product(_pixels(x), filters[0, 0], False, False).reshape(*x.shape[:3], count)
+    # A tap that is masked with zeros must have no effect at all, not even by rounding.
+    if winograd.pays(x, window, count) and filters.all():
+        return winograd.convolve(x, filters, window)
+    y, taps = empty_images(x, window.positions, count), tap_offsets(window, depth, depth)
+    blocks = in_blocks(x, window, y.size * (len(taps) + ELEMENT))
+    tables = blocks.corners, taps, _steps(len(blocks.corners), count), _steps(1, 0)
+    _run_pass(blocks, _FORWARD, *tables, x, y, filters.reshape(1, -1, count))
+    return y
+
+
+@or_else(windows.convolve_for_input)
+def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
+    depth, count = filters.shape[2:]
+    if _is_pointwise(window):
+        return matrix_product(_pixels(g), filters[0, 0], False, True).reshape(*g.shape[:3], depth)
+    if depth >= 8 and (back := window.backwards()):  # fewer channels would not fill a vector
+        return convolve(g, contiguous(filters.mT)[::-1, ::-1], back)
+    dx = empty_images(g, window.image, depth)
+    run = window.size[1] if window.dilations[1] == 1 else 1  # taps that are adjacent in memory
+    matrices = contiguous(filters.reshape(-1, run * depth, count).mT)
+    blocks = in_blocks(dx, window, g.size * filters.size // count + dx.size * ELEMENT, spreads=True)
+    operands = _steps(len(blocks.corners), count), _steps(count, 1)
+    result = blocks.corners, tap_offsets(window, depth)[::run].copy()
+    _run_pass(blocks, _FOR_INPUT, *operands, *result, dx, g, matrices)
+    return dx
+
+
+@or_else(windows.convolve_for_filters)
+def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
+    depth, count = x.shape[3], g.shape[3]
+    if _is_pointwise(window):
+        return matrix_product(_pixels(x), _pixels(g), True, False).reshape(1, 1, depth, count)
+    if winograd.pays(x, window, count):
+        return winograd.convolve_for_filters(x, g, window)
+    taps = tap_offsets(window, depth, depth)
+    most = min(MOST_PARTIAL_SUMS, max(g.size // count // (2 * _PIXELS_IN_CACHE), 2))
+    blocks = in_blocks(x, window, g.size * (len(taps) + ELEMENT), most=most)
+    sums = np.empty((blocks.chunks, len(taps), count), x.dtype)
+    tables = taps, blocks.corners, _steps(len(taps), count), _steps(1, 0)
+    _run_pass(blocks, _FOR_FILTERS, *tables, x, g, sums)
+    return summed(sums, (0,), False).reshape(*window.size, depth, count)
