@@ -21,7 +21,7 @@ from eagerflow.core.derivatives import (
     passthrough,
 )
 from eagerflow.core.interpreters import active
-from eagerflow.core.op import AnyOp, Inputs, Op, outputs_of
+from eagerflow.core.op import AnyOp, Effect, Inputs, Op, outputs_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import FLOAT
 from eagerflow.kernels import SMALL, Shape
@@ -80,7 +80,10 @@ def _walk_back(
                 continue
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
-            g = _settle(g, cast(int, output_id), sources, results)
+            # A partial gradient passes through a read, to be added to those of other reads.
+            is_read = op.effect is Effect.READ and _keeps_gradient_sparse(op)
+            if not (is_read and isinstance(g, PartialGradient)) or output_id in sources:
+                g = _settle(g, cast(int, output_id), sources, results)
             if g is None or needed.isdisjoint(input_ids):
                 continue
             if not _keeps_gradient_sparse(op):
@@ -179,7 +182,7 @@ def _settle(
 
 def _precomputed(op: AnyOp, g: Upstream, wanted: list[bool], args: Kept) -> list[Derivative | None]:
     """Computes all gradients now, and returns derivatives that just hand them over."""
-    gradients = input_gradients(op, g, wanted, args) if any(wanted) else ()
+    gradients = _gradients_or_parts(op, g, wanted, args) if any(wanted) else ()
     return [None if each is None else lambda *_, each=each: each for each in gradients]
 
 
@@ -187,6 +190,13 @@ def input_gradients(
     op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> Sequence[Gradient | None]:
     """The gradient for each wanted input of an op, before broadcasting is undone."""
+    gradients = _gradients_or_parts(op, g, wanted, args)
+    return [each._as_tensor() if isinstance(each, PartialGradient) else each for each in gradients]
+
+
+def _gradients_or_parts(
+    op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
+) -> Sequence[Gradient | PartialGradient | None]:
     if op.derivatives is BY_COMPOSITE:
         return _composite_gradients(op, g, wanted, args)
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
@@ -201,8 +211,9 @@ def input_gradients(
             derivative(g, *args) if needed and derivative is not None else None
             for derivative, needed in zip(op.derivatives, wanted, strict=False)
         ]
-    whole = [each._as_tensor() if isinstance(each, PartialGradient) else each for each in gradients]
-    return [conj(each) if conjugate and each is not None else each for each in whole]
+    if conjugate:
+        return [None if each is None else conj(each._as_tensor()) for each in gradients]
+    return gradients
 
 
 def _composite_gradients(

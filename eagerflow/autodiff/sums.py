@@ -14,6 +14,7 @@ from eagerflow.math.arithmetic import ADD_N
 
 _BLOCK = 128  # terms
 _SMALL = 1024  # elements
+_ALWAYS_WAIT = 1 << 19  # elements of partial gradients
 
 
 class GradientSum:
@@ -59,10 +60,11 @@ class GradientSum:
             self._sparse.append(term)
             return
         # Parts wait until they take more memory than the whole, so their sums take linear time.
-        if self._parts_size > math.prod(term.shape):
+        is_full = self._parts_size > max(math.prod(term.shape), _ALWAYS_WAIT)
+        if is_full or (self._parts and type(term) is not type(self._parts[0])):
             self._add_parts()
         self._parts.append(term)
-        self._parts_size += term.values._array.size
+        self._parts_size += term.size
 
     def _add_parts(self) -> None:
         parts, self._parts, self._parts_size = self._parts, [], 0

@@ -19,10 +19,10 @@ Keeps: TypeAlias = Callable[[tuple[Tensor, ...], Any], tuple[object, ...]]
 
 
 class PartialGradient(Convertible):
-    """The gradient of a part of a tensor, which is zero elsewhere.
+    """A gradient in a form that is smaller than its tensor, such as that of a slice.
 
-    A derivative may return one. The backward pass then adds many of them into one buffer, where
-    each would have been a whole tensor.
+    A derivative may return one. The backward pass then adds many of them in one op, where each
+    would have been a whole tensor.
     """
 
     __slots__ = ("shape", "values")
@@ -33,6 +33,11 @@ class PartialGradient(Convertible):
     @property
     def dtype(self) -> DType:
         return self.values.dtype
+
+    @property
+    def size(self) -> int:
+        """How many elements it holds."""
+        return self.values._array.size
 
     @classmethod
     def total(cls, terms: Sequence[Self]) -> Tensor:
@@ -52,7 +57,9 @@ class Joint:
 
     __slots__ = ("function",)
 
-    def __init__(self, function: Callable[..., Sequence[Gradient | None]]) -> None:
+    def __init__(
+        self, function: Callable[..., Sequence[Gradient | PartialGradient | None]]
+    ) -> None:
         self.function = function
 
 

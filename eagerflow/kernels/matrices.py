@@ -1,5 +1,7 @@
 """The portable matrix product."""
 
+import numpy as np
+
 from eagerflow.kernels import Array
 
 
@@ -11,3 +13,10 @@ def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
         if a.shape[-1] != b.shape[-2]:
             raise ValueError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} differ") from None
         raise
+
+
+def affine(x: Array, weights: Array, bias: Array, rectifies: bool = False) -> Array:
+    """`x @ weights + bias` for two matrices and a vector; with `rectifies`, no less than 0."""
+    y = x @ weights
+    y += bias
+    return np.maximum(y, 0, out=y) if rectifies else y

@@ -15,10 +15,13 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Joint, keep_all, keep_inputs, keep_output, passthrough
 from eagerflow.core.elementwise import Binary, binary, binary_function, elementwise, operands, unary
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
 from eagerflow.kernels import Array
+from eagerflow.kernels.cpu.copies import LARGE
+from eagerflow.kernels.cpu.elementwise import run_fused
+from eagerflow.kernels.expr import FLOATS
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.kernels.scalar import Scalar, holds_integers
@@ -145,6 +148,14 @@ def _in_pairs(*terms: Scalar) -> Scalar:
     return _in_pairs(*terms[:half]) + _in_pairs(*terms[half:]) if half else terms[0]
 
 
+def _add_n_on_cpu(*terms: np.ndarray) -> np.ndarray:
+    first = terms[0]
+    is_ours = first.size >= LARGE and first.dtype in FLOATS and 2 <= len(terms) <= 4
+    if is_ours and all(term.shape == first.shape for term in terms):
+        return run_fused(_in_pairs, terms, first.dtype)
+    return _add_n(*terms)
+
+
 ADD_N: Op[Tensor] = Op(
     "AddN",
     _add_n,
@@ -153,6 +164,7 @@ ADD_N: Op[Tensor] = Op(
     linear=True,
     widens=True,
     formula=_in_pairs,
+    fast=Kernels(cpu=_add_n_on_cpu, cpu_small=_add_n),
 )
 
 

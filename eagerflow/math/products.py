@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from eagerflow.array.casting import cast, conj
+from eagerflow.array.joining import concat
 from eagerflow.array.shaping import reshape
-from eagerflow.core.derivatives import keep_inputs
+from eagerflow.core.derivatives import PartialGradient, keep_inputs
 from eagerflow.core.elementwise import operands
+from eagerflow.core.interpreters import active
 from eagerflow.core.op import AnyOp, Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import NUMERIC, DTypeLike
-from eagerflow.kernels import Kernel, matrices
+from eagerflow.kernels import SMALL, Kernel, matrices
 from eagerflow.kernels.cpu import products
 
 
@@ -27,11 +29,51 @@ def product_rule(op: AnyOp) -> Callable[..., Tensor]:
     return tangent
 
 
+class ProductGradient(PartialGradient):
+    """`left.T @ values`, not yet computed: one use's share of the gradient of a matrix of weights.
+
+    A loop uses its weights many times, on few rows each. Joined, those make one efficient product.
+    """
+
+    __slots__ = ("left",)
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__(right, (left._array.shape[1], right._array.shape[1]))
+        self.left = left
+
+    @property
+    def size(self) -> int:
+        return self.left._array.size + self.values._array.size
+
+    @classmethod
+    def total(cls, terms: Sequence[ProductGradient]) -> Tensor:
+        left, right = terms[0].left, terms[0].values
+        if len(terms) > 1:
+            left = concat([each.left for each in terms], 0)
+            right = concat([each.values for each in terms], 0)
+        return MATMUL.run((left, right), (True, False))
+
+
+def weight_gradient(left: Tensor, right: Tensor) -> Tensor | ProductGradient:
+    """`left.T @ right`. It waits for others if it is larger than its factors.
+
+    Under an interpreter it is computed at once, so that a NaN is blamed on the right op.
+    """
+    (rows, height), width = left._array.shape, right._array.shape[1]
+    if height * width > max(rows * (height + width), SMALL) and not active():
+        return ProductGradient(left, right)
+    return MATMUL.run((left, right), (True, False))
+
+
 def _product(op_name: str, on_cpu: Kernel, broadcasts: bool) -> Op[Tensor, bool, bool]:
     def for_a(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
         return op.run((b, g), (flip_b, True)) if flip_a else op.run((g, b), (False, not flip_b))
 
-    def for_b(g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    def for_b(
+        g: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool
+    ) -> Tensor | ProductGradient:
+        if b._array.size > SMALL and not (broadcasts or flip_a):
+            return weight_gradient(g, a) if flip_b else weight_gradient(a, g)
         return op.run((g, a), (True, flip_a)) if flip_b else op.run((a, g), (not flip_a, False))
 
     op: Op[Tensor, bool, bool] = Op(

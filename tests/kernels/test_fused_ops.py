@@ -6,6 +6,7 @@ import pytest
 import eagerflow as tf
 from eagerflow.keras import layers
 from eagerflow.kernels.caches import cached_arrays
+from eagerflow.math.products import ProductGradient
 from eagerflow.nn.attention import ATTENTION
 from eagerflow.nn.recurrent import SEQUENCE
 from tests.helpers import assert_close, assert_equal, gradient, listening, peak_bytes
@@ -167,6 +168,39 @@ def test_the_gradients_of_many_slices_add_into_one_buffer():
     expected = np.repeat(x[:, :150], 2, 1)
     expected[:, :150] += x[:, ::2] + x[:, 1::2]
     assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "tanh"])
+def test_a_large_dense_layer_is_one_op(activation):
+    x = tf.constant(np.random.default_rng(0).normal(size=(7, 50, 90)))
+    layer = layers.Dense(70, activation, bias_initializer="random_normal", dtype="float64")
+    with listening() as heard:
+        layer(x)
+    assert {"MatMul", "AddV2", "Relu"}.isdisjoint(heard.names[heard.names.index("Reshape") :])
+    sources = [x, *layer.trainable_variables]
+    actual = value_and_gradients(layer, [x], sources)
+    in_ops = value_and_gradients(
+        lambda x: layer.activation(x @ layer.kernel + layer.bias), [x], sources
+    )
+    for pair in zip(actual, in_ops, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_uses_of_one_matrix_make_one_product_in_the_backward_pass(transposed, monkeypatch):
+    rng = np.random.default_rng(0)
+    w, xs, gs = tf.Variable(rng.normal(size=(120, 120))), *rng.normal(size=(2, 30, 4, 120))
+    with tf.GradientTape() as tape:
+        terms = [tf.matmul(x, w, transpose_b=transposed) * g for x, g in zip(xs, gs, strict=True)]
+        loss = tf.reduce_sum(terms) + tf.reduce_sum(w.read_value()[3]) + tf.reduce_sum(w)
+    joined, total = [], ProductGradient.total
+    monkeypatch.setattr(
+        ProductGradient, "total", lambda _, terms: joined.append(len(terms)) or total(terms)
+    )
+    expected = np.einsum("tbi,tbj->ji" if transposed else "tbi,tbj->ij", xs, gs) + 1
+    expected[3] += 1
+    assert_close(tape.gradient(loss, w), expected)
+    assert joined == [30]
 
 
 def test_index_tables_are_cached_up_to_a_number_of_bytes():

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from eagerflow.kernels import indexing, normalization, ordering, softmax, windows
+from eagerflow.kernels import indexing, matrices, normalization, ordering, softmax, windows
 from eagerflow.kernels.cpu import (
     convolutions,
     copies,
@@ -266,6 +266,22 @@ def test_products(sample):
         assert_like(
             lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b, tolerance=100
         )
+
+
+@sampled
+def test_products_with_an_epilogue(sample):
+    height, depth, width = 203, sample.choice([50, 1100]), sample.choice([24, 37, 130])
+    args = sample.array((height, depth)), sample.array((depth, width)), sample.array((width,))
+    for rectifies in (False, True):
+        assert_like(products.affine, matrices.affine, *args, rectifies, tolerance=200)
+
+
+def test_the_variance_of_a_batch_survives_a_large_mean_and_an_outlier():
+    x = np.random.default_rng(0).normal(1e4, 1, (5000, 19)).astype("f")
+    x[0, :9] = 0
+    _, mean, variance = cpu_normalization.normalize(x, x[1], x[1], (0,), 0.1)
+    np.testing.assert_allclose(mean[0], x.mean(0, float), 2e-7)
+    np.testing.assert_allclose(variance[0], x.var(0, float), 1e-4)
 
 
 def random_window(sample, image):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from eagerflow.nn.affine import AFFINE, RECTIFIED_AFFINE
 from eagerflow.nn.normalization import normalized
 from tests.op_table.rows import WIDE, real, row
 
@@ -144,6 +145,17 @@ for shape, axes, sizes in [
         real(*shape),
         real(*sizes),
         real(*sizes),
+        dtypes=WIDE,
+        unlike_tensorflow="it has no such function",
+    )
+for op, activation in [(AFFINE, lambda y: y), (RECTIFIED_AFFINE, lambda y: np.maximum(y, 0))]:
+    row(
+        op.name,
+        lambda tf, *inputs, op=op: op.run(inputs),
+        lambda x, w, bias, activation=activation: activation(x @ w + bias),
+        real(4, 3),
+        real(3, 5),
+        real(5),
         dtypes=WIDE,
         unlike_tensorflow="it has no such function",
     )

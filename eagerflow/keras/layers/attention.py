@@ -21,6 +21,7 @@ from eagerflow.keras.layers.dense import Affine, AffineOptions
 from eagerflow.keras.layers.simple import Dropout
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
+from eagerflow.nn.affine import affine
 from eagerflow.nn.attention import attention, attention_weights, for_scores, mixed
 
 
@@ -47,9 +48,8 @@ class _Projection(Affine):
     def call(self, x: Tensor) -> Tensor:
         leading, depth = x._array.shape[: -self._rank], math.prod(x._array.shape[-self._rank :])
         kernel = reshape(self.kernel, (-1, math.prod(self._sizes)))
-        y = matmul(reshape(x, (math.prod(leading), depth)), kernel)
-        if self.bias is not None:
-            y = y + reshape(self.bias, -1)
+        x = reshape(x, (math.prod(leading), depth))
+        y = matmul(x, kernel) if self.bias is None else affine(x, kernel, reshape(self.bias, -1))
         return reshape(y, leading + self._sizes)
 
 

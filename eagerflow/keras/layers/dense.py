@@ -18,6 +18,7 @@ from eagerflow.keras.layers.base import Layer, LayerOptions
 from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
 from eagerflow.math.products import matmul
+from eagerflow.nn.affine import affine
 from eagerflow.variables.variable import Constraint
 
 
@@ -83,15 +84,20 @@ class Dense(Affine):
     def call(self, inputs: Tensor) -> Tensor:
         if not inputs._kind.differentiable:
             inputs = cast(inputs, self._compute_dtype)
+        bias = self.bias
+        rectifies = bias is not None and self.activation in (activations.relu, nn.relu)
         try:
-            y = matmul(inputs, self.kernel)
+            if bias is None:
+                y = matmul(inputs, self.kernel)
+            else:
+                y = affine(inputs, self.kernel, bias, rectifies)
         except (errors.InvalidArgumentError, ValueError):
             if inputs.ndim > 1 and inputs.shape[-1] == self.kernel.shape[0]:
                 raise
             raise ValueError(
                 f"{self.name!r} needs [batch, ..., {self.kernel.shape[0]}], not {inputs.shape}."
             ) from None
-        return self.activation(y if self.bias is None else y + self.bias)
+        return y if rectifies else self.activation(y)
 
 
 class Embedding(Layer):

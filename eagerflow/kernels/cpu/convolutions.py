@@ -133,7 +133,7 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
     matrices = contiguous(filters.reshape(-1, run * depth, count).mT)
     blocks = in_blocks(dx, window, g.size * filters.size // count + dx.size * ELEMENT, spreads=True)
     operands = _steps(len(blocks.corners), count), _steps(count, 1)
-    result = blocks.corners, tap_offsets(window, depth)[::run].copy()
+    result = blocks.corners, tap_offsets(window, depth, 1)[::run].copy()
     _run_pass(blocks, _FOR_INPUT, *operands, *result, dx, g, matrices)
     return dx
 

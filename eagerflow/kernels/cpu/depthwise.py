@@ -77,7 +77,7 @@ def _run_pass(
     which: int, x: np.ndarray, y: np.ndarray, filters: np.ndarray | None, window: Window
 ) -> np.ndarray:
     """Returns the filters. Without any, those are the partial sums of their gradient."""
-    taps, most = tap_offsets(window, x.shape[3]), MOST_PARTIAL_SUMS if filters is None else None
+    taps, most = tap_offsets(window, x.shape[3], 1), MOST_PARTIAL_SUMS if filters is None else None
     cost = y.size * 4 * len(taps) + x.size * ELEMENT
     blocks = in_blocks(x, window, cost, which == _FOR_INPUT, most)
     if filters is None:

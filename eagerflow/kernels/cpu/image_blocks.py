@@ -82,7 +82,7 @@ def _corners(window: Window, count: int, rows: int, depth: int) -> np.ndarray:
 
 
 @cached_arrays
-def tap_offsets(window: Window, depth: int, each: int = 1) -> np.ndarray:
+def tap_offsets(window: Window, depth: int, each: int) -> np.ndarray:
     """The offset in a window of the first `each` values of each tap."""
     rows, columns, values = np.ogrid[: window.size[0], : window.size[1], :each]
     down, across = window.dilations

@@ -6,6 +6,7 @@ A layer's statistics are along the rows of that matrix, and a batch's along its 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -96,16 +97,39 @@ def _row_gradients(code: Code, chunk: Chunk, epsilon: Float, *arrays: Pointer) -
 
 @vector_kernel
 def _centred_sums(code: Code, chunk: Chunk, *arrays: Pointer, is_square: bool) -> None:
-    """For blocks of rows, the column sums of `g * (x - mean)` and of `g`. Or `g` is `x - mean`."""
+    """For blocks of rows, the column sums of `g * (x - mean)` and of `g`.
+
+    Or those of `d * d` and `d`, where `d` is the distance from the block's first row. That is near
+    enough to the mean for little to cancel, and needs no pass of its own.
+    """
     g, x, mean, sums = arrays
 
-    def terms(row: Expr, c: Expr, count: Count) -> tuple[Expr, Expr]:
-        centred = x.row(row).load(c, count) - mean.load(c, count)
+    def terms(block: Expr, row: Expr, c: Expr, count: Count) -> tuple[Expr, Expr]:
+        centre = x.row(block * _BLOCK) if is_square else mean
+        centred = x.row(row).load(c, count) - centre.load(c, count)
         weight = centred if is_square else g.row(row).load(c, count)
         return weight * centred, weight
 
     for block in code.range(chunk.start, chunk.stop):
-        _write_column_sums(code, block, x.shape[0], terms, sums)
+        _write_column_sums(code, block, x.shape[0], functools.partial(terms, block), sums)
+
+
+@vector_kernel
+def _moments(code: Code, x: Pointer, sums: Pointer, means: Pointer, variances: Pointer) -> None:
+    """Joins the blocks' sums of distances and their squares, in float64."""
+    height, width = x.shape
+    for c, count in code.vectors(0, width):
+        origin = x.load(c, count).astype(np.float64)
+        total, squares = [code.local(code.vector(0.0).astype(np.float64)) for _ in range(2)]
+        for block in code.range(0, sums.shape[0]):
+            rows = minimum(_BLOCK, height - block * _BLOCK).astype(np.float64)
+            shift = x.row(block * _BLOCK).load(c, count) - origin
+            own_squares, own_total = [sums.row(block).row(i).load(c, count) for i in range(2)]
+            total.value += own_total + rows * shift
+            squares.value += own_squares + shift * (2.0 * own_total + rows * shift)
+        mean = total.value / height
+        means.store(c, origin + mean, count)
+        variances.store(c, apply("maximum", squares.value / height - mean * mean, 0.0), count)
 
 
 def _shifted_and_scaled(x: X, mean: X, factor: X, offset: X) -> X:
@@ -142,9 +166,10 @@ def normalize(
         task = pool.split(len(y), 2 * y.size)
         _normalize_rows(task, epsilon, matrix, scale, offset, y, mean, variance)
     else:
-        mean, (task, sums) = summed(matrix, (0,), False) / len(matrix), _blocks(matrix)
+        mean, variance = np.empty_like(scale), np.empty_like(scale)
+        task, sums = _blocks(matrix)
         _centred_sums(task, matrix, matrix, mean, sums, is_square=True)
-        variance = summed(sums, (0,), False)[0] / len(matrix)
+        _moments(matrix, sums, mean, variance)
         factor = scale / np.sqrt(variance + epsilon)
         y = run_fused(_shifted_and_scaled, (matrix, mean, factor, offset), x.dtype)
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]

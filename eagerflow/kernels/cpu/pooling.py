@@ -64,14 +64,14 @@ def _max_pool(
 @or_else(windows.max_pool)
 def max_pool(x: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     y = empty_images(x, window.positions, x.shape[3])
-    winners, taps = np.empty(y.shape, np.int32), tap_offsets(window, x.shape[3])
+    winners, taps = np.empty(y.shape, np.int32), tap_offsets(window, x.shape[3], 1)
     _max_pool(*in_blocks(x, window, x.size * ELEMENT), taps, x, y, winners, spreads=False)
     return y, winners
 
 
 @or_else(windows.unpool)
 def unpool(g: np.ndarray, winners: np.ndarray, window: Window) -> np.ndarray:
-    dx, taps = empty_images(g, window.image, g.shape[3]), tap_offsets(window, g.shape[3])
+    dx, taps = empty_images(g, window.image, g.shape[3]), tap_offsets(window, g.shape[3], 1)
     blocks = in_blocks(dx, window, dx.size * ELEMENT, spreads=True)
     _max_pool(*blocks, taps, dx, g, winners, spreads=True)
     return dx

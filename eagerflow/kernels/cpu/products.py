@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,15 +22,17 @@ from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, padded, write_transposed
 from eagerflow.kernels.cpu.llvm import Local, processor
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
-from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add
+from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add, where
 
 # In multiply-adds. Without AVX-512, panels are so narrow that BLAS wins beyond `_MOST`.
 _LEAST, _MOST, _CHUNK = 1 << 18, 1 << 30, 1 << 20
 _WORTH_TRANSPOSING = 12  # vectors of a row of the result, each of which reads the left operand
 _MOST_IN_SMALL = 144  # elements of a right operand
 _PARTS = 8
+_NO_BIAS = {dtype: np.empty(0, dtype) for dtype in FLOATS}
 _PANEL_DEPTH = 512  # rows of the right operand that are copied side by side at a time
 _AHEAD = 16  # of those rows are fetched early: the hardware cannot foresee so long a stride
+_Places: TypeAlias = Sequence[tuple[Expr, Count]]  # where the vectors of a tile's row are
 
 
 class Tiling(NamedTuple):
@@ -100,8 +102,24 @@ class Factors(NamedTuple):
     right: Callable[[Expr, Expr, Count], Expr]  # loads a vector
     out: Callable[[Expr], Pointer]
 
-    def term(self, places: Sequence[tuple[Expr, Count]], k: Expr) -> tuple[Expr, list[Expr]]:
+    def term(self, places: _Places, k: Expr) -> tuple[Expr, list[Expr]]:
         return self.column(k), [self.right(k, *place) for place in places]
+
+
+class Epilogue(NamedTuple):
+    """What happens to finished sums before they are stored."""
+
+    applies: Expr
+    bias: Pointer  # a value for each column
+    rectifies: Expr
+
+    def write(self, code: Code, tile: list[list[Local]], places: _Places) -> None:
+        with code.when(self.applies):
+            for column, place in enumerate(places):
+                bias = self.bias.load(*place)
+                for sums in tile:
+                    total = sums[column].value + bias
+                    sums[column].value = where(self.rectifies & (total <= 0.0), 0.0, total)
 
 
 def write_tiles(
@@ -111,8 +129,12 @@ def write_tiles(
     size: tuple[Expr, Expr],
     terms: tuple[Index, Expr],
     adds: Expr,
+    epilogue: Epilogue | None = None,
 ) -> None:
-    """A result of `size`, summed over `k in range(*terms)`. With `adds`, it is added to `out`."""
+    """A result of `size`, summed over `k in range(*terms)`. With `adds`, it is added to `out`.
+
+    The rows of `out` may overlap, unless there is an epilogue.
+    """
     height, width = size
     for j in code.range(0, width, tiling.vectors * code.lanes):
         starts = [j + v * code.lanes for v in range(tiling.vectors)]
@@ -124,17 +146,34 @@ def write_tiles(
                 target.prefetch(start)
             term = functools.partial(factors.term, places)
             tile = write_sums(code, lines, terms, term, tiling.vectors)
-            for r, sums in enumerate(tile):
-                with code.when(i + r < height):
-                    target = factors.out(i + r)
-                    with code.when(adds):
-                        for total, place in zip(sums, places, strict=True):
-                            total.value += target.load(*place)
-                    for total, (start, count) in zip(sums, places, strict=True):
-                        if count is None or processor().vector_bytes == 64:
-                            target.store(start, total.value, count)
-                        else:
-                            target.store_up_to(start, total.value, count)
+            if epilogue is None:
+                for r, sums in enumerate(tile):
+                    with code.when(i + r < height):
+                        target = factors.out(i + r)
+                        _write_earlier_sums(code, adds, [target], [sums], places)
+                        _write_row(target, sums, places)
+            else:  # rows beyond the last repeat it, and store the same values again
+                _write_earlier_sums(code, adds, targets, tile, places)
+                epilogue.write(code, tile, places)
+                for target, sums in zip(targets, tile, strict=True):
+                    _write_row(target, sums, places)
+
+
+def _write_earlier_sums(
+    code: Code, adds: Expr, targets: list[Pointer], tile: list[list[Local]], places: _Places
+) -> None:
+    with code.when(adds):
+        for target, sums in zip(targets, tile, strict=True):
+            for total, place in zip(sums, places, strict=True):
+                total.value += target.load(*place)
+
+
+def _write_row(target: Pointer, sums: list[Local], places: _Places) -> None:
+    for total, (start, count) in zip(sums, places, strict=True):
+        if count is None or processor().vector_bytes == 64:
+            target.store(start, total.value, count)
+        else:
+            target.store_up_to(start, total.value, count)
 
 
 @vector_kernel
@@ -145,6 +184,8 @@ def _matmul(
     a: Pointer,
     b: Pointer,
     out: Pointer,
+    bias: Pointer,
+    rectifies: Int,
     *,
     tiling: Tiling,
     is_flipped: bool,
@@ -152,6 +193,7 @@ def _matmul(
     """A chunk of `out = a @ b` is `step` rows of one matrix, and one tile's width of its columns.
 
     `a` may have any strides. `b` runs along memory in its rows, or if flipped in its columns.
+    Unless `bias` is empty, it is added to each row, and the sum may be rectified.
     """
     (*batch, count, depth), width = a.shape, b.shape[-1]
     span, rest, places = tiling.vectors * code.lanes, chunk.number, []
@@ -182,7 +224,9 @@ def _matmul(
             right=lambda k, j, count: panel.load(k * span + j),  # the panel has whole vectors
             out=lambda i: out + i * width,
         )
-        write_tiles(code, tiling, factors, (height, used), (0, length), first > 0)
+        finishes = (first + length == depth) & (bias.shape[0] > 0)
+        epilogue = Epilogue(finishes, bias + column, rectifies != 0)
+        write_tiles(code, tiling, factors, (height, used), (0, length), first > 0, epilogue)
 
 
 @vector_kernel
@@ -234,7 +278,8 @@ def _plan(
     # Each chunk copies its panel, which some dozens of rows must pay for.
     blocks = max(min(work // _CHUNK // panels, 4 * pool.threads() // panels, count // 48), 1)
     step = ceil_divide(count, blocks * tiling.height) * tiling.height
-    kernel = _matmul.compiled(*[(dtype, len(shape))] * 3, tiling=tiling, is_flipped=is_flipped)
+    types = *[(dtype, len(shape))] * 3, (dtype, 1)
+    kernel = _matmul.compiled(*types, tiling=tiling, is_flipped=is_flipped)
     return kernel, panels * ceil_divide(count, step), step
 
 
@@ -254,19 +299,37 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
     *batch, depth, width = right.shape
     is_large = a.size * width > _LEAST and a.dtype in FLOATS
-    is_ours = is_large and left.shape == (*batch, left.shape[-2], depth)
-    if is_ours and depth * width <= _MOST_IN_SMALL and (batch or width < 8):
-        return _of_small_matrices(left, right)
-    if is_ours and min(width, left.shape[-2]) >= 4:
-        if not batch and max(len(left), width) <= 64 and depth >= _PARTS * _PANEL_DEPTH:
+    if is_large and left.shape == (*batch, left.shape[-2], depth):
+        if depth * width <= _MOST_IN_SMALL and (batch or width < 8):
+            return _of_small_matrices(left, right)
+        is_long = max(len(left), width) <= 64 and depth >= _PARTS * _PANEL_DEPTH
+        if not batch and is_long and min(len(left), width) >= 4:
             return _in_parts(left, right)
-        right = right if a.itemsize in right.strides[-2:] else right.copy()
-        is_flipped = right.strides[-1] != a.itemsize
-        is_wide = width * a.itemsize >= _WORTH_TRANSPOSING * processor().vector_bytes
-        if is_wide and left.strides[-1] > a.itemsize:
-            left = contiguous(left)
-        if plan := _plan(a.dtype, left.shape, width, is_flipped):
-            (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), a.dtype)
-            kernel(pool.task(count, 1), step, left, right, out)
+        if (out := _in_tiles(left, right, _NO_BIAS[a.dtype], False)) is not None:
             return out
     return matrices.matmul(left, right, False, False)
+
+
+def affine(x: np.ndarray, w: np.ndarray, bias: np.ndarray, rectifies: bool = False) -> np.ndarray:
+    """See `kernels.matrices.affine`."""
+    is_ours = x.size * len(bias) > _LEAST and x.dtype in FLOATS
+    out = _in_tiles(x, w, contiguous(bias), rectifies) if is_ours else None
+    return matrices.affine(x, w, bias, rectifies) if out is None else out
+
+
+def _in_tiles(
+    left: np.ndarray, right: np.ndarray, bias: np.ndarray, rectifies: bool
+) -> np.ndarray | None:
+    """The product, or None where BLAS is faster."""
+    width, itemsize = right.shape[-1], left.itemsize
+    if min(width, left.shape[-2]) < 4:
+        return None
+    right = right if itemsize in right.strides[-2:] else right.copy()
+    if (plan := _plan(left.dtype, left.shape, width, right.strides[-1] != itemsize)) is None:
+        return None
+    is_wide = width * itemsize >= _WORTH_TRANSPOSING * processor().vector_bytes
+    if is_wide and left.strides[-1] > itemsize:
+        left = contiguous(left)
+    (kernel, count, step), out = plan, np.empty((*left.shape[:-1], width), left.dtype)
+    kernel(pool.task(count, 1), step, left, right, out, bias, rectifies)
+    return out
