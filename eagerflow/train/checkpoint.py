@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, from_host
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
 from eagerflow.train.atomic import PathLike
@@ -185,4 +184,5 @@ def load_tensors(path: PathLike) -> dict[str, Tensor]:
     """All tensors of a safetensors file by name, whoever wrote it."""
     with files.opened(_file_in(path)) as reader:
         arrays = reader.read_all()
-    return {name: as_tensor(arrays.pop(name)) for name in list(arrays)}
+    # Nobody else has these arrays, so the tensors need no copies of them.
+    return {name: from_host(arrays.pop(name)) for name in list(arrays)}

@@ -149,7 +149,8 @@ def opened(name: PathLike, is_exact: bool = False) -> Iterator[Reader]:
     if start.startswith(_FOREIGN_STARTS):
         raise errors.UnimplementedError(f"{path} is a Keras or zip file. {FROM_TENSORFLOW}")
     try:
-        with safe_open(path, "numpy") as file:
+        # Not mapped: the pages of the file would stay in memory, beside the arrays from them.
+        with safe_open(path, "numpy", backend="pread") as file:
             yield Reader(path, file)
     except SafetensorError as error:
         if re.fullmatch(_FOREIGN_NAMES, path.name):

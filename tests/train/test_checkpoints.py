@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -250,6 +251,25 @@ def test_damage_is_found_with_bounded_memory(tmp_path):
     for content in (file.read_bytes()[:-1] + b"x", (1 << 60).to_bytes(8, "little") + b"{}"):
         file.write_bytes(content)
         assert peak_bytes(refused) < 4e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's /proc")
+def test_load_tensors_holds_one_copy(tmp_path):
+    """The peak of the whole process, because the pages of a mapped file count too."""
+    safetensors.numpy.save_file({"w": np.ones(10_000_000, np.float32)}, tmp_path / "plain")
+    source = f"""
+        import eagerflow as tf
+
+        def peak():
+            with open("/proc/self/status") as status:
+                return next(1024 * int(line.split()[1]) for line in status if "VmHWM" in line)
+
+        tf.ones([])  # the first tensor looks for devices
+        before = peak()
+        tensors = tf.train.load_tensors({str(tmp_path / "plain")!r})
+        print(peak() - before)
+    """
+    assert 30e6 < int(run_python(source)) < 50e6
 
 
 def test_other_formats(tmp_path):
