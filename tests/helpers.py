@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import numpy as np
+import pytest
 
 import eagerflow as tf
 from eagerflow.core.interpreters import Recorder
@@ -74,6 +75,18 @@ def peak_bytes(function):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def downloaded_gpt2():
+    """The folder of the tutorials' language model. Without it, the test is skipped."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    from tutorials import gpt2
+
+    try:
+        return gpt2.download()
+    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        pytest.skip(f"it needs {gpt2.NAME} from the Hugging Face hub, which failed: {error}")
 
 
 def in_threads(*functions):

@@ -31,7 +31,7 @@ def test_the_demo_learns_through_the_adam_kernel():
 def test_examples(page, monkeypatch, tmp_path):
     source = "\n".join(blocks_of(page))
     if "fashion_mnist" in source and not (DATASETS / "fashion-mnist").is_dir():
-        pytest.skip("it needs Debian's dataset-fashion-mnist: tests download nothing")
+        pytest.skip("it needs Debian's dataset-fashion-mnist")
     monkeypatch.setenv("EAGERFLOW_DATA_DIR", str(DATASETS))
     monkeypatch.setattr("eagerflow.core.op.OPS", dict(OPS))  # an example declares an op
     monkeypatch.chdir(tmp_path)

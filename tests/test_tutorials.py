@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import eagerflow as tf
+from tests.helpers import downloaded_gpt2
 
 FOLDER = Path(__file__).parents[1] / "tutorials"
 INDEX = (FOLDER / "README.md").read_text(encoding="utf-8")
@@ -62,7 +63,10 @@ def test_it_runs_and_draws(path, shown_figures, monkeypatch, tmp_path):
         "fashion_mnist" in path.read_text()
         and not Path("/usr/share/datasets/fashion-mnist").is_dir()
     ):
-        pytest.skip("it needs Debian's dataset-fashion-mnist: tests download nothing")
+        pytest.skip("it needs Debian's dataset-fashion-mnist")
+    if "import gpt2" in path.read_text():
+        downloaded_gpt2()
+    monkeypatch.syspath_prepend(FOLDER)  # as for a script or a notebook
     monkeypatch.setenv("TUTORIAL_QUICK", "1")
     monkeypatch.chdir(tmp_path)
     try:
