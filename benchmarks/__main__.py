@@ -121,6 +121,14 @@ def models(table: dict[str, Workload]) -> None:
         )
 
 
+def lora() -> None:
+    """A step of fine-tuning the tutorials' model. The first run downloads it."""
+    from tutorials import gpt2
+
+    workload = Workload("lora", (str(gpt2.download()), 8, 4, 64), 1.0)
+    models({"DistilGPT2 with LoRA, 4 x 64 tokens": workload})
+
+
 def first_calls() -> None:
     """The calls up to and including the first replay, in a new process, which loads Numba too."""
     header("first three calls with `function`", "cold cache", "target", "warm cache", "target")
@@ -205,6 +213,7 @@ def main() -> None:
     parts = [
         "models",
         "other-models",
+        "lora",
         "sweep",
         "steps",
         "nearby",
@@ -228,6 +237,8 @@ def main() -> None:
         models(workloads.MODELS)
     if "other-models" in options.only:
         models(workloads.OTHER_MODELS)
+    if "lora" in options.only:
+        lora()
     if "sweep" in options.only:
         sweep.report()
     if "steps" in options.only:

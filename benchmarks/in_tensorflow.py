@@ -75,6 +75,16 @@ class Programs:
             return step, lambda _: loss
         return step, check
 
+    def lora(self, folder: str, downs: Any, batches: Any) -> Any:
+        """The tutorials' model, which is for eagerflow alone."""
+        from tutorials.gpt2 import GPT2
+
+        model = GPT2(folder, rank=downs[0].shape[1])
+        layers = [each for b in model.blocks for each in (b.attention_in, b.attention_out)]
+        for layer, down in zip(layers, downs, strict=True):
+            layer.down.assign(down)
+        return self._training(model, batches)
+
     def _sequential(self, stack: list[Any], weights: Any, batches: Any) -> Any:
         model = self.tf.keras.Sequential([self.tf.keras.Input(batches[0][0].shape[1:]), *stack])
         model.set_weights(weights)

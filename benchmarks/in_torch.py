@@ -73,6 +73,11 @@ class Programs:
             return step, lambda _: loss
         return step, check
 
+    def lora(self, folder: str, downs: Any, batches: Any) -> Any:
+        model = models_in_torch.AdaptedGPT2(folder, downs)
+        batches = [(torch.tensor(x), torch.tensor(y).flatten()) for x, y in batches]
+        return self._training(model, model.parameters(), batches)
+
     def cnn(self, weights: Any, batches: Any) -> Any:
         last = torch.channels_last
         filters = [torch.tensor(w).permute(3, 2, 0, 1) for w in weights[:-2:2]]

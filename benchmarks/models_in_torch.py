@@ -1,10 +1,13 @@
 """Whole models in PyTorch's idiom: channels-last, `nn.LSTM` and its fused attention."""
 
 import itertools
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
@@ -100,6 +103,48 @@ def gpt(blocks: int, width: int, heads: int, length: int) -> nn.Module:
     layers = [_Embeddings(length, width), *[_Block(width, heads) for _ in range(blocks)]]
     head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY), nn.Flatten(0, 1)
     return _with_shared_weights(nn.Sequential(*layers, *head))
+
+
+class AdaptedGPT2(nn.Module):
+    """tutorials/gpt2.py. The published weights are plain tensors, so only the adapters train."""
+
+    def __init__(self, folder: str, downs: list[np.ndarray]) -> None:
+        super().__init__()
+        self.config = json.loads(Path(folder, "config.json").read_text())
+        # Read, as eagerflow does: in this file, mapped weights would lie at odd addresses.
+        stored = load_file(Path(folder, "model.safetensors"), backend="pread")
+        self.frozen = {name.removeprefix("transformer."): each for name, each in stored.items()}
+        width, rank = downs[0].shape
+        self.downs = nn.ParameterList(torch.tensor(each) for each in downs)
+        outputs = [3 * width, width] * self.config["n_layer"]
+        self.ups = nn.ParameterList(torch.zeros(rank, size) for size in outputs)
+
+    def _dense(self, x: Any, name: str) -> Any:
+        return torch.addmm(self.frozen[f"{name}.bias"], x, self.frozen[f"{name}.weight"])
+
+    def _adapted(self, x: Any, name: str, number: int) -> Any:
+        return self._dense(x, name).addmm_(x @ self.downs[number], self.ups[number])
+
+    def _norm(self, x: Any, name: str) -> Any:
+        scale, offset = self.frozen[f"{name}.weight"], self.frozen[f"{name}.bias"]
+        return functional.layer_norm(
+            x, x.shape[1:], scale, offset, self.config["layer_norm_epsilon"]
+        )
+
+    def forward(self, tokens: Any) -> Any:
+        (batch, length), table = tokens.shape, self.frozen["wte.weight"]
+        x = (functional.embedding(tokens, table) + self.frozen["wpe.weight"][:length]).flatten(0, 1)
+        for n in range(self.config["n_layer"]):
+            heads = self._adapted(self._norm(x, f"h.{n}.ln_1"), f"h.{n}.attn.c_attn", 2 * n)
+            parts = heads.view(batch, length, 3, self.config["n_head"], -1).unbind(2)
+            mixed = functional.scaled_dot_product_attention(
+                *[each.transpose(1, 2) for each in parts], is_causal=True
+            )
+            mixed = mixed.transpose(1, 2).reshape(x.shape)
+            x = x + self._adapted(mixed, f"h.{n}.attn.c_proj", 2 * n + 1)
+            hidden = self._dense(self._norm(x, f"h.{n}.ln_2"), f"h.{n}.mlp.c_fc")
+            x = x + self._dense(functional.gelu(hidden, approximate="tanh"), f"h.{n}.mlp.c_proj")
+        return functional.linear(self._norm(x, "ln_f"), table)
 
 
 class _Recurrent(nn.Module):

@@ -1,7 +1,9 @@
 """What is timed: the inputs, which every framework shares, and the targets."""
 
 import itertools
+import json
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,6 +134,14 @@ def model(name: str, sizes: list[Any], shape: list[int]) -> tuple[Any, ...]:
         sizes,
         list(zip(normal(9, 4, *shape), rng.integers(0, 10, (4, shape[0])), strict=True)),
     )
+
+
+def lora(folder: str, rank: int, batch: int, length: int) -> tuple[Any, ...]:
+    """The folder of a GPT-2, the `down` matrix of each adapter, and batches of random tokens."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    downs = [initial_kernel(n, (config["n_embd"], rank)) for n in range(2 * config["n_layer"])]
+    tokens = np.random.default_rng(0).integers(0, config["vocab_size"], (2, 2, batch, length))
+    return folder, downs, list(tokens)
 
 
 def adam(size: int) -> tuple[Any, ...]:
