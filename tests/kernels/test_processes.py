@@ -15,11 +15,13 @@ STEP = """
         (optimizer or tf.optimizers.SGD(0.25)).apply([tf.ones([size])], [w])
         return set(w.numpy().tolist())
 """
-REPORT = f"""{STEP}
-    from numba.core import event
-    with event.install_recorder("numba:compile") as compilations:
-        result = step()
-    print(result, "compiled" if compilations.buffer else "loaded")
+COUNTING = """
+    from eagerflow.kernels.cpu import cache
+    compilations, compile = [], cache._compile
+    cache._compile = lambda *args: compilations.append(args) or compile(*args)
+"""
+REPORT = f"""{STEP}{COUNTING}
+    print(step(), "compiled" if compilations else "loaded")
 """
 
 
@@ -36,17 +38,16 @@ def test_processes_race_to_fill_a_cold_cache(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "damage"),
+    "damage",
     [
-        ("*.nbc", lambda data: data[:2000] + bytes(500) + data[2500:]),
-        ("*.nbi", lambda data: data[:20]),
-        ("kernel.py", lambda data: b"raise SystemExit(1)"),
-        ("checksum", lambda data: b""),
+        lambda data: data[:2000] + bytes(500) + data[2500:],
+        lambda data: data[:-20],
+        lambda data: b"",
     ],
 )
-def test_a_damaged_cache_is_rebuilt(tmp_path, pattern, damage):
+def test_a_damaged_cache_is_rebuilt(tmp_path, damage):
     run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path)
-    [file] = tmp_path.rglob(pattern)
+    [file] = tmp_path.iterdir()
     file.write_bytes(damage(file.read_bytes()))
     outputs = [run_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(2)]
     assert outputs == ["{0.75} compiled", "{0.75} loaded"]
@@ -157,12 +158,10 @@ def test_a_users_kernel_is_compiled_again_when_its_helper_changes(tmp_path):
     sys.path.append({str(tmp_path)!r})
     sys.dont_write_bytecode = True  # Python's own cache misses two edits within a second
     import numpy as np
-    from numba.core import event
     from users_kernel import change
-
-    with event.install_recorder("numba:compile") as compilations:
-        change(x := np.full(1, 5.0))
-    print(x[0], "compiled" if compilations.buffer else "loaded")
+    {COUNTING}
+    change(x := np.full(1, 5.0))
+    print(x[0], "compiled" if compilations else "loaded")
     """
     outputs = []
     for result in ("x + 2", "x * 2", "x + 2"):

@@ -10,10 +10,10 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 
-from eagerflow.kernels.cpu import cache, work_queue
-from eagerflow.kernels.cpu.cache import Compiled
+from eagerflow.kernels.cpu import cache, launcher
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.llvm import typed
-from eagerflow.kernels.cpu.vector_code import Code, Pointer, stored_as
+from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.emitter import precision_of
 from eagerflow.kernels.expr import FLOAT64, INT64, Expr, minimum
 
@@ -46,10 +46,12 @@ class _Argument(NamedTuple):
     rank: int = 0
     sets_precision: bool = False
 
-    def numba_type(self) -> str:
-        if self.kind is Pointer:
-            return f"types.Array(types.{stored_as(self.dtype)}, {self.rank}, 'A', readonly=True)"
-        return "types.UniTuple(types.int64, 3)" if self.kind is Chunk else f"types.{self.dtype}"
+    def parameter(self) -> launcher.Parameter:
+        if self.kind is Expr:
+            return launcher.Parameter(launcher.INTEGER if self.dtype == INT64 else launcher.FLOAT)
+        return launcher.Parameter(
+            launcher.TASK if self.kind is Chunk else launcher.ARRAY, self.rank
+        )
 
 
 class vector_kernel:
@@ -81,11 +83,8 @@ def compile_kernel(writer: Writer, types: tuple[ArrayType, ...], **constants: Ha
     if result is not None and code.as_expr(result).dtype.kind == "f":
         raise TypeError(f"{writer.__name__} may return only an integer. Store a float in an array.")
     code.write(f"ret {typed(code.cast(0 if result is None else result, INT64))}")
-    body = code.definition("internal i64 @body(ptr %arguments, i64 %chunk) noinline")
-    entry = _entry(is_parallel=bool(arguments) and arguments[0].kind is Chunk)
-    declarations = sorted(code.declarations | entry.declarations)
-    module = "\n".join([*declarations, body, entry.definition("i64 @kernel_entry(ptr %arguments)")])
-    return cache.machine_code(module, [each.numba_type() for each in arguments])
+    parameters = [each.parameter() for each in arguments]
+    return cache.machine_code(launcher.with_launcher(code, parameters))
 
 
 def _arguments(writer: Writer, types: tuple[ArrayType, ...]) -> list[_Argument]:
@@ -120,7 +119,7 @@ def _arguments(writer: Writer, types: tuple[ArrayType, ...]) -> list[_Argument]:
 
 
 def _words(code: Code) -> Iterator[Expr]:
-    """Reads the arguments, which Numba has laid out as 64-bit words."""
+    """Reads the arguments, which the launcher has laid out as 64-bit words."""
     position = Pointer(code, "%arguments", INT64)
     while True:
         yield position[0]
@@ -135,23 +134,7 @@ def _unpacked(code: Code, argument: _Argument, words: Iterator[Expr]) -> Pointer
     if argument.kind is Expr:
         word = next(words)
         return word if argument.dtype == INT64 else word.view(FLOAT64).astype(code.real)
-    # The fields of Numba's array structure, in order.
-    _owner, _parent, _size, _itemsize, data = [next(words) for _ in range(5)]
+    data = next(words)
     shape = [next(words) for _ in range(argument.rank)]
     strides = [next(words) // argument.dtype.itemsize for _ in range(argument.rank)]
     return Pointer(code, code.address(data), argument.dtype, shape, strides)
-
-
-def _entry(is_parallel: bool) -> Code:
-    """The function that Numba calls. It runs the body once, or once for each chunk."""
-    code = Code(FLOAT64)
-    if is_parallel:
-        words = _words(code)
-        queue, length, step = next(words), next(words), next(words)
-        body = code.compute("ptrtoint ptr @body to i64", INT64)
-        arguments = code.compute("ptrtoint ptr %arguments to i64", INT64)
-        result = work_queue.write_task(code, queue, (length + step - 1) // step, body, arguments)
-    else:
-        result = code.compute("call i64 @body(ptr %arguments, i64 0)", INT64)
-    code.write(f"ret {typed(result)}")
-    return code

@@ -9,7 +9,6 @@ import numpy as np
 from eagerflow.kernels import windows
 from eagerflow.kernels.caches import cached_arrays
 from eagerflow.kernels.cpu import winograd
-from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.image_blocks import (
@@ -23,6 +22,7 @@ from eagerflow.kernels.cpu.image_blocks import (
     or_else,
     tap_offsets,
 )
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.products import Factors, Tiling, matrix_product, tiling_for, write_tiles
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.vector_code import Code, Pointer

@@ -8,9 +8,9 @@ import numpy as np
 
 from eagerflow.kernels import SMALL, indexing, softmax
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.rows import write_softmax_row
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT64, Expr, apply, where

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from eagerflow.kernels.emitter import Emitter
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Index, Number
 from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.vector_math import LARGEST_ANGLE
+
+if TYPE_CHECKING:
+    from numba.core.codegen import Codegen
 
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 _LEADING_TYPE = re.compile(r"^(<.*?>|\w+)")
@@ -31,12 +34,17 @@ class Processor(NamedTuple):
     converts_float16: bool  # if not, LLVM would call a function that is not linked in, and crash
 
 
+def code_generator() -> Codegen:
+    """Numba's."""
+    from numba.core.registry import cpu_target
+
+    return cpu_target.target_context.codegen()
+
+
 @cache
 def processor() -> Processor:
     """This machine's, or the one that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` describe."""
-    from numba.core.registry import cpu_target
-
-    facts = cpu_target.target_context.codegen().magic_tuple()
+    facts = code_generator().magic_tuple()
     features = facts[2].split(",")
     if platform.machine().lower() in ("arm64", "aarch64"):
         return Processor(repr(facts), 16, 32, True)

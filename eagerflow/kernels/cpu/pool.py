@@ -19,8 +19,8 @@ import numpy as np
 
 from eagerflow.kernels import Write, ceil_divide
 from eagerflow.kernels.cpu import work_queue
-from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Indices, Task, vector_kernel
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.vector_code import Code
 
 CHUNK = 1 << 15  # elements that are worth handing to another thread

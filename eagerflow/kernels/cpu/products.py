@@ -17,9 +17,9 @@ import numpy as np
 
 from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, padded, write_transposed
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.llvm import Local, processor
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
 from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add, where

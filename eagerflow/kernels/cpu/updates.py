@@ -11,8 +11,8 @@ import numpy as np
 
 from eagerflow.kernels import Array, Prepare, Write
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.cache import Compiled
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
+from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, INT64, Expr, minimum, where
 from eagerflow.kernels.functions import EXACT, VECTORISED
