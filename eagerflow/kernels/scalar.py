@@ -188,7 +188,8 @@ def _names(values: Sequence[Scalar | float]) -> tuple[str | float, ...]:
 def evaluate(program: ScalarProgram, elements: Sequence[Scalar | np.ndarray]) -> object:
     """Repeats the steps of a program with one result, on arrays or on other scalars."""
     values = {f"x{position}": x for position, x in enumerate(elements)}
-    last = elements[-1]
+    # Beside a scalar, the other elements may be Python numbers.
+    last = next((x for x in elements if isinstance(x, Scalar)), elements[-1])
     for step in program.steps:
         value = function_named(step.function)(*[values.get(str(arg), arg) for arg in step.args])
         if not isinstance(last, Scalar) and value.dtype.kind == "f":
