@@ -10,7 +10,9 @@ from eagerflow import dtypes, math, nn
 from eagerflow.array.casting import cast
 from eagerflow.array.selecting import keep_where, one_hot, where
 from eagerflow.array.shaping import move_axis, reshape, squeeze
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.elementwise import operands
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.keras import backend
@@ -79,52 +81,97 @@ def _clipped(x: Tensor) -> Tensor:
     return clip_by_value(x, epsilon(), 1 - epsilon())
 
 
+# The elementwise part of each loss is one op.
+@in_one_pass("SquaredError")
+def _squared_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    return math.square(y_pred - y_true)
+
+
+@in_one_pass("AbsoluteError")
+def _absolute_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    return math.abs(y_pred - y_true)
+
+
+@in_one_pass("RelativeError")
+def _relative_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    return math.abs(y_pred - y_true) / math.maximum(math.abs(y_true), epsilon())
+
+
+@in_one_pass("SquaredLogarithmicError")
+def _squared_logarithmic_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    log_true, log_pred = (math.log1p(math.maximum(y, epsilon())) for y in (y_true, y_pred))
+    return math.square(log_pred - log_true)
+
+
+@in_one_pass("HuberLoss")
+def _huber(y_true: Tensor, y_pred: Tensor, delta: Tensor) -> Tensor:
+    size = math.abs(y_pred - y_true)
+    return where(size <= delta, 0.5 * math.square(size), delta * (size - 0.5 * delta))
+
+
+@in_one_pass("HingeLoss", dtypes.BOOL, dtypes.FLOAT, dtypes.FLOAT)
+def _hinge(are_binary: Tensor, y_true: Tensor, y_pred: Tensor) -> Tensor:
+    signs = where(are_binary, 2.0 * y_true - 1.0, y_true)
+    return math.maximum(1.0 - signs * y_pred, 0.0)
+
+
+@in_one_pass("RelativeEntropy")
+def _relative_entropy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    y_true, y_pred = (clip_by_value(y, epsilon(), 1.0) for y in (y_true, y_pred))
+    return y_true * math.log(y_true / y_pred)
+
+
+@in_one_pass("BinaryCrossEntropy")
+def _binary_cross_entropy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    p = _clipped(y_pred)
+    return -(y_true * math.log(p) + (1.0 - y_true) * math.log(1.0 - p))
+
+
+@in_one_pass("CategoricalLogLikelihood")
+def _log_likelihood(y_true: Tensor, y_pred: Tensor, total: Tensor) -> Tensor:
+    return y_true * math.log(_clipped(y_pred / total))
+
+
+@in_one_pass("ClippedLog")
+def _clipped_log(y_pred: Tensor) -> Tensor:
+    return math.log(_clipped(y_pred))
+
+
 def mean_squared_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `(y_true - y_pred) ** 2` over the last axis."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    return _mean_of_last_axis(math.square(y_pred - y_true))
+    return _mean_of_last_axis(_squared_error(*aligned(y_true, y_pred)))
 
 
 def mean_absolute_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `abs(y_true - y_pred)` over the last axis."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    return _mean_of_last_axis(math.abs(y_pred - y_true))
+    return _mean_of_last_axis(_absolute_error(*aligned(y_true, y_pred)))
 
 
 def mean_absolute_percentage_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `100 * abs(y_true - y_pred) / abs(y_true)` over the last axis."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    return 100.0 * _mean_of_last_axis(
-        math.abs(y_pred - y_true) / math.maximum(math.abs(y_true), epsilon())
-    )
+    return 100.0 * _mean_of_last_axis(_relative_error(*aligned(y_true, y_pred)))
 
 
 def mean_squared_logarithmic_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """`mean_squared_error` of `log(1 + y)`."""
-    return mean_squared_error(
-        *[math.log1p(math.maximum(y, epsilon())) for y in aligned(y_true, y_pred)]
-    )
+    return _mean_of_last_axis(_squared_logarithmic_error(*aligned(y_true, y_pred)))
 
 
 def huber(y_true: TensorLike, y_pred: TensorLike, delta: float = 1.0) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond: the mean over the last axis."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    size = math.abs(y_pred - y_true)
-    losses = where(size <= delta, 0.5 * math.square(size), delta * (size - 0.5 * delta))
-    return _mean_of_last_axis(losses)
+    return _mean_of_last_axis(_huber(*operands("HuberLoss", (*aligned(y_true, y_pred), delta))))
 
 
 def hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The mean of `max(1 - y_true * y_pred, 0)`, for labels of -1 and 1, or of 0 and 1."""
     y_true, y_pred = aligned(y_true, y_pred)
-    signs = where(math.reduce_all((y_true == 0.0) | (y_true == 1.0)), 2.0 * y_true - 1.0, y_true)
-    return _mean_of_last_axis(math.maximum(1.0 - signs * y_pred, 0.0))
+    are_binary = math.reduce_all((y_true == 0.0) | (y_true == 1.0))
+    return _mean_of_last_axis(_hinge(are_binary, y_true, y_pred))
 
 
 def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The sum of `y_true * log(y_true / y_pred)` over the last axis."""
-    y_true, y_pred = (clip_by_value(y, epsilon(), 1.0) for y in aligned(y_true, y_pred))
-    return math.reduce_sum(y_true * math.log(y_true / y_pred), -1)
+    return math.reduce_sum(_relative_entropy(*aligned(y_true, y_pred)), -1)
 
 
 def cosine_similarity(y_true: TensorLike, y_pred: TensorLike, axis: int = -1) -> Tensor:
@@ -148,8 +195,7 @@ def binary_crossentropy(
     if label_smoothing:
         y_true = y_true * (1.0 - label_smoothing) + 0.5 * label_smoothing
     if logits is None:
-        p = _clipped(y_pred)
-        losses = -(y_true * math.log(p) + (1.0 - y_true) * math.log(1.0 - p))
+        losses = _binary_cross_entropy(y_true, y_pred)
     else:
         losses = nn.sigmoid_cross_entropy_with_logits(y_true, y_pred)
     return math.reduce_mean(losses, axis) if losses.ndim else losses
@@ -185,9 +231,7 @@ def categorical_crossentropy(
         labels = labels * (1.0 - label_smoothing) + label_smoothing / x.shape[-1]
     if are_logits:
         return nn.softmax_cross_entropy_with_logits(labels, x)
-    return -math.reduce_sum(
-        labels * math.log(_clipped(x / math.reduce_sum(x, -1, keepdims=True))), -1
-    )
+    return -math.reduce_sum(_log_likelihood(labels, x, math.reduce_sum(x, -1, keepdims=True)), -1)
 
 
 def class_numbers(y_true: TensorLike, rank: int) -> Tensor:
@@ -213,7 +257,7 @@ def sparse_categorical_crossentropy(
         hot = one_hot(labels, x.shape[-1], dtype=x.dtype)
         losses = categorical_crossentropy(hot, x, are_logits, label_smoothing)
     else:
-        logits = x if are_logits else math.log(_clipped(x))
+        logits = x if are_logits else _clipped_log(x)
         losses = nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
     return losses if ignore_class is None else keep_where(given != ignore_class, losses)
 

@@ -153,6 +153,13 @@ def weighted_cross_entropy_with_logits(
 _log_poisson = in_one_pass("LogPoissonLoss")(lambda x, z: exp(x) - x * z)
 
 
+@in_one_pass("FullLogPoissonLoss")
+def _full_log_poisson(x: Tensor, z: Tensor) -> Tensor:
+    count = maximum(z, 1.0)
+    stirling = count * log(count) - count + 0.5 * log(2 * np.pi * count)
+    return _log_poisson(x, z) + keep_where(z > 1.0, stirling)
+
+
 def log_poisson_loss(
     targets: TensorLike,
     log_input: TensorLike,
@@ -161,11 +168,7 @@ def log_poisson_loss(
 ) -> Tensor:
     """The negative log-likelihood of counts; if full, with Stirling's `log(targets!)`."""
     x, z = _alike("LogPoissonLoss", log_input, targets)
-    loss = _log_poisson(x, z)
-    if not compute_full_loss:
-        return loss
-    count = maximum(z, 1.0)
-    return loss + keep_where(z > 1.0, count * log(count) - count + 0.5 * log(2 * np.pi * count))
+    return _full_log_poisson(x, z) if compute_full_loss else _log_poisson(x, z)
 
 
 def l2_loss(t: TensorLike, name: str | None = None) -> Tensor:
