@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from eagerflow.kernels import composite_math, vector_math
+from eagerflow.kernels import composite_math, special_math, vector_math
 from eagerflow.kernels.expr import Expr, apply, where
 
 
@@ -19,7 +19,8 @@ class ScalarFunction(NamedTuple):
     llvm: Mapping[str, str] = {}
     libm: str = ""  # the C library's function that the CPU calls for each lane of floats
     vector_form: Callable[..., Expr] | None = None  # for vectors, it takes the place of `libm`
-    is_periodic: bool = False  # the vector form leaves huge angles to `libm`
+    form_holds: Callable[..., Expr] | None = None  # in which lanes, if it leaves some to `libm`
+    is_approximate: bool = False  # its last bits may differ from NumPy's or SciPy's
     conditions: int = 0  # this many leading operands are truth values
     is_predicate: bool = False  # the result is a truth value
 
@@ -48,7 +49,14 @@ def _intrinsic(name: str, arguments: str = "{0}") -> ScalarFunction:
 
 def _library(name: str, form: Callable[..., Expr] | None = None, count: int = 1) -> ScalarFunction:
     arguments = "{0}" if count == 1 else _TWO
-    return ScalarFunction(cuda=f"{name}({arguments})", libm=name, vector_form=form)
+    return ScalarFunction(
+        cuda=f"{name}({arguments})", libm=name, vector_form=form, is_approximate=True
+    )
+
+
+def _special(name: str) -> ScalarFunction:
+    composite = special_math.in_float64(getattr(special_math, name))
+    return ScalarFunction(composite, is_approximate=True)
 
 
 def _predicate(composite: Callable[..., Expr], conditions: int = 0) -> ScalarFunction:
@@ -64,7 +72,8 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 _TWO = "{0}, {1}"
 _OWN_FORMS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
-# Each is named as in NumPy or SciPy, but for the last four. docs/kernels.md shows how to add one.
+SPECIAL = ("gammaln", "psi", "trigamma", "erfinv", "ndtri", "i0e", "i1e", "i2e")
+# Each is named as in NumPy or SciPy, if they have it. docs/kernels.md shows how to add one.
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": _arithmetic("+", "add"),
     "subtract": _arithmetic("-", "sub"),
@@ -94,7 +103,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "sign": ScalarFunction(lambda x: where(x > 0, 1, where(x < 0, -1, abs(x)))),
     "maximum": ScalarFunction(lambda x, y: where((x > y) | (x != x), x, y)),
     "minimum": ScalarFunction(lambda x, y: where((x < y) | (x != x), x, y)),
-    "remainder": ScalarFunction(_remainder, libm="fmod"),
+    "remainder": ScalarFunction(_remainder),
     "isnan": _predicate(lambda x: x != x),
     "isinf": _predicate(lambda x: abs(x) == math.inf),
     "isfinite": _predicate(lambda x: abs(x) < math.inf),
@@ -104,7 +113,9 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "logical_not": _predicate(lambda x: ~x, conditions=1),
     **{name: _library(name, getattr(vector_math, name)) for name in _OWN_FORMS},
     **{
-        name: _library(name, getattr(vector_math, name))._replace(is_periodic=True)
+        name: _library(name, getattr(vector_math, name))._replace(
+            form_holds=vector_math.is_moderate_angle
+        )
         for name in ("sin", "cos", "tan")
     },
     **{
@@ -115,7 +126,14 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "power": _library("pow", vector_math.power, count=2),
     **{name: _library(name) for name in ("log2", "log10", "cbrt")},
     "hypot": _library("hypot", count=2),
-    "fmod": _library("fmod", count=2)._replace(llvm={"i": "srem", "u": "urem"}),
+    **{name: _special(name) for name in SPECIAL},
+    "fmod": ScalarFunction(
+        cuda="fmod({0}, {1})",
+        llvm={"i": "srem", "u": "urem"},
+        libm="fmod",
+        vector_form=vector_math.fmod,
+        form_holds=vector_math.has_small_quotient,
+    ),
     # Integer division, which rounds towards zero.
     "quotient": _on_integers("/", "sdiv", "udiv"),
     "multiply_add": ScalarFunction(cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fmuladd"}),
@@ -124,8 +142,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     ),  # one rounding, always
     # A power whose exponent is the same for all elements. As in NumPy, 1/2 takes a root, which is
     # many times faster. Ftrl's exponent is nearly always that.
-    "uniform_power": ScalarFunction(
-        cuda="{1} == 0.5f ? sqrt({0}) : pow({0}, {1})", libm="pow", vector_form=vector_math.power
+    "uniform_power": _library("pow", vector_math.power)._replace(
+        cuda="{1} == 0.5f ? sqrt({0}) : pow({0}, {1})"
     ),
 }
 # A formula computes on floats and truth values, so these are for vector code alone.
@@ -133,12 +151,14 @@ _NOT_IN_FORMULAS = {"bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "r
 _NOT_IN_FORMULAS |= {"quotient", "multiply_add", "fma"}
 IN_FORMULAS = frozenset(FUNCTIONS) - _NOT_IN_FORMULAS
 # These have NumPy's bits on every device. No two math libraries round the others alike.
-EXACT = frozenset(name for name in IN_FORMULAS if not FUNCTIONS[name].libm)
+EXACT = frozenset(name for name in IN_FORMULAS if not FUNCTIONS[name].is_approximate)
 # What the CPU computes for all lanes at once.
-VECTORISED = EXACT.union(name for name in IN_FORMULAS if FUNCTIONS[name].vector_form)
+VECTORISED = frozenset(
+    name for name in IN_FORMULAS if FUNCTIONS[name].vector_form or not FUNCTIONS[name].libm
+)
 
 
 def unsupported(function: str) -> TypeError:
     """The error for a function that the table lacks."""
-    known = ", ".join(sorted(name for name in IN_FORMULAS if name != "uniform_power"))
+    known = ", ".join(sorted(IN_FORMULAS - {"uniform_power", "trigamma", "i2e"}))  # the ufuncs
     return TypeError(f"{function} cannot be used in a compiled formula. These can: {known}.")

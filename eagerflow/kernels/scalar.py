@@ -17,11 +17,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from eagerflow import dtypes
-from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, unsupported
+from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, SPECIAL, unsupported
 
 # It takes and returns numbers, arrays or `Scalar`s, whichever it is given.
 ScalarFormula: TypeAlias = Callable[..., Any]
-_SPECIAL = ("erf", "erfc")  # of the table's functions, these are SciPy's
+_SPECIAL = ("erf", "erfc", *SPECIAL)  # of the table's functions, SciPy computes these on arrays
 _ON_BOOLS = {
     "bitwise_and": "logical_and",
     "bitwise_or": "logical_or",
@@ -110,6 +110,23 @@ def _operand(value: object) -> Scalar | float:
     raise TypeError(f"A formula works on its arguments and on numbers, not on {value!r:.60}.")
 
 
+def _trigamma(x: np.ndarray) -> np.ndarray:
+    from scipy import special
+
+    return special.zeta(x.dtype.type(2), x)
+
+
+def _i2e(x: np.ndarray) -> np.ndarray:
+    from scipy import special
+
+    # `ive` is NaN for huge arguments, and the recurrence cancels for small ones.
+    recurred = special.i0e(x) - 2 * special.i1e(x) / x
+    return np.where(abs(x) < 8, special.ive(x.dtype.type(2), x), recurred)
+
+
+_WITHOUT_A_UFUNC = {"trigamma": _trigamma, "i2e": _i2e}
+
+
 def function_named(name: str) -> ScalarFormula:
     """A function of the table, for arrays and scalars. SciPy loads only if an array needs it."""
     if name not in _SPECIAL:
@@ -118,6 +135,8 @@ def function_named(name: str) -> ScalarFormula:
     def special(x: Scalar | np.ndarray) -> Scalar | np.ndarray:
         if isinstance(x, Scalar):
             return _call(name, x)
+        if name in _WITHOUT_A_UFUNC:
+            return _WITHOUT_A_UFUNC[name](np.asarray(x))
         return getattr(importlib.import_module("scipy.special"), name)(x)
 
     return special

@@ -21,18 +21,18 @@ _Pair: TypeAlias = tuple[Expr, Expr]
 _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 # Up to these, by the size of a float, three parts of pi / 2 are enough to reduce an angle.
-LARGEST_ANGLE = {4: 1e5, 8: 1e9}
+_LARGEST_ANGLE = {4: 1e5, 8: 1e9}
 
 
-def _parts(number: Fraction, like: Expr, count: int = 2) -> list[float]:
+def parts(number: Fraction, like: Expr, count: int = 2) -> list[float]:
     """Floats of the precision of `like` that add up to `number`, the largest first."""
-    parts: list[float] = []
+    found: list[float] = []
     for _ in range(count):
-        parts.append(float(like.dtype.type(float(number - sum(map(Fraction, parts))))))
-    return parts
+        found.append(float(like.dtype.type(float(number - sum(map(Fraction, found))))))
+    return found
 
 
-def _polynomial(x: Expr, by_size: Mapping[int, Sequence[float]]) -> Expr:
+def polynomial(x: Expr, by_size: Mapping[int, Sequence[float]]) -> Expr:
     """Horner's rule, for the odd and the even powers apart, so that the two chains overlap."""
 
     def horner(terms: Sequence[float], at: Expr) -> Number:
@@ -85,7 +85,7 @@ def _exp_reduced(x: Expr, correction: Expr | None = None) -> tuple[Expr, Expr]:
     r = multiply_add(n, float(high - _LOG_2), multiply_add(n, float(-high), x))
     if correction is not None:
         r = r + correction
-    return n.astype(np.int32), multiply_add(r * r, _polynomial(r, coefficients.EXP), r)
+    return n.astype(np.int32), multiply_add(r * r, polynomial(r, coefficients.EXP), r)
 
 
 def _exp_range(x: Expr) -> tuple[float, float]:
@@ -141,8 +141,8 @@ def log(x: Expr) -> Expr:
     # log(1 + f) = 2 atanh(s) for s = f / (2 + f), and 2 s = f - s f.
     n, f = _log_reduced(x)
     s = f / (2.0 + f)
-    rest = s * multiply_add(s * s, _polynomial(s * s, coefficients.LOG), -f)
-    high, low = _parts(_LOG_2, x)
+    rest = s * multiply_add(s * s, polynomial(s * s, coefficients.LOG), -f)
+    high, low = parts(_LOG_2, x)
     return _with_log_edges(x, multiply_add(n, high, f + multiply_add(n, low, rest)))
 
 
@@ -164,12 +164,12 @@ def _precise_log(x: Expr) -> _Pair:
     square, square_low = _exact_product(s, s)
     cube, cube_low = _exact_product(square, s)
     cube_low = multiply_add(square_low, s, multiply_add(3.0 * square, s_low, cube_low))
-    two_thirds, two_thirds_low = _parts(Fraction(2, 3), x)
+    two_thirds, two_thirds_low = parts(Fraction(2, 3), x)
     term, term_low = _exact_product(cube, two_thirds)
     term_low = multiply_add(cube_low, two_thirds, multiply_add(cube, two_thirds_low, term_low))
-    tail = multiply_add(cube * square, _polynomial(square, coefficients.LOG_TAIL), term_low)
+    tail = multiply_add(cube * square, polynomial(square, coefficients.LOG_TAIL), term_low)
     series, series_low = _exact_sum(2.0 * s, term)
-    log_2, log_2_low = _parts(_LOG_2, x)
+    log_2, log_2_low = parts(_LOG_2, x)
     whole, whole_low = _exact_product(n, log_2)
     total, low = _exact_sum(whole, series)
     low = (
@@ -190,14 +190,19 @@ def power(x: Expr, y: Expr) -> Expr:
     return where((y == 0.0) | (x == 1.0) | ((x == -1.0) & (abs(y) == math.inf)), 1.0, result)
 
 
+def is_moderate_angle(x: Expr) -> Expr:
+    """Huge angles need hundreds of digits of pi."""
+    return abs(x) <= _LARGEST_ANGLE[x.dtype.itemsize]
+
+
 def _quarter_turns(x: Expr) -> tuple[Expr, Expr, Expr]:
     """The integer `n`, and the sine and the cosine of `r`, for `x = n * pi / 2 + r`."""
-    r = where(abs(x) <= LARGEST_ANGLE[x.dtype.itemsize], x, 0.0)
+    r = where(is_moderate_angle(x), x, 0.0)
     n = apply("rint", r * (2 / math.pi))
-    for part in _parts(_HALF_PI, x, 3):
+    for part in parts(_HALF_PI, x, 3):
         r = _fma(n, -part, r)
-    sine = multiply_add(r * r * r, _polynomial(r * r, coefficients.SIN), r)
-    return n.astype(np.int32), sine, multiply_add(r * r, _polynomial(r * r, coefficients.COS), 1.0)
+    sine = multiply_add(r * r * r, polynomial(r * r, coefficients.SIN), r)
+    return n.astype(np.int32), sine, multiply_add(r * r, polynomial(r * r, coefficients.COS), 1.0)
 
 
 def _turned(n: Expr, sine: Expr, cosine: Expr) -> Expr:
@@ -225,18 +230,30 @@ def arctan2(y: Expr, x: Expr) -> Expr:
     is_steep = abs(y) > abs(x)
     small, large = where(is_steep, abs(x), abs(y)), where(is_steep, abs(y), abs(x))
     t = where(small == large, where(large == 0.0, small, 1.0), small / large)
-    angle = multiply_add(t * t * t, _polynomial(t * t, coefficients.ATAN), t)
-    high, low = _parts(_HALF_PI, x)
+    angle = multiply_add(t * t * t, polynomial(t * t, coefficients.ATAN), t)
+    high, low = parts(_HALF_PI, x)
     angle = where(is_steep, high - (angle - low), angle)
     angle = where(_bits(x) < 0, 2 * high - (angle - 2 * low), angle)
     return apply("copysign", angle, y)
+
+
+def has_small_quotient(x: Expr, y: Expr) -> Expr:
+    """Whether `y` is finite, and a float holds each integer up to `x / y`."""
+    return (abs(x) / abs(y) < 2.0 ** np.finfo(x.dtype).nmant) & (abs(y) < math.inf)
+
+
+def fmod(x: Expr, y: Expr) -> Expr:
+    """Exact if `has_small_quotient`: the remainder is a float, so `_fma` has nothing to round."""
+    rest = _fma(-apply("floor", abs(x) / abs(y)), abs(y), abs(x))
+    # The division may have rounded up to an integer.
+    return apply("copysign", where(rest < 0.0, rest + abs(y), rest), x)
 
 
 def _erfc_of_size(x: Expr) -> Expr:
     """`erfc(abs(x))`."""
     size = minimum(abs(x), 10.2 if x.dtype.itemsize == 4 else 27.4)  # from there on, it is 0
     inverse = 1.0 / (size + 2.0)
-    scaled = _polynomial((size - 2.0) * inverse, coefficients.ERFC) * inverse
+    scaled = polynomial((size - 2.0) * inverse, coefficients.ERFC) * inverse
     square, square_low = _exact_product(size, size)
     return exp(-square, -square_low, scaled)
 
@@ -247,5 +264,5 @@ def erfc(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    near_zero = multiply_add(x, _polynomial(x * x, coefficients.ERF), x)
+    near_zero = multiply_add(x, polynomial(x * x, coefficients.ERF), x)
     return apply("copysign", where(abs(x) < 1.0, near_zero, 1.0 - _erfc_of_size(x)), x)

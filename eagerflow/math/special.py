@@ -1,4 +1,4 @@
-"""Special functions, on SciPy, which loads at their first use."""
+"""Special functions. What has no vector form runs on SciPy, which loads at its first use."""
 
 from __future__ import annotations
 
@@ -71,8 +71,11 @@ ndtri = _unary(
     keep_output,
     "The quantile of the standard normal distribution.",
 )
+_trigamma: Unary = _unary(
+    "Trigamma", "trigamma", lambda g, x: g * polygamma(2.0, x), keep_inputs, "`polygamma(1, x)`."
+)
 digamma: Unary = _unary(
-    "Digamma", "psi", lambda g, x: g * polygamma(1.0, x), keep_inputs, "The derivative of `lgamma`."
+    "Digamma", "psi", lambda g, x: g * _trigamma(x), keep_inputs, "The derivative of `lgamma`."
 )
 lgamma = _unary(
     "Lgamma",
@@ -155,28 +158,33 @@ def erfcinv(x: TensorLike, name: str | None = None) -> Tensor:
     return ndtri(0.5 * as_tensor(x)) * -math.sqrt(0.5)
 
 
-def _bessel(order: X, x: X) -> X:
-    """The first two orders have functions of their own, which are ten times as fast."""
-    if np.ndim(order) == 0 and order in (0, 1):
-        return _scipy("i1e" if order else "i0e")(x)
-    return _scipy("ive")(order, x)
-
-
 def _bessel_gradient(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
     below, above = (BESSEL.run((abs(order + step), x)) for step in (-1.0, 1.0))
     return g * (0.5 * (below + above) - sign(x) * y)
 
 
+# Each order's derivative needs the orders beside it. The first three have fast ops of their own.
 BESSEL: Op[Tensor] = elementwise(
-    "BesselIe", _bessel, FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
+    "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
 )
-
-
-def bessel_i0e(x: TensorLike, name: str | None = None) -> Tensor:
-    """The modified Bessel function of order 0, times `exp(-abs(x))`."""
-    return BESSEL.run(operands("BesselI0e", (0.0, as_tensor(x))))
-
-
-def bessel_i1e(x: TensorLike, name: str | None = None) -> Tensor:
-    """The modified Bessel function of order 1, times `exp(-abs(x))`."""
-    return BESSEL.run(operands("BesselI1e", (1.0, as_tensor(x))))
+bessel_i0e: Unary = _unary(
+    "BesselI0e",
+    "i0e",
+    lambda g, x, y: g * (bessel_i1e(x) - sign(x) * y),
+    keep_all,
+    "The modified Bessel function of order 0, times `exp(-abs(x))`.",
+)
+bessel_i1e: Unary = _unary(
+    "BesselI1e",
+    "i1e",
+    lambda g, x, y: g * (0.5 * (bessel_i0e(x) + _bessel_i2e(x)) - sign(x) * y),
+    keep_all,
+    "The modified Bessel function of order 1, times `exp(-abs(x))`.",
+)
+_bessel_i2e: Unary = _unary(
+    "BesselI2e",
+    "i2e",
+    lambda g, x, y: _bessel_gradient(g, as_tensor(2.0, x.dtype), x, y),
+    keep_all,
+    "The modified Bessel function of order 2, times `exp(-abs(x))`.",
+)

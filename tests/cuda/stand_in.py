@@ -22,7 +22,7 @@ counts = collections.Counter()
 limits = {"bytes": np.inf}
 # Of the ufunc methods, CuPy has only these.
 _REDUCING = {"add", "multiply", "maximum", "minimum"}
-_SPECIAL = "erf erfc erfinv ndtri psi gammaln gammainc gammaincc betainc".split()
+_SPECIAL = "erf erfc gammainc gammaincc betainc".split()
 
 
 def _inward(value):

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import scipy.special
 from cupy_backends.cuda.libs import nvrtc
 
 import eagerflow as tf
@@ -17,7 +16,7 @@ from eagerflow.kernels.scalar import float_program, trace
 from eagerflow.optimizers.fusion import RuleOptions, fuse
 from eagerflow.variables.apply_ops import FORMULAS
 from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
-from tests.kernels.test_functions import UNARY_AND_BINARY
+from tests.kernels.test_functions import UNARY_AND_BINARY, of_two_operands
 from tests.optimizers import table
 from tests.optimizers.test_optimizers import Yogi
 
@@ -92,17 +91,17 @@ def test_elementwise_kernels_compile(dtype):
 
 @pytest.mark.parametrize("name", UNARY_AND_BINARY)
 def test_each_function_compiles_and_agrees_with_numpy(name):
-    function = getattr(np, name, None) or getattr(scipy.special, name)
+    function = of_two_operands(name)
     gpu = available()["GPU:0"].backend
     special = [0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
     operands = [grid.ravel() for grid in np.meshgrid(special, special)]
-    rule = Rule(lambda *xs: function(*xs[: function.nin]), 1, 0)
+    rule = Rule(function, 1, 0)
     dtypes = (np.dtype(float),) * 2
     assert_compiles(source.update_source(rule.program, dtypes, Loop.DENSE).code)
     state, grad = map(gpu.from_host, operands)
     gpu.updater(rule, Loop.DENSE, dtypes)(gpu.zeros((0,), dtypes[0]), [state], grad, None)()
     with np.errstate(all="ignore"):
-        assert_close(gpu.to_host(state), function(*operands[: function.nin]), 1e-14)
+        assert_close(gpu.to_host(state), function(*operands), 1e-14)
 
 
 def test_a_fused_program_with_bools_and_several_results_compiles():

@@ -9,21 +9,19 @@ from eagerflow.kernels import SMALL
 from eagerflow.kernels.cpu import CpuBackend
 from eagerflow.kernels.functions import IN_FORMULAS
 from eagerflow.kernels.rule import Loop, Rule
-from eagerflow.kernels.scalar import trace
+from eagerflow.kernels.scalar import function_named, trace
 
 BACKEND = CpuBackend()
 UNARY_AND_BINARY = sorted(IN_FORMULAS - {"where", "uniform_power"})
 
 
-def of_two_operands(ufunc):
-    return ufunc if ufunc.nin == 2 else lambda x, y: ufunc(x)
+def of_two_operands(name):
+    function = getattr(np, name, None) or getattr(special, name, None) or function_named(name)
+    return function if getattr(function, "nin", 1) == 2 else lambda x, y: function(x)
 
 
 FORMULAS = {
-    **{
-        name: of_two_operands(getattr(np, name, None) or getattr(special, name))
-        for name in UNARY_AND_BINARY
-    },
+    **{name: of_two_operands(name) for name in UNARY_AND_BINARY},
     "where": lambda x, y: np.where(x, y, -y),
     "uniform_power": lambda x, y: x**1.5,
 }
@@ -50,6 +48,8 @@ def assert_like_numpy(name, actual, x, y):
     compared = ~np.isnan(expected)
     if name in ("maximum", "minimum"):  # NumPy's choice between 0 and -0 depends on the processor
         compared &= (x != 0) | (y != 0)
+    if name == "gammaln":  # SciPy's overflows for the smallest doubles, and cancels near its zeros
+        compared &= (abs(x) != 5e-324) & (x != -2.5)
     actual, expected = actual[compared], expected[compared]
     assert np.array_equal(np.signbit(actual), np.signbit(expected)), name
     ulps = 0 if name in BACKEND.fusable(x.dtype, exactly=True) else 4
@@ -103,6 +103,32 @@ def test_a_power_with_a_hyperparameter_as_its_exponent(exponent, dtype):
     BACKEND.updater(rule, Loop.DENSE, (dtype,) * 2)(np.array([exponent]), [state], x, None)()
     limits = np.finfo(dtype)
     np.testing.assert_allclose(state, x**exponent, 4 * limits.eps, limits.smallest_subnormal)
+
+
+def hard_divisions(dtype):
+    """Quotients of all sizes, and those that lie within a rounding error of an integer."""
+    rng, count = np.random.default_rng(0), 2 * SMALL + 1
+    limits = np.finfo(dtype)
+    y = rng.normal(size=count) * 2.0 ** rng.integers(limits.minexp - 20, limits.maxexp, count)
+    y = y.astype(dtype)
+    quotients = 2.0 ** rng.uniform(-3, limits.nmant + 3, count) * rng.choice([-1, 1], count)
+    multiples = (y * np.rint(quotients)).astype(dtype)
+    beside = [np.nextafter(multiples, dtype.type(end)) for end in (0, np.inf)]
+    return np.concatenate([(y * quotients).astype(dtype), multiples, *beside]), np.tile(y, 4)
+
+
+def floormod_has_numpys_bits(dtype):
+    with np.errstate(all="ignore"):
+        x, y = hard_divisions(np.dtype(dtype))
+        actual, expected = tf.math.floormod(x, y).numpy(), np.remainder(x, y)
+    is_number = ~np.isnan(expected)
+    same_nans = np.isnan(actual[~is_number]).all()
+    return bool(same_nans and actual[is_number].tobytes() == expected[is_number].tobytes())
+
+
+@IN_EACH_PRECISION
+def test_floormod_is_exact(dtype):
+    assert floormod_has_numpys_bits(dtype)
 
 
 def test_the_sign_of_negative_zero_is_the_same_in_an_update_as_eagerly():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from eagerflow.kernels.cpu.fused import fused_kernel
-from eagerflow.kernels.functions import EXACT, VECTORISED
+from eagerflow.kernels.functions import EXACT, SPECIAL, VECTORISED
 from eagerflow.kernels.scalar import function_named, trace
 from tests.helpers import run_python
 from tests.kernels import fit_polynomials
@@ -72,7 +72,7 @@ def worst_error(name, dtype, count, seed=0):
 
 
 def test_the_docs_state_a_bound_for_each():
-    assert set(BOUNDS) == VECTORISED - EXACT - {"uniform_power"}
+    assert set(BOUNDS) == VECTORISED - EXACT - {"uniform_power", *SPECIAL}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -84,6 +84,8 @@ def test_error_bounds(name, dtype):
 def test_the_bounds_hold_without_fused_multiply_add():
     source = """
         from tests.kernels.test_vector_math import BOUNDS, worst_error
+        from tests.kernels.test_functions import floormod_has_numpys_bits
+        assert floormod_has_numpys_bits("f") and floormod_has_numpys_bits("d")
         names = ["exp", "log", "power", "sin", "erfc"]
         print([n for n in names for dtype in "fd" if worst_error(n, dtype, 50) > BOUNDS[n]])
     """

@@ -231,3 +231,19 @@ for exponent in (2.0, 3, 6, 7):
         lambda x, n=exponent: x**n,
         within_one(5),
     )
+
+
+def slope_of_i1e(tf, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.math.bessel_i1e(x)
+    return tape.gradient(y, x)
+
+
+row(
+    "the slope of bessel_i1e",  # its own derivatives need Bessel functions of higher orders
+    slope_of_i1e,
+    lambda x: special.ivp(1, x) * np.exp(-abs(x)) - np.sign(x) * special.i1e(x),
+    [[-2.5, 0.4, 9.0]],
+    dtypes=WIDE,
+)

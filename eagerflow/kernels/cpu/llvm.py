@@ -16,7 +16,6 @@ import numpy as np
 from eagerflow.kernels.emitter import Emitter
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Index, Number
 from eagerflow.kernels.functions import FUNCTIONS
-from eagerflow.kernels.vector_math import LARGEST_ANGLE
 
 if TYPE_CHECKING:
     from numba.core.codegen import Codegen
@@ -159,13 +158,11 @@ class LlvmEmitter(Emitter):
         if function == "cbrt" and dtype == FLOAT32:  # the C library's cbrtf rounds poorly
             return self.apply("cbrt", operands[0].astype(FLOAT64)).astype(FLOAT32)
         operands = [self.broadcast(each, lanes) for each in operands]
-        if lanes > 1 and entry.vector_form:
+        if lanes > 1 and entry.vector_form and dtype.kind == "f":
             computed = entry.vector_form(*operands)
-            return (
-                self._at_any_angle(entry.libm, operands[0], computed)
-                if entry.is_periodic
-                else computed
-            )
+            if entry.form_holds is None:
+                return computed
+            return self._patched(computed, ~entry.form_holds(*operands), entry.libm, operands)
         if dtype.kind not in entry.llvm:
             return self._lane_by_lane(entry.libm, operands)
         instruction = entry.llvm[dtype.kind]
@@ -192,12 +189,12 @@ class LlvmEmitter(Emitter):
             self.write(f"store {typed(result)}, ptr {places[0]}")
         return arrays[0].value
 
-    def _at_any_angle(self, libm: str, angle: Expr, computed: Expr) -> Expr:
-        """Huge angles need hundreds of digits of pi. They are rare, so the C library gets them."""
+    def _patched(self, computed: Expr, is_hard: Expr, libm: str, operands: list[Expr]) -> Expr:
+        """Lanes that are too hard for a vector form are rare, so the C library gets them."""
         result = self.local(computed)
-        is_huge = ~(abs(angle) <= LARGEST_ANGLE[angle.dtype.itemsize])  # NaN too
-        with self.when(self.any(is_huge)):
-            result.value = self.apply("where", is_huge, self._lane_by_lane(libm, [angle]), computed)
+        with self.when(self.any(is_hard)):
+            by_library = self._lane_by_lane(libm, operands)
+            result.value = self.apply("where", is_hard, by_library, computed)
         return result.value
 
     def any(self, condition: Expr) -> Expr:
