@@ -1,4 +1,4 @@
-"""The polynomials of the vector forms, by the size of a float, from the highest power down.
+"""The vector forms' polynomials, by the size of a float, from the highest power down.
 
 Each is a Chebyshev fit. `python -m tests.kernels.fit_polynomials` writes this file.
 """

@@ -8,7 +8,7 @@ has their error bounds.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 from eagerflow.kernels import coefficients
@@ -17,7 +17,7 @@ from eagerflow.kernels.vector_math import parts, polynomial
 
 _LARGE = 8  # from here on, a function is its asymptotic form plus a polynomial in `1 / x`
 _DIGAMMA_ZERO = Fraction("1.4616321449683623412626595423257213284681962")
-_BESSEL_POLYNOMIALS = [
+_BESSEL_POLYNOMIALS: list[tuple[Mapping[int, Sequence[float]], ...]] = [
     (coefficients.I0, coefficients.I0_TAIL),
     (coefficients.I1, coefficients.I1_TAIL),
     (coefficients.I2, coefficients.I2_TAIL),

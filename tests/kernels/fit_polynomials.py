@@ -6,7 +6,7 @@ from pathlib import Path
 import mpmath as mp
 
 FILE = Path(__file__).parents[2] / "eagerflow" / "kernels" / "coefficients.py"
-HEAD = '''"""The polynomials of the vector forms, by the size of a float, from the highest power down.
+HEAD = '''"""The vector forms' polynomials, by the size of a float, from the highest power down.
 
 Each is a Chebyshev fit. `python -m tests.kernels.fit_polynomials` writes this file.
 """
