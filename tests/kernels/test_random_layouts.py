@@ -315,6 +315,8 @@ def assert_convolutions(sample, x, window, count):
 def test_convolutions(sample):
     x = random_images(sample, sample.choice([1, 3, 13, 19]))
     assert_convolutions(sample, x, random_window(sample, x.shape[1:3]), sample.choice([5, 24]))
+    few = x[:2, :7, :6]
+    assert_convolutions(sample, few, random_window(sample, few.shape[1:3]), 130)
     pointwise = windows.Window(x.shape[1:3], (1, 1), (1, 1), (1, 1))
     assert_convolutions(sample, x, pointwise, 7)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from eagerflow.kernels import windows
 from eagerflow.kernels.caches import cached_arrays
 from eagerflow.kernels.cpu import winograd
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, vector_kernel
-from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.copies import add_into, contiguous, copy_into, zeros
 from eagerflow.kernels.cpu.image_blocks import (
     ELEMENT,
     MOST_PARTIAL_SUMS,
@@ -30,6 +31,8 @@ from eagerflow.kernels.expr import INT64, Expr, minimum, where
 from eagerflow.kernels.windows import Window
 
 _PIXELS_IN_CACHE = 128
+_FEW_CHANNELS = 8  # fewer leave a vector mostly empty, so a pass runs from the other side
+_MANY_FILTERS = 128
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes
 
 
@@ -106,11 +109,46 @@ def _pixels(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1, x.shape[3])
 
 
+def _is_mostly_filters(batch: int, window: Window, count: int) -> bool:
+    """Whether the filters are so large that threads should share them, and not the images."""
+    return count >= _MANY_FILTERS and batch * math.prod(window.positions) <= 4 * count
+
+
+def _patches(x: np.ndarray, window: Window) -> np.ndarray:
+    """A matrix with a row for each window: its pixels, as the filters have their weights."""
+    if _is_pointwise(window):
+        return _pixels(x)
+    patches = zeros((len(x), *window.positions, *window.size, x.shape[3]), x.dtype)
+    for place, under, results in window.taps():
+        copy_into(patches[*results, *place], x[under])
+    return patches.reshape(-1, math.prod(patches.shape[3:]))
+
+
+def _from_patches(matrix: np.ndarray, window: Window) -> np.ndarray:
+    """The transpose of `_patches`."""
+    depth = matrix.shape[1] // math.prod(window.size)
+    if _is_pointwise(window):
+        return matrix.reshape(-1, *window.image, depth)
+    patches = matrix.reshape(-1, *window.positions, *window.size, depth)
+    images = zeros((len(patches), *window.image, depth), matrix.dtype)
+    for place, under, results in window.taps():
+        add_into(images[under], patches[*results, *place])
+    return images
+
+
+def _flipped(filters: np.ndarray) -> np.ndarray:
+    """The filters for `Window.backwards`."""
+    return contiguous(contiguous(filters.mT)[::-1, ::-1])
+
+
 @or_else(windows.convolve)
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
-    if _is_pointwise(window):
-        return matrix_product(_pixels(x), filters[0, 0], False, False).reshape(*x.shape[:3], count)
+    if _is_pointwise(window) or _is_mostly_filters(len(x), window, count):
+        y = matrix_product(_patches(x, window), filters.reshape(-1, count), False, False)
+        return y.reshape(len(x), *window.positions, count)
+    if count < _FEW_CHANNELS <= depth and (back := window.backwards()):
+        return convolve_for_input(x, _flipped(filters), back)
     # A tap that is masked with zeros must have no effect at all, not even by rounding.
     if winograd.pays(x, window, count) and filters.all():
         return winograd.convolve(x, filters, window)
@@ -124,10 +162,11 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
 @or_else(windows.convolve_for_input)
 def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
-    if _is_pointwise(window):
-        return matrix_product(_pixels(g), filters[0, 0], False, True).reshape(*g.shape[:3], depth)
-    if depth >= 8 and (back := window.backwards()):  # fewer channels would not fill a vector
-        return convolve(g, contiguous(filters.mT)[::-1, ::-1], back)
+    if _is_pointwise(window) or _is_mostly_filters(len(g), window, count):
+        patches = matrix_product(_pixels(g), filters.reshape(-1, count), False, True)
+        return _from_patches(patches, window)
+    if depth >= _FEW_CHANNELS and (back := window.backwards()):
+        return convolve(g, _flipped(filters), back)
     dx = empty_images(g, window.image, depth)
     run = window.size[1] if window.dilations[1] == 1 else 1  # taps that are adjacent in memory
     matrices = contiguous(filters.reshape(-1, run * depth, count).mT)
@@ -141,8 +180,11 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
 @or_else(windows.convolve_for_filters)
 def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     depth, count = x.shape[3], g.shape[3]
-    if _is_pointwise(window):
-        return matrix_product(_pixels(x), _pixels(g), True, False).reshape(1, 1, depth, count)
+    if _is_pointwise(window) or _is_mostly_filters(len(x), window, count):
+        matrix = matrix_product(_patches(x, window), _pixels(g), True, False)
+        return matrix.reshape(*window.size, depth, count)
+    if count < _FEW_CHANNELS <= depth and (back := window.backwards()):
+        return _flipped(convolve_for_filters(g, x, back))
     if winograd.pays(x, window, count):
         return winograd.convolve_for_filters(x, g, window)
     taps = tap_offsets(window, depth, depth)
