@@ -11,16 +11,9 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
-from eagerflow.kernels import Array
+from eagerflow.kernels import indexing
+from eagerflow.kernels.cpu import gathers
 from eagerflow.kernels.cpu.elementwise import select
-
-
-def _one_hot(indices: Array, depth: int, axis: int, dtype: dtypes.DType) -> Array:
-    if depth < 0:
-        raise ValueError(f"depth must not be negative, got {depth}")
-    classes = np.arange(depth, like=indices).reshape(depth, *[1] * (indices.ndim - axis))
-    return (np.expand_dims(indices, axis) == classes).astype(dtypes.numpy_dtype(dtype))
-
 
 SELECT: Op[Tensor] = Op(
     "SelectV2",
@@ -36,8 +29,12 @@ SELECT: Op[Tensor] = Op(
     selects=True,
 )
 WHERE: Op[Tensor] = Op("Where", np.argwhere, [dtypes.ANY], shape_varies=True)
-ONE_HOT: Op[Tensor, int, int, dtypes.DType] = Op(
-    "OneHot", _one_hot, [dtypes.INTEGER], attrs=("depth", "axis", "dtype")
+ONE_HOT: Op[Tensor, int, int, np.dtype] = Op(
+    "OneHot",
+    indexing.one_hot,
+    [dtypes.INTEGER],
+    attrs=("depth", "axis", "dtype"),
+    fast=Kernels(cpu=gathers.one_hot),
 )
 
 
@@ -85,10 +82,11 @@ def one_hot(
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     given = [as_tensor(value, dtype) for value in (on_value, off_value) if value is not None]
     if not given:
-        return ONE_HOT.run((indices,), (as_int(depth), position, dtype or dtypes.float32))
+        stored = dtypes.numpy_dtype(dtype or dtypes.float32)
+        return ONE_HOT.run((indices,), (as_int(depth), position, stored))
     dtype = dtype or given[0].dtype
     if any(value.dtype is not dtype or value._array.ndim for value in given):
         raise TypeError(f"OneHot: on_value and off_value must be scalars of dtype {dtype.name}.")
     on = as_tensor(True, dtype) if on_value is None else given[0]
     off = as_tensor(False, dtype) if off_value is None else given[-1]
-    return where(ONE_HOT.run((indices,), (as_int(depth), position, dtypes.bool)), on, off)
+    return where(ONE_HOT.run((indices,), (as_int(depth), position, np.dtype(bool))), on, off)

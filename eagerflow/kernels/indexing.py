@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from eagerflow.kernels import Array, Kernel, Shape
+from eagerflow.kernels import SMALL, Array, Kernel, Shape
 from eagerflow.kernels.rule import Loop
 
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
@@ -35,9 +35,10 @@ def _flat_rows(shape: Shape, indices: Array, axis: int, batch_dims: int) -> Arra
     if axis == 0:
         return indices.ravel()
     batches, between = math.prod(shape[:batch_dims]), math.prod(shape[batch_dims:axis])
-    starts = np.arange(batches * between, like=indices).reshape(batches, between, 1) * shape[axis]
-    per_batch = math.prod(indices.shape[batch_dims:])
-    return (starts + indices.reshape(batches, 1, per_batch).astype(np.int64)).ravel()
+    length, per_batch = max(shape[axis], 1), math.prod(indices.shape[batch_dims:])
+    starts = np.arange(0, batches * between * length, length, like=indices)
+    places = indices.reshape(batches, 1, per_batch).astype(np.int64, copy=False)
+    return (starts.reshape(batches, between, 1) + places).ravel()
 
 
 def _as_rows(x: Array, leading_axes: int) -> Array:
@@ -86,6 +87,10 @@ def gather_transposed(
 
 def sum_rows(values: Array, rows: Array, shape: Shape, leading_axes: int) -> Array:
     """Zeros of `shape`, plus `values` at `rows`, which count through the leading axes."""
+    size = math.prod(shape)
+    if type(values) is np.ndarray and values.dtype.kind == "f" and size <= SMALL and values.size:
+        elements = _elements_of(rows, values.size // rows.size)
+        return np.bincount(elements, values.ravel(), size).astype(values.dtype).reshape(shape)
     result = np.zeros(shape, values.dtype, like=values)
     table = _as_rows(result, leading_axes)
     values = values.reshape(rows.size, *table.shape[1:])
@@ -112,10 +117,15 @@ def combine_rows(ufunc: np.ufunc | None, table: Array, rows: Array, values: Arra
     if ufunc is None:
         table[rows] = values
         return
-    width = math.prod(table.shape[1:])
     # `at` is some ten times faster on one-dimensional operands.
-    elements = rows.astype(np.int64).reshape(-1, 1) * width + np.arange(width, like=rows)
-    ufunc.at(table.reshape(-1), elements.ravel(), values.reshape(-1) if values.ndim else values)
+    elements = _elements_of(rows, math.prod(table.shape[1:]))
+    ufunc.at(table.reshape(-1), elements, values.reshape(-1) if values.ndim else values)
+
+
+def _elements_of(rows: np.ndarray, width: int) -> np.ndarray:
+    """The flat places of all elements of these rows."""
+    rows = rows.astype(np.int64, copy=False).ravel()
+    return rows if width == 1 else (rows[:, None] * width + np.arange(width)).ravel()
 
 
 def nd_rows(shape: Shape, indices: Array) -> Array:
@@ -154,3 +164,12 @@ def combine_nd(ufunc: np.ufunc | None, target: Array, indices: Array, updates: A
     _check_updates(target.shape, indices, updates)
     table = _as_rows(target, indices.shape[-1])
     combine_rows(ufunc, table, rows, updates.reshape(rows.size, *table.shape[1:]))
+
+
+def one_hot(indices: Array, depth: int, axis: int, dtype: np.dtype) -> Array:
+    """A new axis of size `depth`, with a one at each index that is in range."""
+    if depth < 0:
+        raise ValueError(f"depth must not be negative, got {depth}")
+    before, after = indices.shape[:axis], indices.shape[axis:]
+    classes = np.arange(depth, like=indices).reshape(depth, *[1] * len(after))
+    return (indices.reshape(*before, 1, *after) == classes).astype(dtype)

@@ -14,20 +14,20 @@ def require_square(matrix: Array) -> None:
         raise ValueError("the input must be a square matrix, or a batch of them")
 
 
-def _check_system(matrix: Array, rhs: Array) -> None:
+def check_system(matrix: Array, rhs: Array) -> None:
     require_square(matrix)
     if rhs.ndim < 2 or rhs.shape[-2] != matrix.shape[-1]:
         raise ValueError("the right-hand side must be a matrix with as many rows")
 
 
 def solve(matrix: Array, rhs: Array) -> Array:
-    _check_system(matrix, rhs)
+    check_system(matrix, rhs)
     return np.linalg.solve(matrix, rhs)
 
 
 def triangular_solve(matrix: Array, rhs: Array, lower: bool) -> Array:
     """By substitution. A zero on the diagonal gives infinity or NaN, not an error."""
-    _check_system(matrix, rhs)
+    check_system(matrix, rhs)
     size, batch = matrix.shape[-1], np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
     result = np.broadcast_to(rhs, batch + rhs.shape[-2:]).copy()
     if math.prod(batch) < size and result.size and type(matrix) is np.ndarray:

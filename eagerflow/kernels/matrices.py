@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Kernel
 
 
 def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
@@ -15,8 +15,10 @@ def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
         raise
 
 
-def affine(x: Array, weights: Array, bias: Array, rectifies: bool = False) -> Array:
+def affine(
+    x: Array, weights: Array, bias: Array, rectifies: bool = False, product: Kernel = matmul
+) -> Array:
     """`x @ weights + bias` for two matrices and a vector; with `rectifies`, no less than 0."""
-    y = x @ weights
+    y = product(x, weights, False, False)
     y += bias
     return np.maximum(y, 0, out=y) if rectifies else y

@@ -23,11 +23,12 @@ from eagerflow.core.derivatives import (
     not_implemented,
 )
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import AnyOp, Location, Op
+from eagerflow.core.op import AnyOp, Kernels, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, lapack
+from eagerflow.kernels.cpu import substitution
 from eagerflow.linalg.matrices import adjoint as dagger
 from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
 from eagerflow.math.arithmetic import abs
@@ -135,6 +136,7 @@ TRIANGULAR_SOLVE: Op[Tensor, bool] = matrix_op(
     broadcasts=True,
     attrs=("lower",),
     location=Location.INPUTS,
+    fast=Kernels(cpu=substitution.triangular_solve),
 )
 CHOLESKY: Op[Tensor] = matrix_op(
     "Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output, reads_one_triangle=True

@@ -25,6 +25,7 @@ from eagerflow.kernels.cpu import (
     reductions,
     rows,
     selection,
+    substitution,
     winograd,
 )
 from eagerflow.kernels.cpu import normalization as cpu_normalization
@@ -261,11 +262,49 @@ def test_uniform_numbers_are_numpys(sample):
 def test_products(sample):
     sizes = [sample.choice([1, 4, 50, 193, 530]) for _ in range(3)]
     small, long = (5000, 6, 7, min(sample.width, 13)), (9, 9001, min(sample.width, 37))
-    for *batch, height, depth, width in [(*sample.choice([(), (3,)]), *sizes), small, long]:
+    few, (many, deep) = sample.choice([1, 2, 3]), sample.shape(2)
+    thin = [
+        (few, 4 * many, deep),
+        (4 * many, deep, few),
+        (few, deep, 4 * many),
+        (deep, 4 * many, few),
+    ]
+    outer = (4 * many, 1, deep)
+    for *batch, height, depth, width in [
+        (*sample.choice([(), (3,)]), *sizes),
+        small,
+        long,
+        outer,
+        *thin,
+    ]:
         a, b = sample.array((*batch, height, depth)), sample.array((*batch, depth, width))
         assert_like(
             lambda a, b: products.matmul(a, b, False, False), np.matmul, a, b, tolerance=100
         )
+
+
+@sampled
+def test_triangular_systems(sample):
+    size, width = sample.choice([(1, 9000), (6, 2001), (67, 130), (301, 37), (1030, 8)])
+    batch, lower = sample.choice([(), (3,)]), sample.choice([True, False])
+    matrix = sample.array((*sample.choice([(), batch]), size, size)) / size + 3 * np.eye(size)
+    triangle = np.tril if lower else np.triu
+    spoilt = np.where(triangle(np.ones((size, size))), matrix, np.nan).astype(sample.dtype)
+    assert_like(
+        lambda a, b: substitution.triangular_solve(a, b, lower),
+        lambda a, b: np.linalg.solve(triangle(a), b),
+        sample.choice([spoilt, np.asfortranarray(spoilt)]),
+        sample.array((*batch, size, width)),
+    )
+
+
+@sampled
+def test_one_hot(sample):
+    *shape, depth = sample.shape(3)
+    indices = sample.rng.integers(-2, depth + 2, shape[::-1], np.int32).T
+    marks = gathers.one_hot(indices, depth, 2, sample.dtype)
+    assert marks.dtype == sample.dtype
+    assert np.array_equal(marks, indices[..., None] == np.arange(depth))
 
 
 @sampled

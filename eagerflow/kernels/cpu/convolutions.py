@@ -119,8 +119,8 @@ def _patches(x: np.ndarray, window: Window) -> np.ndarray:
     if _is_pointwise(window):
         return _pixels(x)
     patches = zeros((len(x), *window.positions, *window.size, x.shape[3]), x.dtype)
-    for place, under, results in window.taps():
-        copy_into(patches[*results, *place], x[under])
+    for (row, column), under, results in window.taps():
+        copy_into(patches[results][:, :, :, row, column], x[under])
     return patches.reshape(-1, math.prod(patches.shape[3:]))
 
 
@@ -131,8 +131,8 @@ def _from_patches(matrix: np.ndarray, window: Window) -> np.ndarray:
         return matrix.reshape(-1, *window.image, depth)
     patches = matrix.reshape(-1, *window.positions, *window.size, depth)
     images = zeros((len(patches), *window.image, depth), matrix.dtype)
-    for place, under, results in window.taps():
-        add_into(images[under], patches[*results, *place])
+    for (row, column), under, results in window.taps():
+        add_into(images[under], patches[results][:, :, :, row, column])
     return images
 
 

@@ -24,6 +24,7 @@ from eagerflow.kernels.scalar import (
 )
 
 _BEATS_ONE_PASS_FROM = 1 << 15  # NumPy's is on one thread, and slow where short rows broadcast
+_SLOW_IN_SCIPY, _BEATS_SCIPY_FROM = ("trigamma", "i2e"), 128  # it has only general forms of these
 
 
 def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
@@ -39,6 +40,8 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
     if plain is formula and not is_one_pass:
         plain = _with_typed_constants(program, dtype)
     least = _BEATS_ONE_PASS_FROM if is_one_pass and EXACT.issuperset(functions) else SMALL
+    if not functions.isdisjoint(_SLOW_IN_SCIPY):
+        least = _BEATS_SCIPY_FROM
 
     def kernel(*arrays: np.ndarray) -> np.ndarray:
         first, last = arrays[0], arrays[-1]
@@ -49,7 +52,7 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
         return run_fused(formula, arrays, dtype)
 
     # An op calls this in place of `kernel` if its first operand is small, to save a Python call.
-    kernel.for_small = plain  # type: ignore[attr-defined]
+    kernel.for_small = plain if least >= SMALL else None  # type: ignore[attr-defined]
     return kernel
 
 

@@ -90,12 +90,9 @@ def _within_rows(
     *,
     is_transposed: bool,
 ) -> None:
-    """`picked[b, i, k] = whole[b, i, places[b, k]]`; or `whole` gets the sums of `picked`."""
+    """`picked[b, i, k] = whole[b, i, places[b, k]]`; or `picked` is added to those of `whole`."""
     for batch, i in code.grid(chunk.start, chunk.stop, whole.shape[1]):
         own, row, values = places.row(batch), whole.row(batch).row(i), picked.row(batch).row(i)
-        if is_transposed:
-            for c in code.range(0, whole.shape[2]):
-                row[c] = 0.0
         for k in code.range(0, picked.shape[2]):
             if is_transposed:
                 row[own[k]] += values[k]
@@ -185,7 +182,7 @@ def gather_transposed(
     if not (is_short and _is_within_rows(values, shape, indices, axis, batch_dims)):
         return indexing.gather_transposed(values, indices, shape, axis, batch_dims, sum_rows)
     indexing.check_gathered(values, indices, shape, axis, batch_dims)
-    result = np.empty(shape, values.dtype)
+    result = zeros(shape, values.dtype)
     _run_within_rows(result, indices, contiguous(values), batch_dims, is_transposed=True)
     return result
 
@@ -200,3 +197,19 @@ def scatter_add(tensor: np.ndarray, updates: np.ndarray, indices: np.ndarray) ->
     result = scatter_nd(updates, indices, tensor.shape)
     add_into(result, tensor)
     return result
+
+
+@vector_kernel
+def _mark(code: Code, chunk: Chunk, places: Indices, out: Pointer) -> None:
+    for row in code.range(chunk.start, chunk.stop):
+        with code.when((places[row] >= 0) & (places[row] < out.shape[1])):
+            out.row(row)[places[row]] = 1
+
+
+def one_hot(indices: np.ndarray, depth: int, axis: int, dtype: np.dtype) -> np.ndarray:
+    """See `kernels.indexing.one_hot`."""
+    if axis != indices.ndim or indices.size * depth < pool.CHUNK or dtype not in FLOATS:
+        return indexing.one_hot(indices, depth, axis, dtype)
+    result, places = zeros((indices.size, depth), dtype), np.ascontiguousarray(indices, np.int64)
+    _mark(pool.split(indices.size, indices.size), places.ravel(), result)
+    return result.reshape(*indices.shape, depth)

@@ -19,9 +19,11 @@ from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, padded, write_transposed
+from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.llvm import Local, processor
-from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
+from eagerflow.kernels.cpu.thin_products import FEW, of_small_matrices, of_thin_matrices
+from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOATS, Expr, Index, minimum, multiply_add, where
 
 # In multiply-adds. Without AVX-512, panels are so narrow that BLAS wins beyond `_MOST`.
@@ -229,32 +231,6 @@ def _matmul(
         write_tiles(code, tiling, factors, (height, used), (0, length), first > 0, epilogue)
 
 
-@vector_kernel
-def _small_products(
-    code: Code, chunk: Chunk, a: Pointer, b: Pointer, out: Pointer, *, most_lanes: int
-) -> None:
-    """For a batch whose right operands are too small for tiles. The chunk is of all their rows."""
-    code.lanes, (_, height, depth) = min(code.lanes, most_lanes), a.shape
-    for matrix, i in code.grid(chunk.start, chunk.stop, height):
-        line, right = a.row(matrix).row(i), b.row(matrix)
-        for c, count in code.vectors(0, out.shape[2]):
-            total = code.local(code.vector(0.0))
-            for k in code.range(0, depth):
-                total.value = multiply_add(line.row(k)[0], right.row(k).load(c, count), total.value)
-            out.row(matrix).row(i).store(c, total.value, count)
-
-
-def _of_small_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    (depth, width), out = (
-        right.shape[-2:],
-        np.empty((*left.shape[:-1], right.shape[-1]), left.dtype),
-    )
-    arrays = [x.reshape(-1, *x.shape[-2:]) for x in (left, contiguous(right), out)]
-    task = pool.split(out.size // width, out.size * depth)
-    _small_products(task, *arrays, most_lanes=lanes_for(width))
-    return out
-
-
 def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """A small result of long sums, as a batch of shorter ones, which threads can share."""
     depth, width = right.shape
@@ -300,10 +276,13 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     *batch, depth, width = right.shape
     is_large = a.size * width > _LEAST and a.dtype in FLOATS
     if is_large and left.shape == (*batch, left.shape[-2], depth):
-        if depth * width <= _MOST_IN_SMALL and (batch or width < 8):
-            return _of_small_matrices(left, right)
-        is_long = max(len(left), width) <= 64 and depth >= _PARTS * _PANEL_DEPTH
-        if not batch and is_long and min(len(left), width) >= 4:
+        if depth == 1:
+            return run_fused(np.multiply, (left, right), a.dtype)
+        if depth * width <= _MOST_IN_SMALL and (batch or max(depth, width) < 8 or 1 < width < 8):
+            return of_small_matrices(left, right)
+        if not batch and min(len(left), width) < FEW:
+            return of_thin_matrices(left, right)
+        if not batch and max(len(left), width) <= 64 and depth >= _PARTS * _PANEL_DEPTH:
             return _in_parts(left, right)
         if (out := _in_tiles(left, right, _NO_BIAS[a.dtype], False)) is not None:
             return out
@@ -314,7 +293,7 @@ def affine(x: np.ndarray, w: np.ndarray, bias: np.ndarray, rectifies: bool = Fal
     """See `kernels.matrices.affine`."""
     is_ours = x.size * len(bias) > _LEAST and x.dtype in FLOATS
     out = _in_tiles(x, w, contiguous(bias), rectifies) if is_ours else None
-    return matrices.affine(x, w, bias, rectifies) if out is None else out
+    return matrices.affine(x, w, bias, rectifies, matrix_product) if out is None else out
 
 
 def _in_tiles(
@@ -322,7 +301,7 @@ def _in_tiles(
 ) -> np.ndarray | None:
     """The product, or None where BLAS is faster."""
     width, itemsize = right.shape[-1], left.itemsize
-    if min(width, left.shape[-2]) < 4:
+    if min(width, left.shape[-2]) < FEW:
         return None
     right = right if itemsize in right.strides[-2:] else right.copy()
     if (plan := _plan(left.dtype, left.shape, width, right.strides[-1] != itemsize)) is None:
