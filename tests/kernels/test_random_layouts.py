@@ -260,7 +260,7 @@ def test_uniform_numbers_are_numpys(sample):
 
 @sampled
 def test_products(sample):
-    sizes = [sample.choice([1, 4, 50, 193, 530]) for _ in range(3)]
+    sizes = [sample.choice([1, 4, 50, 193, 530, 801]) for _ in range(3)]
     small, long = (5000, 6, 7, min(sample.width, 13)), (9, 9001, min(sample.width, 37))
     few, (many, deep) = sample.choice([1, 2, 3]), sample.shape(2)
     thin = [

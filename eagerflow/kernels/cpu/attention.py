@@ -17,8 +17,8 @@ from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Float, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import with_adjacent_rows, write_transposed
-from eagerflow.kernels.cpu.products import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.rows import write_exponentials, write_row_sum
+from eagerflow.kernels.cpu.tiles import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import Expr, Index, minimum, where
 

@@ -24,8 +24,9 @@ from eagerflow.kernels.cpu.image_blocks import (
     tap_offsets,
 )
 from eagerflow.kernels.cpu.launcher import Compiled
-from eagerflow.kernels.cpu.products import Factors, Tiling, matrix_product, tiling_for, write_tiles
+from eagerflow.kernels.cpu.products import matrix_product
 from eagerflow.kernels.cpu.reductions import summed
+from eagerflow.kernels.cpu.tiles import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import INT64, Expr, minimum, where
 from eagerflow.kernels.windows import Window

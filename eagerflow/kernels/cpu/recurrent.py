@@ -15,8 +15,8 @@ from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import copies, pool, products
 from eagerflow.kernels.cpu.compiler import Chunk, Task, vector_kernel
 from eagerflow.kernels.cpu.copies import with_adjacent_rows
-from eagerflow.kernels.cpu.products import Factors, Tiling, write_tiles
 from eagerflow.kernels.cpu.reductions import summed
+from eagerflow.kernels.cpu.tiles import Factors, Tiling, in_panels, whole_tiling, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import Expr, apply, where
 
@@ -160,8 +160,8 @@ def _backward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> Non
 def _packed(weights: np.ndarray, batch: int) -> tuple[Task, Tiling, np.ndarray, np.ndarray]:
     """The task for a batch; a tiling, the weights in its panels, and room for the product."""
     step = ceil_divide(batch, min(pool.threads(), ceil_divide(batch, 4)))
-    tiling = products.whole_tiling(weights.dtype, step, weights.shape[1])
-    panels = products.in_panels(weights, tiling)
+    tiling = whole_tiling(weights.dtype, step, weights.shape[1])
+    panels = in_panels(weights, tiling)
     product = np.empty((batch, panels.size // len(weights)), weights.dtype)
     return pool.task(batch, step), tiling, panels, product
 

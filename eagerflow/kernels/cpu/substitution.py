@@ -13,8 +13,8 @@ from eagerflow.kernels import ceil_divide, lapack
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.copies import copy_into
-from eagerflow.kernels.cpu.products import write_sums
 from eagerflow.kernels.cpu.reductions import is_large
+from eagerflow.kernels.cpu.tiles import write_sums
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import Expr, minimum
 

@@ -29,8 +29,8 @@ from eagerflow.kernels.cpu.image_blocks import (
     in_blocks,
     write_filled,
 )
-from eagerflow.kernels.cpu.products import Tiling, write_sums
 from eagerflow.kernels.cpu.reductions import summed
+from eagerflow.kernels.cpu.tiles import Tiling, in_panels, whole_tiling, write_sums
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT32, Expr, minimum
 from eagerflow.kernels.windows import Window
@@ -211,8 +211,8 @@ def _groups(chunks: int, *depths: int) -> list[np.ndarray]:
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     """See `kernels.windows.convolve`."""
     depth, count = filters.shape[2:]
-    tiling = products.whole_tiling(FLOAT32, _GROUP, count)
-    panels = products.in_panels(filters.reshape(9, depth, count), tiling)
+    tiling = whole_tiling(FLOAT32, _GROUP, count)
+    panels = in_panels(filters.reshape(9, depth, count), tiling)
     transformed = products.matrix_product(_FILTER_TRANSFORM, panels.reshape(9, -1), False, False)
     transformed = transformed.reshape(_PRODUCTS, *panels.shape[1:])
     y = empty_images(x, window.positions, count)
@@ -225,7 +225,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
 def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     """See `kernels.windows.convolve_for_filters`."""
     depth, count = x.shape[3], g.shape[3]
-    tiling = products.whole_tiling(FLOAT32, depth, count)
+    tiling = whole_tiling(FLOAT32, depth, count)
     span = tiling.span(FLOAT32)
     height, width = (
         ceil_divide(depth, tiling.height) * tiling.height,
