@@ -104,6 +104,15 @@ def _matmul(
     panels = code.scratch(_BLOCK_BYTES // processor().vector_bytes)
     strips, is_copied = code.scratch((_MOST_TERMS + 2) * _BAND // code.lanes), a.strides[0] == 1
     down, across = where(is_copied, 1, a.strides[0]), where(is_copied, step, 1)
+
+    def factors_of(left: Pointer, panel: Pointer, target: Pointer) -> Factors:
+        return Factors(
+            left=lambda r: left + r * down,
+            column=lambda k: k * across,
+            right=lambda k, c, count: panel.load(k * span + c),  # a panel has whole vectors
+            out=lambda r: target + r * width,
+        )
+
     for first in code.range(0, depth, terms):
         length = minimum(terms, depth - first)
         _write_panels(code, b + first * b.strides[0], (length, used), panels, span, is_flipped)
@@ -114,13 +123,7 @@ def _matmul(
                 _write_strips(code, left, (minimum(_BAND, height - i), length), strips, step)
             left = code.choose_pointer(is_copied, [left, strips + i % _BAND * (length + 2)])
             for j in code.range(0, used, span):
-                panel, target = panels + j * length, out + (i * width + j)
-                factors = Factors(
-                    left=lambda r, left=left: left + r * down,
-                    column=lambda k: k * across,
-                    right=lambda k, c, count, panel=panel: panel.load(k * span + c),
-                    out=lambda r, target=target: target + r * width,
-                )
+                factors = factors_of(left, panels + j * length, out + (i * width + j))
                 epilogue = Epilogue(finishes, bias + (start + j), rectifies != 0)
                 size = height - i, used - j
                 write_tile(code, tiling, factors, (0, 0), size, (0, length), first > 0, epilogue)
