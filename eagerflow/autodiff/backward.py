@@ -80,20 +80,21 @@ def _walk_back(
                 continue
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
+            passes = _keeps_gradient_sparse(op)
             # A partial gradient passes through a read, to be added to those of other reads.
-            is_read = op.effect is Effect.READ and _keeps_gradient_sparse(op)
-            if not (is_read and isinstance(g, PartialGradient)) or output_id in sources:
+            is_waiting = passes and op.effect is Effect.READ and isinstance(g, PartialGradient)
+            if not is_waiting or output_id in sources:
                 g = _settle(g, cast(int, output_id), sources, results)
             if g is None or needed.isdisjoint(input_ids):
                 continue
-            if not _keeps_gradient_sparse(op):
+            if not passes and type(g) is not Tensor:
                 g = g._as_tensor()
 
-        derivatives = op.derivatives
-        if isinstance(derivatives, Joint) or (op.holomorphic and g._kind.dtype.is_complex):
+        derivatives: Any = op.derivatives
+        if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
         elif op.elementwise and g._array.size >= SMALL:
-            derivatives = [_in_one_pass(op, each, len(args)) for each in derivatives]
+            derivatives = _each_in_one_pass(op, len(args))
         position = -1  # `enumerate` or `zip` here shows in the profile of small ops
         for derivative in derivatives:
             position += 1
@@ -229,6 +230,11 @@ def _composite_gradients(
 
 
 @functools.lru_cache(maxsize=1024)
+def _each_in_one_pass(op: AnyOp, num_kept: int) -> list[Derivative | None]:
+    assert not isinstance(op.derivatives, Joint)
+    return [_in_one_pass(op, each, num_kept) for each in op.derivatives]
+
+
 def _in_one_pass(op: AnyOp, derivative: Derivative | None, num_kept: int) -> Derivative | None:
     """The derivative of an elementwise op as one op, if it is several that have formulas."""
     if derivative is None or derivative is passthrough:

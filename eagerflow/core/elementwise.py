@@ -108,10 +108,10 @@ def binary_function(op: Op[Tensor], doc: str, mismatch: type[Exception] = TypeEr
         if type(x) is Tensor:
             if type(y) is Tensor:
                 return run((x, y))
-            if isinstance(y, Convertible):
-                return run((x, y._as_tensor()))
             if type(y) is float and x._kind.dtype.is_floating:
                 return run((x, as_tensor(y, x._kind.dtype)))
+            if isinstance(y, Convertible):
+                return run((x, y._as_tensor()))
         return run(operands(op_name, (x, y), mismatch))
 
     function.__doc__ = doc

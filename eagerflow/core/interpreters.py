@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Self, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 
@@ -104,8 +104,12 @@ class Stack:
 
     def __init__(self, members: tuple[Interpreter, ...]) -> None:
         self.members = members
-        self.recorders = tuple([each for each in members if isinstance(each, Recorder)])
-        self.below = None if len(self.recorders) == len(members) else Stack(members[:-1])
+        self.recorders = cast("tuple[Recorder, ...]", members)
+        self.below: Stack | None = None
+        for each in members:
+            if not isinstance(each, Recorder):
+                self.recorders, self.below = (), Stack(members[:-1])
+                break
 
 
 EMPTY = Stack(())

@@ -36,7 +36,7 @@ Output: TypeAlias = Tensor | tuple[Tensor, ...] | None
 _Output = TypeVar("_Output", bound=Output)
 _Attrs = TypeVarTuple("_Attrs")
 # A kernel; another for a small first input, if there is one; and the kind for a result's dtype.
-_Plan: TypeAlias = tuple[Kernel, Kernel | None, Callable[[np.dtype], Kind]]
+_Plan: TypeAlias = tuple[Kernel, Kernel | None, dict[np.dtype, Kind]]
 _PlanKey: TypeAlias = Kind | tuple[Kind, ...]
 
 OPS: dict[str, AnyOp] = {}  # the built-in ones
@@ -189,6 +189,7 @@ class Op(Generic[_Output, *_Attrs]):
                 return stack.members[-1].process(self, inputs, attrs)
             finally:
                 thread.stack = stack
+        quietly = thread.quietly  # Python calls a local faster than a slot
         try:
             # The common cases are spelt out: building lists would double the cost of a small op.
             if len(inputs) == 2:
@@ -198,34 +199,28 @@ class Op(Generic[_Output, *_Attrs]):
                 kernel, small, kind_for = plan
                 a, b = x._array, y._array
                 if small is not None and (
-                    a.size * b.size < _SMALL_PAIR or (a.size < SMALL and a.shape == b.shape)
+                    (size := a.size) * b.size < _SMALL_PAIR or (size < SMALL and a.shape == b.shape)
                 ):
                     kernel = small
-                if attrs:
-                    result = thread.quietly(kernel, a, b, *attrs)
-                else:
-                    result = thread.quietly(kernel, a, b)
+                result = quietly(kernel, a, b, *attrs) if attrs else quietly(kernel, a, b)
             elif len(inputs) == 1:
                 x = inputs[0]
                 plan = self._plans.get(x._kind) or self._plan(x._kind, (x._kind,))
                 kernel, small, kind_for = plan
                 if small is not None and x._array.size < SMALL:
                     kernel = small
-                if attrs:
-                    result = thread.quietly(kernel, x._array, *attrs)
-                else:
-                    result = thread.quietly(kernel, x._array)
+                result = quietly(kernel, x._array, *attrs) if attrs else quietly(kernel, x._array)
             else:
                 kinds = tuple(map(kind_of, inputs))
                 kernel, _, kind_for = self._plans.get(kinds) or self._plan(kinds, kinds)
-                result = thread.quietly(kernel, *map(_array_of, inputs), *attrs)
+                result = quietly(kernel, *map(_array_of, inputs), *attrs)
         except Exception as error:
             return self._after_failure(error, inputs, attrs)
         output: Output
         if type(result) is ndarray:
             output = Tensor()  # `wrap`, less the cost of a call
             output._array = result
-            output._kind = kind_for(result.dtype)
+            output._kind = kind_for[result.dtype]
             output._id = next(ids)
         else:
             output = None if result is None else _wrap(result, kind_for)
@@ -263,7 +258,7 @@ class Op(Generic[_Output, *_Attrs]):
         plans = self._pair_plans if len(kinds) == 2 else self._plans
         if len(plans) >= _MOST_PLANS:
             plans.clear()
-        plan = plans[key] = kernel, small, home.kinds.__getitem__
+        plan = plans[key] = kernel, small, home.kinds
         return plan
 
     def _check_dtypes(self, given: list[dtypes.DType]) -> None:
@@ -342,10 +337,10 @@ def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home:
     return transferring
 
 
-def _wrap(result: Array | tuple[Array, ...], kind_for: Callable[[np.dtype], Kind]) -> Output:
+def _wrap(result: Array | tuple[Array, ...], kind_for: dict[np.dtype, Kind]) -> Output:
     if isinstance(result, tuple):
-        return tuple([wrap(as_array(part), kind_for(part.dtype)) for part in result])
-    return wrap(as_array(result), kind_for(result.dtype))
+        return tuple([wrap(as_array(part), kind_for[part.dtype]) for part in result])
+    return wrap(as_array(result), kind_for[result.dtype])
 
 
 def as_array(result: Array | np.generic) -> Array:

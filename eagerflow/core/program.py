@@ -14,7 +14,7 @@ from eagerflow import dtypes
 from eagerflow.core.devices import Kind
 from eagerflow.core.interpreters import Recorder, active
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
-from eagerflow.core.resource import Resource, holding_locks, resource_of
+from eagerflow.core.resource import Resource, resource_of, with_locks
 from eagerflow.core.tensor import Stateful, Tensor, wrap
 from eagerflow.kernels import Shape
 
@@ -76,15 +76,17 @@ class Program:
                 for interpreter in active():
                     interpreter.variable_accessed(variable)
         values = {**self.constants, **dict(zip(self.arguments, arguments, strict=True))}
-        with holding_locks(self.locked_resources()):
-            for instruction, dead in zip(self.instructions, self.last_uses(), strict=True):
-                op, inputs, outputs, attrs, *_ = instruction
-                made = outputs_of(op.run(tuple([values[value] for value in inputs]), attrs))
-                values.update(zip(outputs, made, strict=True))
-                del made
-                for value in dead:
-                    del values[value]
+        with_locks(self.locked_resources(), self._run_on, values)
         return tuple([values[value] for value in self.results])
+
+    def _run_on(self, values: dict[int, Tensor]) -> None:
+        for instruction, dead in zip(self.instructions, self.last_uses(), strict=True):
+            op, inputs, outputs, attrs, *_ = instruction
+            made = outputs_of(op.run(tuple([values[value] for value in inputs]), attrs))
+            values.update(zip(outputs, made, strict=True))
+            del made
+            for value in dead:
+                del values[value]
 
     def last_uses(self) -> list[list[int]]:
         """For each instruction, the values to free after it.

@@ -3,17 +3,21 @@
 A read hands out the buffer itself, and every tensor, view and tape that comes from it holds a
 reference to it. So its reference count tells a writer whether anyone could see the write. If
 someone could, the writer moves the resource to a copy first.
+
+Ctrl-C can strike after any call, and on entering any Python function. So the clean-ups here call
+nothing from Python.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from operator import methodcaller
 from sys import getrefcount
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Device
@@ -24,12 +28,16 @@ _Result = TypeVar("_Result")
 
 _LIVE: weakref.WeakSet[Resource] = weakref.WeakSet()
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+_ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
+# A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
+_Writer: TypeAlias = list[bool]
 
 
 class Resource:
     """A buffer, its lock, and whether it is initialised.
 
-    The buffer is C-contiguous and owns its memory. While `writers` is above zero nobody shares it.
+    The buffer is C-contiguous and owns its memory. While any of `writers` lasts, nobody shares it.
     """
 
     __slots__ = ("__weakref__", "buffer", "device", "dtype", "lock", "name", "writers")
@@ -41,7 +49,7 @@ class Resource:
         self.name = name
         self.buffer: Array = None
         self.lock = threading.RLock()
-        self.writers = 0
+        self.writers: tuple[_Writer, ...] = ()
         _LIVE.add(self)
 
     @property
@@ -52,14 +60,14 @@ class Resource:
     def read(self) -> Array:
         """A snapshot of the value."""
         # No lock: we take our reference before we look for writers, and a writer registers before
-        # it counts references, so at least one of the two sees the other.
+        # it counts references, so one of the two sees the other. Only the GIL ensures that.
         buffer = self.buffer
-        if not self.writers and buffer is not None:
+        if not any(self.writers) and buffer is not None and _HAS_GIL:
             return buffer
         del buffer
         with self.lock:
             self._check_initialized()
-            return self.buffer.copy() if self.writers else self.buffer
+            return self.buffer.copy() if any(self.writers) else self.buffer
 
     def gather(self, take: Callable[..., Array], *args: object) -> Array:
         """`take(buffer, *args)`, which must copy what it returns."""
@@ -69,16 +77,18 @@ class Resource:
 
     def assign(self, value: Array) -> None:
         """Replaces the value with a copy of `value`."""
+        writer = [True]
         with self.lock:
-            self.writers += 1
+            others = self.writers
             try:
-                is_private = self.writers > 1 or getrefcount(self.buffer) == _UNSHARED
+                self.writers = (*others, writer)
+                is_private = any(others) or getrefcount(self.buffer) == _UNSHARED
                 if is_private and self.dims == value.shape:
                     self.buffer[...] = value
                 else:
                     self.buffer = value.copy(order="C")
             finally:
-                self.writers -= 1
+                self.writers = others
 
     def zero_initialize(self, shape: tuple[int, ...]) -> None:
         """Gives a resource without a value one of zeros."""
@@ -100,15 +110,11 @@ class Resource:
         shape = "" if self.dims is None else list(self.dims)
         return f"variable {self.name!r} {self.dtype.name}{shape}"
 
-    def _unshare(self) -> None:
+    def _unshare(self, others: tuple[_Writer, ...]) -> None:
         """Copies the buffer for a registered writer, unless other writers are using it already."""
-        try:
-            self._check_initialized()
-            if self.writers == 1:
-                self.buffer = self.buffer.copy()
-        except BaseException:
-            self.writers -= 1  # still under the lock, or the next writer would skip this step
-            raise
+        self._check_initialized()
+        if not any(others):
+            self.buffer = self.buffer.copy()
 
     def _check_initialized(self) -> None:
         if self.buffer is None:
@@ -125,36 +131,41 @@ def write(
 
     With `use_locking`, their locks are held throughout. Without it, writers may interleave.
     """
-    locked: list[Resource] = []
+    if use_locking:
+        return with_locks(resources, write, resources, False, change, *args)
     buffers: list[Array] = []
+    writer = [True]
+    alone = (writer,)
     try:
-        if use_locking:
-            for resource in sorted(set(resources), key=id):  # one global order: no deadlock
-                resource.lock.acquire()
-                locked.append(resource)
         for resource in resources:
             with resource.lock:
-                resource.writers += 1
-                if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
-                    resource._unshare()
+                others = resource.writers
+                try:
+                    resource.writers = (*filter(None, others), writer) if any(others) else alone
+                    if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
+                        resource._unshare(others)
+                except BaseException:
+                    resource.writers = others  # under the lock, or the next writer would not copy
+                    raise
                 buffers.append(resource.buffer)
         return change(buffers, *args)
     finally:
-        registered = resources[: len(buffers)]
-        buffers.clear()  # or the next writer would take us for a reader
-        for resource in registered:
-            resource.writers -= 1  # no call is involved, so the GIL makes this atomic
-        for resource in locked:
-            resource.lock.release()
+        del buffers[:]  # or the next writer would take us for a reader
+        del writer[:]
 
 
-@contextmanager
-def holding_locks(resources: Iterable[Resource]) -> Iterator[None]:
-    """Holds their locks inside the block. They are taken in the same order as in `write`."""
-    with ExitStack() as stack:
-        for resource in sorted(set(resources), key=id):
-            stack.enter_context(resource.lock)
-        yield
+def with_locks(
+    resources: Iterable[Resource], function: Callable[..., _Result], *args: object
+) -> _Result:
+    """Calls a function while it holds the resources' locks."""
+    locks = sorted({resource.lock for resource in resources}, key=id)  # one order: no deadlock
+    held: list[threading.RLock] = []
+    releases = map(_RELEASE, held)
+    try:
+        held.extend(filter(_ACQUIRE, locks))  # one call takes each lock and notes it
+        return function(*args)
+    finally:
+        _ = [*releases]
 
 
 def new_handle(dtype: dtypes.DType, device: Device, name: str) -> Tensor:
@@ -176,7 +187,7 @@ def _forget_other_threads() -> None:
     """A forked child has none of the threads that held a lock or were writing."""
     for resource in _LIVE:
         resource.lock = threading.RLock()
-        resource.writers = 0
+        resource.writers = ()
 
 
 if hasattr(os, "register_at_fork"):

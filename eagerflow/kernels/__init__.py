@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 Kernel: TypeAlias = Callable[..., Any]
+# Either it runs no Python, so that Ctrl-C cannot split it, or calling it again only finishes it.
 Write: TypeAlias = Callable[[], object]
 # `prepare(scalars, states, grad, indices or None)` allocates what an update needs, and returns the
 # call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.
@@ -27,6 +30,11 @@ SMALL = 1 << 13
 def ceil_divide(a: int, b: int) -> int:
     """`a / b`, rounded up."""
     return (a + b - 1) // b
+
+
+def at_most_once(function: Callable[..., object], *args: object) -> Write:
+    """The call of a built-in function, which does nothing when it is made again."""
+    return partial(next, starmap(function, [args]), None)
 
 
 class Backend(Protocol):

@@ -135,6 +135,8 @@ def _add_n(first: Array, *others: Array) -> Array:
     for other in others:
         if other.shape != shape:
             raise ValueError("the operands must have the same shape")
+    if len(others) == 1:
+        return first + others[0]
     if len(others) < 4:
         return sum(others, first)
     if first.size <= 1024 and type(first) is np.ndarray:  # two calls, however many there are

@@ -24,7 +24,7 @@ from eagerflow.math.exponentials import sqrt
 from eagerflow.optimizers import fusion
 from eagerflow.optimizers.fusion import Fused, RuleOptions, fuse
 from eagerflow.optimizers.slots import Slots
-from eagerflow.variables.hyperparameters import pack_scalars
+from eagerflow.variables.hyperparameters import Packer
 from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
@@ -76,6 +76,7 @@ class Step:
             )
         self._rules: list[Fused] = []
         self._handles: Inputs = ()
+        self._packers: dict[tuple[str, ...], Packer] = {}  # the last for each rule's scalars
         updates: list[Update] = []
 
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
@@ -107,7 +108,7 @@ class Step:
         self._handles += (counter._handle,)
         self._op = update_op(op_name)
         self._updates = Updates([*updates, by_counting(counter._resource)])
-        self._true = filled((), 1, dtypes.bool, counter._resource.device)
+        self._one = filled((), 1, counter.dtype, counter._resource.device)
 
     def run(
         self,
@@ -133,12 +134,12 @@ class Step:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
         if self._is_uniform:
-            scalars = _packed(optimizer, self._rules[0].scalars, given)
+            scalars = self._packed(optimizer, self._rules[0].scalars, given)
             operands: list[Any] = [scalars] * (2 * len(grads))
             operands[1::2] = grads  # all are dense, and each follows the scalars
         else:
             operands = self._operands(optimizer, grads, given)
-        increment = self._true if proceed is None else proceed
+        increment = self._one if proceed is None else cast(proceed, self._one.dtype)
         inputs = (*self._handles, *operands, increment, increment)  # the counter needs no scalars
         self._op.run(inputs, (self._updates, optimizer.use_locking))
 
@@ -158,7 +159,7 @@ class Step:
                 given[fusion.NORM] = sqrt(squared_norm)
                 packed_for = None
             if fused is not packed_for:
-                scalars, packed_for = _packed(optimizer, fused.scalars, given), fused
+                scalars, packed_for = self._packed(optimizer, fused.scalars, given), fused
             if isinstance(grad, Tensor):
                 operands += scalars, grad
             else:
@@ -178,11 +179,14 @@ class Step:
         squares = SQUARED_NORM.run((widened(grad),))
         return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
 
-
-def _packed(optimizer: Owner, names: tuple[str, ...], given: _Given) -> Tensor:
-    values = [given[name] if name in given else getattr(optimizer, name) for name in names]
-    try:
-        return pack_scalars(values[:])
-    except (TypeError, ValueError, errors.InvalidArgumentError) as error:
-        listed = {name: value for name, value in zip(names, values, strict=True) if name[0] != "@"}
-        raise type(error)(f"{error} The hyperparameters are {listed}.") from None
+    def _packed(self, optimizer: Owner, names: tuple[str, ...], given: _Given) -> Tensor:
+        values = [given[name] if name in given else getattr(optimizer, name) for name in names]
+        try:
+            packer = self._packers.get(names)
+            if packer is None or not packer.is_for(values):
+                packer = self._packers[names] = Packer(values)
+            return packer.packed()
+        except (TypeError, ValueError, errors.InvalidArgumentError) as error:
+            pairs = zip(names, values, strict=True)
+            listed = {name: value for name, value in pairs if name[0] != "@"}
+            raise type(error)(f"{error} The hyperparameters are {listed}.") from None

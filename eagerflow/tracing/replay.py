@@ -10,7 +10,7 @@ from eagerflow import errors
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.op import AnyOp, Attrs, as_array
 from eagerflow.core.program import Instruction, Program, Spec
-from eagerflow.core.resource import holding_locks
+from eagerflow.core.resource import with_locks
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.kernels import Array, Kernel
 from eagerflow.tracing.tracer import GuardFailed
@@ -66,8 +66,7 @@ class Replay:
         try:
             if not self._locked:
                 return quietly(self._function, *arrays)
-            with holding_locks(self._locked):
-                return quietly(self._function, *arrays)
+            return with_locks(self._locked, quietly, self._function, *arrays)
         except GuardFailed:
             return None
         except Exception as error:

@@ -21,7 +21,7 @@ from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.variables.hyperparameters import PACK_SCALARS, pack_scalars
+from eagerflow.variables.hyperparameters import PACK_SCALARS, Packer
 from eagerflow.variables.updates import Updates, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
@@ -180,7 +180,7 @@ class _ApplyOp:
         rounded = quietly(np.array, [values[i] for i in numbers], numpy_dtype(dtype))
         for position, number in zip(numbers, rounded.tolist(), strict=True):
             values[position] = number
-        return pack_scalars(values)
+        return Packer(values).packed()
 
     def _check_signs(self, values: list[TensorLike], zero_rate_is_fine: bool) -> None:
         for name, value in zip(self._names.scalars, values, strict=True):

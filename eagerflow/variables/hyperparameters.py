@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import available
 from eagerflow.core.op import Effect, Kernels, Op
-from eagerflow.core.resource import Resource
+from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, TensorLike, from_host
 from eagerflow.kernels import Array
 from eagerflow.variables.variable import Variable
@@ -52,14 +54,25 @@ PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
 )
 
 
-def pack_scalars(values: list[TensorLike]) -> Tensor:
-    """The values as a float64 vector. It overwrites the list, to save a copy."""
-    positions, tensors = [], []
-    for position, value in enumerate(values):
-        if type(value) is not float and type(value) is not int:
-            tensors.append(value._handle if type(value) is Variable else as_tensor(value))
-            positions.append(position)
-            values[position] = 0.0
-    if not tensors:
-        return from_host(np.array(values, np.float64))
-    return PACK_SCALARS.run(tuple(tensors), (tuple(values), tuple(positions)))
+class Packer:
+    """Makes a float64 vector of some values, again and again."""
+
+    def __init__(self, values: Sequence[TensorLike]) -> None:
+        numbers, positions, tensors = list(values), [], []
+        for position, value in enumerate(values):
+            if type(value) is not float and type(value) is not int:
+                tensors.append(value._handle if type(value) is Variable else as_tensor(value))
+                positions.append(position)
+                numbers[position] = 0.0
+        self._values = values
+        self._inputs, self._attrs = tuple(tensors), (tuple(numbers), tuple(positions))
+        self._is_lasting = all(map(is_handle, tensors))  # NumPy's arrays may change in place
+
+    def is_for(self, values: Sequence[TensorLike]) -> bool:
+        """Whether it packs these too."""
+        return self._is_lasting and all(map(operator.is_, values, self._values))
+
+    def packed(self) -> Tensor:
+        if not self._inputs:
+            return from_host(np.array(self._values, np.float64))
+        return PACK_SCALARS.run(self._inputs, self._attrs)

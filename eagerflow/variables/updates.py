@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ from eagerflow.core.devices import CPU, Device, available, transfer
 from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
-from eagerflow.kernels import Array, Prepare, Shape
+from eagerflow.kernels import Array, Prepare, Shape, Write
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
 
@@ -42,17 +43,12 @@ def by_rule(
 
 
 def by_counting(counter: Resource) -> Update:
-    """The update of an integer scalar. In place of a gradient, it takes a bool to add."""
+    """The update of an integer scalar. In place of a gradient, it takes an integer to add."""
     return Update(_with_transfers(_prepare_count, counter.device), 1, False)
 
 
-def _prepare_count(
-    scalars: Array, states: list[Array], increment: Array, indices: Array | None
-) -> Callable[[], None]:
-    def count() -> None:
-        states[0][()] = states[0][()] + increment[()]
-
-    return count
+def _prepare_count(scalars: Array, states: list[Array], increment: Array, _: None) -> Write:
+    return functools.partial(np.add, states[0], increment, states[0])
 
 
 def _with_transfers(prepare: Prepare, device: Device) -> Prepare:
@@ -118,9 +114,8 @@ def _apply(
     operands: Sequence[Array],
 ) -> None:
     remaining, writes = iter(operands), []
-    for prepare, handles, is_sparse in updates.parts:
-        states, scalars, grad = buffers[handles], next(remaining), next(remaining)
-        shape, indices = grad.shape, None
+    for (prepare, handles, is_sparse), scalars, grad in zip(updates.parts, remaining, remaining):  # noqa: B905
+        states, shape, indices = buffers[handles], grad.shape, None
         if is_sparse:
             shape, indices = states[0].shape, next(remaining)
             if fault := _fault_in_rows(shape, grad, indices):
@@ -129,8 +124,17 @@ def _apply(
             if state.shape != shape:
                 raise _misfit(op_name, resources[handles], grad, "shapes differ")
         writes.append(prepare(scalars, states, grad, indices))
-    for run in writes:
-        run()
+    _write_all(writes)
+
+
+def _write_all(writes: list[Write]) -> None:
+    """Once the first has begun, Ctrl-C takes effect only after the last."""
+    done: list[object] = []
+    try:
+        done.extend(map(operator.call, writes))  # no Python runs between two of them
+    except (KeyboardInterrupt, SystemExit):
+        _write_all(writes[len(done) :])
+        raise
 
 
 def _misfit(op_name: str, states: Sequence[Resource], grad: Array, fault: str) -> errors.OpError:

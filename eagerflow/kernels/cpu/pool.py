@@ -14,10 +14,11 @@ import queue
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
-from eagerflow.kernels import Write, ceil_divide
+from eagerflow.kernels import Write, at_most_once, ceil_divide
 from eagerflow.kernels.cpu import work_queue
 from eagerflow.kernels.cpu.compiler import Indices, Task, vector_kernel
 from eagerflow.kernels.cpu.launcher import Compiled
@@ -135,6 +136,13 @@ def split(length: int, elements: int) -> Task:
 
 def deferred(kernel: Compiled, length: int, step: int, *arrays: np.ndarray) -> Write:
     """The call `kernel(task(length, step), *arrays)`. What could fail in it is done now."""
-    if length > step:
-        _pool.start()
-    return lambda: kernel(task(length, step), *arrays)
+    if length <= step:
+        return partial(kernel, (0, length, step), *arrays)
+    _pool.start()
+    run = at_most_once(kernel, (_pool.address, length, step), *arrays)
+
+    def write() -> None:
+        _pool.wake((length - 1) // step)
+        run()
+
+    return write

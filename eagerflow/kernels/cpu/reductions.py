@@ -135,7 +135,9 @@ def small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
 
 def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
     """See `accurate_sum`."""
-    return reduced("add", x, axes, keepdims) if is_large(x) else accurate_sum(x, axes, keepdims)
+    if not is_large(x) or (axes == (0,) and x.size <= pool.CHUNK and len(x) <= _COLUMN_BLOCK):
+        return small_sum(x, axes, keepdims)
+    return reduced("add", x, axes, keepdims)
 
 
 @vector_kernel

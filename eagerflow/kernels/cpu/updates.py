@@ -19,7 +19,6 @@ from eagerflow.kernels.functions import EXACT, VECTORISED
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
-_ravel = np.ndarray.ravel
 _ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
 # Fresh rows are scattered over memory, where the hardware cannot foresee them. So the first cache
 # lines of a later row are asked for early.
@@ -123,7 +122,8 @@ def _compiled(rule: Rule, loop: Loop, width: int, *dtypes: np.dtype) -> Compiled
     # The C library takes scalars, and narrow rows would leave most of a whole vector idle.
     is_scalar = not VECTORISED.issuperset(functions) or (width < 4 and EXACT.issuperset(functions))
     most_lanes = 1 if is_scalar else 4 if width < _WIDE else _WIDE
-    rank, index_arrays = {Loop.DENSE: (1, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
+    # A dense loop needs only the addresses of its arrays, which rank 0 gives.
+    rank, index_arrays = {Loop.DENSE: (0, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
     types = [(FLOAT64, 1), *[(dtype, rank) for dtype in dtypes], *[(INT64, 1)] * index_arrays]
     return _update.compiled(*types, program=rule.program, loop=loop, most_lanes=most_lanes)
 
@@ -142,7 +142,7 @@ def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndar
 
 
 def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
-    """See `Backend.updater`. A write is one call of machine code, which Ctrl-C cannot split."""
+    """See `Backend.updater`."""
     if loop in (Loop.MERGED_ROWS, Loop.ALL_ROWS):
         return partial(_prepare_merged, rule, loop)
     if loop is Loop.ROWS:
@@ -152,11 +152,11 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
     kernel = _compiled(rule, loop, _WIDE, *dtypes)
 
     def prepare_dense(scalars: Array, states: list[Array], grad: Array, _: None) -> Write:
-        flat, size = states if grad.ndim == 1 else map(_ravel, states), grad.size
+        size = grad.size
         if size <= pool.CHUNK:  # `pool.alone`, written out: a step may have many small variables
-            return partial(kernel, (0, size, pool.CHUNK), scalars, *flat, grad.ravel())
+            return partial(kernel, (0, size, pool.CHUNK), scalars, *states, grad.ravel())
         step = pool.chunk_length(size, size)
-        return pool.deferred(kernel, size, step, scalars, *flat, grad.ravel())
+        return pool.deferred(kernel, size, step, scalars, *states, grad.ravel())
 
     return prepare_dense
 

@@ -6,12 +6,12 @@ a mistake there would corrupt memory silently.
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import cupy
 import numpy as np
 
-from eagerflow.kernels import Array, Write, ceil_divide
+from eagerflow.kernels import Array, Write, at_most_once, ceil_divide
 from eagerflow.kernels.cuda.source import Source
 
 _THREADS = 256
@@ -42,4 +42,4 @@ def prepare_launch(source: Source, size: int, *arguments: Array | int) -> Write:
             argument = cupy.ascontiguousarray(argument)
         checked.append(argument)
     blocks = min(ceil_divide(size, _THREADS), _MOST_BLOCKS)
-    return partial(kernel, (blocks,), (_THREADS,), tuple(checked)) if size else lambda: None
+    return at_most_once(kernel, (blocks,), (_THREADS,), tuple(checked)) if size else lambda: None
