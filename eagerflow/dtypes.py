@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from eagerflow.interrupts import imported
+
 __all__ = [
     "DType",
     "as_dtype",
@@ -89,9 +91,7 @@ class DType:
         if self.is_integer:
             return np.iinfo(self.as_numpy_dtype)
         if self is bfloat16:
-            import ml_dtypes
-
-            return ml_dtypes.finfo(self.as_numpy_dtype)
+            return imported("ml_dtypes").finfo(self.as_numpy_dtype)
         if self.is_floating:
             return np.finfo(self.as_numpy_dtype)
         raise TypeError(f"{self.name} has no lowest or highest value.")
@@ -164,9 +164,7 @@ def numpy_dtype(dtype: DType) -> np.dtype:
     """NumPy's dtype for `dtype`. bfloat16 loads its library on first need."""
     if dtype._numpy is None:
         if dtype is bfloat16:
-            import ml_dtypes
-
-            dtype._numpy = np.dtype(ml_dtypes.bfloat16)
+            dtype._numpy = np.dtype(imported("ml_dtypes").bfloat16)
         elif dtype is resource:
             raise TypeError("A resource handle has no NumPy dtype.")
         else:

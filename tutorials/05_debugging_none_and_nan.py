@@ -2,7 +2,7 @@
 # # 5. Debugging None and NaN
 #
 # A gradient of `None` means that the tape found no path from the source to the target. A NaN means
-# that it found one, and the arithmetic failed on the way. Here are four bugs, each with its fix.
+# that it found one, and the arithmetic failed on the way. Here are five bugs, each with its fix.
 
 # %%
 import numpy as np
@@ -47,6 +47,27 @@ with tf.GradientTape() as tape:
 assert np.isclose(tape.gradient(loss, w), np.exp(3))
 
 # %% [markdown]
+# ## Worse than None: a part is missing
+#
+# Here `w` has a second path, which is whole. So there is a gradient, and it is wrong. A tape with
+# `strict=True` raises in its place.
+
+# %%
+with tf.GradientTape() as tape:
+    loss = w * np.exp(w)
+assert np.isclose(tape.gradient(loss, w), np.exp(1.5))  # it should be 2.5 times that
+
+message = ""
+with tf.GradientTape(strict=True) as tape:
+    loss = w * np.exp(w)
+try:
+    tape.gradient(loss, w)
+except ValueError as error:
+    message = str(error)
+print(message)
+assert "loses a part of its gradient" in message
+
+# %% [markdown]
 # ## None: an op without a slope
 #
 # `round` is a staircase, and has no gradient. In the picture, the gradient reaches `b`, but the
@@ -73,54 +94,63 @@ assert rounded == 4 and tape.gradient(loss, w, unconnected_gradients="raise") ==
 # %% [markdown]
 # ## NaN: the branch not taken
 #
-# This function takes a square root only where `x` is positive. Its values are fine, but its
-# gradient at 0 is NaN.
+# `where` computes both branches, and the unused one gets a gradient of 0. But the slope of `1 / x`
+# at 0 is infinite, and 0 times infinity is NaN. To avoid that, the tape carries the mask of the
+# `where` back through elementwise ops, and puts in the zeros afterwards.
 
 
 # %%
-def root_or_zero(x):
-    return tf.where(x > 0, tf.sqrt(x), 0.0)
-
-
 def gradient_of(f):
-    x = tf.Variable([0.0, 4.0])
+    x = tf.Variable([0.0, 2.0])
     with tf.GradientTape() as tape:
         y = f(x)
-    assert np.array_equal(y, [0, 2])
+    assert np.array_equal(y, [0, 0.5])
     return tape.gradient(y, x)
 
 
-assert np.isnan(gradient_of(root_or_zero)[0])
+assert np.array_equal(gradient_of(lambda x: tf.where(x > 0, 1 / x, 0.0)), [0, -0.25])
+
+# %% [markdown]
+# The mask stops at any op that moves or combines elements, such as this sum. The values are still
+# fine, but the gradient at 0 is NaN.
+
+
+# %%
+def inverse_or_zero(x):
+    halves = tf.stack([0.5 / x, 0.5 / x])
+    return tf.where(x > 0, tf.reduce_sum(halves, 0), 0.0)
+
+
+assert np.isnan(gradient_of(inverse_or_zero)[0])
 
 # %% [markdown]
 # `enable_check_numerics` stops at the first op that makes a NaN or an infinity, forward or
-# backward. Here it is the backward pass of `sqrt`. `where` sends the unused branch a gradient of 0,
-# but the slope of the root at 0 is infinite, and 0 times infinity is NaN.
+# backward, and names your line.
 
 # %%
 message = ""
 tf.debugging.enable_check_numerics()
 try:
-    gradient_of(root_or_zero)
+    gradient_of(inverse_or_zero)
 except tf.errors.InvalidArgumentError as error:
     message = str(error)
 finally:
     tf.debugging.disable_check_numerics()
 print(message)
-assert "backward pass of Sqrt" in message and "unused branch" in message
-assert np.isinf(gradient_of(tf.sqrt)[0]) and np.isnan(0 * np.inf)
+assert "RealDiv made 1 Inf" in message and "branch of the `where`" in message
 
 # %% [markdown]
-# The fix is a second `where`, which keeps the bad input away from `sqrt` altogether.
+# The fix is a second `where`, which keeps the bad input away from the division altogether.
 
 
 # %%
-def safe_root_or_zero(x):
+def safe_inverse_or_zero(x):
     harmless = tf.where(x > 0, x, 1.0)
-    return tf.where(x > 0, tf.sqrt(harmless), 0.0)
+    halves = tf.stack([0.5 / harmless, 0.5 / harmless])
+    return tf.where(x > 0, tf.reduce_sum(halves, 0), 0.0)
 
 
-assert np.array_equal(gradient_of(safe_root_or_zero), [0, 0.25])
+assert np.array_equal(gradient_of(safe_inverse_or_zero), [0, -0.25])
 
 # %% [markdown]
 # **Try it.** Write `w = w - 0.1` where `w.assign_sub(0.1)` belongs. What does `explain` say about

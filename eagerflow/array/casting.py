@@ -7,14 +7,14 @@ import numpy as np
 from eagerflow import dtypes, errors, nest
 from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
-from eagerflow.core.derivatives import passthrough
+from eagerflow.core.derivatives import Derivative, passthrough
 from eagerflow.core.elementwise import operands
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType, DTypeLike
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, Kernel
 from eagerflow.kernels.cpu import copies
 from eagerflow.kernels.scalar import Scalar
 
@@ -70,15 +70,22 @@ IDENTITY: Op[Tensor] = Op(
 STOP_GRADIENT: Op[Tensor] = Op(
     "StopGradient", lambda x: x, [ANY], is_view=True, formula=lambda x: x
 )
-CONJ: Op[Tensor] = Op("Conj", np.conjugate, [COMPLEX], [lambda g: conj(g)], linear=True)
-REAL: Op[Tensor] = Op("Real", lambda x: x.real, [COMPLEX], [lambda g: complex(g, 0.0)], linear=True)
-IMAG: Op[Tensor] = Op("Imag", lambda x: x.imag, [COMPLEX], [lambda g: complex(0.0, g)], linear=True)
+
+
+def _of_complex(name: str, kernel: Kernel, derivative: Derivative) -> Op[Tensor]:
+    return Op(name, kernel, [COMPLEX], [derivative], linear=True, pointwise=True)
+
+
+CONJ = _of_complex("Conj", np.conjugate, lambda g: conj(g))
+REAL = _of_complex("Real", lambda x: x.real, lambda g: complex(g, 0.0))
+IMAG = _of_complex("Imag", lambda x: x.imag, lambda g: complex(0.0, g))
 MAKE_COMPLEX: Op[Tensor] = Op(
     "Complex",
     _complex,
     [dtypes.FLOAT - dtypes.HALF],
     [lambda g: real(g), lambda g: imag(g)],
     linear=True,
+    pointwise=True,
     broadcasts=True,
 )
 

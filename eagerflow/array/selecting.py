@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_tensor
+from eagerflow.core.derivatives import PartialGradient
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.placement import off_the_host
@@ -15,11 +18,48 @@ from eagerflow.kernels import indexing
 from eagerflow.kernels.cpu import gathers
 from eagerflow.kernels.cpu.elementwise import select
 
+
+class Mask(NamedTuple):
+    """The places where a condition holds, or else those where it does not."""
+
+    condition: Tensor
+    keeps: bool
+
+    @property
+    def key(self) -> tuple[int, bool]:
+        """Equal for two masks that are known to be the same."""
+        return self.condition._id, self.keeps
+
+    def applied(self, x: Tensor) -> Tensor:
+        """`x` in these places, and zero in the others."""
+        return (keep_where if self.keeps else drop_where)(self.condition, x)
+
+
+class MaskedGradient(PartialGradient):
+    """A gradient that is zero outside a mask, whatever `values` holds. See `autodiff.masks`.
+
+    If it `goes_on`, the op that made its tensor takes the mask too. Otherwise it is applied first.
+    """
+
+    __slots__ = ("goes_on", "mask")
+
+    def __init__(self, values: Tensor, mask: Mask, goes_on: bool = False) -> None:
+        self.values, self.shape = values, values._array.shape
+        self.mask, self.goes_on = mask, goes_on
+
+    def _as_tensor(self) -> Tensor:
+        return self.mask.applied(self.values)
+
+
 SELECT: Op[Tensor] = Op(
     "SelectV2",
     np.where,
     [dtypes.BOOL, dtypes.ANY],
-    [None, lambda g, chosen: keep_where(chosen, g), lambda g, chosen: drop_where(chosen, g)],
+    [
+        None,
+        lambda g, condition: MaskedGradient(g, Mask(condition, True)),
+        lambda g, condition: MaskedGradient(g, Mask(condition, False)),
+    ],
     lambda inputs, output: inputs[:1],
     linear=True,
     broadcasts=True,
@@ -54,7 +94,10 @@ def where(
     y: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """`x` where the condition holds and `y` elsewhere; without them, where it is not zero."""
+    """`x` where the condition holds and `y` elsewhere; without them, where it is not zero.
+
+    Where a branch is not used, the elementwise ops that made it give no NaN in the gradient.
+    """
     if x is None and y is None:
         condition = as_tensor(condition)
         if not condition._array.ndim:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 from eagerflow.array.casting import conj, identity
+from eagerflow.array.selecting import MaskedGradient
+from eagerflow.autodiff import masks
+from eagerflow.autodiff.masks import MaskedSum
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import BackwardPass, Kept, Record
 from eagerflow.autodiff.sums import GradientSum
@@ -29,6 +32,7 @@ from eagerflow.math.reductions import unbroadcast
 
 Upstream: TypeAlias = Tensor | tuple[Tensor | None, ...]  # the gradient of an op's output
 Seeds: TypeAlias = Sequence[tuple[int, Gradient]]  # the id and the gradient of each target
+_Pending: TypeAlias = Gradient | PartialGradient | GradientSum | MaskedSum
 
 
 def backward(
@@ -64,6 +68,7 @@ def _walk_back(
     # By id: a gradient, or the `GradientSum` of several. The tuple of several ids is never a key.
     pending: dict[Any, Any] = {}
     results: dict[int, Gradient] = {}
+    need_masks: set[object] | None = None  # found at the first `where`
     for target_id, seed in seeds:
         pending[target_id] = _plus(pending[target_id], seed) if target_id in pending else seed
 
@@ -80,20 +85,28 @@ def _walk_back(
                 continue
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
-            passes = _keeps_gradient_sparse(op)
-            # A partial gradient passes through a read, to be added to those of other reads.
-            is_waiting = passes and op.effect is Effect.READ and isinstance(g, PartialGradient)
-            if not is_waiting or output_id in sources:
-                g = _settle(g, cast(int, output_id), sources, results)
+            g = _settle(g, cast(int, output_id), sources, results, op)
             if g is None or needed.isdisjoint(input_ids):
                 continue
-            if not passes and type(g) is not Tensor:
+            if not (type(g) is Tensor or type(g) is MaskedGradient or _keeps_gradient_sparse(op)):
                 g = g._as_tensor()
+
+        if op.selects or type(g) is MaskedGradient:
+            need_masks = masks.in_need_of_masks(records) if need_masks is None else need_masks
+            wanted = [each in needed for each in input_ids]
+            for input_id, found in zip(
+                input_ids, _before_masking(op, g, wanted, args), strict=False
+            ):
+                if found is not None and input_id in needed:
+                    mask = g.mask if type(g) is MaskedGradient else None
+                    found = masks.passed_on(found, mask, tracked[input_id], input_id in need_masks)
+                    pending[input_id] = _plus(pending.get(input_id), found)
+            continue
 
         derivatives: Any = op.derivatives
         if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
-        elif op.elementwise and g._array.size >= SMALL:
+        elif args and op.elementwise and g._array.size >= SMALL:
             derivatives = _each_in_one_pass(op, len(args))
         position = -1  # `enumerate` or `zip` here shows in the profile of small ops
         for derivative in derivatives:
@@ -159,26 +172,51 @@ def leading_to(
     return [records[i] for i in positions[::-1]], [kept[i] for i in positions[::-1]]
 
 
-def _plus(earlier: Gradient | GradientSum, gradient: Gradient) -> GradientSum:
-    total = earlier if isinstance(earlier, GradientSum) else GradientSum(earlier)
-    total.add(gradient)
-    return total
+def _plus(earlier: _Pending | None, gradient: Gradient | PartialGradient) -> _Pending:
+    if earlier is None:
+        return gradient
+    if isinstance(earlier, MaskedGradient):
+        earlier = MaskedSum(earlier)
+    elif not isinstance(earlier, GradientSum | MaskedSum):
+        earlier = GradientSum(earlier)
+    earlier.add(gradient)
+    return earlier
 
 
 def _settle(
-    gradient: Gradient | PartialGradient | GradientSum | None,
+    gradient: _Pending | None,
     tensor_id: int,
     sources: set[int],
     results: dict[int, Gradient],
-) -> Gradient | None:
-    """The complete gradient of a tensor, which is also a result if that is a source."""
-    if isinstance(gradient, GradientSum):
+    maker: AnyOp | None = None,
+) -> Gradient | PartialGradient | None:
+    """The complete gradient of a tensor, for its `maker`. It is also a result, for a source."""
+    if isinstance(gradient, GradientSum | MaskedSum):
         gradient = gradient.total()
-    elif isinstance(gradient, PartialGradient):
-        gradient = gradient._as_tensor()
-    if tensor_id in sources and gradient is not None:
-        results[tensor_id] = gradient
-    return gradient
+    is_source = tensor_id in sources
+    if not isinstance(gradient, PartialGradient):
+        if is_source and gradient is not None:
+            results[tensor_id] = gradient
+        return gradient
+    if is_source:
+        results[tensor_id] = gradient._as_tensor()
+    if isinstance(gradient, MaskedGradient) and gradient.goes_on:
+        return gradient
+    # A partial gradient passes through a read, to be added to those of other reads.
+    is_read = maker is not None and maker.effect is Effect.READ and _keeps_gradient_sparse(maker)
+    if is_read and not is_source and not isinstance(gradient, MaskedGradient):
+        return gradient
+    return results[tensor_id] if is_source else gradient._as_tensor()
+
+
+def _before_masking(
+    op: AnyOp, g: Tensor | MaskedGradient, wanted: list[bool], args: Kept
+) -> Sequence[Gradient | PartialGradient | None]:
+    """The gradients for the inputs of a pointwise op, as if `g` had no mask."""
+    if isinstance(g, Tensor):
+        return _gradients_or_parts(op, g, wanted, args)
+    values = g._as_tensor() if op.has_user_gradient else g.values  # it may look at all of them
+    return masks.under(g.mask, _gradients_or_parts, op, values, wanted, args)
 
 
 def _precomputed(op: AnyOp, g: Upstream, wanted: list[bool], args: Kept) -> list[Derivative | None]:
@@ -208,9 +246,12 @@ def _gradients_or_parts(
     if isinstance(op.derivatives, Joint):
         gradients = op.derivatives.function(g, wanted, *args)
     else:
+        derivatives = op.derivatives
+        if op.elementwise and not conjugate and cast(Tensor, g)._array.size >= SMALL:
+            derivatives = _each_in_one_pass(op, len(args))
         gradients = [
             derivative(g, *args) if needed and derivative is not None else None
-            for derivative, needed in zip(op.derivatives, wanted, strict=False)
+            for derivative, needed in zip(derivatives, wanted, strict=False)
         ]
     if conjugate:
         return [None if each is None else conj(each._as_tensor()) for each in gradients]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eagerflow import nest
 from eagerflow.autodiff.links import link_of, value_dtype
+from eagerflow.autodiff.partial_cuts import PartialCuts
 from eagerflow.autodiff.paths import Cut, Paths
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.core.derivatives import Gradient
@@ -17,6 +19,7 @@ from eagerflow.nest import Structure
 from eagerflow.variables.variable import Origin, Variable
 
 _DEBUG = "Run it again with GradientTape(debug=True), which keeps what is needed to tell."
+_LOSES = "loses a part of its gradient."
 _INSIDE = "Compute it inside the `with` block."
 _FIXES = {
     "never watched": "Call tape.watch(source) before it is used.",
@@ -25,12 +28,15 @@ _FIXES = {
     "outside the tape": _INSIDE,
     "integer dtype": "Keep these values as floats: write 3.0, not 3.",
     "stop_gradient": "If it should be trained through this path, remove the stop_gradient.",
-    "assign": "Use the assigned tensor itself, not the variable that it was written to.",
+    "assign": "Use the assigned tensor itself, not the variable that it was written to. If it is "
+    "meant as a constant, say so with stop_gradient.",
     "no gradient": "Use a smooth stand-in, or give it a gradient with custom_gradient.",
-    "numpy": "Compute it with ops, or make an op of the NumPy code with define_op.",
+    "numpy": "Compute it with ops, or make an op of the NumPy code with define_op. If it is "
+    "meant as a constant, take it from stop_gradient.",
     "replaced by a tensor": "Keep the variable: write w.assign_sub(step), not w = w - step, and "
     "Variable(0.1 * start), not 0.1 * Variable(start).",
     "custom gradient": "Pass it to that function as an argument, and return a gradient for it.",
+    "repeated values": "Move the matrix off that point, or use a formula without the vectors.",
     "unused": "Check that the target is computed from this very object.",
 }
 
@@ -75,11 +81,31 @@ def explain(
     return Explanation(
         sources,
         [
-            case.diagnose(source, f"Source {position}" if len(flat) > 1 else "The source")
+            case.diagnose(source, _title(position, len(flat)))
             for position, source in enumerate(flat)
             if gradients is None or gradients[position] is None
         ],
     )
+
+
+def require_whole_gradients(
+    tape: TapeRecorder, target: Structure, sources: Sequence[object], trusts_gradients: bool
+) -> None:
+    """For a strict tape: raises if a part of any source's gradient is lost."""
+    partial = _Case(tape, nest.flatten(target), is_none=False).partial_cuts
+    assert partial is not None
+    diagnoses = []
+    for position, source in enumerate(sources):
+        link = link_of(source, "source")
+        if link._id in tape.tracked and (cuts := partial.of(link._id, trusts_gradients)):
+            label = f"{_title(position, len(sources))}, {_described(link)}, {_LOSES}"
+            diagnoses.append(Diagnosis(label, cuts, []))
+    if diagnoses:
+        raise ValueError("\n".join(map(str, diagnoses)))
+
+
+def _title(position: int, count: int) -> str:
+    return f"Source {position}" if count > 1 else "The source"
 
 
 def _described(link: Tensor) -> str:
@@ -103,6 +129,12 @@ class _Case:
         if tape.journal is not None:  # it has not seen a target that no op made or used
             tape.journal.tensors.update({each._id: each for each in self._targets})
         self._paths = Paths.on_tape(tape, [each._id for each in self._targets])
+
+    @functools.cached_property
+    def partial_cuts(self) -> PartialCuts | None:
+        """Only a journal can show them."""
+        targets = [each._id for each in self._targets]
+        return None if self._tape.journal is None else PartialCuts(self._tape, targets)
 
     def diagnose(self, source: object, title: str) -> Diagnosis:
         link = link_of(source, "source")
@@ -128,6 +160,8 @@ class _Case:
         if custom and self._is_none:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
             return Diagnosis(f"{label} gets None.", [cut], [] if self._tape.journal else [_DEBUG])
+        if self.partial_cuts is not None and (lost := self.partial_cuts.of(link._id)):
+            return Diagnosis(f"{label} is connected to the target, but {_LOSES}", lost, [])
         remarks = ["A custom gradient is on the way, and could still return None."]
         remarks += [] if self._tape.journal else [_DEBUG]
         return Diagnosis(f"{label} is connected to the target.", [], remarks if custom else [])

@@ -7,7 +7,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Self, TypeAlias
 
-from eagerflow import nest
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.array.casting import cast
 from eagerflow.array.creation import ones_like, zeros_like
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
@@ -17,9 +20,10 @@ from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.callers import is_being_shown
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Joint
-from eagerflow.core.interpreters import Interpreter, Marker, active
+from eagerflow.core.interpreters import Interpreter, Marker, active, unrecorded
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
+from eagerflow.interrupts import entry_ref
 from eagerflow.math.arithmetic import add
 from eagerflow.nest import Structure
 
@@ -41,7 +45,7 @@ class ForwardAccumulator(Interpreter):
 
     def __init__(self, primals: Structure, tangents: Structure) -> None:
         self._tangents: dict[int, _Tangent] = {}
-        self._owners: dict[int, weakref.ref[Tensor]] = {}
+        self._owners: list[weakref.ref[Tensor]] = []  # each frees its tensor's tangent
         flat = nest.flatten(primals)
         directions = nest.flatten(tangents) if nest.is_nested(primals) else [tangents]
         if len(flat) != len(directions):
@@ -81,8 +85,9 @@ class ForwardAccumulator(Interpreter):
         for tensor, tangent in zip(outputs, results, strict=True):
             if tangent is not None and tensor._kind.differentiable:
                 self._tangents[tensor._id] = tangent
-                forget = functools.partial(_forget, weakref.ref(self), tensor._id)
-                self._owners[tensor._id] = weakref.ref(tensor, forget)
+                self._owners.append(entry_ref(tensor, self._tangents, tensor._id))
+        if len(self._owners) > 2 * len(self._tangents):
+            self._owners = [each for each in self._owners if each() is not None]
         return output
 
     def jvp(
@@ -106,11 +111,6 @@ class ForwardAccumulator(Interpreter):
         return nest.map_structure(tangent_of, primals)
 
 
-def _forget(owner: weakref.ref[ForwardAccumulator], tensor_id: int, dead: object) -> None:
-    if (accumulator := owner()) is not None:
-        del accumulator._tangents[tensor_id], accumulator._owners[tensor_id]
-
-
 def _output_tangents(
     op: AnyOp, inputs: Inputs, given: list[_Tangent], output: Output, attrs: Attrs
 ) -> Sequence[_Tangent]:
@@ -131,8 +131,13 @@ def _output_tangents(
     pairs = zip(op.derivatives, given, strict=True)
     terms = [derivative(t, *args) for derivative, t in pairs if derivative and t is not None]
     total = functools.reduce(add, [as_tensor(term) for term in terms if term is not None])
-    shape = outputs_of(output)[0]._array.shape
-    return [total if total._array.shape == shape else broadcast_to(total, shape)]
+    return [_stretched(total, outputs_of(output)[0])]
+
+
+def _stretched(tangent: Tensor, like: Tensor) -> Tensor:
+    """Broadcast only if it must be: the mask of a `where` would stop at that op."""
+    shape = like._array.shape
+    return tangent if tangent._array.shape == shape else broadcast_to(tangent, shape)
 
 
 def _without_tangent(x: Tensor) -> Tensor:
@@ -169,18 +174,44 @@ def _by_transposition(
             if gradient is not None and tangent is not None
         ]
     tracked = tape._recorder.tracked
-    # A custom gradient may have a reason to look at the upstream one, such as to log it.
-    is_defined_op = node.op.has_user_gradient and not node.is_custom
-    is_cut = is_defined_op and not tracked.keys().isdisjoint(escapes.ids)
+    is_cut = node.op.has_user_gradient and not tracked.keys().isdisjoint(escapes.ids)
     for gradient, tangent in pairs:
         if isinstance(tangent, LookupError):
             raise tangent
-        if is_cut or (gradient._id not in tracked and gradient._escape().any()):
-            raise LookupError(
-                f"Forward mode needs the gradient of {node.name} to be made of ops on the "
-                "upstream one."
-            )
+        is_constant = gradient._id not in tracked and gradient._escape().any()
+        if is_constant or (is_cut and not node.is_custom):
+            raise _not_made_of_ops(node)
         gradients.append(gradient)
-        directions.append(broadcast_to(tangent, gradient.shape))
+        directions.append(_stretched(tangent, gradient))
     results = tape.gradient(gradients, weights, directions)
-    return [result if result is None else result._as_tensor() for result in results]
+    results = [result if result is None else result._as_tensor() for result in results]
+    # A custom gradient may look at the upstream one only to log it.
+    if is_cut and not _is_transpose(node, tangents, results, output, args):
+        raise _not_made_of_ops(node)
+    return results
+
+
+def _not_made_of_ops(node: Node) -> LookupError:
+    return LookupError(
+        f"Forward mode needs the gradient of {node.name} to be made of ops on the upstream one."
+    )
+
+
+def _is_transpose(
+    node: Node, tangents: list[_Tangent], results: list[Tensor | None], output: Output, args: Kept
+) -> bool:
+    """Whether `<weights, results> == <gradient(weights), tangents>`, for some random weights."""
+    rng, outputs = np.random.default_rng(0), outputs_of(output)
+    weights = [cast(rng.uniform(0.5, 1.5, y._array.shape), y.dtype) for y in outputs]
+    wanted = [tangent is not None for tangent in tangents]
+    gradients = unrecorded(input_gradients, node.op, tuple(weights), wanted, args)
+    forward, backward = zip(weights, results, strict=True), zip(gradients, tangents, strict=False)
+    terms = [
+        sign * (a._as_tensor()._peek().astype(complex).conj() * b._peek()).real.ravel()
+        for sign, pairs in ((1, forward), (-1, backward))
+        for a, b in pairs
+        if a is not None and isinstance(b, Tensor)
+    ]
+    products = np.concatenate([[0.0], *terms])
+    epsilon = max([dtypes.epsilon(y.dtype) for y in outputs if y._kind.differentiable])
+    return not abs(products.sum()) > 8 * epsilon * abs(products).sum()

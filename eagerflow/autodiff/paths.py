@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from eagerflow.autodiff.journal import Escape, Journal
+from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Node
 from eagerflow.core.callers import Line
@@ -166,7 +166,8 @@ class Paths:
         for cuts in self._spread(source, self.all_nodes).values():
             yield from [cut.node for cut in cuts.values() if cut.node]
 
-    def _leaves(self) -> list[Tensor]:
+    def leaves(self) -> list[Tensor]:
+        """The floats that the targets use, and that no op made."""
         tensors = self._journal.tensors if self._journal else {}
         leaves = [tensors[key] for key in sorted(self._ancestors - self._made) if key in tensors]
         return [leaf for leaf in leaves if leaf._kind.differentiable and not is_handle(leaf)]
@@ -174,18 +175,19 @@ class Paths:
     def leaves_from_outside(self) -> list[Tensor]:
         """The floats that the targets use, and that were made while the tape was not recording."""
         tape = self._tape
-        return [leaf for leaf in self._leaves() if tape and not tape.was_recording(leaf._id)]
+        return [leaf for leaf in self.leaves() if tape and not tape.was_recording(leaf._id)]
 
     def through_numpy(self, source: int) -> tuple[list[Cut], list[Cut]]:
         """Where a value that depends on the source went to Python, and a constant came after.
 
-        Nothing follows a value through Python. The first list has the cases in which the constant
-        looks like that value coming back. The second has the rest.
+        The first list has the cases in which the constant
+        was made of that value. The second has the rest.
         """
-        reached, leaves = self._spread(source, self.all_nodes), self._leaves()
+        reached, leaves = self._spread(source, self.all_nodes), self.leaves()
         likely: dict[str, Cut] = {}
         possible: dict[str, Cut] = {}
-        for escape in self._journal.escapes if self._journal else ():
+        journal = self._journal or Journal()
+        for escape in journal.escapes:
             later = [leaf for leaf in leaves if leaf._id > escape.time]
             if escape.tensor._id in reached and escape.tensor._kind.differentiable and later:
                 text = (
@@ -193,17 +195,7 @@ class Paths:
                     "target uses a constant that was made afterwards."
                 )
                 found = (
-                    likely if any(self._comes_back(escape, leaf) for leaf in later) else possible
+                    likely if any(journal.comes_back(escape, leaf) for leaf in later) else possible
                 )
                 found[text] = Cut("numpy", text, line=escape.line)
         return list(likely.values()), [cut for text, cut in possible.items() if text not in likely]
-
-    def _comes_back(self, escape: Escape, leaf: Tensor) -> bool:
-        out, back = escape.tensor, leaf
-        use = self._journal.first_uses.get(leaf._id) if self._journal else None
-        if use and use.line and escape.line and use.line[:2] == escape.line[:2]:
-            return True
-        is_alike = out._array.shape == back._array.shape
-        if self._journal and leaf._id in self._journal.from_numpy:
-            return is_alike or not back._array.ndim
-        return is_alike and bool((out._peek() == back._peek()).all())

@@ -63,15 +63,15 @@ class TapeRecorder(Recorder):
             output_id, shape = output._id, output._array.shape
             if op.derivatives and output._kind.differentiable:
                 tracked[output_id] = shape
-            self.records.append((op, input_ids, output_id, shape))
+            record: Record = op, input_ids, output_id, shape
         else:
             outputs = outputs_of(output)
             if op.derivatives:
                 tracked.update({y._id: y._array.shape for y in outputs if y._kind.differentiable})
             shapes = tuple([y._array.shape for y in outputs])
-            self.records.append((op, input_ids, tuple([y._id for y in outputs]), shapes))
+            record = op, input_ids, tuple([y._id for y in outputs]), shapes
         keeps = op.keeps
-        if keeps is keep_nothing:
-            self.kept.append(attrs)
-        else:
-            self.kept.append((inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs)
+        if keeps is not keep_nothing:
+            attrs = (inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs
+        self.kept += (attrs,)  # after a call of `append`, Ctrl-C could part the two lists
+        self.records.append(record)

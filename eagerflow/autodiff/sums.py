@@ -7,6 +7,7 @@ import math
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import concat
+from eagerflow.array.selecting import MaskedGradient
 from eagerflow.core.derivatives import Gradient, PartialGradient
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
@@ -58,6 +59,9 @@ class GradientSum:
     def _add_partial(self, term: IndexedSlices | PartialGradient) -> None:
         if isinstance(term, IndexedSlices):
             self._sparse.append(term)
+            return
+        if isinstance(term, MaskedGradient):
+            self.add(term._as_tensor())
             return
         # Parts wait until they take more memory than the whole, so their sums take linear time.
         is_full = self._parts_size > max(math.prod(term.shape), _ALWAYS_WAIT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Self, cast
 
 from eagerflow import errors, nest
@@ -19,8 +19,9 @@ from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import ThreadState, threads
+from eagerflow.core.interpreters import ThreadState, note_beyond_ops, threads
 from eagerflow.core.tensor import Tensor, ids
+from eagerflow.interrupts import Block, block
 from eagerflow.kernels import Shape
 from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
@@ -45,13 +46,15 @@ class Operation(NamedTuple):
     output_shapes: tuple[Shape, ...]
 
 
-class GradientTape:
+class GradientTape(Block):
     """Records the ops that this thread runs on watched tensors, inside its `with` block.
 
     Args:
         persistent: Allow `gradient` more than once. Otherwise it frees all that the tape kept.
         watch_accessed_variables: Watch every trainable variable that is read.
         debug: Also keep every other op, with its values and its line, for `explain` and `to_dot`.
+        strict: `debug`, and a `ValueError` in place of a gradient of which a part was lost: on a
+            way through NumPy or a variable, or at repeated values in `svd` or `eigh`.
     """
 
     def __init__(
@@ -60,8 +63,9 @@ class GradientTape:
         watch_accessed_variables: bool = True,
         *,
         debug: bool = False,
+        strict: bool = False,
     ) -> None:
-        self._debug = debug
+        self._debug, self._strict = debug or strict, strict
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._thread: ThreadState | None = None  # set while recording
@@ -80,15 +84,21 @@ class GradientTape:
         self._thread.push(recorder)
         if recorder.journal is not None:
             self._thread.push(recorder.journal)
+            if self._strict:
+                note_beyond_ops("it has a strict tape, which checks each call")
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def _is_open(self) -> bool:
+        return self._thread is not None
+
+    def _close(self, error: BaseException | None = None) -> None:
         if self._thread is not None:
             recorder = self._recorder
             self._thread.remove(recorder)
-            recorder.switches.append(next(ids))
             if recorder.journal is not None:
                 self._thread.remove(recorder.journal)
+            if len(recorder.switches) % 2:
+                recorder.switches.append(next(ids))
             self._thread = None
 
     def watch(self, tensor: Structure) -> None:
@@ -117,20 +127,16 @@ class GradientTape:
             for record in self._recorder.records
         ]
 
-    @contextmanager
+    @block
     def stop_recording(self) -> Iterator[None]:
         """Pauses this tape, and no other, inside a `with` block."""
         if self._thread is None:
             raise RuntimeError("Cannot stop a tape that is not recording.")
-        thread, journal = self._thread, self._recorder.journal
-        self.__exit__()
-        if journal is not None:
-            thread.push(journal)
+        self._close()
         try:
-            yield
+            with self._recorder.journal or nullcontext():
+                yield
         finally:
-            if journal is not None:
-                thread.remove(journal)
             if not self._recorder.is_spent:
                 self.__enter__()
 
@@ -142,7 +148,7 @@ class GradientTape:
         """Forgets all that was recorded and watched, and goes on recording."""
         if self._thread is None:
             raise ValueError("Only a tape that is recording can be reset.")
-        self.__exit__()
+        self._close()
         self._clear()
         self.__enter__()
 
@@ -176,6 +182,8 @@ class GradientTape:
 
         found = backward(self._recorder, *self._hand_over(), seeds, set(source_ids))
 
+        if self._strict:
+            explanations.require_whole_gradients(self._recorder, target, flat_sources, True)
         gradients = list(map(found.get, source_ids))
         if unconnected is not UnconnectedGradients.NONE:
             gradients = self._without_none(gradients, target, flat_sources, unconnected)
@@ -200,7 +208,10 @@ class GradientTape:
             raise ValueError(str(explanations.explain(self._recorder, target, sources, gradients)))
 
     def explain(self, target: Structure, sources: Structure) -> explanations.Explanation:
-        """Why each source gets no gradient, and what to do. Call it before `gradient` or after."""
+        """Why each source gets no gradient, and what to do. Call it before `gradient` or after.
+
+        With `debug`, it also reports what `strict` would raise.
+        """
         if not self._recorder.switches:
             self._check_usable()
         return explanations.explain(self._recorder, target, sources)
@@ -265,6 +276,8 @@ class GradientTape:
         source_ids = [link_of(source, "source")._id for source in sources]
         likes = [filled_like(source, 0) for source in sources]
         shapes = jacobians.shapes_that_fit(like, likes, batched)
+        if self._strict:
+            explanations.require_whole_gradients(self._recorder, target, sources, False)
         records, kept = leading_to(target_id, *self._hand_over())
 
         def pull_back(seed: Tensor) -> list[Gradient | None]:
@@ -297,6 +310,6 @@ class GradientTape:
         recorder = self._recorder
         if self._persistent:  # it may still be recording, and then records that pass too
             return recorder.records[:], recorder.kept[:]
-        self.__exit__()
+        self._close()
         kept, recorder.kept, recorder.is_spent = recorder.kept, [], True
         return recorder.records, kept

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import linecache
 import os
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple, TypeVar
 
@@ -30,6 +35,20 @@ class Line(NamedTuple):
         source = linecache.getline(self.file, self.number).strip()
         return f"{self}: {source}" if source else str(self)
 
+    def nodes_around(self, tree: ast.AST) -> list[ast.expr | ast.stmt]:
+        """The expressions and statements of its parsed file that hold it, the outermost first."""
+        instruction = self.offset // 2  # each has two bytes
+        first, last, start, end = next(islice(self.code.co_positions(), instruction, None))
+        if None in (first, last, start, end):
+            return []
+        return [
+            node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.expr | ast.stmt)
+            and (node.lineno, node.col_offset) <= (first, start)
+            and (last, end) <= (node.end_lineno, node.end_col_offset)
+        ]
+
 
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
@@ -38,11 +57,44 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_lines() -> Iterator[Line]:
-    """The calls that are under way outside this package, the innermost first."""
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    """The folders of Python's own modules and of installed packages."""
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return "<frozen ", *[os.path.join(folder, "") for folder in folders]
+
+
+def _is_in_library(file: str) -> bool:
+    return file.startswith(_libraries()) or f"{os.sep}site-packages{os.sep}" in file
+
+
+def line_of(frame: FrameType) -> Line:
+    """Where a frame is now."""
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code, frame.f_lasti)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The calls that are under way outside eagerflow and other libraries, the innermost first.
+
+    If the whole program is an installed package, they are all those outside eagerflow.
+    """
+    in_libraries, is_found = [], False
     for frame in _frames():
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
-            yield Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code, frame.f_lasti)
+        file = frame.f_code.co_filename
+        if file.startswith(_PACKAGE):
+            continue
+        if _is_in_library(file):
+            in_libraries.append(frame)
+        else:
+            is_found = True
+            yield frame
+    if not is_found:
+        yield from in_libraries
+
+
+def user_lines() -> Iterator[Line]:
+    """The places of `user_frames`."""
+    return map(line_of, user_frames())
 
 
 def user_line() -> Line | None:

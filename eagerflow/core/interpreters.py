@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 
 from eagerflow.core.float_errors import QUIET
 from eagerflow.dtypes import DType
+from eagerflow.interrupts import Block, block
 
 if TYPE_CHECKING:
     from eagerflow.core.devices import Device
@@ -26,10 +26,9 @@ _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
 
-class Interpreter:
+class Interpreter(Block):
     """Gets every op that its thread runs inside its `with` block."""
 
-    __slots__ = ()
     adds_ops = False  # it runs further ops beside each one, which recorders must see too
     differentiates = False  # `unrecorded` hides ops from it
 
@@ -45,7 +44,10 @@ class Interpreter:
         threads.state.push(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def _is_open(self) -> bool:
+        return self in threads.state.stack.members
+
+    def _close(self, error: BaseException | None) -> None:
         threads.state.remove(self)
 
     # The rest are events that are not ops. Every interpreter on the stack is told of them.
@@ -70,8 +72,6 @@ class Interpreter:
 class Recorder(Interpreter):
     """An interpreter that only takes note of ops, as a tape does. It runs none of its own."""
 
-    __slots__ = ()
-
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         """`op` has run."""
 
@@ -86,8 +86,6 @@ class Recorder(Interpreter):
 
 class Marker(Recorder):
     """Says what is under way, such as a backward pass. It lies lowest, where all can `find` it."""
-
-    __slots__ = ()
 
     def goes_below(self, other: Interpreter) -> bool:
         return True
@@ -171,7 +169,7 @@ def find(cls: type[_Wanted]) -> _Wanted | None:
     return None
 
 
-@contextmanager
+@block
 def only(members: Iterable[Interpreter]) -> Iterator[None]:
     """Inside the block, this thread's stack starts as these."""
     thread = threads.state

@@ -52,12 +52,16 @@ class Effect(enum.Enum):
     PROBE = enum.auto()  # asks whether a resource has a value
     READ = enum.auto()
     LOCK = enum.auto()  # a program with this op holds the resource's lock from start to end
+    UNINTERRUPTED = enum.auto()  # Ctrl-C waits for the end of a program with this op
     WRITE = enum.auto()  # changes a value in place
     UPDATE = enum.auto()  # a step of training, which may change many values in place
     ASSIGN = enum.auto()  # replaces a whole value, so that nothing of the old one is left
     ALLOCATE = enum.auto()  # gives a resource its memory, or frees it
     DRAW = enum.auto()  # reads a random stream, and advances it
     EXTERNAL = enum.auto()  # prints, asserts, or talks to other processes
+
+
+_WITHOUT_EFFECT = Effect.NONE, Effect.PROBE, Effect.READ, Effect.LOCK, Effect.UNINTERRUPTED
 
 
 class Location(enum.Enum):
@@ -120,7 +124,8 @@ class Op(Generic[_Output, *_Attrs]):
     formula: Callable[..., object] | None = None
     elementwise: bool = False  # the kernel itself is such a formula: see `core.elementwise`
     is_view: bool = False  # the outputs are its last inputs, if the shapes are the same
-    selects: bool = False  # the first input chooses between the other two
+    pointwise: bool = False  # each result is of the inputs in its place; any with a formula is
+    selects: bool = False  # the first input chooses between the others, whose gradients get masks
     reads_bits: bool = False  # the result depends on how its floats are stored
     reads_one_triangle: bool = False  # of a matrix, which the derivatives take to be symmetric
     effect: Effect = Effect.NONE
@@ -139,6 +144,8 @@ class Op(Generic[_Output, *_Attrs]):
     # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
     # need none, and for other ops without one the derivatives are transposed.
     tangent: Callable[..., Tensor] | None = None
+    # `drops_terms(gradients, outputs)`, on host arrays: whether the derivatives leave terms out.
+    drops_terms: Callable[..., bool] | None = None
     has_user_gradient: bool = False  # which may return None, or leave the ops for NumPy
     overrides_gradient: bool = False  # of a function, as its one attr says: see `autodiff.custom`
 
@@ -152,6 +159,7 @@ class Op(Generic[_Output, *_Attrs]):
         self.allocates |= isinstance(self.kernel, np.ufunc)
         if self.elementwise:
             self.formula = self.kernel
+        self.pointwise |= self.formula is not None
         if self.composite is not None and not self.derivatives:
             self.derivatives = BY_COMPOSITE
             self.keeps = keep_all if self.first_gradients else keep_inputs
@@ -159,7 +167,7 @@ class Op(Generic[_Output, *_Attrs]):
     @property
     def has_effect(self) -> bool:
         """Whether each run must happen, once and in order."""
-        return self.effect not in (Effect.NONE, Effect.PROBE, Effect.READ, Effect.LOCK)
+        return self.effect not in _WITHOUT_EFFECT
 
     @property
     def writes(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 from eagerflow import dtypes
 from eagerflow.core import devices
@@ -12,6 +12,7 @@ from eagerflow.core.interpreters import Interpreter, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Location, Op, Output
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.interrupts import block
 
 # Its second input is an empty tensor on the device to copy to.
 COPY: Op[Tensor] = Op(
@@ -22,6 +23,7 @@ COPY: Op[Tensor] = Op(
     lambda inputs, output: (inputs[0]._kind.device,),
     location=Location.LAST_INPUT,
     linear=True,
+    pointwise=True,
 )
 
 
@@ -55,7 +57,7 @@ class Placement(Interpreter):
         return placed(output) if type(output) is Tensor else output
 
 
-@contextmanager
+@block
 def device(device_name: str | None) -> Iterator[None]:
     """Runs this thread's ops, and makes its tensors and variables, on `"/CPU:0"` or `"/GPU:0"`.
 

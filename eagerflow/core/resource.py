@@ -22,11 +22,12 @@ from typing import TypeAlias, TypeVar
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Device
 from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.interrupts import entry_ref
 from eagerflow.kernels import Array
 
 _Result = TypeVar("_Result")
 
-_LIVE: weakref.WeakSet[Resource] = weakref.WeakSet()
+_LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 _ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
@@ -50,7 +51,7 @@ class Resource:
         self.buffer: Array = None
         self.lock = threading.RLock()
         self.writers: tuple[_Writer, ...] = ()
-        _LIVE.add(self)
+        _LIVE[id(self)] = entry_ref(self, _LIVE, id(self))
 
     @property
     def dims(self) -> tuple[int, ...] | None:
@@ -185,7 +186,7 @@ def is_handle(value: object) -> bool:
 
 def _forget_other_threads() -> None:
     """A forked child has none of the threads that held a lock or were writing."""
-    for resource in _LIVE:
+    for resource in filter(None, [each() for each in _LIVE.copy().values()]):
         resource.lock = threading.RLock()
         resource.writers = ()
 

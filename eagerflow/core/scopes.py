@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from eagerflow.core.interpreters import threads
+from eagerflow.interrupts import Block
 
 
-class name_scope:
+class name_scope(Block):
     """Inside a `with` block, the names of this thread's new variables start with `name/`."""
 
     def __init__(self, name: str) -> None:
@@ -21,5 +22,9 @@ class name_scope:
         thread.name_scope = self.name if is_whole else f"{thread.name_scope}{self.name}/"
         return thread.name_scope
 
-    def __exit__(self, *exception: object) -> None:
-        threads.state.name_scope = self._outer.pop()
+    def _is_open(self) -> bool:
+        return bool(self._outer)
+
+    def _close(self, error: BaseException | None) -> None:
+        threads.state.name_scope = self._outer[-1]
+        del self._outer[-1]

@@ -12,11 +12,17 @@ from eagerflow.autodiff.records import Node, Record
 from eagerflow.core.callers import Line
 from eagerflow.core.tensor import Tensor
 
-_FIX = """\
-`where` computes both branches, and the gradient multiplies the unused one's slope by 0, which
-gives NaN if that slope is not finite. Give that branch a harmless input too:
+_SAFE_INPUT = """\
     safe = tf.where(ok, x, 1.0)
     y = tf.where(ok, f(safe), other)"""
+_IN_BACKWARD = f"""\
+The mask of a `where` goes back through elementwise ops only. Beyond any other op, the unused slope
+is multiplied by 0, which gives NaN if it is not finite. Give that branch a harmless input:
+{_SAFE_INPUT}"""
+_IN_FORWARD = f"""\
+Where that branch is not used, it does no harm, if only elementwise ops lie between. To check on,
+give it a harmless input:
+{_SAFE_INPUT}"""
 
 
 def in_backward(
@@ -37,7 +43,7 @@ def in_backward(
             if not followed.isdisjoint(inputs):
                 followed.update(node.outputs)
     is_only_way = beyond and reached.isdisjoint(beyond)
-    return ["This is the unused branch of a `where`.", _FIX] if is_only_way else []
+    return ["This is the unused branch of a `where`.", _IN_BACKWARD] if is_only_way else []
 
 
 def _covers(unused: np.ndarray, bad: np.ndarray) -> bool:
@@ -58,16 +64,7 @@ def in_source(line: Line) -> list[str]:
         tree = ast.parse("".join(linecache.getlines(line.file)))
     except (SyntaxError, ValueError):
         return []
-    instruction = line.offset // 2  # each has two bytes
-    first, last, start, end = list(line.code.co_positions())[instruction]
-
-    def holds_it(node: ast.AST) -> bool:
-        if not isinstance(node, ast.expr | ast.stmt) or None in (first, last, start, end):
-            return False
-        ends = node.end_lineno, node.end_col_offset
-        return (node.lineno, node.col_offset) <= (first, start) and (last, end) <= ends
-
-    around = list(filter(holds_it, ast.walk(tree)))
+    around = line.nodes_around(tree)
     scopes = [tree, *[node for node in around if isinstance(node, ast.FunctionDef | ast.Lambda)]]
     assigned = [each for node in around if isinstance(node, ast.Assign) for each in node.targets]
     names = {target.id for target in assigned if isinstance(target, ast.Name)}
@@ -76,7 +73,7 @@ def in_source(line: Line) -> list[str]:
         for branch in call.args[1:3] + [k.value for k in call.keywords if k.arg in ("x", "y")]:
             is_later = call.lineno > line.number
             used = {node.id for node in ast.walk(branch) if isinstance(node, ast.Name)}
-            if holds_it(branch) or (is_later and names & used):
+            if branch in around or (is_later and names & used):
                 finding = f"This value goes into a branch of the `where` on line {call.lineno}."
-                return [finding, _FIX]
+                return [finding, _IN_FORWARD]
     return []

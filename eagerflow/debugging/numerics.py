@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from eagerflow import dtypes
+from eagerflow.autodiff.masks import UnderMask
 from eagerflow.autodiff.records import BackwardPass, Node, differentiated_now
 from eagerflow.core.callers import Line, is_infinity_expected, user_line, user_lines
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.float_errors import quietly
-from eagerflow.core.interpreters import Recorder, find, threads
+from eagerflow.core.interpreters import Recorder, active, find, threads
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Op, Output, outputs_of
 from eagerflow.core.resource import Resource, is_handle, resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -21,7 +22,7 @@ from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array
 
 _MOST_LINES = 100_000  # the lines of at least this many of the latest ops are remembered
-_MOST_INPUTS = 8
+_MOST_INPUTS, _MOST_CONDITIONS = 8, 64
 
 
 def _is_finite(array: Array) -> bool:
@@ -34,6 +35,15 @@ def _on_host(value: Tensor | Resource) -> np.ndarray:
     else:
         array = value._peek()
     return array.astype(np.float32) if array.dtype.kind == "V" else array  # V is bfloat16
+
+
+def _counting_faults(value: Tensor | Resource) -> np.ndarray:
+    """Where it is not finite, but for the places that the mask of a `where` will set to zero."""
+    is_bad = ~np.isfinite(_on_host(value))
+    for each in active():
+        if isinstance(each, UnderMask):
+            is_bad = is_bad & (each.mask.condition._peek() == each.mask.keeps)
+    return is_bad
 
 
 def _faults(array: np.ndarray) -> str:
@@ -60,14 +70,14 @@ class _NumericsChecker(Recorder):
         self._height, self._path_length = stack_height_limit, path_length_limit
         self._origins: dict[int, tuple[str, Line | None]] = {}
         self._older_origins: dict[int, tuple[str, Line | None]] = {}
-        self._conditions: dict[int, Tensor] = {}  # of each `where` in this backward pass
+        self._conditions: dict[int, Tensor] = {}  # of the latest `where`s, by their results' ids
 
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         outputs, forward = outputs_of(output), differentiated_now()
-        if forward is None:
-            self._conditions.clear()
-        elif op.selects and forward.op.selects:
-            self._conditions[forward.outputs[0]] = inputs[0]
+        if op.selects and forward is None:
+            self._conditions[outputs[0]._id] = inputs[0]
+            if len(self._conditions) > _MOST_CONDITIONS:
+                del self._conditions[next(iter(self._conditions))]
         if outputs:
             if len(self._origins) >= _MOST_LINES:
                 self._older_origins, self._origins = self._origins, {}
@@ -81,7 +91,11 @@ class _NumericsChecker(Recorder):
         ]
         for result in results:
             array = result.read() if isinstance(result, Resource) else result._array
-            if not _is_finite(array) and not is_infinity_expected():
+            if (
+                not _is_finite(array)
+                and _counting_faults(result).any()
+                and not is_infinity_expected()
+            ):
                 raise InvalidArgumentError(self._report(op, inputs, result, forward))
 
     def _origin(self, node: Node) -> tuple[str, Line | None]:
@@ -95,8 +109,10 @@ class _NumericsChecker(Recorder):
         name, line = self._origin(forward) if forward else (op.name, user_line())
         where = result.describe() if isinstance(result, Resource) else result._describe()
         during = f", in the backward pass of {name}," if forward else ""
-        arrays = [resource_of(x).buffer if is_handle(x) else x._array for x in inputs]
-        were_finite = isinstance(result, Resource) or all(map(_is_finite, arrays))
+        given = [resource_of(x) if is_handle(x) else x for x in inputs]
+        were_finite = isinstance(result, Resource) or not any(
+            _counting_faults(x).any() for x in given
+        )
         verb = "made" if were_finite else "passed on"
         lines = [f"{op.name}{during} {verb} {_faults(array)} in {where}."]
         if line is not None:

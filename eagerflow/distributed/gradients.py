@@ -18,6 +18,7 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.distributed import arrays
 from eagerflow.distributed.collectives import Average, divisor_for
 from eagerflow.distributed.world import world
+from eagerflow.interrupts import Block
 from eagerflow.kernels.indexing import sum_rows
 from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
@@ -123,7 +124,7 @@ def _mean_over_ranks(
     return results
 
 
-class DistributedGradientTape:
+class DistributedGradientTape(Block):
     """Wraps a tape, so that `gradient` gives every rank the mean, or the sum, of all ranks'.
 
     A gradient that is None on only some ranks counts as zero there. Sparse ones stay sparse,
@@ -142,8 +143,11 @@ class DistributedGradientTape:
         self._tape.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._tape.__exit__(*exception)
+    def _is_open(self) -> bool:
+        return self._tape._is_open()
+
+    def _close(self, error: BaseException | None) -> None:
+        self._tape._close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tape, name)

@@ -10,6 +10,7 @@ from eagerflow import nn
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.interrupts import entry_ref
 from eagerflow.keras.lookup import by_name
 from eagerflow.math import exp as exponential
 from eagerflow.math import minimum, reduce_logsumexp
@@ -46,7 +47,7 @@ _logits: dict[int, tuple[weakref.ref[Tensor], str | int, Tensor]] = {}
 
 def _remembered(probabilities: Tensor, how: str | int, logits: Tensor) -> Tensor:
     key = probabilities._id
-    _logits[key] = weakref.ref(probabilities, lambda _: _logits.pop(key, None)), how, logits
+    _logits[key] = entry_ref(probabilities, _logits, key), how, logits
     return probabilities
 
 

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from eagerflow.interrupts import imported
 from eagerflow.kernels import Array
 
 
@@ -31,9 +32,7 @@ def triangular_solve(matrix: Array, rhs: Array, lower: bool) -> Array:
     size, batch = matrix.shape[-1], np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
     result = np.broadcast_to(rhs, batch + rhs.shape[-2:]).copy()
     if math.prod(batch) < size and result.size and type(matrix) is np.ndarray:
-        from scipy.linalg import get_blas_funcs
-
-        substitute = get_blas_funcs("trsm", (matrix,))
+        substitute = imported("scipy.linalg").get_blas_funcs("trsm", (matrix,))
         matrix = np.broadcast_to(matrix, (*batch, size, size))
         for index in np.ndindex(batch):
             result[index] = substitute(1, matrix[index], result[index], lower=lower)
@@ -114,7 +113,5 @@ def pinv_turning(g: Array, matrix: Array, rcond: Array) -> Array:
 
 
 def expm(matrix: Array) -> Array:
-    from scipy import linalg
-
     require_square(matrix)
-    return linalg.expm(matrix).astype(matrix.dtype, copy=False)
+    return imported("scipy.linalg").expm(matrix).astype(matrix.dtype, copy=False)

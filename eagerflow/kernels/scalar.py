@@ -7,7 +7,6 @@ writes the body of a loop.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from eagerflow import dtypes
+from eagerflow.interrupts import imported
 from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, SPECIAL, unsupported
 
 # It takes and returns numbers, arrays or `Scalar`s, whichever it is given.
@@ -111,14 +111,12 @@ def _operand(value: object) -> Scalar | float:
 
 
 def _trigamma(x: np.ndarray) -> np.ndarray:
-    from scipy import special
-
+    special = imported("scipy.special")
     return special.zeta(x.dtype.type(2), x)
 
 
 def _i2e(x: np.ndarray) -> np.ndarray:
-    from scipy import special
-
+    special = imported("scipy.special")
     # `ive` is NaN for huge arguments, and the recurrence cancels for small ones.
     recurred = special.i0e(x) - 2 * special.i1e(x) / x
     return np.where(abs(x) < 8, special.ive(x.dtype.type(2), x), recurred)
@@ -137,7 +135,7 @@ def function_named(name: str) -> ScalarFormula:
             return _call(name, x)
         if name in _WITHOUT_A_UFUNC:
             return _WITHOUT_A_UFUNC[name](np.asarray(x))
-        return getattr(importlib.import_module("scipy.special"), name)(x)
+        return getattr(imported("scipy.special"), name)(x)
 
     return special
 

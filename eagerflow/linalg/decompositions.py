@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from eagerflow import dtypes
 from eagerflow.array import casting
 from eagerflow.array.casting import cast, imag
@@ -82,6 +84,24 @@ def _svd_gradient(g: Gradients, outputs: tuple[Tensor, ...], full_matrices: bool
     return u @ inner @ adjoint(v) + outside
 
 
+def _drops_terms(gradients: list[np.ndarray | None], outputs: list[np.ndarray]) -> bool:
+    """Whether vectors have a gradient, and values that matter are equal to within rounding."""
+    values, (for_values, *others) = outputs[0], gradients
+    count, for_vectors = values.shape[-1], [each for each in others if each is not None]
+    if not for_vectors or not values.size:
+        return False
+    is_used = np.any([each[..., :count].any(-2) for each in for_vectors], 0)
+    if for_values is not None:
+        is_used |= for_values != 0
+    epsilon = dtypes.epsilon(dtypes.float64 if values.real.itemsize == 8 else dtypes.float32)
+    values = values.real.astype(np.float64)
+    if outputs[1].shape[-2] != outputs[-1].shape[-2]:  # the longer side of an SVD adds zeros
+        values = np.concatenate([values, np.zeros_like(values[..., :1])], -1)
+    tolerance = 4 * epsilon * abs(values).max(-1)[..., None, None]
+    equals = (abs(values[..., :count, None] - values[..., None, :]) <= tolerance).sum(-1)
+    return bool((is_used & (equals > 1)).any())
+
+
 def _tall_qr_gradient(for_q: Tensor, for_r: Tensor, q: Tensor, r: Tensor) -> Tensor:
     size = r.shape[-1]
     lower = (r @ adjoint(for_r) - adjoint(for_q) @ q) * lower_half(size)
@@ -103,10 +123,20 @@ def _qr_gradient(g: Gradients, a: Tensor, outputs: tuple[Tensor, Tensor], full: 
 
 
 EIGH: Op[tuple[Tensor, Tensor]] = matrix_op(
-    "SelfAdjointEigV2", lapack.eigh, [_eigh_gradient], keep_output, reads_one_triangle=True
+    "SelfAdjointEigV2",
+    lapack.eigh,
+    [_eigh_gradient],
+    keep_output,
+    reads_one_triangle=True,
+    drops_terms=_drops_terms,
 )
 SVD: Op[tuple[Tensor, Tensor, Tensor], bool] = matrix_op(
-    "Svd", lapack.svd, [_svd_gradient], keep_output, attrs=("full_matrices",)
+    "Svd",
+    lapack.svd,
+    [_svd_gradient],
+    keep_output,
+    attrs=("full_matrices",),
+    drops_terms=_drops_terms,
 )
 QR_OP: Op[tuple[Tensor, Tensor], bool] = matrix_op(
     "Qr", lapack.qr, [_qr_gradient], keep_all, attrs=("full_matrices",)

@@ -127,6 +127,7 @@ COMPLEX_ABS: Op[Tensor] = Op(
     [COMPLEX],
     [lambda g, x, length: cast(divide_no_nan(g, length), x.dtype) * x],
     keep_all,
+    pointwise=True,
 )
 
 

@@ -20,6 +20,7 @@ from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
+from eagerflow.interrupts import imported
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.scalar import function_named
@@ -36,9 +37,7 @@ def _scipy(name: str) -> Callable[..., X]:
         return function_named(name)
 
     def formula(*args: X) -> X:
-        from scipy import special
-
-        return getattr(special, name)(*args)
+        return getattr(imported("scipy.special"), name)(*args)
 
     return formula
 

@@ -195,7 +195,7 @@ class Nadam(_TwoMoments):
         self._product = Variable(1.0, False, name=f"{self.name}/momentum_product", dtype="float64")
         return [self._product]
 
-    def _after_update(self, proceed: Tensor | None) -> None:
+    def _update_extra_state(self, proceed: Tensor | None) -> None:
         step = cast(self.iterations, dtypes.float64)
         factor = formulas.nadam_momentum(cast(self.beta_1, dtypes.float64), step)
         if period := self.gradient_accumulation_steps:

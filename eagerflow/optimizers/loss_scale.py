@@ -29,6 +29,7 @@ from eagerflow.optimizers import builtin, proximal
 from eagerflow.optimizers.optimizer import Optimizer
 from eagerflow.optimizers.schedules import CustomObjects
 from eagerflow.optimizers.stepper import Stepper
+from eagerflow.variables.resource_ops import all_or_none
 from eagerflow.variables.updates import locked
 from eagerflow.variables.variable import Variable
 
@@ -198,8 +199,12 @@ class LossScaleOptimizer(Stepper):
         is_scaled = originals is None or originals.issuperset([each._id for each in values])
         with locked(inner._calls._handle) if inner.use_locking else contextlib.nullcontext():
             finite = ALL_FINITE.run(values)
-            inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
-            self._adjust(finite)
+
+            def step() -> None:
+                inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)
+                self._adjust(finite)
+
+            all_or_none(step)
         POLL_SKIPS.run((self._skips._handle, self.dynamic_scale._handle), (self._watch,))
 
     def _adjust(self, finite: Tensor) -> None:

@@ -28,7 +28,7 @@ from eagerflow.optimizers.step import Step
 from eagerflow.optimizers.stepper import Stepper
 from eagerflow.variables import new_state
 from eagerflow.variables.updates import locked
-from eagerflow.variables.variable import Variable
+from eagerflow.variables.variable import Variable, assign_all
 
 NUMBERS = (int, float, np.integer, np.floating)
 _id_of = operator.attrgetter("_handle._id")
@@ -129,7 +129,7 @@ class Optimizer(Stepper):
         self._extra_state = self._own_variables()
 
     def _own_variables(self) -> list[Variable]:
-        """Makes any state beyond the slots, which `_after_update` advances."""
+        """Makes any state beyond the slots, which `_update_extra_state` advances."""
         return []
 
     def _hyperparameter_names(self) -> list[str]:
@@ -344,15 +344,14 @@ class Optimizer(Stepper):
     def _op_name(self) -> str:
         return f"ResourceApply{type(self).__name__}"
 
-    def _after_update(self, proceed: Tensor | None) -> None:
+    def _update_extra_state(self, proceed: Tensor | None) -> None:
         """Runs after each step, whether or not that changed anything."""
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """With `use_ema`, replaces each variable with its moving average."""
         if self.use_ema and self._calls > 0:
-            averages = [(each, self.get_slot(each, AVERAGE)) for each in as_variables(var_list)]
-            for variable, average in averages:
-                variable.assign(cast(average, variable.dtype))
+            variables = as_variables(var_list)
+            assign_all(variables, [cast(self.get_slot(v, AVERAGE), v.dtype) for v in variables])
 
     def get_config(self) -> dict[str, Structure]:
         """The constructor's arguments as they stand now, as plain values."""

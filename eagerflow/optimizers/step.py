@@ -25,6 +25,7 @@ from eagerflow.optimizers import fusion
 from eagerflow.optimizers.fusion import Fused, RuleOptions, fuse
 from eagerflow.optimizers.slots import Slots
 from eagerflow.variables.hyperparameters import Packer
+from eagerflow.variables.resource_ops import all_or_none
 from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, update_op
 from eagerflow.variables.variable import Variable
 
@@ -47,13 +48,14 @@ class Owner(Protocol):
     initial_slot_values: Mapping[str, float]
     use_locking: bool
     _calls: Variable
+    _extra_state: list[Variable]
 
     @property
     def learning_rate(self) -> TensorLike: ...
 
     def _decays(self, variable: Variable) -> bool: ...
 
-    def _after_update(self, proceed: Tensor | None) -> None: ...
+    def _update_extra_state(self, proceed: Tensor | None) -> None: ...
 
 
 class Step:
@@ -141,9 +143,14 @@ class Step:
             operands = self._operands(optimizer, grads, given)
         increment = self._one if proceed is None else cast(proceed, self._one.dtype)
         inputs = (*self._handles, *operands, increment, increment)  # the counter needs no scalars
-        self._op.run(inputs, (self._updates, optimizer.use_locking))
+        if self._constrained or optimizer._extra_state:
+            all_or_none(self._update_and_finish, optimizer, inputs, proceed)
+        else:
+            self._op.run(inputs, (self._updates, optimizer.use_locking))
 
-        optimizer._after_update(proceed)
+    def _update_and_finish(self, optimizer: Owner, inputs: Inputs, proceed: Tensor | None) -> None:
+        self._op.run(inputs, (self._updates, optimizer.use_locking))
+        optimizer._update_extra_state(proceed)
         for variable in self._constrained:
             with variable._resource.lock if optimizer.use_locking else nullcontext():
                 allowed = variable.constraint(variable)  # type: ignore[misc]

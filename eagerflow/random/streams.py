@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
+from eagerflow.interrupts import block
 from eagerflow.random import draws
 from eagerflow.random.generators import Generator, first_state
 
@@ -107,7 +107,7 @@ def restore(states: dict[str, np.ndarray]) -> None:
         _streams[_key_of(name)] = Generator(state=state)
 
 
-@contextmanager
+@block
 def put_back() -> Iterator[None]:
     """Afterwards, the global seed and the set of streams are what they were."""
     seed, streams = _streams.global_seed, dict(_streams)
@@ -118,7 +118,7 @@ def put_back() -> Iterator[None]:
         _streams.update(streams)
 
 
-@contextmanager
+@block
 def set_aside() -> Iterator[None]:
     """Draws inside the block come from new streams, and advance none of the present ones."""
     streams = dict(_streams)

@@ -7,7 +7,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -15,6 +14,7 @@ from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.interrupts import block
 
 _Condition: TypeAlias = "TensorLike | Callable[[], TensorLike]"
 
@@ -44,7 +44,7 @@ class SummaryWriter:
             if step is not None:
                 current.step = step
 
-    @contextmanager
+    @block
     def as_default(self, step: TensorLike | None = None) -> Iterator[Self]:
         """`set_as_default`, inside a `with` block."""
         outer_writer, outer_step = current.writer, current.step
@@ -131,7 +131,7 @@ def flush(writer: SummaryWriter | None = None, name: str | None = None) -> None:
         raise ValueError(f"Expected a SummaryWriter, got {writer!r:.80}.")
 
 
-@contextmanager
+@block
 def record_if(condition: _Condition) -> Iterator[None]:
     """Inside a `with` block, writes only while `condition`, a bool or a function, is true."""
     outer, current.condition = current.condition, condition

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.resource import is_handle, new_handle, resource_of
 from eagerflow.core.tensor import Tensor, from_host, wrap
 from eagerflow.dtypes import DType, numpy_dtype
+from eagerflow.interrupts import block
 from eagerflow.kernels import Array
 from eagerflow.variables.sandbox import Sandbox
 
@@ -67,7 +67,7 @@ class DoublePrecision(Sandbox):
         self.escaped_as: DType | None = None  # the precision of the last float that went to Python
         self._disguised: list[weakref.ref[Tensor]] = []
 
-    @contextmanager
+    @block
     def running(self) -> Iterator[None]:
         try:
             with super().running():

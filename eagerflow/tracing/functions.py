@@ -26,6 +26,7 @@ from eagerflow.core.placement import Placement
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.debugging.printing import Verbatim
+from eagerflow.interrupts import entry_ref
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
 from eagerflow.tracing import keys
@@ -76,14 +77,14 @@ class Function:
         self._log: deque[str] = deque(maxlen=12)
         self._lock = threading.RLock()  # so that two first calls do not both make the variables
         self._num_recordings = self._overflows = 0
-        _LIVE.add(self)
+        _LIVE[id(self)] = entry_ref(self, _LIVE, id(self))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it has recordings for each instance, which go when that does."""
         if instance is None:
             return self
         try:
-            reference = weakref.ref(instance)
+            reference = entry_ref(instance, self._bound, id(instance))
         except TypeError:
             return types.MethodType(self, instance)
         if (bound := self._bound.get(id(instance))) is None:
@@ -96,7 +97,6 @@ class Function:
             on_the_instance.__signature__ = inspect.signature(types.MethodType(method, instance))  # type: ignore[attr-defined]
             bound = Function(on_the_instance, self.input_signature)
             bound = self._bound.setdefault(id(instance), bound)
-            weakref.finalize(instance, self._bound.pop, id(instance), None).atexit = False
         return _Method(bound, instance)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -239,12 +239,12 @@ class Function:
         return Verbatim("\n".join(lines))
 
 
-_LIVE: weakref.WeakSet[Function] = weakref.WeakSet()
+_LIVE: dict[int, weakref.ref[Function]] = {}
 
 
 def _renew_locks() -> None:
     """A forked child lacks the thread that was recording."""
-    for each in _LIVE:
+    for each in filter(None, [reference() for reference in _LIVE.copy().values()]):
         each._lock = threading.RLock()
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
 from eagerflow import errors
 from eagerflow.core.float_errors import quietly
-from eagerflow.core.op import AnyOp, Attrs, as_array
+from eagerflow.core.op import AnyOp, Attrs, Effect, as_array
 from eagerflow.core.program import Instruction, Program, Spec
 from eagerflow.core.resource import with_locks
 from eagerflow.dtypes import numpy_dtype
+from eagerflow.interrupts import uninterrupted
 from eagerflow.kernels import Array, Kernel
 from eagerflow.tracing.tracer import GuardFailed
 
@@ -29,7 +31,6 @@ class Replay:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._locked = program.locked_resources()
         self._names: dict[str, object] = {
             f"v{key}": x._array for key, x in program.constants.items()
         }
@@ -51,6 +52,11 @@ class Replay:
         self._names["as_array"] = as_array
         exec(compile("\n".join(lines), "<replay>", "exec"), self._names)
         self._function = cast(Callable[..., list[Array]], self._names.pop("replay"))
+        self._run = functools.partial(quietly, self._function)
+        if locked := program.locked_resources():
+            self._run = functools.partial(with_locks, locked, self._run)
+        if any(each.op.effect is Effect.UNINTERRUPTED for each in program.instructions):
+            self._run = functools.partial(uninterrupted, self._run)
 
     def _call(self, instruction: Instruction, number: int) -> str:
         kernel, attrs = _lowered(self.program, instruction)
@@ -64,9 +70,7 @@ class Replay:
 
     def __call__(self, arrays: list[Array]) -> list[Array] | None:
         try:
-            if not self._locked:
-                return quietly(self._function, *arrays)
-            return with_locks(self._locked, quietly, self._function, *arrays)
+            return self._run(*arrays)
         except GuardFailed:
             return None
         except Exception as error:

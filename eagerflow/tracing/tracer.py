@@ -47,7 +47,7 @@ class Tracer(ProgramRecorder):
         self._start = next(ids)
         self._varying: set[int] = set()  # the values that may differ in another call
         self._first_effect = ""
-        self._differentiators: weakref.WeakSet[Interpreter] = weakref.WeakSet()
+        self._differentiators: list[weakref.ref[Interpreter]] = []
         self.guards: list[str] = []  # what each is for
         self.variable_shapes: dict[Resource, Shape | None] = {}  # of each that is read
         self.draws = False
@@ -101,7 +101,7 @@ class Tracer(ProgramRecorder):
 
     def entered(self, other: Interpreter) -> None:
         if isinstance(other, TapeRecorder | ForwardAccumulator):
-            self._differentiators.add(other)
+            self._differentiators.append(weakref.ref(other))
         elif isinstance(other, BackwardPass) and other.first_id < self._start:
             self.beyond_ops("it takes gradients from a tape that began outside it")
 
@@ -112,7 +112,7 @@ class Tracer(ProgramRecorder):
             self.reason_to_discard = reason
 
     def program(self, results: Sequence[Tensor]) -> Program:
-        for each in self._differentiators:
+        for each in filter(None, [reference() for reference in self._differentiators]):
             if not (isinstance(each, TapeRecorder) and each.is_spent):
                 self.beyond_ops("a tape or an accumulator that records in it lives on outside")
         for resource in list(self.variable_shapes):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from eagerflow.core.aliases import Usually
 from eagerflow.core.interpreters import active, threads
 from eagerflow.core.scopes import name_scope
+from eagerflow.interrupts import block
 from eagerflow.nest import Structure
 from eagerflow.variables import new_state
 from eagerflow.variables.sandbox import Sandbox
@@ -54,7 +54,7 @@ def variables_in(value: object) -> Iterator[Variable]:
             yield from [variable for _, own in each._tree({}) for variable in own]
 
 
-@contextmanager
+@block
 def building(module: Module) -> Iterator[None]:
     """For code that makes a module's variables. They are in place when the outermost block ends."""
     is_outermost = not new_state.is_in_batch()

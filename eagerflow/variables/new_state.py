@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 
 from eagerflow.core.tensor import Stateful
+from eagerflow.interrupts import block
 
 # It gets the ids of the new handles. That set grows if the listener itself uses a new variable.
 listener: Callable[[set[int]], None] | None = None
@@ -35,7 +35,7 @@ def is_in_batch() -> bool:
     return _batch.ids is not None
 
 
-@contextmanager
+@block
 def batch() -> Iterator[set[int]]:
     """Holds back announcements until the outermost such block ends."""
     if _batch.ids is not None:
@@ -50,7 +50,7 @@ def batch() -> Iterator[set[int]]:
         _batch.ids = None
 
 
-@contextmanager
+@block
 def outside_any_batch() -> Iterator[None]:
     """For code that must not wait for the batch around it to end."""
     outer, _batch.ids = _batch.ids, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVarTuple
 
 import numpy as np
 
@@ -10,12 +11,17 @@ from eagerflow import errors
 from eagerflow.array import gathering
 from eagerflow.array.slicing import STRIDED_SLICE, Key
 from eagerflow.core.derivatives import passthrough
+from eagerflow.core.interpreters import find
 from eagerflow.core.op import AnyOp, Effect, Op
+from eagerflow.core.program import ProgramRecorder
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
+from eagerflow.interrupts import uninterrupted
 from eagerflow.kernels import Array, Kernel, Shape, indexing
 from eagerflow.kernels.scalar import holds_integers
+
+_Arguments = TypeVarTuple("_Arguments")
 
 
 def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[object, ...]:
@@ -171,3 +177,13 @@ SCATTER_ND = {
     for how, (ufunc, family) in _COMBINERS.items()
     if how not in ("Mul", "Div")
 }
+
+
+UNINTERRUPTED: Op[None] = Op("Uninterrupted", lambda: None, (), effect=Effect.UNINTERRUPTED)
+
+
+def all_or_none(write: Callable[[*_Arguments], object], *args: *_Arguments) -> None:
+    """Calls a function whose writes belong together. Ctrl-C waits for it, in a replay too."""
+    if find(ProgramRecorder) is not None:
+        UNINTERRUPTED.run(())
+    uninterrupted(write, *args)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from eagerflow.core.interpreters import Interpreter, active, note_beyond_ops, only
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.placement import Placement
 from eagerflow.core.resource import is_handle, new_handle, resource_of
 from eagerflow.core.tensor import Tensor, ids
+from eagerflow.interrupts import block
 from eagerflow.variables import new_state
 
 
@@ -23,7 +23,7 @@ class Sandbox(Interpreter):
         self._start = next(ids)
         self._copies: dict[int, Tensor] = {}
 
-    @contextmanager
+    @block
     def running(self) -> Iterator[None]:
         """Takes over the thread. The caller's tapes and other recorders see nothing of it."""
         note_beyond_ops("it ran a function in a sandbox", is_lasting=False)

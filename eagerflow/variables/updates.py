@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from eagerflow.core.devices import CPU, Device, available, transfer
 from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
+from eagerflow.interrupts import block
 from eagerflow.kernels import Array, Prepare, Shape, Write
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
@@ -159,7 +159,7 @@ def _fault_in_rows(shape: Shape, grad: Array, indices: Array) -> str:
 LOCK: Op[None] = Op("MutexLock", lambda resource: None, [dtypes.RESOURCE], effect=Effect.LOCK)
 
 
-@contextmanager
+@block
 def locked(handle: Tensor) -> Iterator[None]:
     """Holds a resource's lock inside the block. A recording of it holds the lock throughout."""
     with resource_of(handle).lock:

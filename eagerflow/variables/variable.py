@@ -420,8 +420,7 @@ def assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         if variable.shape != value.shape:
             raise ValueError(f"{variable.name!r} has shape {variable.shape}, not {value.shape}.")
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+    ops.all_or_none(lambda: [v.assign(x) for v, x in zip(variables, values, strict=True)])
 
 
 def is_resource_variable(x: object) -> bool:

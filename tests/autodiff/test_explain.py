@@ -7,6 +7,7 @@ import pytest
 
 import eagerflow as tf
 from eagerflow.autodiff.explanations import _FIXES
+from tests.autodiff.test_strict import FAULTY
 
 CASES = []
 
@@ -198,7 +199,7 @@ def test_each_cause_and_no_other(scenario, cause, needs_debug, debug):
 
 
 def test_every_cause_has_a_case():
-    assert {each.values[1] for each in CASES} == set(_FIXES)
+    assert {each.values[1] for each in CASES} | set(FAULTY.values()) == set(_FIXES)
 
 
 def test_connected_sources_and_raising():

@@ -89,3 +89,14 @@ def test_memory_does_not_grow_with_depth():
 
     by_forward(tf.sin)(tf.ones([25_000]))  # this compiles the kernels
     assert peak_bytes(lambda: by_forward(deep)(tf.ones([25_000]))) < 12 * 100_000
+
+
+def test_a_custom_gradient_may_log_the_upstream_one_but_not_compute_with_its_value():
+    def tripled(grad_fn):
+        return by_forward(tf.custom_gradient(lambda x: (3 * x, grad_fn)))
+
+    x, seen = tf.constant([1.0, 2.0]), []
+    assert_equal(tripled(lambda g: seen.append(g.numpy()) or 3 * g)(x), [3, 3])
+    for grad_fn in (lambda g: g + 2 * g.numpy(), lambda g: np.diff(g.numpy()) * [1, 0]):
+        with pytest.raises(LookupError, match="made of ops"):
+            tripled(grad_fn)(x)

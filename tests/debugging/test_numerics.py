@@ -45,14 +45,18 @@ def test_the_unused_branch_of_a_where():
         root = 2 * tf.sqrt(x)
         return tf.where(x <= 0, 0.0, root)
 
+    def beyond_the_mask(x):
+        return tf.where(x > 0, tf.reshape(x**0.5, [2, 1])[:, 0], 0.0)
+
     def mended(x):
         return tf.where(x > 0, tf.sqrt(tf.where(x > 0, x, 1.0)), 0.0)
 
     for f in (inline, named):
         assert "safe = tf.where" in failure(gradient, f, [-1.0, 4.0])
-        assert "unused branch" in failure(gradient, f, [0.0, 4.0])
+        assert gradient(f, [0.0, 4.0])[0] == 0
+    assert "unused branch" in failure(gradient, beyond_the_mask, [0.0, 4.0])
     text = failure(gradient, lambda x: tf.where(x < 1, tf.sqrt(x), x), [0.0, 4.0])
-    assert "safe =" not in text
+    assert "safe =" not in text and "backward pass of Sqrt" in text
     text = failure(gradient, lambda x: tf.where(x > 0, s := tf.sqrt(x), 0.0) + s, [0.0, 4.0])
     assert "safe =" not in text
     assert_equal(gradient(mended, [-1.0, 0.0, 4.0]), [0, 0, 0.25])

@@ -76,4 +76,5 @@ def test_every_op_has_a_row():
     # only to replays, and are in tests/tracing.
     elsewhere = {"Copy", "Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
     elsewhere |= {"fused", "MarkLossesStale", "MutexLock", "ShapeGuard", "ValueGuard"}
+    elsewhere |= {"Uninterrupted"}  # in tests/interrupts
     assert set(OPS) - elsewhere - set(heard.names) == set()

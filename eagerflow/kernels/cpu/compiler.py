@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 
+from eagerflow.interrupts import uninterrupted
 from eagerflow.kernels.cpu import cache, launcher
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.llvm import typed
@@ -84,7 +85,8 @@ def compile_kernel(writer: Writer, types: tuple[ArrayType, ...], **constants: Ha
         raise TypeError(f"{writer.__name__} may return only an integer. Store a float in an array.")
     code.write(f"ret {typed(code.cast(0 if result is None else result, INT64))}")
     parameters = [each.parameter() for each in arguments]
-    return cache.machine_code(launcher.with_launcher(code, parameters))
+    # LLVM calls back into Python, where an interrupt is lost or crashes the process.
+    return uninterrupted(cache.machine_code, launcher.with_launcher(code, parameters))
 
 
 def _arguments(writer: Writer, types: tuple[ArrayType, ...]) -> list[_Argument]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from eagerflow.interrupts import imported, uninterrupted
 from eagerflow.kernels.emitter import Emitter
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Index, Number
 from eagerflow.kernels.functions import FUNCTIONS
@@ -33,11 +34,11 @@ class Processor(NamedTuple):
     converts_float16: bool  # if not, LLVM would call a function that is not linked in, and crash
 
 
+@cache
 def code_generator() -> Codegen:
-    """Numba's."""
-    from numba.core.registry import cpu_target
-
-    return cpu_target.target_context.codegen()
+    """Numba's. Making it imports many modules."""
+    target = imported("numba.core.registry").cpu_target
+    return uninterrupted(lambda: target.target_context.codegen())
 
 
 @cache

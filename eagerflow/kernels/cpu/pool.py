@@ -18,6 +18,7 @@ from functools import partial
 
 import numpy as np
 
+from eagerflow.interrupts import imported, uninterrupted
 from eagerflow.kernels import Write, at_most_once, ceil_divide
 from eagerflow.kernels.cpu import work_queue
 from eagerflow.kernels.cpu.compiler import Indices, Task, vector_kernel
@@ -46,8 +47,10 @@ class _Pool:
         self._is_started = False
 
     def start(self) -> None:
-        if self._is_started:
-            return
+        if not self._is_started:
+            uninterrupted(self._start)
+
+    def _start(self) -> None:
         self._serve = _serve.compiled((self.fields.dtype, 1))
         with self._lock, contextlib.suppress(RuntimeError):  # while Python exits, no thread starts
             while self.size < threads() - 1:
@@ -106,9 +109,7 @@ def limit_threads(count: int) -> None:
 
 def threads() -> int:
     """How many may work at once, the caller included."""
-    from numba import config
-
-    return min(config.NUMBA_NUM_THREADS, _most_threads)
+    return min(imported("numba").config.NUMBA_NUM_THREADS, _most_threads)
 
 
 def chunk_length(length: int, elements: int) -> int:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
+
+from eagerflow.interrupts import uninterrupted
 
 _INSTALL = 'pip install ".[cuda13]" in eagerflow\'s folder, or ".[cuda12]" for an older driver'
 
@@ -12,7 +15,7 @@ def count_gpus() -> tuple[int, str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            import cupy
+            cupy = uninterrupted(importlib.import_module, "cupy")
     except Exception as error:  # a broken CuPy must not stop programs that need no GPU
         return 0, f"CuPy cannot be imported ({error}). To install it: {_INSTALL}."
     try:
