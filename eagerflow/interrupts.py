@@ -13,13 +13,17 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from operator import methodcaller
 from types import FrameType, ModuleType, TracebackType
-from typing import Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar, TypeVarTuple
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Hashable)
+_Arguments = TypeVarTuple("_Arguments")
+
+acquire, release = methodcaller("acquire"), methodcaller("release")
 
 
 def uninterrupted(
@@ -43,6 +47,18 @@ def uninterrupted(
 def imported(name: str) -> ModuleType:
     """A library that loads on first need. One that is interrupted then may never load again."""
     return uninterrupted(importlib.import_module, name)
+
+
+def with_lock(
+    lock: threading.RLock, function: Callable[[*_Arguments], _Result], *args: *_Arguments
+) -> _Result:
+    """Calls a function under a lock. From Python 3.14 on, Ctrl-C can make `with` keep a lock."""
+    for _ in map(acquire, (lock,)):  # unlike a call, the turn of a loop leaves no gap before `try`
+        try:
+            return function(*args)
+        finally:
+            lock.release()
+    raise AssertionError
 
 
 def entry_ref(

@@ -15,14 +15,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from operator import methodcaller
+from operator import attrgetter
 from sys import getrefcount
 from typing import TypeAlias, TypeVar
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import Device
 from eagerflow.core.tensor import Tensor, wrap
-from eagerflow.interrupts import entry_ref
+from eagerflow.interrupts import acquire, entry_ref, release, with_lock
 from eagerflow.kernels import Array
 
 _Result = TypeVar("_Result")
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-_ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
+_lock_of = attrgetter("lock")
 # A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
 _Writer: TypeAlias = list[bool]
 
@@ -66,45 +66,46 @@ class Resource:
         if not any(self.writers) and buffer is not None and _HAS_GIL:
             return buffer
         del buffer
-        with self.lock:
-            self._check_initialized()
-            return self.buffer.copy() if any(self.writers) else self.buffer
+        return self.gather(lambda buffer: buffer.copy() if any(self.writers) else buffer)
 
     def gather(self, take: Callable[..., Array], *args: object) -> Array:
-        """`take(buffer, *args)`, which must copy what it returns."""
-        with self.lock:
-            self._check_initialized()
-            return take(self.buffer, *args)
+        """`take(buffer, *args)` under the lock. It must copy what it returns."""
+        return with_lock(self.lock, lambda: take(self._initialized_buffer(), *args))
 
     def assign(self, value: Array) -> None:
         """Replaces the value with a copy of `value`."""
-        writer = [True]
-        with self.lock:
-            others = self.writers
-            try:
-                self.writers = (*others, writer)
-                is_private = any(others) or getrefcount(self.buffer) == _UNSHARED
-                if is_private and self.dims == value.shape:
-                    self.buffer[...] = value
-                else:
-                    self.buffer = value.copy(order="C")
-            finally:
-                self.writers = others
+        with_lock(self.lock, self._assign, value)
+
+    def _assign(self, value: Array) -> None:
+        others = self.writers
+        try:
+            self.writers = (*others, [True])
+            is_private = any(others) or getrefcount(self.buffer) == _UNSHARED
+            if is_private and self.dims == value.shape:
+                self.buffer[...] = value
+            else:
+                self.buffer = value.copy(order="C")
+        finally:
+            self.writers = others
 
     def zero_initialize(self, shape: tuple[int, ...]) -> None:
         """Gives a resource without a value one of zeros."""
-        with self.lock:
-            if self.buffer is not None:
-                raise errors.InvalidArgumentError(
-                    f"ZeroVarInitializer: input is already initialized (variable {self.name!r})."
-                )
-            self.buffer = self.device.backend.zeros(shape, dtypes.numpy_dtype(self.dtype))
+        with_lock(self.lock, self._zero_initialize, shape)
+
+    def _zero_initialize(self, shape: tuple[int, ...]) -> None:
+        if self.buffer is not None:
+            raise errors.InvalidArgumentError(
+                f"ZeroVarInitializer: input is already initialized (variable {self.name!r})."
+            )
+        self.buffer = self.device.backend.zeros(shape, dtypes.numpy_dtype(self.dtype))
 
     def destroy(self) -> bool:
         """Drops the value, and returns whether there was one."""
-        with self.lock:
-            existed, self.buffer = self.buffer is not None, None
-            return existed
+        return with_lock(self.lock, self._destroy)
+
+    def _destroy(self) -> bool:
+        existed, self.buffer = self.buffer is not None, None
+        return existed
 
     def describe(self) -> str:
         """For error messages."""
@@ -113,16 +114,17 @@ class Resource:
 
     def _unshare(self, others: tuple[_Writer, ...]) -> None:
         """Copies the buffer for a registered writer, unless other writers are using it already."""
-        self._check_initialized()
+        buffer = self._initialized_buffer()
         if not any(others):
-            self.buffer = self.buffer.copy()
+            self.buffer = buffer.copy()
 
-    def _check_initialized(self) -> None:
+    def _initialized_buffer(self) -> Array:
         if self.buffer is None:
             raise errors.FailedPreconditionError(
                 f"Error while reading resource variable {self.name!r}: it is not initialized, or "
                 "it was destroyed. Give it a value with assign() or initialize()."
             )
+        return self.buffer
 
 
 def write(
@@ -138,17 +140,19 @@ def write(
     writer = [True]
     alone = (writer,)
     try:
-        for resource in resources:
-            with resource.lock:
-                others = resource.writers
-                try:
-                    resource.writers = (*filter(None, others), writer) if any(others) else alone
-                    if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
-                        resource._unshare(others)
-                except BaseException:
-                    resource.writers = others  # under the lock, or the next writer would not copy
-                    raise
+        # Each turn takes a lock: see `with_lock`.
+        for resource, _ in zip(resources, map(acquire, map(_lock_of, resources))):  # noqa: B905
+            others = resource.writers
+            try:
+                resource.writers = (*filter(None, others), writer) if any(others) else alone
+                if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
+                    resource._unshare(others)
                 buffers.append(resource.buffer)
+            except BaseException:
+                resource.writers = others  # under the lock, or the next writer would not copy
+                raise
+            finally:
+                resource.lock.release()
         return change(buffers, *args)
     finally:
         del buffers[:]  # or the next writer would take us for a reader
@@ -161,9 +165,9 @@ def with_locks(
     """Calls a function while it holds the resources' locks."""
     locks = sorted({resource.lock for resource in resources}, key=id)  # one order: no deadlock
     held: list[threading.RLock] = []
-    releases = map(_RELEASE, held)
+    releases = map(release, held)
     try:
-        held.extend(filter(_ACQUIRE, locks))  # one call takes each lock and notes it
+        held.extend(filter(acquire, locks))  # one call takes each lock and notes it
         return function(*args)
     finally:
         _ = [*releases]

@@ -16,6 +16,7 @@ from eagerflow.core.aliases import Usually
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.op import kind_of
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
+from eagerflow.interrupts import with_lock
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.rule import parameters_of
 from eagerflow.nest import Structure
@@ -237,16 +238,18 @@ class Optimizer(Stepper):
 
     def build(self, var_list: Iterable[Variable]) -> None:
         """Fixes the variables to train and makes their slots. The first step calls it."""
-        with self._calls._resource.lock:
-            variables = as_variables(var_list)
-            if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
-                raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
-            slots = self._slots or Slots(self.name, variables)
-            names = fuse(RuleOptions(*self._settings(False, False))).slots
-            for variable in variables:
-                slots.handles(variable, names, self.initial_slot_values)
-            self._slots = slots
-            new_state.announce()
+        with_lock(self._calls._resource.lock, self._make_slots, var_list)
+
+    def _make_slots(self, var_list: Iterable[Variable]) -> None:
+        variables = as_variables(var_list)
+        if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
+            raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
+        slots = self._slots or Slots(self.name, variables)
+        names = fuse(RuleOptions(*self._settings(False, False))).slots
+        for variable in variables:
+            slots.handles(variable, names, self.initial_slot_values)
+        self._slots = slots
+        new_state.announce()
 
     def _built_slots(self) -> Slots:
         if self._slots is None:

@@ -14,7 +14,7 @@ from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.interrupts import block
+from eagerflow.interrupts import block, with_lock
 
 _Condition: TypeAlias = "TensorLike | Callable[[], TensorLike]"
 
@@ -34,7 +34,7 @@ class SummaryWriter:
     def __init__(self) -> None:
         self._path: Path | None = None
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def set_as_default(self, step: TensorLike | None = None) -> None:
         """Sends this thread's summaries here, and sets the default step if one is given."""
@@ -82,7 +82,11 @@ class SummaryWriter:
         parts = struct.pack("<Q", len(event)), event
         record = b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, open(self._path, "ab", buffering=0) as file:
+        with_lock(self._lock, self._append, self._path, record)
+
+    @staticmethod
+    def _append(path: Path, record: bytes) -> None:
+        with open(path, "ab", buffering=0) as file:
             start = file.tell()
             try:
                 while record:

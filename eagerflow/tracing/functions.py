@@ -26,7 +26,7 @@ from eagerflow.core.placement import Placement
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
 from eagerflow.debugging.printing import Verbatim
-from eagerflow.interrupts import entry_ref
+from eagerflow.interrupts import entry_ref, with_lock
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
 from eagerflow.tracing import keys
@@ -128,7 +128,7 @@ class Function:
         except keys.Unrecordable as reason:
             self._note(f"ran eagerly: {reason}")
             return self._eagerly(args, kwargs)
-        entry = self._entries.get(key) or self._new_entry(key)
+        entry = self._entries.get(key) or with_lock(self._lock, self._new_entry, key)
         if entry is not None and not entry.obstacle:
             for recording in entry.recordings:
                 if reason_to_drop := recording.staleness():
@@ -142,8 +142,7 @@ class Function:
                     entry.misses = 0
                     return recording.wrapped(arrays)
             if self._is_worth_recording(entry):
-                with self._lock:
-                    return self._record(entry, args, kwargs)
+                return with_lock(self._lock, self._record, entry, args, kwargs)
         return self._eagerly(args, kwargs)
 
     def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
@@ -162,16 +161,15 @@ class Function:
             self._log.append(event)
 
     def _new_entry(self, key: keys.CallKey) -> _Entry | None:
-        with self._lock:
-            if len(self._entries) >= _MOST_KEYS:
-                self._overflows += 1
-                self._note(f"ran eagerly: it has had more than {_MOST_KEYS} kinds of arguments")
-                if self._overflows % _EVICT_EVERY:
-                    return None
-                self._entries.popitem(last=False)
-            last = next(reversed(self._entries), None)
-            reason = "the first call" if last is None else keys.difference(last, key)
-            return self._entries.setdefault(key, _Entry(reason))
+        if len(self._entries) >= _MOST_KEYS:
+            self._overflows += 1
+            self._note(f"ran eagerly: it has had more than {_MOST_KEYS} kinds of arguments")
+            if self._overflows % _EVICT_EVERY:
+                return None
+            self._entries.popitem(last=False)
+        last = next(reversed(self._entries), None)
+        reason = "the first call" if last is None else keys.difference(last, key)
+        return self._entries.setdefault(key, _Entry(reason))
 
     def _is_worth_recording(self, entry: _Entry) -> bool:
         entry.misses += 1
@@ -205,7 +203,7 @@ class Function:
             warnings.warn(
                 f"This function makes a variable ({tracer.made_variable!r}) in every call, so each "
                 "starts afresh. Make layers, optimizers and variables once, outside it.",
-                stacklevel=3,
+                stacklevel=4,
             )
         # A first call may do things that no later one does. What a third call does, all will do.
         if tracer.reason_to_discard and not (

@@ -14,7 +14,7 @@ from eagerflow.core.devices import CPU, Device, available, transfer
 from eagerflow.core.op import Effect, Location, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
-from eagerflow.interrupts import block
+from eagerflow.interrupts import acquire, block
 from eagerflow.kernels import Array, Prepare, Shape, Write
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
@@ -162,6 +162,9 @@ LOCK: Op[None] = Op("MutexLock", lambda resource: None, [dtypes.RESOURCE], effec
 @block
 def locked(handle: Tensor) -> Iterator[None]:
     """Holds a resource's lock inside the block. A recording of it holds the lock throughout."""
-    with resource_of(handle).lock:
-        LOCK.run((handle,))
-        yield
+    for lock in filter(acquire, [resource_of(handle).lock]):  # see `with_lock`
+        try:
+            LOCK.run((handle,))
+            yield
+        finally:
+            lock.release()

@@ -18,7 +18,7 @@ from functools import partial
 
 import numpy as np
 
-from eagerflow.interrupts import imported, uninterrupted
+from eagerflow.interrupts import imported, uninterrupted, with_lock
 from eagerflow.kernels import Write, at_most_once, ceil_divide
 from eagerflow.kernels.cpu import work_queue
 from eagerflow.kernels.cpu.compiler import Indices, Task, vector_kernel
@@ -41,7 +41,7 @@ class _Pool:
         self.fields = np.zeros(work_queue.SIZE, np.int64)
         self.address: int = self.fields.ctypes.data
         self.size = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._num_wakeups = 0
         self._is_started = False
@@ -71,9 +71,11 @@ class _Pool:
         """Wakes workers until `count` of them are awake, or all are."""
         self.start()
         while self.awake() < min(count, self.size, _most_threads - 1):
-            with self._lock:
-                self._num_wakeups += 1
-                self._wakeups.put(None)
+            with_lock(self._lock, self._wake_one)
+
+    def _wake_one(self) -> None:
+        self._num_wakeups += 1
+        self._wakeups.put(None)
 
 
 _pool = _Pool()
