@@ -67,6 +67,8 @@ def _reductions() -> dict[str, Pair]:
         "reduce_sum": "x.sum({})",
         "reduce_mean": "x.mean({})",
         "reduce_max": "x.amax({})",
+        "reduce_min": "x.amin({})",
+        "reduce_std": "x.std({}, correction=0)",
         "reduce_logsumexp": "x.logsumexp({})",
         "reduce_variance": "x.var({}, correction=0)",
         "reduce_euclidean_norm": "torch.linalg.vector_norm(x, dim={})",
@@ -171,6 +173,42 @@ _OTHERS = {
         "tf.linalg.solve(tf.matmul(x, x, transpose_b=True), y)",
         "torch.linalg.solve(x @ x.T, y)",
         _FLAT,
+    ),
+    "triangular_solve": Pair(
+        "tf.linalg.triangular_solve(x[:, : len(x)] * 0.01 + tf.eye(len(x)), y)",
+        "torch.linalg.solve_triangular(x[:, : len(x)] * 0.01 + torch.eye(len(x)), y, upper=False)",
+        _FLAT,
+    ),
+    "inv": Pair(
+        "tf.linalg.inv(tf.matmul(x, x, transpose_b=True))", "torch.linalg.inv(x @ x.T)", _FLAT
+    ),
+    "slogdet": Pair(
+        "tf.linalg.slogdet(x[:, : len(x)])[1]", "torch.linalg.slogdet(x[:, : len(x)])[1]", _FLAT
+    ),
+    "singular values": Pair(
+        "tf.linalg.svd(x[:, : len(x)], compute_uv=False)",
+        "torch.linalg.svdvals(x[:, : len(x)])",
+        _FLAT,
+    ),
+    "einsum": Pair(
+        "tf.einsum('bihd,bjhd->bhij', x, y)", "torch.einsum('bihd,bjhd->bhij', x, y)", ("image",)
+    ),
+    "attention": Pair(
+        "tf.nn.dot_product_attention(x, y, y)",
+        "F.scaled_dot_product_attention(*[z.transpose(1, 2) for z in (x, y, y)]).transpose(1, 2)",
+        ("image",),
+    ),
+    "gather_nd": Pair("tf.gather_nd(x, tf.stack([ids, labels], 1))", "x[ids, labels]", _MATRICES),
+    "unsorted_segment_max": Pair(
+        "tf.maximum(tf.math.unsorted_segment_max(x, ids, len(x)), y)",
+        "y.scatter_reduce(0, ids.view(-1, *[1] * (x.ndim - 1)).expand_as(x), x, 'amax')",
+    ),
+    "roll": Pair("tf.roll(x, 1, -1)", "x.roll(1, -1)"),
+    "conv2d": Pair(
+        "tf.nn.conv2d(x, y[:3, :3], 1, 'SAME')",
+        "F.conv2d(x.permute(0, 3, 1, 2), y[:3, :3].permute(3, 2, 0, 1), padding=1)"
+        ".permute(0, 2, 3, 1)",
+        ("image",),
     ),
     "max_pool2d": Pair(
         "tf.nn.max_pool2d(x, 2, 2, 'VALID')",

@@ -24,10 +24,10 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "chain": Workload("chain", (100, 16), 0.9, ("tf.function", 0.25)),
-    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6, ("jax.jit", 1.0)),
-    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 1.0, ("jax.jit", 0.8)),
-    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 1.1, ("jax.jit", 1.0)),
-    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 1.2, ("tf.function", 0.8)),
+    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6, ("jax.jit", 0.5)),
+    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 0.8, ("jax.jit", 0.85)),
+    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 0.95, ("jax.jit", 0.95)),
+    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 0.7, ("tf.function", 0.8)),
     "transformer": Workload("transformer", (2, 64, 4, 32, 16), 1.2),
     "Adam 16M": Workload("adam", (1 << 24,), 1.0),
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
@@ -56,15 +56,15 @@ OTHER_MODELS = {
 # The targets must hold for other shapes too.
 NEARBY = {
     "chain 60 x 50": Workload("chain", (60, 50), 0.9, ("tf.function", 0.25)),
-    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6, ("jax.jit", 1.0)),
+    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6, ("jax.jit", 0.5)),
     "MLP 700-300-100-12, batch 100": Workload(
-        "mlp", ((700, 300, 100, 12), 100), 1.0, ("jax.jit", 0.8)
+        "mlp", ((700, 300, 100, 12), 100), 0.8, ("jax.jit", 0.85)
     ),
     "MLP 900-1200-1000-20, batch 400": Workload(
-        "mlp", ((900, 1200, 1000, 20), 400), 1.1, ("jax.jit", 1.0)
+        "mlp", ((900, 1200, 1000, 20), 400), 0.95, ("jax.jit", 0.95)
     ),
     "CNN 3-24-48 on 32 x 32, batch 50": Workload(
-        "cnn", (32, (3, 24, 48), 50), 1.2, ("tf.function", 0.8)
+        "cnn", (32, (3, 24, 48), 50), 0.7, ("tf.function", 0.8)
     ),
     "transformer 3 x 96 wide, 50 tokens": Workload("transformer", (3, 96, 6, 50, 12), 1.2),
     "Adam 10M": Workload("adam", (10_000_003,), 1.0),

@@ -112,7 +112,11 @@ def _operand(value: object) -> Scalar | float:
 
 def _trigamma(x: np.ndarray) -> np.ndarray:
     special = imported("scipy.special")
-    return special.zeta(x.dtype.type(2), x)
+    # For a negative x, `zeta` would add up -x terms. So it is reflected.
+    is_left = (x < 0) & np.isfinite(x)
+    right = special.zeta(x.dtype.type(2), np.where(is_left, 1 - x, x))
+    wave = np.sin(np.pi * (x - np.rint(x)).astype(np.float64))
+    return np.where(is_left, ((np.pi / wave) ** 2 - right).astype(x.dtype), right)
 
 
 def _i2e(x: np.ndarray) -> np.ndarray:

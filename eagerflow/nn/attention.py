@@ -121,10 +121,12 @@ def attention(
     is_large = batch * heads * length * key._array.shape[1] >= SMALL
     is_whole = query._array.size > 0 and value._array.size > 0
     fits = key._array.shape[:2] == value._array.shape[:2] and len(key) == batch  # none broadcasts
-    if not (is_large and is_whole and fits and query._kind.device is CPU):
+    if query._kind.device is not CPU:
         return _in_ops(query, key, value, bias, mask, factors, scale, is_causal)
-    inputs = *map(widened, (query, key, value, bias)), mask, widened(factors)
-    return cast(ATTENTION.run(inputs, (scale, is_causal)), query.dtype)
+    q, k, v, bias, factors = map(widened, (query, key, value, bias, factors))
+    if is_large and is_whole and fits:
+        return cast(ATTENTION.run((q, k, v, bias, mask, factors), (scale, is_causal)), query.dtype)
+    return cast(_in_ops(q, k, v, bias, mask, factors, scale, is_causal), query.dtype)
 
 
 def for_scores(given: TensorLike | None, dtype: dtypes.DType, query: Tensor, key: Tensor) -> Tensor:
@@ -156,8 +158,8 @@ def dot_product_attention(
 ) -> Tensor:
     """`softmax(scale * query @ key.T + bias) @ value` for each head.
 
-    Operands and result are `[batch, time, heads, depth]`. On the CPU it never holds all the scores,
-    so its memory is linear in the length.
+    Operands and result are `[batch, time, heads, depth]`. On the CPU its memory is linear in the
+    length, but for second derivatives and the gradient of a bias.
 
     Args:
         key: It and the value may have fewer heads, each of which serves a group of the query's.

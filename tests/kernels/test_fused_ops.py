@@ -1,5 +1,7 @@
 """Ops with kernels of their own for the value and the gradient, against the same in plain ops."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -207,3 +209,19 @@ def test_index_tables_are_cached_up_to_a_number_of_bytes():
     table = cached_arrays(lambda size: np.ones(size, np.uint8))
     assert table(10) is table(10)
     assert peak_bytes(lambda: [len(table(2_000_000 + i)) for i in range(100)]) < 20 << 20
+
+
+def test_attention_with_one_bias_and_mask_for_all_keys():
+    rng = np.random.default_rng(0)
+    x, keeps = rng.normal(size=(1, 1500, 1, 4)).astype("f"), rng.random((1500, 1)) < 0.5
+    attend = functools.partial(tf.nn.dot_product_attention, x, x, x, x[0, :, :, 0], keeps)
+    assert_close(
+        attend(), tf.nn.dot_product_attention(x, x, x) * keeps[..., None].astype("f"), 1e-4
+    )
+    assert peak_bytes(attend) < 1500**2 / 2
+
+
+@pytest.mark.parametrize("length", [5, 100])
+def test_scores_of_16_bit_attention_do_not_overflow(length):
+    x = tf.fill([1, length, 1, 8], np.float16(200))
+    assert np.all(tf.nn.dot_product_attention(x, x, x) == 200)

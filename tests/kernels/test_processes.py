@@ -168,3 +168,13 @@ def test_a_users_kernel_is_compiled_again_when_its_helper_changes(tmp_path):
         (tmp_path / "users_helper.py").write_text(f"def changed(x): return {result}")
         outputs.append(run_python(script, EAGERFLOW_CACHE_DIR=tmp_path / "cache"))
     assert outputs == ["7.0 compiled", "10.0 compiled", "7.0 loaded"]
+
+
+def test_products_on_threads_with_small_stacks():
+    script = """
+        import threading, eagerflow as tf
+        threading.stack_size(256 * 1024)
+        a = tf.ones([600, 600], tf.float64)
+        print({float(tf.matmul(a, a, transpose_a=True)[-1, -1]) for _ in range(5)})
+    """
+    assert run_python(script) == "{600.0}"

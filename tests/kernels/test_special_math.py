@@ -148,3 +148,8 @@ def test_the_backward_pass_is_one_op(op):
     with listening() as heard:
         tape.gradient(y, x, x)
     assert len(heard.names) == 1
+
+
+def test_the_slope_of_digamma_far_to_the_left_on_a_small_array():
+    slope = tf.autodiff.grad(tf.math.digamma)(np.float64(-1e12 - 0.5))
+    assert np.isclose(slope, np.pi**2 - 1e-12, 1e-14, 0)

@@ -67,6 +67,14 @@ def _rows(x: Pointer, first: Index = 0) -> _Matrix:
     return _Matrix(x.row(first), x.strides[0])
 
 
+def _for_keys(code: Code, row: Pointer, c: Expr, count: Count) -> Expr:
+    """A vector of a query's bias or mask, which may have one value for all keys."""
+    values = code.local(code.vector(row[0]))
+    with code.when(row.shape[0] > 1):
+        values.value = row.load(c, count)
+    return values.value
+
+
 def _write_weights(
     code: Code, scores: Pointer, scale: Expr, extras: dict[str, Pointer], sizes: tuple[Expr, Expr]
 ) -> None:
@@ -76,9 +84,9 @@ def _write_weights(
     for c, count in code.vectors(0, visible):
         score, is_allowed = scores.load(c, count) * scale, code.first(count)
         if "bias" in extras:
-            score += extras["bias"].load(c, count)
+            score += _for_keys(code, extras["bias"], c, count)
         if "mask" in extras:
-            is_allowed &= extras["mask"].load(c, count)
+            is_allowed &= _for_keys(code, extras["mask"], c, count)
         allows_some.value |= is_allowed
         scores.store(c, where(is_allowed, score, -math.inf))
     _, total = write_exponentials(code, scores, scores, code.rounded_up(visible))
@@ -199,8 +207,9 @@ def _run(
     )
     for name, x in zip(_EXTRAS, extras, strict=True):
         if x.ndim:
-            rows = with_adjacent_rows(np.broadcast_to(x, (*x.shape[:-1], count)))
-            arrays[name] = np.broadcast_to(rows, (batch, heads, length, count))
+            width = count if name == "factors" else x.shape[-1]
+            rows = with_adjacent_rows(np.broadcast_to(x, (*x.shape[:-1], width)))
+            arrays[name] = np.broadcast_to(rows, (batch, heads, length, width))
     dtype, items = arrays["query"].dtype, batch * heads
     step = max(
         pool.chunk_length(items, items * length * count * 4), ceil_divide(items, 8 * pool.threads())

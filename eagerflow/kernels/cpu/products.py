@@ -17,7 +17,6 @@ from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, write_transposed
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.cpu.launcher import Compiled
-from eagerflow.kernels.cpu.llvm import processor
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.thin_products import FEW, of_small_matrices, of_thin_matrices
 from eagerflow.kernels.cpu.tiles import Epilogue, Factors, Tiling, tiling_for, write_tile
@@ -84,11 +83,12 @@ def _matmul(
     *,
     tiling: Tiling,
     is_flipped: bool,
-) -> None:
+) -> Expr:
     """A chunk of `out = a @ b` is `rows` by `columns` of one matrix, summed `terms` at a time.
 
     `a` runs along memory in either axis. `b` does in its rows, or if flipped in its columns.
     Unless `bias` is empty, it is added to each row, and the sum may be rectified.
+    It returns 1, or 0 if it got no memory.
     """
     (*batch, count, depth), width = a.shape, b.shape[-1]
     rest, places = chunk.number, []
@@ -101,8 +101,7 @@ def _matmul(
     a, b, out = a + top * a.strides[0], b + start * b.strides[1], out + (top * width + start)
     height, used = minimum(rows, count - top), minimum(columns, width - start)
     span, step = tiling.vectors * code.lanes, tiling.height
-    panels = code.scratch(_BLOCK_BYTES // processor().vector_bytes)
-    strips, is_copied = code.scratch((_MOST_TERMS + 2) * _BAND // code.lanes), a.strides[0] == 1
+    is_copied, is_done = a.strides[0] == 1, code.local(0)
     down, across = where(is_copied, 1, a.strides[0]), where(is_copied, step, 1)
 
     def factors_of(left: Pointer, panel: Pointer, target: Pointer) -> Factors:
@@ -113,7 +112,7 @@ def _matmul(
             out=lambda r: target + r * width,
         )
 
-    for first in code.range(0, depth, terms):
+    def write_block(panels: Pointer, strips: Pointer, first: Expr) -> None:
         length = minimum(terms, depth - first)
         _write_panels(code, b + first * b.strides[0], (length, used), panels, span, is_flipped)
         finishes = (first + length == depth) & (bias.shape[0] > 0)
@@ -127,6 +126,13 @@ def _matmul(
                 epilogue = Epilogue(finishes, bias + (start + j), rectifies != 0)
                 size = height - i, used - j
                 write_tile(code, tiling, factors, (0, 0), size, (0, length), first > 0, epilogue)
+
+    block = _BLOCK_BYTES // code.real.itemsize
+    with code.heap((block + (_MOST_TERMS + 2) * _BAND) // code.lanes) as memory:
+        for first in code.range(0, depth, terms):
+            write_block(memory, memory + block, first)
+        is_done.value = 1
+    return is_done.value
 
 
 def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -206,5 +212,6 @@ def _in_tiles(left: np.ndarray, right: np.ndarray, bias: np.ndarray, rectifies: 
     right = right if itemsize in right.strides[-2:] else right.copy()
     kernel, chunks, sizes = _plan(left.dtype, left.shape, width, right.strides[-1] != itemsize)
     out = np.empty((*left.shape[:-1], width), left.dtype)
-    kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies)
+    if kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies) < chunks:
+        raise MemoryError("there is no memory for the blocks of a product")
     return out

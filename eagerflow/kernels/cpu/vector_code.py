@@ -8,6 +8,7 @@ own loops leave it to LLVM whether to vectorise, which fails on short rows and o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -218,3 +219,14 @@ class Code(LlvmEmitter):
     def scratch(self, vectors: int) -> Pointer:
         """Room on the stack for this many vectors of floats."""
         return Pointer(self, self.allocate(type_name(self.real, self.lanes), vectors), self.real)
+
+    @contextmanager
+    def heap(self, vectors: int) -> Iterator[Pointer]:
+        """`scratch` too large for a thread's stack. Without memory, the block is skipped."""
+        size = self.lanes * self.real.itemsize
+        memory = self.assign(self.call("malloc", "ptr", f"i64 {(vectors + 1) * size}"))
+        number = self.compute(f"ptrtoint ptr {memory} to i64", INT64)
+        with self.when(number != 0):
+            aligned = self.offset(memory, np.dtype(np.uint8), -number & (size - 1))
+            yield Pointer(self, aligned, self.real)
+            self.write(self.call("free", "void", f"ptr {memory}"))
