@@ -34,6 +34,7 @@ class Override(NamedTuple):
     num_inputs: int
     backward: Backward
     rerun: Callable[[Sequence[Tensor]], object] | None = None
+    is_recomputed: bool = False  # the gradient is that of the function's own ops
 
     def __repr__(self) -> str:
         return self.name

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, TypeAlias
 
@@ -25,7 +25,7 @@ _WITHOUT_SLOPE = frozenset(
     "shape size ndim dtype len int bool str repr format round floor ceil sign argmax argmin "
     "argsort isnan isfinite any all zeros_like ones_like stop_gradient".split()
 )
-_STORING = frozenset("append appendleft extend insert add update setdefault put".split())
+_STORING = tuple("append extend insert update set put fill".split())  # how such methods start
 
 
 class Call(NamedTuple):
@@ -35,19 +35,21 @@ class Call(NamedTuple):
     tensors: frozenset[str]
 
 
-def calls_that_made(constant: Tensor) -> list[Call]:
+def calls_that_made(constant: Tensor) -> tuple[Call, ...]:
     """The user's present calls, the innermost first."""
+
+    def holds_other_tensors(value: object) -> bool:
+        latest = value[-8:] if isinstance(value, list | tuple) and value else [value]
+        return all(isinstance(x, Operand) and x is not constant for x in latest)
 
     def call_in(frame: FrameType) -> Call:
         code, known = frame.f_code, frame.f_locals
         names = *code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars
         values = {name: known.get(name, frame.f_globals.get(name)) for name in names}
-        tensors = [
-            name for name, x in values.items() if isinstance(x, Operand) and x is not constant
-        ]
+        tensors = [name for name, x in values.items() if holds_other_tensors(x)]
         return Call(line_of(frame), frozenset(tensors))
 
-    return list(map(call_in, user_frames()))
+    return tuple(map(call_in, user_frames()))
 
 
 class _Source:
@@ -88,6 +90,7 @@ def _parsed(text: str) -> _Source | None:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
 def _located(line: Line) -> tuple[_Source, ast.AST] | None:
     source = _parsed("".join(linecache.getlines(line.file)))
     node = source and source.expression_at(line)
@@ -108,8 +111,14 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
             yield node.target, node.value
         case ast.For() | ast.comprehension():
             yield node.target, node.iter
-        case ast.Call(ast.Attribute(container, method), arguments) if method in _STORING:
-            yield from [(container, argument) for argument in arguments]
+        case ast.Call(ast.Attribute(_, "copyto"), [target, *_]):
+            yield target, node
+        case ast.Call(ast.Attribute(container, method)) if method.startswith(_STORING):
+            yield container, node
+        case ast.Call():
+            yield from [(each.value, node) for each in node.keywords if each.arg == "out"]
+        case ast.Subscript(ctx=ast.Store()):  # NumPy converts the tensor in `array[i] = tensor`
+            yield node, node
 
 
 def _parts_that_count(node: ast.AST) -> Sequence[ast.AST]:
@@ -121,6 +130,8 @@ def _parts_that_count(node: ast.AST) -> Sequence[ast.AST]:
             name in _WITHOUT_SLOPE
         ):
             return []
+        case ast.Call(ast.Attribute(_, "astype"), [dtype]) if "int" in ast.unparse(dtype):
+            return []
         case ast.IfExp():
             return [node.body, node.orelse]
         case ast.Subscript():
@@ -128,17 +139,25 @@ def _parts_that_count(node: ast.AST) -> Sequence[ast.AST]:
     return list(ast.iter_child_nodes(node))
 
 
+def _is_literal(node: ast.AST, constant: Tensor) -> bool:
+    """Whether this is the constant, written out."""
+    if not isinstance(node, ast.Constant) or not isinstance(node.value, int | float):
+        return False
+    return not constant._array.ndim and bool(constant._peek() == node.value)
+
+
 class Flow:
     """The expressions and names that may hold what Python made of one value."""
 
-    def __init__(self) -> None:
+    def __init__(self, ops: Container[ast.AST]) -> None:
+        self._ops = ops  # these expressions gave tensors, whose own constants are judged apart
         self._expressions: set[ast.AST] = set()
         self._names: set[_Key] = set()
 
     @classmethod
-    def from_calls(cls, lines: Sequence[Line]) -> Flow | None:
+    def from_calls(cls, lines: Sequence[Line], op_lines: Iterable[Line]) -> Flow | None:
         """That of a value which left the ops in these calls. None if Python lacks their source."""
-        flow = cls()
+        flow = cls({found[1] for found in map(_located, op_lines) if found})
         for line in lines:
             if (found := _located(line)) is None:
                 return None
@@ -150,9 +169,9 @@ class Flow:
                 break
         return flow if lines else None
 
-    def reaches(self, calls: Sequence[Call]) -> bool:
-        """Whether the innermost of these calls uses the value. Each may pass it to the next."""
-        flow, is_passed, is_used = Flow(), False, False
+    def reaches(self, calls: Sequence[Call], constant: Tensor) -> bool:
+        """Whether the innermost call made a constant of the value. Each may pass it on."""
+        flow, is_passed, is_used = Flow(self._ops), False, False
         flow._expressions, flow._names = self._expressions, set(self._names)
         for line, tensors in reversed(calls):
             if (found := _located(line)) is None:
@@ -166,17 +185,26 @@ class Flow:
                 flow._spread(source)
             parts = _parts_that_count(node)
             is_passed = any(flow._is_in(source, part, tensors) for part in parts)
-            is_used = flow._is_in(source, node, tensors)
+            is_used = is_passed or node in flow._expressions
+            is_used = is_used and not any(_is_literal(part, constant) for part in parts)
         return is_used
 
     def _is_in(self, source: _Source, node: ast.AST, ignored: Container[str] = ()) -> bool:
         if node in self._expressions:
             return True
+        if node in self._ops:
+            return False
         if isinstance(node, ast.Name):
             return node.id not in ignored and source.key_of(node) in self._names
-        if isinstance(node, ast.Attribute) and (None, f".{node.attr}") in self._names:
+        if isinstance(node, ast.Attribute) and self._has_attribute(node):
             return True
         return any(self._is_in(source, part, ignored) for part in _parts_that_count(node))
+
+    def _has_attribute(self, node: ast.Attribute) -> bool:
+        """Objects are told apart by their names, and `self` may be any of them."""
+        ending = f".{node.attr}"
+        owners = [name.removesuffix(ending) for _, name in self._names if name.endswith(ending)]
+        return any(each == "self" or ast.unparse(node.value) in (each, "self") for each in owners)
 
     def _spread(self, source: _Source) -> None:
         """Follows assignments, in any order, until they reach no further name."""
@@ -193,7 +221,7 @@ class Flow:
             case ast.Name():
                 self._names.add(source.key_of(target))
             case ast.Attribute():
-                self._names.add((None, f".{target.attr}"))
+                self._names.add((None, ast.unparse(target)))
             case ast.Subscript() | ast.Starred():
                 self._store(source, target.value)
             case ast.Tuple() | ast.List():

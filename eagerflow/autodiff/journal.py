@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +39,10 @@ class Journal(Recorder):
         self._first_uses: dict[int, Node] = {}
         self.escapes: list[Escape] = []
         self._from_numpy: set[int] = set()
-        self._origins: dict[int, list[Call]] = {}  # of each constant that came after an escape
-        self._flows: dict[tuple[Line, ...], Flow | None] = {}
+        self._origins: dict[
+            int, tuple[Call, ...]
+        ] = {}  # of each constant that came after an escape
+        self.watched_at: dict[int, int] = {}  # by id: the next id when a tape was told to watch it
         # The targets and sources of the latest backward pass, and each gradient on the way.
         self.targets: list[int] = []
         self.sources: set[int] = set()
@@ -71,31 +74,59 @@ class Journal(Recorder):
         self._note_origin(tensor)
         return tensor
 
-    def comes_back(self, escape: Escape, constant: Tensor) -> bool:
-        """Whether a constant was made of a value that went to Python, as far as anything shows."""
+    def coming_back(self, constants: list[Tensor]) -> list[Escape]:
+        """The floats that went to Python, and seem to have made one of these constants."""
+        escapes = [each for each in self.escapes if each.tensor._kind.differentiable]
+        if not escapes:
+            return []
+        # Of the constants that a loop makes in one place, the latest of each value is enough.
+        latest = {
+            (self._origins[x._id], x._array.ndim or x._peek().item()): x
+            for x in constants
+            if x._id in self._origins
+        }
+        without_origin = [x for x in constants if x._id not in self._origins]
+        copies = {_fingerprint(x): x._id for x in constants}
+        gradients = [x._id for x in constants if self._is_returned_gradient(x)]
+        op_lines = {node.line for node in self.nodes if node.line is not None}
+        flows = {calls: Flow.from_calls(calls, op_lines) for calls in {x.calls for x in escapes}}
+        reached = {
+            calls: [x._id for (origin, _), x in latest.items() if flow.reaches(origin, x)]
+            for calls, flow in flows.items()
+            if flow is not None
+        }
+
+        def comes_back(escape: Escape) -> bool:
+            fingerprint = _fingerprint(escape.tensor)
+            copy = copies.get(fingerprint, -1) if fingerprint else -1
+            made = [*reached.get(escape.calls, ()), *gradients, copy]
+            untraced = without_origin if escape.calls in reached else constants
+            return max(made) > escape.time or any(self._looks_like(escape, x) for x in untraced)
+
+        return list(filter(comes_back, escapes))
+
+    def _is_returned_gradient(self, constant: Tensor) -> bool:
+        """An array that a gradient function returns becomes a tensor outside the user's code."""
+        use = self._first_uses.get(constant._id)
+        if use is None or use.gradient_of is None or constant._id not in self._from_numpy:
+            return False
+        return use.op.is_view and use.gradient_of.op.has_user_gradient
+
+    def _looks_like(self, escape: Escape, constant: Tensor) -> bool:
+        """A guess, for when the source cannot tell."""
         if constant._id < escape.time:
             return False
-        if escape.calls not in self._flows:
-            self._flows[escape.calls] = Flow.from_calls(escape.calls)
-        flow, origin = self._flows[escape.calls], self._origins.get(constant._id)
         use = self._first_uses.get(constant._id)
-        if flow is None or origin is None:
-            is_beside = use and use.line and escape.line and use.line[:2] == escape.line[:2]
-            return bool(is_beside) or self._looks_like(escape.tensor, constant)
-        # An array that a gradient function returns becomes a tensor outside the user's code.
-        is_gradient = use and use.gradient_of and use.gradient_of.op.has_user_gradient
-        if use and is_gradient and use.op.is_view and constant._id in self._from_numpy:
+        if use and use.line and escape.line and use.line[:2] == escape.line[:2]:
             return True
-        return flow.reaches(origin) or _is_copy(escape.tensor, constant)
-
-    def _looks_like(self, out: Tensor, back: Tensor) -> bool:
-        is_alike = out._array.shape == back._array.shape
-        if back._id in self._from_numpy:
-            return is_alike or not back._array.ndim
-        return is_alike and bool((out._peek() == back._peek()).all())
+        is_alike = escape.tensor._array.shape == constant._array.shape
+        if constant._id in self._from_numpy:
+            return is_alike or not constant._array.ndim
+        return is_alike and bool((escape.tensor._peek() == constant._peek()).all())
 
 
-def _is_copy(out: Tensor, back: Tensor) -> bool:
-    """Whether they hold the same numbers, and too many different ones for that to be by chance."""
-    values = out._peek()
-    return np.array_equal(values, back._peek()) and len(np.unique(values)) > 2
+def _fingerprint(x: Tensor) -> bytes:
+    """Equal for copies. It is empty if there are so few different numbers that chance could do."""
+    values = x._peek()
+    is_varied = values.size > 2 and len(np.unique(values)) > 2
+    return hashlib.blake2b(values.tobytes()).digest() if is_varied else b""

@@ -22,6 +22,7 @@ class PartialCuts:
     def __init__(self, tape: TapeRecorder, targets: list[int]) -> None:
         assert tape.journal is not None
         self._journal, self._targets = tape.journal, targets
+        self._tracked = tape.tracked
         self._paths = Paths.on_tape(tape, targets)
         self._moves = [self._moving_inputs(node) for node in self._journal.nodes]
         # What the targets have a slope for: tensors, and ops by their positions in the journal.
@@ -32,6 +33,18 @@ class PartialCuts:
                 if node.op.effect is Effect.ASSIGN:  # no later read sees an earlier value
                     self._relevant.discard(node.inputs[0])
                 self._relevant.update(self._moves[position])
+        constants = [leaf for leaf in self._paths.leaves() if leaf._id in self._relevant]
+        self._returning = self._journal.coming_back(constants)
+        nodes = [self._journal.nodes[position] for position in self._relevant_nodes]
+        self._is_sound = not self._returning and not any(map(self._may_lose, nodes))
+
+    def _may_lose(self, node: Node) -> bool:
+        is_special = not node.outputs or node.is_custom or node.op.drops_terms is not None
+        return is_special or any(self._is_too_early(node, key) for key in node.inputs)
+
+    def _is_too_early(self, node: Node, key: int) -> bool:
+        """Whether it used that input before the tape watched it."""
+        return node.outputs[0] < self._journal.watched_at.get(key, -1)
 
     def _results(self, node: Node) -> tuple[int, ...]:
         """Its outputs, or the variables that it writes."""
@@ -41,6 +54,8 @@ class PartialCuts:
 
     def _moving_inputs(self, node: Node) -> list[int]:
         """Those that its results have a slope for, whether or not the tape knows it."""
+        if node.override is not None and node.override.is_recomputed:
+            return list(node.inputs[node.num_arguments :])
         floats = [
             (position, key)
             for position, key in enumerate(node.inputs[: node.num_arguments])
@@ -55,6 +70,8 @@ class PartialCuts:
 
     def of(self, source: int, trusts_gradients: bool = True) -> list[Cut]:
         """Those for one source. The gradients of the latest backward pass can rule some out."""
+        if self._is_sound:
+            return []
         journal, cuts = self._journal, list[Cut]()
         is_known = (
             trusts_gradients and journal.targets == self._targets and source in journal.sources
@@ -71,7 +88,7 @@ class PartialCuts:
             if varies:
                 cuts += self._at(node, varying, is_known)
                 was_read |= source in moves
-            elif node.is_custom and not varying.isdisjoint(node.inputs):
+            elif node.is_custom and not varying.isdisjoint(node.inputs[node.num_arguments :]):
                 cuts += filter(None, [self._paths.cut(node, len(node.inputs) - 1)])
             elif (
                 was_read
@@ -89,10 +106,8 @@ class PartialCuts:
             text = f"What depends on it is written to a variable by {where}, and read again."
             yield Cut("assign", text, node)
             return
-        for position, key in enumerate(node.inputs):
-            cut = self._paths.cut(node, position) if key in varying else None
-            if cut is not None and cut.cause == "watched too late":
-                yield cut
+        if any(key in varying and self._is_too_early(node, key) for key in node.inputs):
+            yield Cut("watched too late", f"{where} used it before it was watched.", node)
         if node.op.drops_terms is not None:
             values = [self._journal.tensors[key]._peek() for key in node.outputs]
             gradients = [self._gradient(key, knows_gradients) for key in node.outputs]
@@ -102,7 +117,7 @@ class PartialCuts:
 
     def _gradient(self, key: int, is_known: bool) -> np.ndarray | None:
         """That of a tensor; if it is not known, ones if the targets use the tensor."""
-        if not is_known:
+        if not is_known or key not in self._tracked:
             return (
                 np.ones(self._journal.tensors[key]._array.shape) if key in self._relevant else None
             )
@@ -110,10 +125,8 @@ class PartialCuts:
         return None if gradient is None else gradient._as_tensor()._peek()
 
     def _through_python(self, varying: set[int]) -> Iterator[Cut]:
-        constants = [leaf for leaf in self._paths.leaves() if leaf._id in self._relevant]
-        for escape in self._journal.escapes:
-            varies = escape.tensor._id in varying and escape.tensor._kind.differentiable
-            if varies and any(self._journal.comes_back(escape, each) for each in constants):
+        for escape in self._returning:
+            if escape.tensor._id in varying:
                 text = (
                     f"What depends on it went through NumPy or Python ({escape.line}), and came "
                     "back as a constant."

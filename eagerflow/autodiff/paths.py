@@ -187,15 +187,14 @@ class Paths:
         likely: dict[str, Cut] = {}
         possible: dict[str, Cut] = {}
         journal = self._journal or Journal()
+        returning = {escape.time for escape in journal.coming_back(leaves)}
         for escape in journal.escapes:
-            later = [leaf for leaf in leaves if leaf._id > escape.time]
+            later = leaves and leaves[-1]._id > escape.time
             if escape.tensor._id in reached and escape.tensor._kind.differentiable and later:
                 text = (
                     f"Its value was taken out through NumPy or Python ({escape.line}), and the "
                     "target uses a constant that was made afterwards."
                 )
-                found = (
-                    likely if any(journal.comes_back(escape, leaf) for leaf in later) else possible
-                )
+                found = likely if escape.time in returning else possible
                 found[text] = Cut("numpy", text, line=escape.line)
         return list(likely.values()), [cut for text, cut in possible.items() if text not in likely]

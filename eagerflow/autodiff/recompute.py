@@ -140,7 +140,8 @@ class _Recomputation:
                     f"recompute_grad: {self._name} returned a {type(leaf).__name__}, in which no "
                     "tensor can be found. Return tensors, or lists, tuples and dicts of them."
                 )
-        override = Override(f"recompute_grad({self._name})", len(self._inputs), self._backward)
+        name = f"recompute_grad({self._name})"
+        override = Override(name, len(self._inputs), self._backward, is_recomputed=True)
         outputs = iter(with_gradient(self._inputs, _tensors(result), override))
         leaves = [next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)

@@ -9,7 +9,7 @@ from eagerflow.autodiff.records import Kept, Record
 from eagerflow.core.derivatives import keep_inputs, keep_nothing
 from eagerflow.core.interpreters import Recorder
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
-from eagerflow.core.tensor import Stateful, Tensor
+from eagerflow.core.tensor import Stateful, Tensor, ids
 from eagerflow.kernels import Shape
 
 
@@ -34,8 +34,11 @@ class TapeRecorder(Recorder):
 
     def watch(self, tensor: Tensor) -> None:
         """Follows a tensor of floats, or a handle, from now on."""
+        is_new = tensor._id not in self.tracked
         self.tracked[tensor._id] = tensor._array.shape
         self.watched.add(tensor._id)
+        if self.journal is not None and is_new:
+            self.journal.watched_at[tensor._id] = next(ids)
 
     def variable_accessed(self, variable: Stateful) -> None:
         key = variable._handle._id

@@ -222,7 +222,7 @@ class Op(Generic[_Output, *_Attrs]):
                 kinds = tuple(map(kind_of, inputs))
                 kernel, _, kind_for = self._plans.get(kinds) or self._plan(kinds, kinds)
                 result = quietly(kernel, *map(_array_of, inputs), *attrs)
-        except Exception as error:
+        except BaseException as error:
             return self._after_failure(error, inputs, attrs)
         output: Output
         if type(result) is ndarray:
@@ -236,8 +236,11 @@ class Op(Generic[_Output, *_Attrs]):
             recorder.record(self, inputs, output, attrs)
         return output
 
-    def _after_failure(self: AnyOp, error: Exception, inputs: Inputs, attrs: Attrs) -> Output:
+    def _after_failure(self: AnyOp, error: BaseException, inputs: Inputs, attrs: Attrs) -> Output:
         """Raises the error in the user's terms, unless the op can run after all."""
+        if not isinstance(error, Exception):
+            threads.state.renew_context()  # Ctrl-C may have cut short a change of NumPy's settings
+            raise error
         if isinstance(error, RuntimeError) and "cannot enter context" in str(error):
             threads.state.renew_context()  # we are in a signal handler that interrupted a kernel
             return self.run(inputs, attrs)

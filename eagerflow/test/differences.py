@@ -7,7 +7,6 @@ the step does; and those of a jump stay.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,8 +19,8 @@ _EPSILON = np.finfo(np.float64).eps
 _ROUNDING = 2.0**-17  # relative: a few dozen units of float32
 
 
-class Smoothness(enum.IntEnum):
-    """What a function is like at the point."""
+class Smoothness:
+    """What a function is like at the point. NumPy would probe an enum, and swallow Ctrl-C there."""
 
     SMOOTH = 0
     UNKNOWN = 1

@@ -73,6 +73,26 @@ def through_a_file(x):
     return x * pickle.loads(files["x"])
 
 
+@faulty("numpy")
+def into_an_array(x):
+    squares = np.empty(3)
+    for i in range(3):
+        squares[i] = x[i] * x[i]  # here
+    return tf.constant(squares) + x
+
+
+@faulty("numpy")
+def into_an_output(x):
+    sines = np.empty(3)
+    np.sin(x, out=sines)  # here
+    return x * sines
+
+
+@faulty("numpy")
+def inside_a_recomputation(x):
+    return tf.recompute_grad(lambda y: np.sin(y) * y)(x)  # here
+
+
 @faulty("assign")
 def across_an_assign(x):
     v = tf.Variable(tf.zeros_like(x))
@@ -180,6 +200,27 @@ def stopped(x):
 def compared(x):
     values = x.numpy()
     return x * (values > 0.5).astype(float) + np.zeros_like(values) + np.argmax(values)
+
+
+@sound
+def as_indices(x):
+    places = np.nonzero(x.numpy())[0]
+    return tf.gather(x, places) * SCALE + x * x.numpy().astype(int).astype(float)
+
+
+@sound
+def beside_what_is_logged(x):
+    results, logs, settings = [], types.SimpleNamespace(), types.SimpleNamespace(rate=0.1)
+    for _ in range(2):
+        y, logs.rate = (lambda y: (y, float(y[0])))(x * x)
+        results.append(y)
+    both = {"y": sum(results) / 2, "shown": float(y[1])}
+    return both["y"] * 0.3 + settings.rate * x
+
+
+@sound
+def recomputed(x):
+    return tf.recompute_grad(lambda y: tf.sin(y) * x)(x)
 
 
 @sound

@@ -113,6 +113,20 @@ def assigning():
     return work, check
 
 
+def building():
+    layers, x = [], tf.ones([1, 2, 3])
+
+    def work():
+        layers[:] = [tf.keras.Sequential([tf.keras.layers.LSTM(2), tf.keras.layers.Dense(1)])]
+        layers[0](x)
+
+    def check():
+        assert np.isnan(tf.sqrt(-1.0))  # the orthogonal initializer changes NumPy's settings
+        assert layers[0](x).shape == [1, 1] and len(layers[0].weights) == 5
+
+    return work, check
+
+
 def loss_scaling():
     return tf.optimizers.LossScaleOptimizer(ADAM(), 1.0, dynamic_growth_steps=5000)
 
@@ -129,7 +143,7 @@ SCENARIOS = {
     "constraint, replayed": lambda: training(ADAM, replays=True, constraint=lambda w: w + 0.5),
     "loss scale": lambda: training(loss_scaling),
     "loss scale, replayed": lambda: training(loss_scaling, replays=True),
-    **{f.__name__: f for f in (derivatives, recording, assigning)},
+    **{f.__name__: f for f in (derivatives, recording, assigning, building)},
 }
 
 

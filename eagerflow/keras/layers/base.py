@@ -114,7 +114,7 @@ class Layer(WeightHolder):
 
             @functools.wraps(build)
             def wrapped_build(self: Layer, *args: object, **kwargs: object) -> None:
-                with building(self):
+                with building(self), self._undone_on_failure():
                     build(self, *args, **kwargs)
                     self.built = True
 
@@ -137,12 +137,9 @@ class Layer(WeightHolder):
             values = [args[0] if args else next(iter(given.values()), None)]
         else:  # each parameter names an argument of `call`, as `query_shape` does
             values = [given.get(name.removesuffix("_shape")) for name in wanted]
-        self._is_being_built = True
         try:
+            self._is_being_built = True
             self.build(*map(symbols.shapes_of, values))
-        except BaseException:
-            self.built = False  # a base class's `build` may have got through
-            raise
         finally:
             self._is_being_built = False
         self.built = True

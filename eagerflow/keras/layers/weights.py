@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from eagerflow.core.scopes import name_scope
 from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.tensor import TensorLike
 from eagerflow.dtypes import DTypeLike
+from eagerflow.interrupts import block
 from eagerflow.keras import initializers, regularizers
 from eagerflow.keras.initializers import InitializerLike
 from eagerflow.keras.layers.context import Weight
@@ -31,6 +33,7 @@ _HOLDERS = (Variable, Module, list, tuple, Mapping)
 _BOOKKEEPING = frozenset(
     "_holders _known_weights _losses _output_shapes _penalties _symbols _times _weights".split()
 )
+_GROWING = ("_holders", "_penalties", "_times", "_weights")
 clock = itertools.count(1)  # orders the making, attaching and calling of layers
 
 
@@ -74,6 +77,17 @@ class WeightHolder(Module):
         self._holders.pop(name, None)
         self._note_a_change()
         super().__delattr__(name)
+
+    @block
+    def _undone_on_failure(self) -> Iterator[None]:
+        """A `build` that fails, or is interrupted, leaves no weights for the next one to add to."""
+        before = {name: copy.copy(x) if name in _GROWING else x for name, x in vars(self).items()}
+        try:
+            yield
+        except BaseException:
+            object.__setattr__(self, "__dict__", before)
+            self._note_a_change()
+            raise
 
     def _parts(self) -> tuple[list[Variable], list[Module]]:
         variables = [variable for variable, trains in self._weights if trains]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import pickle
@@ -53,6 +54,7 @@ def machine_code(module: str) -> Compiled:
                 # Code is linked by its name, so no two kernels may share one.
                 library = _compile(name, module.replace("@kernel_entry", f"@{name}"))
                 _save(name, library)
+                gc.collect(1)  # LLVM's objects have finalizers, which would swallow a later Ctrl-C
             return as_python_function(library.get_pointer_to_function(name), library)
 
 
