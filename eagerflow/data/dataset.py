@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -19,7 +20,9 @@ from eagerflow.data.closures import frozen
 from eagerflow.data.elements import as_element, map_leaves
 from eagerflow.data.saving import PipelineState
 from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
+from eagerflow.data.undo import UndoLog
 from eagerflow.dtypes import DTypeLike
+from eagerflow.interrupts import uninterrupted
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
 from eagerflow.random import streams
@@ -292,19 +295,41 @@ class Dataset:
 
 
 class DatasetIterator:
-    """One pass over a dataset."""
+    """One pass over a dataset. Threads may share it: each element goes to one of them."""
 
     def __init__(self, stage: Stage, as_numpy: bool = False) -> None:
-        self._cursor, self._as_numpy = Cursor(stage), as_numpy
+        self._cursor, self._as_numpy = Cursor.start(stage, UndoLog()), as_numpy
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> tuple[Cursor, bool]:
+        return self._cursor, self._as_numpy  # a lock cannot be copied
+
+    def __setstate__(self, state: tuple[Cursor, bool]) -> None:
+        self._cursor, self._as_numpy = state
+        self._lock = threading.RLock()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Structure:
         note_beyond_ops("it takes elements from a dataset")
-        for element in unrecorded(self._cursor.elements, 1):
-            # This copies the dicts, which a cache may hold and the caller may change.
-            return map_leaves(Tensor.numpy if self._as_numpy else as_tensor, element)
+        with self._lock:
+            log = self._cursor.log
+            if log.is_broken:
+                raise errors.FailedPreconditionError(
+                    "Ctrl-C cost this iterator values of a generator, which its zip or cache "
+                    "needs. Start a new pass with iter(dataset)."
+                )
+            log.turn += 1
+            try:
+                for element in unrecorded(self._cursor.elements, 1):
+                    # This copies the dicts, which a cache may hold and the caller may change.
+                    return map_leaves(Tensor.numpy if self._as_numpy else as_tensor, element)
+            except KeyboardInterrupt:
+                uninterrupted(log.undo)
+                raise
+            finally:
+                log.bookmarks, log.repairs = {}, []  # no call, which Ctrl-C could prevent
         raise StopIteration
 
     def next(self) -> Structure:
@@ -324,15 +349,17 @@ class DatasetIterator:
 
     def _saved_state(self) -> PipelineState:
         """The state of the dataset, and the position in it."""
-        return saving.saved(self._cursor.stage, self._cursor)
+        with self._lock:
+            return saving.saved(self._cursor.stage, self._cursor)
 
     def _restorer(self, state: PipelineState) -> Callable[[], None]:
         """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
-        cursor = Cursor(self._cursor.stage)
+        cursor = Cursor.start(self._cursor.stage, UndoLog())
         set_stages = saving.restorer(state, cursor.stage, cursor)
 
         def commit() -> None:
-            set_stages()
-            self._cursor = cursor
+            with self._lock:
+                set_stages()
+                self._cursor = cursor
 
         return commit

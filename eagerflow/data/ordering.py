@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Generator
+
 import numpy as np
 
-from eagerflow.data.stage import INFINITE_CARDINALITY, Cursor, Items, Stage
+from eagerflow.data.stage import INFINITE_CARDINALITY, Cursor, Items, Reading, Request, Stage
 
 # The phases of a cursor in `Shuffle` and `Cache`.
 FRESH, FILLING, EMPTYING = range(3)
 
 
-def _discard(source: Cursor, count: int) -> None:
+def _discard(source: Cursor, count: int) -> Generator[Request, Items, None]:
     """Reads past `count` items, without holding many at once."""
     most = 65536 if source.stage.tables else 1
     while count > 0 and not source.ended:
-        count -= len(source.read(min(count, most)))
+        count -= len((yield source, min(count, most)))
 
 
 class Take(Stage):
@@ -25,8 +28,8 @@ class Take(Stage):
         self.limit, known = limit, source.cardinality
         self.cardinality = limit if known == INFINITE_CARDINALITY else min(known, limit)
 
-    def read(self, cursor: Cursor, count: int) -> Items:
-        items = cursor.inputs[0].read(max(0, min(count, self.limit - cursor.position)))
+    def read(self, cursor: Cursor, count: int) -> Reading:
+        items = yield cursor.inputs[0], max(0, min(count, self.limit - cursor.position))
         cursor.position += len(items)
         return items
 
@@ -40,12 +43,12 @@ class Skip(Stage):
         if self.cardinality > 0:
             self.cardinality = 0 if skipped < 0 else max(0, self.cardinality - skipped)
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         if self.skipped < 0:
             return self.nothing()
-        _discard(cursor.inputs[0], self.skipped - cursor.position)
+        yield from _discard(cursor.inputs[0], self.skipped - cursor.position)
         cursor.position = self.skipped
-        return cursor.inputs[0].read(count)
+        return (yield cursor.inputs[0], count)
 
 
 class Shard(Stage):
@@ -57,9 +60,9 @@ class Shard(Stage):
         if self.cardinality > 0:
             self.cardinality = len(range(index, self.cardinality, shards))
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         first = (self.index - cursor.position) % self.shards
-        items = cursor.inputs[0].read(min(first + (count - 1) * self.shards + 1, 2**63 - 1))
+        items = yield cursor.inputs[0], min(first + (count - 1) * self.shards + 1, 2**63 - 1)
         cursor.position += len(items)
         return items[first :: self.shards]
 
@@ -77,16 +80,16 @@ class Repeat(Stage):
         elif known > 0:
             self.cardinality = known * times
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         pieces = [self.nothing()]
         while count and (self.times < 0 or cursor.phase < self.times):
-            pieces.append(cursor.inputs[0].read(count))
+            pieces.append((yield cursor.inputs[0], count))
             count -= len(pieces[-1])
             cursor.position += len(pieces[-1])
             if count:
                 if self.times < 0 and not cursor.position:
                     break  # an empty input would keep us here for ever
-                cursor.inputs[0], cursor.position = Cursor(self.inputs[0]), 0
+                cursor.inputs, cursor.position = (Cursor.start(self.inputs[0], cursor.log),), 0
                 cursor.phase += 1  # counts the passes
         return np.concatenate(pieces)
 
@@ -126,16 +129,19 @@ class Shuffle(Stage):
         self.size, self.key, self.reshuffles = size, key, reshuffles
         self.passes = 0
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         source, items = cursor.inputs[0], self.nothing()
         if cursor.phase == FRESH:
-            cursor.held = [source.read(self.size).copy()]  # a cache may own what we are given
+            cursor.held = [(yield source, self.size).copy()]  # a cache may own what we are given
+            cursor.log.repairs.append(functools.partial(setattr, self, "passes", self.passes))
             cursor.seed = int(_random(self.key, self.passes if self.reshuffles else 0, 1)[0])
             cursor.phase, self.passes = FILLING, self.passes + 1
         buffer = cursor.held[0]
         if cursor.phase == FILLING:
-            incoming = source.read(count)
+            incoming = yield source, count
             slots = _random(cursor.seed, cursor.position, len(incoming)) % self.size
+            cursor.log.before_overwriting(cursor, slots)
+            buffer = cursor.held[0]
             items = _exchange(buffer, slots, incoming)
             cursor.position += len(items)
             if len(items) == count:
@@ -152,18 +158,19 @@ class Cache(Stage):
     """Replays the first pass that reached the end."""
 
     name = "cache"
+    needs_every_item = True
 
     def __init__(self, source: Stage) -> None:
         super().__init__([source])
         self.items: Items | None = None
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         if cursor.phase == FRESH:
             cursor.phase = FILLING if self.items is None else EMPTYING
         if cursor.phase == EMPTYING and self.items is not None:
             items = self.items[cursor.position : cursor.position + count]
         else:
-            items = cursor.inputs[0].read(count)
+            items = yield cursor.inputs[0], count
             cursor.held.append(items)
         cursor.position += len(items)
         # A reader that knows the length, such as `take`, never asks for what comes after the end.

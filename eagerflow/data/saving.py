@@ -54,12 +54,13 @@ def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> 
             changes.append((stage, {"key": key, "passes": passes}))
         elif isinstance(stage, Cache):
             changes.append((stage, {"items": reader.items(f"{number}/cache", stage)}))
+    full_caches = {name.partition("/")[0] for name in state if "/cache/" in name}
     for number, cursor in enumerate(fresh.walk() if fresh else ()):
         fields = reader.integers(f"{number}/cursor", 4).tolist()
         cursor.ended, cursor.position, cursor.phase, cursor.seed = fields
         if (held := reader.items(f"{number}/held", cursor.stage)) is not None:
             cursor.held = [held]
-        if not _is_possible(cursor, any(name.startswith(f"{number}/cache/") for name in state)):
+        if not _is_possible(cursor, str(number) in full_caches):
             raise ValueError(f"The saved position in {cursor.stage} is impossible.")
     if reader.unread:
         raise ValueError(f"The state has entries that do not belong: {sorted(reader.unread)[:8]}.")

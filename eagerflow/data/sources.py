@@ -24,7 +24,7 @@ class _Table(Stage):
         super().__init__([], *settings)
         self.cardinality, self.tables = length, (length,)
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def produce(self, cursor: Cursor, count: int) -> Items:
         start, cursor.position = cursor.position, min(cursor.position + count, self.tables[0])
         return np.arange(start, cursor.position, dtype=np.int64)[:, None]
 
@@ -48,7 +48,7 @@ class Slices(_Table):
         index = rows[..., 0]
         return map_leaves(lambda array: from_host(np.asarray(array.take(index, 0))), self.arrays)
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         return map_leaves(lambda array: TensorSpec(array.shape[1:], array.dtype), self.arrays)
 
 
@@ -68,7 +68,7 @@ class Range(_Table):
         values = (self.start + rows * self.step)[..., 0]
         return from_host(values.astype(dtypes.numpy_dtype(self.dtype)))
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         return TensorSpec((), self.dtype)
 
 
@@ -81,7 +81,7 @@ class Generated(Stage):
         super().__init__([])
         self.start, self.signature = start, signature
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def produce(self, cursor: Cursor, count: int) -> Items:
         if cursor.generator is None:
             cursor.generator = iter(self.start())
         return boxed(map(self._converted, itertools.islice(cursor.generator, count)))
@@ -101,5 +101,5 @@ class Generated(Stage):
                 f"The generator yielded {value!r:.200}, which is not a {self.signature}: {error}"
             ) from None
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         return self.signature

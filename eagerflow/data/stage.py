@@ -4,21 +4,28 @@ Stages hand each other items, many at a time, in a NumPy array. As long as the e
 arrays, an item is just their row numbers, one for each source, and no data moves until `gather`.
 Otherwise the array holds the elements, as objects. A stage that only selects or reorders need not
 know which it has.
+
+A chain of stages may be thousands long, so nothing here recurses. A stage does not call its inputs:
+it yields a request, as in `items = yield cursor.inputs[0], count`, and `Cursor.read` answers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
+from eagerflow.data.elements import map_leaves
+from eagerflow.data.undo import Bookmark, UndoLog
 from eagerflow.nest import Structure
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
 
 Items: TypeAlias = np.ndarray
+Request: TypeAlias = tuple["Cursor", int]  # for that many items from that cursor
+Reading: TypeAlias = Generator[Request, Items, Items]
 
 
 def boxed(elements: Iterable[Structure]) -> Items:
@@ -31,6 +38,7 @@ class Stage:
 
     name: str  # with `settings`, part of the checkpoint format
     runs_user_code = False  # then `spec` has to run that code too
+    needs_every_item = False  # whether a gap in its input would spoil more than that element
 
     def __init__(self, inputs: list[Stage], *settings: int | str) -> None:
         self.inputs = inputs
@@ -38,17 +46,39 @@ class Stage:
         self.cardinality: int = inputs[0].cardinality if inputs else UNKNOWN_CARDINALITY
         # The number of rows of each source that an item points into; none if items are elements.
         self.tables: tuple[int, ...] = inputs[0].tables if inputs else ()
+        self.has_static_spec: bool = not self.runs_user_code and all(
+            source.has_static_spec for source in inputs
+        )
+        self._spec: Structure = None
+        # The nearest stage that has a `gather` of its own, unless this is one.
+        self._gatherer: Stage | None = (inputs[0]._gatherer or inputs[0]) if inputs else None
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         """The next `count` items. If there are fewer, the pass is over."""
+        raise NotImplementedError
+
+    def produce(self, cursor: Cursor, count: int) -> Items:
+        """The same, for a stage without inputs."""
         raise NotImplementedError
 
     def gather(self, rows: np.ndarray) -> Structure:
         """The element for one item of row numbers, or the batch for an array of them."""
-        return self.inputs[0].gather(rows)
+        assert self._gatherer is not None
+        return self._gatherer.gather(rows)
 
     def spec(self) -> Structure:
         """The `TensorSpec`s of an element."""
+        unknown, stack = [], [self]
+        while stack:
+            if (stage := stack.pop())._spec is None:
+                unknown.append(stage)
+                stack += stage.inputs
+        for stage in reversed(unknown):
+            stage._spec = stage.infer_spec()
+        return map_leaves(lambda spec: spec, self._spec)  # the caller may change a dict
+
+    def infer_spec(self) -> Structure:
+        """Works `spec` out, once those of the inputs are known."""
         return self.inputs[0].spec()
 
     def elements(self, items: Items) -> list[Structure]:
@@ -61,38 +91,85 @@ class Stage:
 
     def walk(self) -> Iterator[Stage]:
         """This stage, then those that feed it, depth first."""
-        yield self
-        for source in self.inputs:
-            yield from source.walk()
-
-    def has_static_spec(self) -> bool:
-        """Whether `spec` is known without running anything."""
-        return not any(stage.runs_user_code for stage in self.walk())
+        stack = [self]
+        while stack:
+            yield (stage := stack.pop())
+            stack += reversed(stage.inputs)
 
     def __str__(self) -> str:
-        return f"{self.name}({','.join(map(str, [*self.settings, *self.inputs]))})"
+        """`name(settings,inputs)`, with each input in the same form."""
+        pieces: list[str] = []
+        stack: list[Stage | int | str] = [self]
+        while stack:
+            if not isinstance(top := stack.pop(), Stage):
+                pieces.append(str(top))
+                continue
+            pieces.append(f"{top.name}(")
+            stack.append(")")
+            for position, argument in enumerate(reversed((*top.settings, *top.inputs))):
+                stack += [",", argument] if position else [argument]
+        return "".join(pieces)
 
 
 class Cursor:
-    """The position of one pass in a stage. Making one has no effect on the pipeline."""
+    """The position of one pass in a stage. `start` makes them, with no effect on the pipeline."""
 
-    __slots__ = ("ended", "generator", "held", "inputs", "phase", "position", "seed", "stage")
+    __slots__ = (
+        "ended", "generator", "held", "inputs", "log", "parts", "phase", "position", "seed",
+        "stage", "turn",
+    )  # fmt: skip
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self.inputs = [Cursor(source) for source in stage.inputs]
+    def __init__(self, stage: Stage, log: UndoLog) -> None:
+        self.stage, self.log = stage, log
+        self.turn = log.turn  # the last in which it was made or bookmarked
+        self.inputs: tuple[Cursor, ...] = ()
         # Each stage uses what it needs of these: docs/data.md has the table.
         self.ended = self.position = self.phase = self.seed = 0
         self.held = [stage.nothing()]  # in pieces, so that adding to it is cheap
         self.generator: Iterator[Structure] | None = None
+        self.parts: list[Cursor] = []  # of a concatenation
+
+    @staticmethod
+    def start(stage: Stage, log: UndoLog) -> Cursor:
+        """A cursor at the start of a stage, with those of its inputs."""
+        root = Cursor(stage, log)
+        for cursor in root.walk():
+            cursor.inputs = tuple([Cursor(source, log) for source in cursor.stage.inputs])
+        return root
+
+    @property
+    def needs_every_item(self) -> bool:
+        """See `Stage.needs_every_item`."""
+        return self.stage.needs_every_item
 
     def read(self, count: int) -> Items:
         """The next `count` items, or all that are left."""
-        if self.ended or not count:
-            return self.stage.nothing()
-        items = self.stage.read(self, count)
-        self.ended = int(len(items) < count)
-        return items
+        waiting: list[tuple[Cursor, int, Reading]] = []  # each for the items of the one after it
+        cursor, log = self, self.log
+        while True:
+            if cursor.ended or not count:
+                items = cursor.stage.nothing()
+            else:
+                if cursor.turn != log.turn:
+                    log.bookmarks[cursor], cursor.turn = Bookmark(cursor), log.turn
+                if cursor.inputs:
+                    waiting.append((cursor, count, cursor.stage.read(cursor, count)))
+                    items = None  # which starts a generator
+                else:
+                    items = cursor.stage.produce(cursor, count)
+                    cursor.ended = int(len(items) < count)
+            while waiting:
+                reader, wanted, reading = waiting[-1]
+                try:
+                    cursor, count = reading.send(items)  # type: ignore[arg-type]
+                    break
+                except StopIteration as finished:
+                    items = finished.value
+                    reader.ended = int(len(items) < wanted)
+                    del waiting[-1]
+            else:
+                assert items is not None
+                return items
 
     def elements(self, count: int) -> list[Structure]:
         """The next `count` elements, or all that are left."""
@@ -100,6 +177,7 @@ class Cursor:
 
     def walk(self) -> Iterator[Cursor]:
         """The cursors, in the order of `Stage.walk`."""
-        yield self
-        for source in self.inputs:
-            yield from source.walk()
+        stack = [self]
+        while stack:
+            yield (cursor := stack.pop())
+            stack += reversed(cursor.inputs)

@@ -19,9 +19,11 @@ from eagerflow.data.stage import (
     UNKNOWN_CARDINALITY,
     Cursor,
     Items,
+    Reading,
     Stage,
     boxed,
 )
+from eagerflow.data.undo import UndoLog
 from eagerflow.nest import Structure
 from eagerflow.random import streams
 
@@ -33,13 +35,12 @@ class Map(Stage):
     def __init__(self, source: Stage, function: Callable[..., Structure]) -> None:
         super().__init__([source])
         self.function, self.tables = function, ()
-        self._spec: Structure = None
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         results: list[Structure] = []
         # One at a time: the inputs, such as whole images, may be far larger than the results.
-        while len(results) < count and (found := cursor.inputs[0].elements(1)):
-            results.append(self._apply(found[0]))
+        while len(results) < count and len(item := (yield cursor.inputs[0], 1)):
+            results.append(self._apply(self.inputs[0].elements(item)[0]))
         return boxed(results)
 
     def _apply(self, element: Structure) -> Structure:
@@ -48,30 +49,28 @@ class Map(Stage):
             raise errors.InvalidArgumentError("The function given to map returned None.")
         return as_element(tuple(result) if isinstance(result, list) else result)
 
-    def spec(self) -> Structure:
-        if self._spec is None:
-            before, after = unrecorded(self._try_first)
-            # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
-            unknown = {
-                (axis, size)
-                for spec, x in zip(leaves(self.inputs[0].spec()), leaves(before), strict=False)
-                for axis, size in enumerate(x.shape)
-                if spec.shape[axis] is None
-            }
+    def infer_spec(self) -> Structure:
+        before, after = unrecorded(self._try_first)
+        # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
+        unknown = {
+            (axis, size)
+            for spec, x in zip(leaves(self.inputs[0].spec()), leaves(before), strict=False)
+            for axis, size in enumerate(x.shape)
+            if spec.shape[axis] is None
+        }
 
-            def spec_of(x: Tensor) -> TensorSpec:
-                sizes = [None if (axis, n) in unknown else n for axis, n in enumerate(x.shape)]
-                return TensorSpec(sizes, x.dtype)
+        def spec_of(x: Tensor) -> TensorSpec:
+            sizes = [None if (axis, n) in unknown else n for axis, n in enumerate(x.shape)]
+            return TensorSpec(sizes, x.dtype)
 
-            self._spec = map_leaves(spec_of, after)
-        return self._spec
+        return map_leaves(spec_of, after)
 
     def _try_first(self) -> tuple[Structure, Structure]:
         """The first input and its result. Shuffles, caches and random streams stay as they were."""
         stages = [(stage, dict(vars(stage))) for stage in self.walk()]
         try:
             with streams.set_aside():
-                for element in Cursor(self.inputs[0]).elements(1):
+                for element in Cursor.start(self.inputs[0], UndoLog()).elements(1):
                     return element, self._apply(element)
             raise ValueError("The element_spec of a map is unknown when it has no elements.")
         finally:
@@ -86,9 +85,9 @@ class Filter(Stage):
         super().__init__([source])
         self.predicate, self.cardinality = predicate, UNKNOWN_CARDINALITY
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         pieces = [self.nothing()]
-        while len(pieces) <= count and len(item := cursor.inputs[0].read(1)):
+        while len(pieces) <= count and len(item := (yield cursor.inputs[0], 1)):
             verdict = as_tensor(call(self.predicate, self.elements(item)[0]))
             if verdict.dtype is not dtypes.bool or verdict.ndim:
                 raise ValueError(f"A predicate must return one bool, not {verdict._describe()}.")
@@ -107,11 +106,11 @@ class Batch(Stage):
             full, remainder = divmod(self.cardinality, size)
             self.cardinality = full + 1 if remainder and not drops else full
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         source, fewest = self.inputs[0], self.size if self.drops else 1
         batches: list[Structure] = []
         while len(batches) < count:
-            items = cursor.inputs[0].read(self.size)
+            items = yield cursor.inputs[0], self.size
             if len(items) < fewest:
                 break
             if source.tables:
@@ -120,9 +119,11 @@ class Batch(Stage):
                 batches.append(map_leaves(lambda *parts: stack(parts), *items))
         return boxed(batches)
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         first = TensorShape([self.size if self.drops else None])
-        return map_leaves(lambda spec: TensorSpec(first + spec.shape, spec.dtype), super().spec())
+        return map_leaves(
+            lambda spec: TensorSpec(first + spec.shape, spec.dtype), self.inputs[0].spec()
+        )
 
 
 class Unbatch(Stage):
@@ -130,29 +131,32 @@ class Unbatch(Stage):
 
     def __init__(self, source: Stage) -> None:
         super().__init__([source])
-        shapes = [spec.shape for spec in leaves(source.spec())] if source.has_static_spec() else []
+        shapes = [spec.shape for spec in leaves(source.spec())] if source.has_static_spec else []
         if any(shape.rank == 0 for shape in shapes):
             raise ValueError("unbatch needs elements with at least one dimension.")
         self.tables, size = (), shapes[0][0] if shapes else None
         if self.cardinality > 0:
             self.cardinality = UNKNOWN_CARDINALITY if size is None else self.cardinality * size
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         ready = len(cursor.held[0])
-        while ready < count and (found := cursor.inputs[0].elements(1)):
-            sizes: set[Usually[int]] = {x.shape[0] if x.ndim else None for x in leaves(found[0])}
+        while ready < count and len(item := (yield cursor.inputs[0], 1)):
+            [batch] = self.inputs[0].elements(item)
+            sizes: set[Usually[int]] = {x.shape[0] if x.ndim else None for x in leaves(batch)}
             if len(sizes) != 1 or None in sizes:
                 raise errors.InvalidArgumentError(
                     f"unbatch needs tensors with the same first dimension, got {sizes}."
                 )
-            cursor.held.append(_rows(found[0], sizes.pop()))
+            cursor.held.append(_rows(batch, sizes.pop()))
             ready += len(cursor.held[-1])
         items = np.concatenate(cursor.held) if len(cursor.held) > 1 else cursor.held[0]
         cursor.held = [items[count:]]
         return items[:count]
 
-    def spec(self) -> Structure:
-        return map_leaves(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), super().spec())
+    def infer_spec(self) -> Structure:
+        return map_leaves(
+            lambda spec: TensorSpec(spec.shape[1:], spec.dtype), self.inputs[0].spec()
+        )
 
 
 def _rows(batch: Structure, size: int) -> Items:
@@ -162,19 +166,20 @@ def _rows(batch: Structure, size: int) -> Items:
 
 class Zip(Stage):
     name = "zip"
+    needs_every_item = True
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(nest.flatten(structure))
-        self.structure = structure
+        self.structure, self._gatherer = structure, None
         known = {source.cardinality for source in self.inputs} - {INFINITE_CARDINALITY}
         self.cardinality = min(known, default=INFINITE_CARDINALITY)
         tables = [source.tables for source in self.inputs]
         self.tables = sum(tables, ()) if all(tables) else ()
 
-    def read(self, cursor: Cursor, count: int) -> Items:
+    def read(self, cursor: Cursor, count: int) -> Reading:
         columns = []
         for source in cursor.inputs:
-            columns.append(source.read(count))
+            columns.append((yield source, count))
             count = len(columns[-1])
         if self.tables:
             return np.concatenate([items[:count] for items in columns], axis=1)
@@ -189,8 +194,19 @@ class Zip(Stage):
             rows = rows[..., len(source.tables) :]
         return nest.pack_sequence_as(self.structure, parts)
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         return nest.pack_sequence_as(self.structure, [source.spec() for source in self.inputs])
+
+
+def _parts_of(concatenation: Cursor) -> list[Cursor]:
+    """What nested concatenations join, in order, so that an element need not pass through all."""
+    parts, stack = [], [concatenation]
+    while stack:
+        if isinstance((cursor := stack.pop()).stage, Concatenation):
+            stack += reversed(cursor.inputs)
+        else:
+            parts.append(cursor)
+    return parts
 
 
 class Concatenation(Stage):
@@ -204,14 +220,21 @@ class Concatenation(Stage):
             self.cardinality = INFINITE_CARDINALITY
         else:
             self.cardinality = UNKNOWN_CARDINALITY if UNKNOWN_CARDINALITY in known else sum(known)
-        if self.has_static_spec():
+        if self.has_static_spec:
             self.spec()  # raises if the two do not match
 
-    def read(self, cursor: Cursor, count: int) -> Items:
-        elements = cursor.inputs[0].elements(count)
-        return boxed(elements + cursor.inputs[1].elements(count - len(elements)))
+    def read(self, cursor: Cursor, count: int) -> Reading:
+        if not cursor.parts:
+            cursor.parts = _parts_of(cursor)
+        elements: list[Structure] = []
+        for part in cursor.parts:
+            if not part.ended:
+                elements += part.stage.elements((yield part, count - len(elements)))
+                if len(elements) == count:
+                    break
+        return boxed(elements)
 
-    def spec(self) -> Structure:
+    def infer_spec(self) -> Structure:
         def common(a: TensorSpec, b: object) -> TensorSpec:
             if not isinstance(b, TensorSpec) or a.dtype is not b.dtype:
                 raise TypeError(f"Cannot concatenate datasets of {a} and of {b}.")
