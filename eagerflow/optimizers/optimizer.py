@@ -329,8 +329,9 @@ class Optimizer(Stepper):
                 self._steps.clear()
             self._check_options()
             options, slots = RuleOptions(*fields), self._built_slots()
-            step = self._steps[key] = Step(self, self._op_name(), options, slots, grads, variables)
+            step = Step(self, self._op_name(), options, slots, grads, variables)
             new_state.announce()  # it may have made slots
+            self._steps[key] = step  # only now, or after Ctrl-C they would go unannounced
         if not self.use_locking:
             return step.run(self, grads, scale, proceed)
         with locked(self._calls._handle):  # so that no two steps get the same number

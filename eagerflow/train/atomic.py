@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -10,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
+
+from eagerflow.interrupts import block
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -39,7 +40,7 @@ def _is_abandoned(draft: Path) -> bool:
         return isinstance(error, ProcessLookupError)
 
 
-@contextlib.contextmanager
+@block
 def replacing(path: Path) -> Iterator[Path]:
     """Gives the name under which to write. If the block ends well, that file becomes `path`."""
     missing = [folder for folder in path.absolute().parents if not folder.exists()]

@@ -14,6 +14,7 @@ import numpy as np
 from eagerflow import dtypes, errors
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, from_host
+from eagerflow.interrupts import uninterrupted
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
 from eagerflow.train.atomic import PathLike
@@ -45,7 +46,7 @@ def save_object(root: object, path: Path, weights_only: bool) -> None:
     if not weights_only:
         arrays.update({f"{RANDOM}/{name}": x for name, x in streams.saved_state().items()})
         manifest["seed"] = streams.global_seed()
-    files.write(path, arrays, manifest)
+    uninterrupted(files.write, path, arrays, manifest)
 
 
 def load_weights(model: Module, path: PathLike, skip_mismatch: bool, optional: str) -> None:
@@ -54,7 +55,7 @@ def load_weights(model: Module, path: PathLike, skip_mismatch: bool, optional: s
         restore = Restore(reader, model, weights_only=True, skip_mismatch=skip_mismatch)
         extra = restore.unmatched_names()
         if restore.missing or any(
-            name != "save_counter" and optional not in name for name in extra
+            not graph.is_save_counter(name) and optional not in name for name in extra
         ):
             text = (
                 f"{reader.path} does not fit {model.name!r}: it has nothing that fits "
@@ -130,6 +131,9 @@ class Checkpoint:
 
     def save(self, file_prefix: PathLike, options: None = None) -> str:
         """Saves under the prefix and the next number, as the latest checkpoint of its folder."""
+        return uninterrupted(self._save, file_prefix, options)
+
+    def _save(self, file_prefix: PathLike, options: None) -> str:
         with self._counted() as number:
             prefix = self.write(f"{os.fspath(file_prefix)}-{number}", options)
             path = Path(prefix)

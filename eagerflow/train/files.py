@@ -6,13 +6,13 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eagerflow import dtypes, errors
+from eagerflow.interrupts import block, imported
 from eagerflow.train.atomic import PathLike, replacing
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def _bytes_checksum(array: np.ndarray) -> int:
 
 def write(path: Path, arrays: dict[str, np.ndarray], extras: dict[str, object]) -> None:
     """Saves named arrays, and further entries of the manifest, all at once or not at all."""
+    imported("safetensors.numpy")
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -138,9 +139,10 @@ class Reader:
         return {name: self.read(name) for name in self.entries}
 
 
-@contextmanager
+@block
 def opened(name: PathLike, is_exact: bool = False) -> Iterator[Reader]:
     """A reader for a checkpoint, or for any other safetensors file."""
+    imported("safetensors.numpy")
     from safetensors import SafetensorError, safe_open
 
     path = find(name, is_exact)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeGuard
 
 import numpy as np
@@ -61,7 +61,7 @@ def walk(
     roots: list[Located],
     aliases: dict[str, str],
     weights_only: bool = False,
-    skipped: Container[int] = (),
+    skips: Callable[[object], bool] = lambda value: False,
 ) -> Iterator[Located]:
     """Each object below the roots once, with its shortest path.
 
@@ -71,7 +71,7 @@ def walk(
     seen: dict[Hashable, Located] = {}
     while queue:
         path, value = queue.popleft()
-        if id(value) in skipped or (weights_only and not _may_hold_weights(value)):
+        if skips(value) or (weights_only and not _may_hold_weights(value)):
             continue
         path = aliases.get(path, path)
         key = value._handle._id if isinstance(value, Variable) else (id(value),)
@@ -95,9 +95,18 @@ def _may_hold_weights(value: object) -> bool:
     return isinstance(value, (Variable, *_CONTAINERS)) or getattr(value, "_holds_weights", False)
 
 
+def is_checkpoint(value: object) -> bool:
+    return hasattr(type(value), "save_counter")
+
+
+def is_save_counter(path: str) -> bool:
+    """Whether it names the counter of a checkpoint, at any depth."""
+    return path.rpartition("/")[2] == "save_counter"
+
+
 def root_of(value: object) -> list[object]:
     """The root of a checkpoint, if it has one. Its parts have the checkpoint's own path."""
-    root = getattr(value, "_root", None) if hasattr(value, "save_counter") else None
+    root = getattr(value, "_root", None) if is_checkpoint(value) else None
     return [] if root is None else [root]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from eagerflow import errors
 from eagerflow.core.conversion import as_int
 from eagerflow.core.tensor import TensorLike
+from eagerflow.interrupts import uninterrupted
 from eagerflow.train import files, index
 from eagerflow.train.atomic import PathLike
 from eagerflow.train.checkpoint import Checkpoint
@@ -76,17 +77,31 @@ class CheckpointManager:
         step = 0 if self._step_counter is None else as_int(self._step_counter)
         if not self._is_due(step, check_interval):
             return None
+        return uninterrupted(self._save, checkpoint_number, step, options)
+
+    def _save(self, checkpoint_number: TensorLike | None, step: int, options: None) -> str:
+        """A file is listed for as long as it exists, so that after a kill the next run deletes it.
+
+        The list may name more: whoever reads it skips those that do not exist.
+        """
         folder = Path(self.directory)
         with self.checkpoint._counted() as count:
             number = count if checkpoint_number is None else as_int(checkpoint_number)
             name = f"{self._name}-{number}"
-            path = self.checkpoint.write(os.path.join(self.directory, name), options)
             names = [each for each in self._names if each != name] + [name]
-            kept = names if self._max_to_keep is None else names[-self._max_to_keep :]
-            index.write(folder, kept)  # before any is deleted, so that it never lists a lost one
-        self._names, self._last_step = kept, step
-        for old in names[: -len(kept)]:
-            (folder / f"{old}{files.SUFFIX}").unlink(missing_ok=True)
+            # An older file of that name must not count as the latest before it is replaced.
+            is_replacing = (folder / f"{name}{files.SUFFIX}").exists()
+            if not is_replacing:
+                index.write(folder, names)
+            path = self.checkpoint.write(os.path.join(self.directory, name), options)
+            if is_replacing:
+                index.write(folder, names)
+        self._names, self._last_step = names, step
+        if self._max_to_keep is not None and len(names) > self._max_to_keep:
+            for old in names[: -self._max_to_keep]:
+                (folder / f"{old}{files.SUFFIX}").unlink(missing_ok=True)
+            self._names = names[-self._max_to_keep :]
+            index.write(folder, self._names)
         return path
 
     def restore_or_initialize(self) -> str | None:

@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from typing import Self
 
 from eagerflow.train.restoring import Restore, some_of
 from eagerflow.variables import new_state
 
 
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=3)  # the line that dropped the status
+
+
 class Status:
     """What `restore` returns. It warns of unmatched names, unless one of its methods is used."""
 
     def __init__(self, restore: Restore | None) -> None:
-        self._restore, self._was_asked = restore, False
+        self._restore = restore
+        # It is there only while it has something to say: Ctrl-C is lost if it strikes a finalizer.
+        self._reminder: weakref.finalize[[str], Status] | None = None
+        if restore is not None and restore.missing:
+            self._reminder = weakref.finalize(
+                self,
+                _warn,
+                f"{restore.path} has no values for {some_of(restore.missing)}, which keep theirs. "
+                "If that is meant, call expect_partial() on the result of restore().",
+            )
+
+    def _drop_reminder(self) -> None:
+        if self._reminder is not None:
+            self._reminder.detach()
 
     def _current(self) -> Restore:
-        self._was_asked = True
+        self._drop_reminder()
         if self._restore is None:
             raise AssertionError("Nothing was restored: the path was None.")
         new_state.announce()
@@ -46,15 +64,7 @@ class Status:
 
     def expect_partial(self) -> Self:
         """Turns off the warnings about names that do not match."""
+        self._drop_reminder()
         if self._restore is not None:
-            self._restore.quiet.is_set = True
+            self._restore.expect_partial()
         return self
-
-    def __del__(self) -> None:
-        restore = self._restore
-        if restore and restore.missing and not (restore.quiet.is_set or self._was_asked):
-            warnings.warn(
-                f"{restore.path} has no values for {some_of(restore.missing)}, which keep theirs. "
-                "If that is meant, call expect_partial() on the result of restore().",
-                stacklevel=2,
-            )

@@ -60,7 +60,7 @@ def building(module: Module) -> Iterator[None]:
     is_outermost = not new_state.is_in_batch()
     with new_state.batch():
         yield
-        new_state.announce(variables_in(module))
+        new_state.announce(variables_in(module), module)
     if is_outermost:
         for each in active():
             if isinstance(each, Sandbox):
@@ -121,7 +121,7 @@ class Module:
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if new_state.listener is not None and next(held_in(value), None) is not None:
-            new_state.announce(variables_in(value))
+            new_state.announce(variables_in(value), self)
 
     def _saved_children(self) -> Mapping[str, Structure]:
         """What a checkpoint looks into. The names are part of its format."""

@@ -8,53 +8,88 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import ParamSpec, TypeVar
 
 from eagerflow.core.tensor import Stateful
-from eagerflow.interrupts import block
+from eagerflow.interrupts import block, uninterrupted
 
-# It gets the ids of the new handles. That set grows if the listener itself uses a new variable.
-listener: Callable[[set[int]], None] | None = None
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class News:
+    """What a batch has announced."""
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()  # of the new handles; it grows if the listener uses a new one
+        self.owners: list[object] = []  # the modules that got them, so the listener can look there
+        self.may_be_anywhere = False
+
+
+listener: Callable[[News], None] | None = None
 
 
 class _Batch(threading.local):
-    ids: set[int] | None = None
+    news: News | None = None
 
 
 _batch = _Batch()
 
 
-def announce(variables: Iterable[Stateful] = ()) -> None:
-    """Calls the listener, now or at the end of the batch. Without one, it costs nothing more."""
+def announce(variables: Iterable[Stateful] | None = None, owner: object = None) -> None:
+    """Calls the listener, now or at the end of the batch. Without one, it costs nothing more.
+
+    Without `variables`, it asks the listener to look everywhere.
+    """
     if listener is not None:
-        with batch() as ids:
-            ids.update([variable._handle._id for variable in variables])
+        uninterrupted(_announce, variables, owner)
+
+
+def _announce(variables: Iterable[Stateful] | None, owner: object) -> None:
+    with batch() as news:
+        news.ids.update([variable._handle._id for variable in variables or ()])
+        news.may_be_anywhere |= variables is None
+        if owner is not None:
+            news.owners.append(owner)
+
+
+def unbroken(
+    function: Callable[_Parameters, _Result], *args: _Parameters.args, **kwargs: _Parameters.kwargs
+) -> _Result:
+    """Calls a function that makes and announces variables. With a listener, Ctrl-C waits for it.
+
+    Otherwise a variable could miss its saved value, or take it and then be made a second time.
+    """
+    if listener is None:
+        return function(*args, **kwargs)
+    return uninterrupted(function, *args, **kwargs)
 
 
 def is_in_batch() -> bool:
     """Whether this thread is inside a `batch` block."""
-    return _batch.ids is not None
+    return _batch.news is not None
 
 
 @block
-def batch() -> Iterator[set[int]]:
+def batch() -> Iterator[News]:
     """Holds back announcements until the outermost such block ends."""
-    if _batch.ids is not None:
-        yield _batch.ids
+    if _batch.news is not None:
+        yield _batch.news
         return
-    ids = _batch.ids = set()
     try:
-        yield ids
+        news = _batch.news = News()
+        yield news
         if listener is not None:
-            listener(ids)
+            listener(news)
     finally:
-        _batch.ids = None
+        _batch.news = None
 
 
 @block
 def outside_any_batch() -> Iterator[None]:
     """For code that must not wait for the batch around it to end."""
-    outer, _batch.ids = _batch.ids, None
+    outer, _batch.news = _batch.news, None
     try:
         yield
     finally:
-        _batch.ids = outer
+        _batch.news = outer

@@ -70,7 +70,8 @@ def _scatter_method(how: str, doc: str) -> Callable[..., Variable]:
         return self
 
     scatter.__doc__ = f"{doc} the rows that an `IndexedSlices` names, in order."
-    scatter.__name__ = scatter.__qualname__ = f"scatter_{how.lower()}"
+    scatter.__name__ = f"scatter_{how.lower()}"
+    scatter.__qualname__ = f"Variable.{scatter.__name__}"
     return scatter
 
 
@@ -83,7 +84,8 @@ def _scatter_nd_method(how: str, doc: str) -> Callable[..., Variable]:
         return self
 
     scatter_nd.__doc__ = f"{doc} the slices that index vectors point to, in order."
-    scatter_nd.__name__ = scatter_nd.__qualname__ = f"scatter_nd_{how.lower()}"
+    scatter_nd.__name__ = f"scatter_nd_{how.lower()}"
+    scatter_nd.__qualname__ = f"Variable.{scatter_nd.__name__}"
     return scatter_nd
 
 
@@ -168,6 +170,9 @@ class Variable(gathering.Gatherable):
         A variable that was made while `new_state` had a listener lacks that attribute at first. So
         its first use comes here, and announces it: by now it is in its list or attribute.
         """
+        return new_state.unbroken(self._first_use)
+
+    def _first_use(self) -> Tensor:
         handle = vars(self)["_handle"] = self._unused_handle
         new_state.announce([self])
         return handle

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import eagerflow as tf
 from eagerflow.keras import layers
-from eagerflow.train import Checkpoint, CheckpointManager
+from eagerflow.train import Checkpoint, CheckpointManager, graph
 from tests.helpers import assert_close, assert_equal, peak_bytes, run_python
 from tests.train.runs import Run
 
@@ -116,6 +116,85 @@ def test_names_that_do_not_match_are_reported(tmp_path):
         gc.collect()
     with pytest.raises(ValueError, match=r"it holds \['a', 'b'\]"):
         Checkpoint(z=tf.Variable(0.0)).restore(path)
+
+
+def test_a_nested_checkpoint_stands_for_a_module(tmp_path):
+    module, v = tf.Module(), tf.Variable(0.0)
+    module.b = tf.Variable(3.0)
+    nested = Checkpoint(net=Checkpoint(b=v))
+    nested.restore(Checkpoint(net=module).write(tmp_path / "a")).assert_consumed()
+    assert v == 3
+    v.assign(4.0)
+    Checkpoint(net=module).restore(nested.write(tmp_path / "b")).assert_consumed()
+    assert module.b == 4
+
+
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_a_first_use_in_the_gradient_checker_keeps_the_saved_value(tmp_path, is_made_inside):
+    path, weights = Checkpoint(w=[tf.Variable(5.0)]).write(tmp_path / "c"), []
+    checkpoint = Checkpoint(w=weights)
+    checkpoint.restore(path)
+    if not is_made_inside:
+        weights.append(tf.Variable(0.0))
+
+    def scaled(x):
+        if not weights:
+            weights.append(tf.Variable(0.0))
+        return x * weights[0]
+
+    assert tf.test.check_gradients(scaled, (2.0,))
+    assert weights[0] == 5
+
+
+class Block(layers.Layer):
+    def build(self, shape):
+        self.parts = [layers.Dense(2), layers.Dropout(0.5)]
+
+    def call(self, x):
+        return self.parts[1](self.parts[0](x))
+
+
+def test_restoring_an_unbuilt_model_takes_linear_work(tmp_path, monkeypatch):
+    def visits(depth):
+        first, second = (tf.keras.Sequential([Block() for _ in range(depth)]) for _ in range(2))
+        first(tf.ones([1, 2]))
+        status = Checkpoint(second).restore(Checkpoint(first).write(tmp_path / "c"))
+        visited.clear()
+        second(tf.ones([1, 2]))
+        count = len(visited)
+        status.assert_consumed()
+        assert_identical(first.get_weights(), second.get_weights())
+        return count
+
+    visited, children = [], graph._children
+    monkeypatch.setattr(graph, "_children", lambda x: visited.append(1) or children(x))
+    assert visits(40) <= 4.2 * visits(10)
+
+
+def test_an_optimizer_that_is_attached_later_keeps_its_slots(tmp_path):
+    def run():
+        model, optimizer = scalar_model(1.0), tf.optimizers.SGD(1.0, momentum=0.5)
+        return model, optimizer, Checkpoint(model=model, optimizer=optimizer)
+
+    def step(model, optimizer):
+        model(tf.ones([1, 1]))
+        optimizer.apply([tf.ones([1, 1])], model.weights)
+        return model.weights[0].numpy()
+
+    model, optimizer, checkpoint = run()
+    assert step(model, optimizer) == 0
+    path = checkpoint.write(tmp_path / "c")
+    model, optimizer, checkpoint = run()
+    status = checkpoint.restore(path)
+    model.helpers = [optimizer, layers.ReLU()]
+    assert step(model, optimizer) == -1.5
+    status.assert_consumed()
+
+
+def test_a_restore_holds_one_more_copy(tmp_path):
+    checkpoint = Checkpoint(v=[tf.Variable(tf.ones([1_000_000])) for _ in range(2)])
+    path = checkpoint.write(tmp_path / "c")
+    assert peak_bytes(lambda: checkpoint.restore(path)) < 1.1 * 8e6
 
 
 def test_weights(tmp_path):
@@ -345,7 +424,7 @@ KILLS = """
             manager = tf.train.CheckpointManager(checkpoint, folder, 1)
             while True:
                 values.assign(tf.fill(values.shape, step.assign_add(1)))
-                manager.save(7 if kill % 2 else None)  # half of the runs overwrite one file
+                manager.save([None, 7, 1000 * kill + int(step)][kill % 3])  # 7 is overwritten
                 os.write(writing, int(step).to_bytes(4))
         os.close(writing)
         time.sleep(rng.uniform(0, 0.04))
@@ -357,7 +436,7 @@ KILLS = """
         checkpoint.restore(tf.train.latest_checkpoint(folder)).assert_consumed()
         assert int(step) >= finished and (values.numpy() == int(step)).all()
     tf.train.CheckpointManager(checkpoint, folder, 1).save()
-    print(drafts, sum(name.startswith(".") for name in os.listdir(folder)))
+    print(drafts, len(os.listdir(folder)) - 2)  # beside the list and the last checkpoint
 """
 
 

@@ -26,6 +26,7 @@ from eagerflow.keras.regularizers import RegularizerLike
 from eagerflow.keras.symbols import InputShape
 from eagerflow.nest import Structure
 from eagerflow.tracing.tracer import is_tracing
+from eagerflow.variables import new_state
 from eagerflow.variables.module import building, snake_case
 from eagerflow.variables.variable import Variable
 
@@ -112,11 +113,14 @@ class Layer(WeightHolder):
         super().__init_subclass__(**options)
         if (build := vars(cls).get("build")) is not None:
 
-            @functools.wraps(build)
-            def wrapped_build(self: Layer, *args: object, **kwargs: object) -> None:
+            def build_and_announce(self: Layer, *args: object, **kwargs: object) -> None:
                 with building(self), self._undone_on_failure():
                     build(self, *args, **kwargs)
                     self.built = True
+
+            @functools.wraps(build)
+            def wrapped_build(self: Layer, *args: object, **kwargs: object) -> None:
+                new_state.unbroken(build_and_announce, self, *args, **kwargs)
 
             cls.build = wrapped_build  # type: ignore[method-assign]
 
@@ -177,7 +181,7 @@ class Layer(WeightHolder):
         try:
             if not self.built:
                 context.dtype = None
-                self._build_for(args, kwargs)
+                new_state.unbroken(self._build_for, args, kwargs)
             context.training, context.dtype = training, self._compute_dtype
             result = self.call(*args, **kwargs)
         finally:
@@ -192,7 +196,7 @@ class Layer(WeightHolder):
         self, args: tuple[Structure, ...], kwargs: dict[str, Structure]
     ) -> Structure:
         if not self.built:
-            self._build_for(args, kwargs)
+            new_state.unbroken(self._build_for, args, kwargs)
         declared, fallback = self._declared_shape(), None
         if declared is not None:
 
