@@ -1,14 +1,22 @@
-"""What a namespace does about a name that it does not hold: load it late, or say it is missing."""
+"""What a namespace does for its names: it loads them late, or says that they are missing."""
 
 from __future__ import annotations
 
-import importlib
 import operator
 import sys
 from collections.abc import Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
+
+from eagerflow.interrupts import imported
 
 SEE_ALSO = "docs/compatibility.md in eagerflow's repository lists what it has and leaves out."
+
+
+def _let_pickle_find(function: FunctionType, module: ModuleType, name: str) -> None:
+    """Pickle stores a function as its module and name. One from a factory has no name there."""
+    home = vars(sys.modules[function.__module__])
+    if home.get(function.__qualname__) is not function:
+        function.__module__, function.__qualname__ = module.__name__, name
 
 
 def explain_missing_names(module_name: str, late: Mapping[str, str] | None = None) -> None:
@@ -20,7 +28,7 @@ def explain_missing_names(module_name: str, late: Mapping[str, str] | None = Non
             public_name = module.__name__.replace("eagerflow", "tf", 1)
             raise AttributeError(f"eagerflow has no {public_name}.{name}. {SEE_ALSO}", name=name)
         source, _, path = places[name].partition(":")
-        found = importlib.import_module(f"eagerflow.{source}")
+        found = imported(f"eagerflow.{source}")
         value = operator.attrgetter(path)(found) if path else found
         setattr(module, name, value)
         return value
@@ -29,7 +37,9 @@ def explain_missing_names(module_name: str, late: Mapping[str, str] | None = Non
     vars(module)["__dir__"] = lambda: sorted({*vars(module), *places})
     for name in module.__all__:
         member = vars(module).get(name)
-        if isinstance(member, ModuleType):
+        if isinstance(member, FunctionType):
+            _let_pickle_find(member, module, name)
+        elif isinstance(member, ModuleType):
             sys.modules.setdefault(f"{module.__name__}.{name}", member)  # an alias can be imported
             if "__getattr__" not in vars(member):
                 explain_missing_names(member.__name__)

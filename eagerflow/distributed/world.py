@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import errors
+from eagerflow.interrupts import imported
 from eagerflow.kernels.cpu import pool
 from eagerflow.tracing import fusion
 
@@ -81,8 +82,7 @@ class World:
 
 def _share_cores(neighbours: Any) -> None:
     """Limits this rank's threads to its share. A core is split among the ranks that may use it."""
-    import threadpoolctl
-
+    threadpoolctl = imported("threadpoolctl")
     has_affinity = hasattr(os, "sched_getaffinity")
     mine = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
     everyones = neighbours.allgather(mine)
@@ -105,7 +105,7 @@ def init() -> None:
         _joined.append(World())
         return
     try:
-        from mpi4py import MPI
+        MPI = imported("mpi4py.MPI")
     except ImportError as error:
         raise ImportError('Several ranks need mpi4py: pip install ".[mpi]" in a clone.') from error
     if MPI.COMM_WORLD.size < launched:

@@ -14,7 +14,7 @@ from eagerflow import errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.interrupts import block, with_lock
+from eagerflow.interrupts import block, imported, with_lock
 
 _Condition: TypeAlias = "TensorLike | Callable[[], TensorLike]"
 
@@ -70,6 +70,7 @@ class SummaryWriter:
     def _write(self, **fields: object) -> None:
         """Appends an event. tensorboardX's own writer queues them, and its flush does not wait."""
         try:
+            imported("tensorboardX")
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import masked_crc32c
         except ImportError as error:

@@ -3,10 +3,15 @@
 Each scenario gives the work, and a check for after each interrupt.
 """
 
+import atexit
+import copy
 import functools
+import os
 import random
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -113,6 +118,85 @@ def assigning():
     return work, check
 
 
+def new_folder():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
+def saving():
+    folder, v = new_folder(), tf.Variable(1.0)
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(v=v), folder, 1)
+
+    def check():
+        name = f"ckpt-{int(manager.checkpoint.save_counter)}"
+        assert sorted(os.listdir(folder)) == ["checkpoints.json", f"{name}.safetensors"]
+        assert manager.checkpoints == [tf.train.latest_checkpoint(folder)]
+
+    return manager.save, check
+
+
+def restoring():
+    folder, paths = new_folder(), []
+    variables, elements = [tf.Variable(0) for _ in range(3)], iter(tf.data.Dataset.range(9))
+    checkpoint = tf.train.Checkpoint(v=variables, elements=elements)
+    for number in range(2):
+        paths.append(checkpoint.write(f"{folder}/{number}"))
+        for v in variables:
+            v.assign_add(1)
+        next(elements)
+
+    def work():
+        for path in paths:
+            checkpoint.restore(path)
+
+    def check():
+        position = next(copy.deepcopy(elements))
+        assert [int(v) for v in variables] == [position] * 3 and is_free(variables)
+
+    return work, check
+
+
+def restoring_late():
+    def new_model():
+        return tf.keras.Sequential([tf.keras.layers.Dense(2), tf.keras.layers.Dense(1)])
+
+    path, x, models = f"{new_folder()}/weights", tf.ones([1, 2]), [new_model()]
+    expected = models[0](x)
+    models[0].save_weights(path)
+
+    def work():
+        model = new_model()
+        model.load_weights(path)
+        models[0] = model
+        model(x)
+
+    def check():
+        assert models[0](x) == expected and len(models[0].weights) == 4
+
+    return work, check
+
+
+def iterating():
+    """It gives the elements of a pass that is not interrupted, but for one at each interrupt."""
+
+    def new_iterator():
+        features = tf.data.Dataset.range(50).shuffle(8, seed=0).map(lambda x: x + 1)
+        pairs = tf.data.Dataset.zip(tf.data.Dataset.range(50), features)
+        return iter(pairs.shuffle(6, seed=1).repeat().batch(4).map(lambda i, x: 100 * i + x))
+
+    ours, twin, taken = new_iterator(), new_iterator(), []
+
+    def check():
+        for batch in taken:
+            assert np.array_equal(batch, next(twin))
+        taken.clear()
+        following = next(ours)
+        assert any(np.array_equal(following, next(twin)) for _ in range(2))
+
+    return lambda: taken.append(next(ours)), check
+
+
 def building():
     layers, x = [], tf.ones([1, 2, 3])
 
@@ -143,7 +227,8 @@ SCENARIOS = {
     "constraint, replayed": lambda: training(ADAM, replays=True, constraint=lambda w: w + 0.5),
     "loss scale": lambda: training(loss_scaling),
     "loss scale, replayed": lambda: training(loss_scaling, replays=True),
-    **{f.__name__: f for f in (derivatives, recording, assigning, building)},
+    **{f.__name__: f for f in (derivatives, recording, assigning, building, iterating)},
+    **{f.__name__.replace("_", " "): f for f in (saving, restoring, restoring_late)},
 }
 
 
@@ -185,11 +270,22 @@ def first_uses():
     assert count > 2 and np.all(w == 1 - 0.5 * int(optimizer.iterations))
 
 
+def first_save():
+    """The same, through the imports of `train` and of safetensors."""
+    folder, v, count = new_folder(), tf.Variable(3.0), 0
+    while not os.listdir(folder):
+        count += 1
+        interrupted(lambda: tf.train.Checkpoint(v=v).write(f"{folder}/c"), 3e-4 * count)
+    assert os.listdir(folder) == ["c.safetensors"]
+    assert tf.train.load_variable(f"{folder}/c", "v") == 3
+
+
 if __name__ == "__main__":
     random.seed(0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     if sys.argv[1] == "first uses":
         first_uses()
+        first_save()
     else:
         storm(*SCENARIOS[sys.argv[1]](), int(sys.argv[2]))

@@ -31,7 +31,8 @@ def run(*args, **environment):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_storm_of_interrupts(name):
-    run(name, COUNT)
+    uses_the_disk = name.startswith(("saving", "restoring"))  # which is slower
+    run(name, str(int(COUNT) // 10) if uses_the_disk else COUNT)
 
 
 def test_interrupts_while_libraries_load_and_kernels_compile(tmp_path):
