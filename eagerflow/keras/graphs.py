@@ -21,6 +21,11 @@ def _calls_between(inputs: Structure, outputs: Structure) -> tuple[list[Call], l
     stack = [(x, False) for x in reversed(nest.flatten(outputs))]
     while stack:  # not by recursion: a model may be thousands of layers deep
         symbol, is_ready = stack.pop()
+        if not hasattr(symbol, "_call"):
+            raise ValueError(
+                f"{symbol} comes from build(), not from an Input. To use a subclassed model in "
+                "another, write x = Input(shape) and Model(x, model(x))."
+            )
         call = symbol._call
         needs = symbols_in(call.arguments)
         if is_ready:

@@ -135,6 +135,7 @@ class Model(Layer):
         show_trainable: bool = False,
     ) -> None:
         """Prints each layer with the shape of its output and its number of parameters."""
+        self._build_if_input_is_declared()
         table = overview(self, self.layers, line_length or 0, expand_nested, show_trainable)
         (print_fn or print)(table)
 
@@ -236,7 +237,20 @@ class Sequential(Model):
         layers = self._holders["layers"]
         return layers[0]._dtype_for_symbols() if layers else super()._dtype_for_symbols()
 
+    def _build_if_input_is_declared(self) -> None:
+        """If the first layer is a model that knows its input, so does this one.
+
+        Unlike `add`, it waits until it is asked, so weights are drawn in the order of their use.
+        """
+        layers = self._holders["layers"]
+        if self.built or not layers or not isinstance(first := layers[0], Model):
+            return
+        first._build_if_input_is_declared()
+        if first._symbols is not None and isinstance(start := first.input, KerasTensor):
+            self(KerasTensor(start.shape, start.dtype))
+
     def _ends(self) -> tuple[Structure, Structure]:
+        self._build_if_input_is_declared()
         if self._symbols is None and (spec := self._first_input) is not None:
             self(KerasTensor(spec.shape, spec.dtype))
         return super()._ends()

@@ -303,3 +303,28 @@ def test_recurrent_dropout_acts_only_in_training(cls):
     layer, x = cls(8, recurrent_dropout=0.5, seed=1), np.linspace(-1, 1, 24).reshape(2, 4, 3)
     assert_equal(layer(x), layer(x))
     assert not np.allclose(layer(x, training=True), layer(x))
+
+
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_a_sequential_takes_its_input_from_a_first_model(is_functional):
+    def nested():
+        first = tf.keras.Sequential([layers.Dense(2, input_shape=(3,))])
+        if is_functional:
+            first = tf.keras.Model(first.input, first.output)
+        inner = tf.keras.Sequential([first, layers.Dense(4)])
+        return tf.keras.Sequential([inner, tf.keras.Sequential([layers.Dense(1)])])
+
+    shapes = [(3, 2), (2,), (2, 4), (4,), (4, 1), (1,)]
+    assert [v.shape for v in nested().variables] == shapes
+    assert nested().output_shape == (None, 1) and nested().count_params() == 25
+
+
+def test_a_subclassed_model_has_no_input_to_build_on():
+    class Doubling(tf.keras.Model):
+        def call(self, x):
+            return 2 * x
+
+    model = Doubling()
+    model.build((None, 3))
+    with pytest.raises(ValueError, match=r"Model\(x, model\(x\)\)"):
+        tf.keras.Model(model.input, model.output)

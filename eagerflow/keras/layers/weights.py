@@ -191,10 +191,18 @@ class WeightHolder(Module):
         """Its own variables, the trainable ones first, and then those of each layer in it."""
         if self._known_weights[0] is not WeightHolder._latest_change:
             change, tree = WeightHolder._latest_change, self._tree({})
+            for module in [each for each, _ in tree if isinstance(each, WeightHolder)]:
+                if not module.built:
+                    module._build_if_input_is_declared()
+            if change is not WeightHolder._latest_change:
+                change, tree = WeightHolder._latest_change, self._tree({})
             found = distinct([v for module, own in tree if module._holds_weights for v in own])
             is_fixed = all(isinstance(each, WeightHolder) and each._is_fixed() for each, _ in tree)
             vars(self)["_known_weights"] = change if is_fixed else None, found
         return self._known_weights[1][:]
+
+    def _build_if_input_is_declared(self) -> None:
+        """For a model that can build itself without a call."""
 
     def _is_fixed(self) -> bool:
         """Whether it notices every change of its parts. It would miss an append to a plain list."""
