@@ -10,6 +10,7 @@ import numpy as np
 from eagerflow.distributed.world import world
 
 _BUFFER = 1 << 23  # elements that are sent together, unless one array has more
+_MOST_BYTES = 2**31 - 1  # in one message: before MPI 4, counts and offsets are C ints
 
 
 def described(arrays: Sequence[np.ndarray]) -> str:
@@ -34,6 +35,12 @@ def _buffers(arrays: Sequence[np.ndarray]) -> Iterator[list[int]]:
         yield from groups.values()
 
 
+def _messages(vector: np.ndarray) -> list[np.ndarray]:
+    """Views that cover it, each small enough to send."""
+    step = _MOST_BYTES // vector.itemsize
+    return [vector[start : start + step] for start in range(0, len(vector), step)]
+
+
 def summed(arrays: Sequence[np.ndarray], divisor: int) -> list[np.ndarray]:
     """For each array, the sum over all ranks, divided by `divisor`."""
     job, results = world(), list(arrays)
@@ -46,12 +53,18 @@ def summed(arrays: Sequence[np.ndarray], divisor: int) -> list[np.ndarray]:
                 results[i][...] = arrays[i]
             else:  # divides first, so that the sum cannot overflow
                 np.multiply(arrays[i], 1 / divisor, out=results[i], dtype=buffer.dtype)
-        job.peers.Allreduce(job.mpi.IN_PLACE, buffer, job.mpi.SUM)
+        for message in _messages(buffer):
+            job.peers.Allreduce(job.mpi.IN_PLACE, message, job.mpi.SUM)
     return [y.astype(x.dtype, copy=False) for x, y in zip(arrays, results, strict=True)]
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
+
+
+def _broadcast_in_place(array: np.ndarray, root: int) -> None:
+    for message in _messages(_as_bytes(array)):
+        world().peers.Bcast(message, root)
 
 
 def gathered(array: np.ndarray) -> np.ndarray:
@@ -60,6 +73,12 @@ def gathered(array: np.ndarray) -> np.ndarray:
     counts = np.empty(job.size, np.int64)
     job.peers.Allgather(np.array([len(array)]), counts)
     result = np.empty((counts.sum(), *array.shape[1:]), array.dtype)
+    if result.nbytes > _MOST_BYTES:  # each rank in turn sends its own part
+        parts = np.split(result, np.cumsum(counts)[:-1])
+        parts[job.rank][...] = array
+        for root, part in enumerate(parts):
+            _broadcast_in_place(part, root)
+        return result
     sizes = counts * (result.nbytes // max(len(result), 1))
     job.peers.Allgatherv(_as_bytes(np.ascontiguousarray(array)), (_as_bytes(result), sizes))
     return result
@@ -68,5 +87,5 @@ def gathered(array: np.ndarray) -> np.ndarray:
 def broadcast(array: np.ndarray, root: int) -> np.ndarray:
     """The root's array."""
     result = np.array(array, order="C")
-    world().peers.Bcast(_as_bytes(result), root)
+    _broadcast_in_place(result, root)
     return result

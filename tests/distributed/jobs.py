@@ -11,6 +11,8 @@ import threadpoolctl
 
 import eagerflow as tf
 from eagerflow import distributed
+from eagerflow.distributed import arrays
+from eagerflow.distributed.world import world
 from eagerflow.kernels.cpu import pool
 
 ROWS = 12
@@ -101,7 +103,31 @@ def collectives():
             [pool.threads(), *[each["num_threads"] for each in threadpoolctl.threadpool_info()]]
         ),
     }
+    results |= long_messages()
     report(**{name: np.asarray(value).tolist() for name, value in results.items()})
+
+
+def long_messages():
+    """With a limit of 20 bytes in place of 2 GiB, and an MPI that refuses more."""
+
+    class Limited:
+        def __getattr__(self, name):
+            def checked(*args):
+                buffers = [x[0] if isinstance(x, tuple) else x for x in args]
+                is_data = name in ("Allreduce", "Allgatherv", "Bcast")
+                assert not is_data or all(x.nbytes <= 20 for x in buffers if type(x) is np.ndarray)
+                return getattr(peers, name)(*args)
+
+            return checked
+
+    peers, limit, rank = world().peers, arrays._MOST_BYTES, distributed.rank()
+    world().peers, arrays._MOST_BYTES = Limited(), 20
+    v = tf.Variable(np.arange(7.0) * (rank + 1))
+    total = distributed.allreduce(v, op=distributed.Sum)
+    rows = distributed.allgather(tf.reshape(tf.range(6 * rank) + rank, [-1, 3]))
+    distributed.broadcast_variables([v], 1)
+    world().peers, arrays._MOST_BYTES = peers, limit
+    return {"long total": total, "long rows": rows, "long shared": v}
 
 
 def restored_alone(folder):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers import assert_close
@@ -47,6 +48,13 @@ def test_collectives():
         assert (each["half"], each["totals"], each["mixed"]) == (6e4, [3, 3, 3], [10, 12])
         assert (each["rows"], each["local"]) == ([[1, 1], [2, 2], [2, 2]], [rank, 3])
         assert each["threads"] <= max(os.cpu_count() // 3, 1)
+
+
+def test_long_messages_are_split():
+    for each in reports(3, "collectives"):
+        assert_close(each["long total"], 6 * np.arange(7))
+        assert_close(each["long shared"], 2 * np.arange(7))
+        assert_close(each["long rows"], np.r_[1:7, 2:14].reshape(-1, 3))
 
 
 @pytest.mark.parametrize(
