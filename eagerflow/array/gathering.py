@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from eagerflow import errors
+from eagerflow import dtypes, errors
+from eagerflow.array.casting import cast
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
@@ -135,6 +136,8 @@ def gather_nd(
     """The slices of `params` that the index vectors along the last axis of `indices` point to."""
     require_index_errors(bad_indices_policy)
     indices = as_indices(indices)
+    if indices._kind.dtype is dtypes.int16:  # the one narrow type that TensorFlow takes
+        indices = cast(indices, dtypes.int32)
     if not batch_dims and indices._array.shape[1:] == (1,) and indices.dtype in INDEX:
         return gather(params, reshape(indices, [-1]))  # whole rows: the gradient is sparse
     params = as_tensor(params)

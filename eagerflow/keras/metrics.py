@@ -208,9 +208,19 @@ def binary_accuracy(y_true: TensorLike, y_pred: TensorLike, threshold: float = 0
     return _accuracy(y_true, as_tensor(y_pred) > threshold)
 
 
+def _class_scores(y_pred: TensorLike) -> Tensor:
+    scores = as_tensor(y_pred)
+    if not scores.ndim:
+        raise ValueError(
+            "The predictions must have a last axis with a score for each class, but they are a "
+            "scalar. For one probability, use binary_accuracy."
+        )
+    return scores
+
+
 def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """1 where the highest prediction is that for the class number, and 0 elsewhere."""
-    scores = as_tensor(y_pred)
+    scores = _class_scores(y_pred)
     labels = class_numbers(y_true, scores.ndim)
     if labels.shape != scores.shape[:-1]:
         raise ValueError(
@@ -221,7 +231,7 @@ def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tenso
 
 def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """The same for one-hot labels."""
-    y_true, y_pred = as_tensor(y_true), as_tensor(y_pred)
+    y_true, y_pred = as_tensor(y_true), _class_scores(y_pred)
     if y_true.ndim < y_pred.ndim:
         raise ValueError(
             f"Labels of {y_true.shape} do not fit predictions of {y_pred.shape}. For class "
@@ -232,7 +242,7 @@ def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
 
 def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k: int = 5) -> Tensor:
     """1 where the class number is among the `k` highest predictions."""
-    scores = as_tensor(y_pred)
+    scores = _class_scores(y_pred)
     labels = class_numbers(y_true, scores.ndim)
     found = nn.in_top_k(reshape(labels, [-1]), reshape(scores, [-1, scores.shape[-1]]), k)
     return _as_floats(reshape(found, labels.shape))

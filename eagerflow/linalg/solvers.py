@@ -232,9 +232,17 @@ def pinv(
     a = as_tensor(a)
     if a.ndim < 2:
         raise ValueError(f"pinv needs rank 2 or more, not {a._describe()}.")
+    if a.dtype not in dtypes.INEXACT:
+        raise TypeError(f"pinv needs floats or complex numbers, not {a._describe()}.")
     if rcond is None:
         rcond = 10 * max(a.shape[-2:]) * dtypes.epsilon(a.dtype)
-    return PINV.run((a, cast(rcond, a.dtype)))
+    cutoff, batch = cast(rcond, a.dtype), a._array.shape[:-2]
+    sizes = zip(reversed(cutoff._array.shape), reversed(batch), strict=False)
+    if cutoff.ndim > len(batch) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"pinv needs one rcond, or one for each matrix of {a._describe()}, not {cutoff.shape}."
+        )
+    return PINV.run((a, cutoff))
 
 
 def lstsq(
@@ -252,6 +260,8 @@ def lstsq(
     a, b = operands("MatrixSolveLs", (matrix, rhs))
     if a.ndim < 2 or b.ndim < 2 or a.shape[-2] != b.shape[-2]:
         raise InvalidArgumentError(f"MatrixSolveLs({a._describe()}, {b._describe()}): rows differ.")
+    if a.dtype not in dtypes.INEXACT:
+        raise InvalidArgumentError(f"MatrixSolveLs needs floats or complex, not {a._describe()}.")
     if not fast and isinstance(l2_regularizer, int | float) and l2_regularizer == 0:
         return pinv(a, min(a.shape[-2:]) * dtypes.epsilon(a.dtype)) @ b
     rows, columns = a.shape[-2:]

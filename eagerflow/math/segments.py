@@ -131,6 +131,8 @@ def _reduce(
     op: Op[Tensor, int], data: TensorLike, segment_ids: TensorLike, num_segments: TensorLike
 ) -> Tensor:
     x, ids = as_tensor(data), as_indices(segment_ids)
+    if ids._kind.dtype is dtypes.int16:  # the one narrow type that TensorFlow takes
+        ids = cast(ids, dtypes.int32)
     if x._array.shape[: ids.ndim] != ids._array.shape or as_int(num_segments) < 0:
         raise InvalidArgumentError(
             f"{op.name}({x._describe()}, {ids._describe()}): the shape of the data must start with "
@@ -170,7 +172,7 @@ def _sorted(reduce: Callable[..., Tensor], doc: str, empty: int = 0) -> Callable
             raise InvalidArgumentError(
                 "The segment ids must be a vector that rises from 0 or more."
             )
-        count = int(numbers.max(initial=-1)) + 1
+        count = int(numbers.max()) + 1 if numbers.size else 0
         result = cast(reduce(x, ids, count), x.dtype)
         return where(_sizes(ids, count, result) > 0, result, empty)
 

@@ -1,0 +1,39 @@
+"""Odd arguments give a value or a clear error, never one from deep inside."""
+
+import numpy as np
+import pytest
+
+import eagerflow as tf
+from eagerflow.keras import metrics
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "mean"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint64", "int8", "float32"])
+def test_segment_ids_of_other_dtypes(name, dtype):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"is {dtype}, not one of int32"):
+        getattr(tf.math, f"segment_{name}")([1.0, 2.0], tf.constant([0, 1], dtype))
+
+
+def test_pinv():
+    with pytest.raises(TypeError, match="needs floats"):
+        tf.linalg.pinv([[1, 2], [3, 4]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="needs floats"):
+        tf.linalg.lstsq([[1]], [[1]], fast=False)
+    stacked = np.array([np.diag([1.0, 0.25])] * 2)
+    for a, rcond in [(stacked[0], [0.1, 0.2]), (stacked, [0.1] * 3), (stacked, [[0.1], [0.2]])]:
+        with pytest.raises(ValueError, match="one for each matrix"):
+            tf.linalg.pinv(a, rcond)
+    assert_close(tf.linalg.pinv(stacked, [0.1, 0.5]), [np.diag([1, 4]), np.diag([1, 0])])
+
+
+@pytest.mark.parametrize("kind", ["categorical", "sparse_categorical", "sparse_top_k_categorical"])
+def test_the_accuracy_of_a_scalar(kind):
+    with pytest.raises(ValueError, match="a score for each class"):
+        getattr(metrics, f"{kind}_accuracy")(1, 0.8)
+
+
+def test_int16_indices():
+    ids = tf.constant([1, 0, 1], tf.int16)
+    assert_close(tf.math.unsorted_segment_sum([1.0, 2.0, 4.0], ids, 2), [2, 5])
+    assert_close(tf.gather_nd([[1.0, 2.0], [3.0, 4.0]], ids[None, :2]), [3])
