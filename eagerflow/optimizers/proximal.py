@@ -23,7 +23,10 @@ def _set_penalties(optimizer: Optimizer, **strengths: TensorLike) -> None:
 
 
 class Ftrl(Accumulating):
-    """Follow the regularised leader (McMahan et al., 2013)."""
+    """Follow the regularised leader (McMahan et al., 2013).
+
+    It computes each weight from its slots, so the first step all but discards the starting value.
+    """
 
     def __init__(
         self,
