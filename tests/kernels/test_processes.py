@@ -30,6 +30,15 @@ def test_the_second_process_loads_from_the_cache(tmp_path):
     assert outputs == ["{0.75} compiled", "{0.75} loaded"]
 
 
+def test_numbas_own_cache_and_its_switch_change_nothing(tmp_path):
+    ours, numbas = tmp_path / "ours", tmp_path / "numba"
+    folders = {"EAGERFLOW_CACHE_DIR": ours, "NUMBA_CACHE_DIR": numbas}
+    counting = f"{STEP}{COUNTING}    print(step(), len(compilations))"
+    assert run_python(counting, NUMBA_DISABLE_JIT=1, **folders) == "{0.75} 1"
+    assert run_python(counting, **folders) == "{0.75} 0"
+    assert len(list(ours.iterdir())) == 1 and not numbas.exists()
+
+
 def test_processes_race_to_fill_a_cold_cache(tmp_path):
     racers = [start_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(4)]
     assert [output_of(racer).split()[0] for racer in racers] == ["{0.75}"] * 4
