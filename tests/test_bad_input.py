@@ -21,9 +21,11 @@ def test_pinv():
     with pytest.raises(tf.errors.InvalidArgumentError, match="needs floats"):
         tf.linalg.lstsq([[1]], [[1]], fast=False)
     stacked = np.array([np.diag([1.0, 0.25])] * 2)
-    for a, rcond in [(stacked[0], [0.1, 0.2]), (stacked, [0.1] * 3), (stacked, [[0.1], [0.2]])]:
-        with pytest.raises(ValueError, match="one for each matrix"):
-            tf.linalg.pinv(a, rcond)
+    with pytest.raises(ValueError, match="one for each matrix"):
+        tf.linalg.pinv(stacked, [0.1] * 3)
+    assert_close(tf.linalg.pinv(stacked[0], [0.1, 0.5]), [np.diag([1, 4]), np.diag([1, 0])])
+    slopes = tf.autodiff.grad(lambda a: tf.reduce_sum(tf.linalg.pinv(a, [0.1, 0.2])))(stacked[0])
+    assert_close(slopes, -2 * np.outer([1, 4], [1, 4]))
     assert_close(tf.linalg.pinv(stacked, [0.1, 0.5]), [np.diag([1, 4]), np.diag([1, 0])])
 
 

@@ -12,6 +12,7 @@ from eagerflow.array.casting import cast, conj, imag, real, widened
 from eagerflow.array.creation import eye, zeros_like
 from eagerflow.array.joining import Gradients, concat
 from eagerflow.array.selecting import where
+from eagerflow.array.shaping import broadcast_to
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import (
     Derivatives,
@@ -236,12 +237,14 @@ def pinv(
         raise TypeError(f"pinv needs floats or complex numbers, not {a._describe()}.")
     if rcond is None:
         rcond = 10 * max(a.shape[-2:]) * dtypes.epsilon(a.dtype)
-    cutoff, batch = cast(rcond, a.dtype), a._array.shape[:-2]
-    sizes = zip(reversed(cutoff._array.shape), reversed(batch), strict=False)
-    if cutoff.ndim > len(batch) or any(size not in (1, wanted) for size, wanted in sizes):
+    cutoff = cast(rcond, a.dtype)
+    try:
+        shape = (*np.broadcast_shapes(cutoff._array.shape, a._array.shape[:-2]), *a.shape[-2:])
+    except ValueError:
         raise ValueError(
             f"pinv needs one rcond, or one for each matrix of {a._describe()}, not {cutoff.shape}."
-        )
+        ) from None
+    a = a if shape == a._array.shape else broadcast_to(a, shape)
     return PINV.run((a, cutoff))
 
 
