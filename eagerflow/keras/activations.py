@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
 from eagerflow import nn
-from eagerflow.array.selecting import where
+from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.interrupts import entry_ref
@@ -15,6 +16,7 @@ from eagerflow.keras.lookup import by_name
 from eagerflow.math import exp as exponential
 from eagerflow.math import minimum, reduce_logsumexp
 from eagerflow.nn import gelu, log_softmax, relu6, selu, silu, softplus, softsign, swish, tanh
+from eagerflow.nn.activations import gated
 
 __all__ = [
     "elu",
@@ -71,9 +73,12 @@ def relu(
     threshold: float = 0.0,
 ) -> Tensor:
     """`x` above the threshold, up to `max_value`, and `negative_slope * (x - threshold)` below."""
-    if negative_slope or threshold:
+    if negative_slope:
         x = as_tensor(x)
         y = where(x > threshold, x, negative_slope * (x - threshold))
+    elif threshold:
+        x = as_tensor(x)
+        y = drop_where(x <= threshold, x)
     else:
         y = nn.relu(x)
     return y if max_value is None else minimum(max_value, y)
@@ -109,9 +114,14 @@ def hard_sigmoid(x: TensorLike) -> Tensor:
     return relu6(as_tensor(x) + 3.0) / 6.0
 
 
+@in_one_pass("Mish")
+def _mish(x: Tensor) -> Tensor:
+    return gated(x, lambda signal: tanh(softplus(signal)), x)
+
+
 def mish(x: TensorLike) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    return x * tanh(softplus(x))
+    return _mish(as_tensor(x))
 
 
 def get(identifier: ActivationLike) -> Callable[..., Tensor]:

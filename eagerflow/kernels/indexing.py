@@ -7,11 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from eagerflow import dtypes
 from eagerflow.kernels import SMALL, Array, Kernel, Shape
+from eagerflow.kernels.precision import BLOCK
 from eagerflow.kernels.rule import Loop
 
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
 ROW_WRITERS: dict[type, Callable[..., None]] = {}
+_NARROW = {dtypes.numpy_dtype(each) for each in (*dtypes.HALF, dtypes.float32)}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -117,9 +120,23 @@ def combine_rows(ufunc: np.ufunc | None, table: Array, rows: Array, values: Arra
     if ufunc is None:
         table[rows] = values
         return
+    if ufunc in (np.add, np.subtract) and table.dtype in _NARROW and _repeats_often(rows):
+        touched, positions = np.unique(rows, return_inverse=True)
+        sums = table[touched].astype(np.float64)
+        combine_rows(ufunc, sums, positions, values.astype(np.float64))
+        table[touched] = sums
+        return
     # `at` is some ten times faster on one-dimensional operands.
     elements = _elements_of(rows, math.prod(table.shape[1:]))
     ufunc.at(table.reshape(-1), elements, values.reshape(-1) if values.ndim else values)
+
+
+def _repeats_often(rows: np.ndarray) -> bool:
+    """Whether a row gets so many terms that their rounding errors would pile up."""
+    if rows.size <= BLOCK:
+        return False
+    ordered = np.sort(rows, None)
+    return bool((ordered[BLOCK:] == ordered[:-BLOCK]).any())
 
 
 def _elements_of(rows: np.ndarray, width: int) -> np.ndarray:

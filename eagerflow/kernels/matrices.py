@@ -4,10 +4,26 @@ import numpy as np
 
 from eagerflow.kernels import Array, Kernel
 
+_LONG, _BLOCK = 1 << 14, 1 << 12  # terms of one sum
+
+
+def _rounds_often(a: Array) -> bool:
+    """BLAS keeps only a few partial sums, in the precision of its operands. A GPU keeps many."""
+    return type(a) is np.ndarray and a.dtype in (np.float32, np.complex64)
+
+
+def _in_blocks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    total = (a[..., :_BLOCK] @ b[..., :_BLOCK, :]).astype(np.result_type(a.dtype, np.float64))
+    for start in range(_BLOCK, a.shape[-1], _BLOCK):
+        total += a[..., start : start + _BLOCK] @ b[..., start : start + _BLOCK, :]
+    return total.astype(a.dtype)
+
 
 def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     try:
+        if a.shape[-1] > _LONG and a.shape[-1] == b.shape[-2] and _rounds_often(a):
+            return _in_blocks(a, b)
         return a * b if a.shape[-1] == 1 == b.shape[-2] else a @ b  # NumPy's outer product is slow
     except ValueError:
         if a.shape[-1] != b.shape[-2]:

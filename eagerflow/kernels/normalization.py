@@ -41,3 +41,28 @@ def normalize_gradient(
     y, scaled = (x - mean) * factor, g * scale
     dx = (scaled - _mean(scaled, axes) - y * _mean(scaled * y, axes)) * factor
     return dx, _summed_to(g * y, scale.shape), _summed_to(g, scale.shape)
+
+
+def _in_range(x: Array, variance: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
+    """`x` and `epsilon` in a unit in which no `variance` overflows, and that unit."""
+    unit = np.where(np.isfinite(variance), 1, abs(x).max(axes, keepdims=True))
+    return x / unit, np.maximum(epsilon / unit / unit, np.finfo(x.dtype).tiny), unit
+
+
+def normalize_huge(
+    x: Array, scale: Array, offset: Array, variance: Array, axes: Axes, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """`normalize` again, after it gave a `variance` that is not finite."""
+    x, epsilon, unit = _in_range(x, variance, axes, epsilon)
+    y, mean, variance = normalize(x, scale, offset, axes, epsilon)
+    return y, mean * unit, variance * unit * unit
+
+
+def normalize_huge_gradient(
+    g: Array, x: Array, scale: Array, variance: Array, axes: Axes, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """`normalize_gradient` for such a `variance`."""
+    x, epsilon, unit = _in_range(x, variance, axes, epsilon)
+    _, mean, variance = normalize(x, scale, scale, axes, epsilon)
+    dx, for_scale, for_offset = normalize_gradient(g, x, scale, mean, variance, axes, epsilon)
+    return dx / unit, for_scale, for_offset

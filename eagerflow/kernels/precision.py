@@ -10,6 +10,7 @@ from eagerflow.kernels import Array, Axes, Kernel
 
 # Adding this many float32 terms one by one loses a few units in the sixth digit.
 BLOCK = 512
+MOST_IN_ONE_SUM = 2 * BLOCK  # terms that a tile of products adds up before it stores them
 _sum: Kernel = np.add.reduce
 
 
@@ -26,6 +27,20 @@ def in_float32(kernel: Kernel, half: np.dtype, num_arrays: int) -> Kernel:
         return narrow(kernel(*arrays, *args[num_arrays:]))
 
     return widened
+
+
+def in_float64(kernel: Kernel, *args: Array) -> Array:
+    """Calls a kernel with its float32 arrays widened, and rounds its float results once."""
+
+    def converted(value: Array, old: type, new: type) -> Array:
+        if isinstance(value, np.ndarray) and value.dtype == old:
+            return value.astype(new)
+        return value
+
+    result = kernel(*[converted(x, np.float32, np.float64) for x in args])
+    if isinstance(result, tuple):
+        return tuple([converted(x, np.float64, np.float32) for x in result])
+    return converted(result, np.float64, np.float32)
 
 
 def accurate_sum(x: Array, axes: Axes, keepdims: bool) -> Array:
@@ -66,13 +81,3 @@ def half_sum_of_squares(x: Array) -> Array:
     whole = len(flat) - len(flat) % width
     blocks, rest = flat[:whole].reshape(-1, width), flat[whole:]
     return (np.vecdot(blocks, blocks).sum() + np.dot(rest, rest)) / 2
-
-
-def wide_sum_of_squares(x: Array) -> Array:
-    """`sum(x ** 2)` as float64, even where it would overflow or vanish in the dtype of `x`."""
-    if type(x) is not np.ndarray:
-        return 2 * half_sum_of_squares(x.astype(np.float64))
-    flat = x.ravel("K")
-    if 1e-25 < (half := half_sum_of_squares(flat)) < np.inf:
-        return 2 * np.float64(half)
-    return np.einsum("i,i->", flat, flat, dtype=np.float64)

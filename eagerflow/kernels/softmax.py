@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from eagerflow.kernels import Array
@@ -46,7 +48,13 @@ def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     shifted, slopes, total = _shifted_exp(logits)
     slopes *= labels.sum(-1, keepdims=True) / total
     slopes -= labels
-    return (labels * (np.log(total) - shifted)).sum(-1), slopes
+    terms = labels * (np.log(total) - shifted)
+    losses = terms.sum(-1)
+    if type(logits) is np.ndarray and not math.isnan(losses.sum()):
+        return losses, slopes
+    # A class with neither a label nor any probability adds nothing, though `0 * inf` is NaN.
+    is_absent = (labels == 0) & ((logits == -np.inf) | (shifted == -np.inf))
+    return np.where(is_absent, 0, terms).sum(-1), np.where(is_absent, 0, slopes)
 
 
 def sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, stop_gradient, widened
 from eagerflow.array.selecting import drop_where, where
 from eagerflow.array.shaping import reshape, transpose
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.linalg.decompositions import svd
 from eagerflow.math.arithmetic import abs
+from eagerflow.math.comparisons import is_finite
 from eagerflow.math.reductions import reduce_max, reduce_sum
 from eagerflow.math.statistics import reduce_euclidean_norm
 
@@ -20,8 +21,16 @@ def _vector_norm(x: Tensor, order: float | str, axes: list[int]) -> Tensor:
         return reduce_euclidean_norm(x, axes, keepdims=True)
     if order in (1, math.inf):
         return (reduce_sum if order == 1 else reduce_max)(abs(x), axes, keepdims=True)
-    powers = reduce_sum(abs(x) ** float(order), axes, keepdims=True)
-    return drop_where(powers == 0.0, where(powers == 0.0, 1.0, powers) ** (1 / float(order)))
+    sizes, power = widened(abs(x)), float(order)
+    # Powers of numbers up to 1 cannot overflow, and the largest cannot vanish. A norm is the same
+    # in any unit, so the unit needs no gradient.
+    largest = reduce_max(stop_gradient(sizes), axes, keepdims=True)
+    unit = where(is_finite(largest) & (largest > 0.0), largest, 1.0)
+    powers = (sizes / unit) ** power
+    if power < 1:  # the slope at 0 is infinite
+        powers = drop_where(sizes == 0.0, powers)
+    total = reduce_sum(powers, axes, keepdims=True)
+    return cast(drop_where(total == 0.0, total ** (1 / power) * unit), x.dtype.real_dtype)
 
 
 def _matrix_norm(x: Tensor, order: float | str, axes: list[int]) -> Tensor:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.array.casting import cast
+from eagerflow.array import casting
+from eagerflow.array.casting import cast, imag, real
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.selecting import drop_where, keep_where
 from eagerflow.core.aliases import Usually
@@ -50,6 +51,14 @@ MUL: Op[Tensor] = elementwise(
     keep_inputs,
 )
 multiply = binary_function(MUL, doc="`x * y`.")
+product_or_zero: Binary = binary(
+    "ProductOrZero",
+    lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
+    INEXACT,
+    [lambda g, x, y: product_or_zero(g, y), lambda g, x, y: product_or_zero(g, x)],
+    keep_inputs,
+    doc="`x * y`, and 0 where either is 0, whatever the other is. Its slopes are the product's.",
+)
 REAL_DIV = elementwise(
     "RealDiv",
     np.divide,
@@ -85,7 +94,12 @@ floormod = binary(
 negative = unary("Neg", np.negative, SIGNED, lambda g: -g, doc="`-x`.")
 square = unary("Square", np.square, NUMERIC, lambda g, x: g * (x + x), keep_inputs, doc="`x * x`.")
 reciprocal = unary(
-    "Reciprocal", np.reciprocal, INEXACT, lambda g, y: -g * y * y, keep_output, doc="`1 / x`."
+    "Reciprocal",
+    np.reciprocal,
+    INEXACT,
+    lambda g, y: product_or_zero(product_or_zero(-g, y), y),
+    keep_output,
+    doc="`1 / x`.",
 )
 squared_difference = binary(
     "SquaredDifference",
@@ -121,11 +135,18 @@ round = unary(
 )
 ABS = elementwise("Abs", np.absolute, REAL, [lambda g, x: g * sign(x)], keep_inputs)
 SIGN = elementwise("Sign", np.sign, REAL, [lambda g: zeros_like(g)])
+
+
+def _direction(x: Tensor, length: Tensor) -> Tensor:
+    """`x / length`, part by part: a complex division takes `1 / length`, which may overflow."""
+    return casting.complex(divide_no_nan(real(x), length), divide_no_nan(imag(x), length))
+
+
 COMPLEX_ABS: Op[Tensor] = Op(
     "ComplexAbs",
     np.absolute,
     [COMPLEX],
-    [lambda g, x, length: cast(divide_no_nan(g, length), x.dtype) * x],
+    [lambda g, x, length: cast(g, x.dtype) * _direction(x, length)],
     keep_all,
     pointwise=True,
 )
@@ -211,4 +232,4 @@ def abs(x: TensorLike, name: str | None = None) -> Tensor:
 def sign(x: TensorLike, name: str | None = None) -> Tensor:
     """`x / abs(x)`, and 0 at 0."""
     x = as_tensor(x)
-    return divide_no_nan(x, cast(abs(x), x.dtype)) if x.dtype.is_complex else SIGN.run((x,))
+    return _direction(x, abs(x)) if x.dtype.is_complex else SIGN.run((x,))

@@ -13,10 +13,10 @@ from eagerflow.core.derivatives import Derivative, Keeps, keep_all, keep_inputs,
 from eagerflow.core.elementwise import Unary, elementwise, operands, unary
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC
+from eagerflow.dtypes import FLOAT, INEXACT, NUMERIC, float64
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.scalar import holds_integers
-from eagerflow.math.arithmetic import square
+from eagerflow.math.arithmetic import product_or_zero, square
 
 
 def _inexact(
@@ -33,13 +33,67 @@ log = _inexact("Log", np.log, lambda g, x: g / x, keep_inputs, "The natural loga
 log1p = _inexact(
     "Log1p", np.log1p, lambda g, x: g / (x + 1.0), keep_inputs, "`log(1 + x)`, accurate near 0."
 )
-sqrt = _inexact("Sqrt", np.sqrt, lambda g, y: g / (y + y), keep_output, "The square root.")
+# At the poles of the roots and powers, a gradient of 0 stays 0.
+SQRT_GRAD: Op[Tensor] = elementwise(
+    "SqrtGrad",
+    lambda y, dy: np.where(dy == 0, 0, dy / (y + y)),
+    INEXACT,
+    [
+        lambda g, y, dx: SQRT_GRAD.run((y, product_or_zero(-2.0 * g, dx))),
+        lambda g, y, dx: SQRT_GRAD.run((y, g)),
+    ],
+    lambda inputs, output: (inputs[0], output),
+)
+sqrt = _inexact(
+    "Sqrt", np.sqrt, lambda g, y: SQRT_GRAD.run((y, g)), keep_output, "The square root."
+)
 rsqrt = _inexact(
     "Rsqrt",
     lambda x: 1 / np.sqrt(x),
-    lambda g, y: g * -0.5 * y * y * y,
+    lambda g, y: product_or_zero(product_or_zero(-0.5 * g, y), square(y)),
     keep_output,
     "`1 / sqrt(x)`.",
+)
+
+
+def _keep_for_slope(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, ...]:
+    """The slope of `tanh` or `sigmoid` is cheapest from its output, but that rounds to 1.
+
+    So float64, which is chosen for accuracy, takes it from the input.
+    """
+    return inputs if output._kind.dtype is float64 else (output,)
+
+
+def _tanh_tail_gradient(x: X, dy: X) -> X:
+    decay = np.exp(-2 * abs(x))
+    return dy * (4 * decay / np.square(1 + decay))
+
+
+def _sigmoid_tail_gradient(x: X, dy: X) -> X:
+    decay = np.exp(-x)  # as in `sigmoid`, so that a fused loop computes it once
+    y = 1 / (1 + decay)
+    return dy * (y * np.where(x > 0, decay * y, 1 - y))
+
+
+TANH_TAIL_GRAD: Op[Tensor] = elementwise(
+    "TanhTailGrad",
+    _tanh_tail_gradient,
+    FLOAT,
+    [
+        lambda g, x, dy: TANH_TAIL_GRAD.run((x, -2.0 * g * dy * tanh(x))),
+        lambda g, x, dy: TANH_TAIL_GRAD.run((x, g)),
+    ],
+    keep_inputs,
+)
+SIGMOID_TAIL_GRAD: Op[Tensor] = elementwise(
+    "SigmoidTailGrad",
+    _sigmoid_tail_gradient,
+    FLOAT,
+    [
+        lambda g, x, dy: SIGMOID_TAIL_GRAD.run((x, g * dy * tanh(-0.5 * x))),
+        lambda g, x, dy: SIGMOID_TAIL_GRAD.run((x, g)),
+    ],
+    keep_inputs,
 )
 TANH_GRAD_GRAD: Op[Tensor] = elementwise(
     "TanhGradGrad",
@@ -59,8 +113,12 @@ TANH_GRAD: Op[Tensor] = elementwise(
     [lambda g, y, dy: TANH_GRAD_GRAD.run((y, dy, g)), lambda g, y, dy: TANH_GRAD.run((y, g))],
     keep_inputs,
 )
-tanh = _inexact(
-    "Tanh", np.tanh, lambda g, y: TANH_GRAD.run((y, g)), keep_output, "The hyperbolic tangent."
+tanh: Unary = _inexact(
+    "Tanh",
+    np.tanh,
+    lambda g, kept: (TANH_TAIL_GRAD if kept._kind.dtype is float64 else TANH_GRAD).run((kept, g)),
+    _keep_for_slope,
+    "The hyperbolic tangent.",
 )
 SIGMOID_GRAD: Op[Tensor] = elementwise(
     "SigmoidGrad",
@@ -72,8 +130,10 @@ SIGMOID_GRAD: Op[Tensor] = elementwise(
 sigmoid = _inexact(
     "Sigmoid",
     lambda x: 1 / (1 + np.exp(-x)),
-    lambda g, y: SIGMOID_GRAD.run((y, g)),
-    keep_output,
+    lambda g, kept: (SIGMOID_TAIL_GRAD if kept._kind.dtype is float64 else SIGMOID_GRAD).run(
+        (kept, g)
+    ),
+    _keep_for_slope,
     "`1 / (1 + exp(-x))`.",
 )
 
@@ -81,12 +141,12 @@ sigmoid = _inexact(
 def _base_gradient(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
     # The derivative of x ** 0 is 0 even at x = 0, where the plain formula gives 0 * inf.
     base = where((x == 0.0) & (y == 0.0), 1.0, x)
-    return g * y * POW.run((base, y - 1.0))
+    return product_or_zero(g * y, POW.run((base, y - 1.0)))
 
 
 def _exponent_gradient(g: Tensor, x: Tensor, y: Tensor, power: Tensor) -> Tensor:
     has_no_log = x == 0.0 if x.dtype.is_complex else x <= 0.0
-    return g * drop_where(has_no_log, power) * log(where(has_no_log, 1.0, x))
+    return g * product_or_zero(drop_where(has_no_log, power), log(where(has_no_log, 1.0, x)))
 
 
 def _power(x: X, y: X) -> X:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import (
     Derivative,
@@ -24,12 +26,14 @@ from eagerflow.interrupts import imported
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.scalar import function_named
-from eagerflow.math.arithmetic import abs, sign
-from eagerflow.math.exponentials import exp
+from eagerflow.math.arithmetic import abs, product_or_zero, sign
+from eagerflow.math.exponentials import exp, rsqrt
 from eagerflow.math.guarded import xlog1py, xlogy
 from eagerflow.math.reductions import reduce_sum
+from eagerflow.math.statistics import polyval
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
+_HANKEL_FROM, _HANKEL_TERMS = 30.0, 16  # from there on, that many terms give all of float64
 
 
 def _scipy(name: str) -> Callable[..., X]:
@@ -46,13 +50,17 @@ def _unary(op_name: str, scipy_name: str, derivative: Derivative, keeps: Keeps, 
     return unary(op_name, _scipy(scipy_name), FLOAT, derivative, keeps, doc=doc)
 
 
-erf = _unary(
-    "Erf", "erf", lambda g, x: g * _ERF_SLOPE * exp(-x * x), keep_inputs, "The error function."
-)
+@in_one_pass("ErfGrad")
+def _erf_gradient(g: Tensor, x: Tensor) -> Tensor:
+    # Far out the bell is 0 in any dtype, and its own slope would be `inf * 0`.
+    return drop_where(abs(x) > 30.0, g * _ERF_SLOPE * exp(-x * x))
+
+
+erf = _unary("Erf", "erf", _erf_gradient, keep_inputs, "The error function.")
 erfc = _unary(
     "Erfc",
     "erfc",
-    lambda g, x: g * -_ERF_SLOPE * exp(-x * x),
+    lambda g, x: _erf_gradient(-g, x),
     keep_inputs,
     "`1 - erf(x)`, accurate for large `x`.",
 )
@@ -76,12 +84,13 @@ _trigamma: Unary = _unary(
 digamma: Unary = _unary(
     "Digamma", "psi", lambda g, x: g * _trigamma(x), keep_inputs, "The derivative of `lgamma`."
 )
-lgamma = _unary(
+lgamma = unary(
     "Lgamma",
-    "gammaln",
+    lambda x: np.where(x == -np.inf, np.inf, _scipy("gammaln")(x)),  # SciPy has -inf there
+    FLOAT,
     lambda g, x: g * digamma(x),
     keep_inputs,
-    "The logarithm of the absolute value of the gamma function.",
+    doc="The logarithm of the absolute value of the gamma function.",
 )
 
 
@@ -90,12 +99,18 @@ def _polygamma(order: X, x: X) -> X:
     return np.where(order == 0, _scipy("psi")(x), higher) if np.any(order == 0) else higher
 
 
+# Logarithms keep the factors of a density in range, but have no slope where a factor is 0.
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
-    return exp(xlogy(a - 1.0, x) - x - lgamma(a))
+    by_power = x ** (a - 1.0) * exp(-x - lgamma(a))
+    by_logarithm = exp(xlogy(a - 1.0, x) - x - lgamma(a))
+    return where(x < 1.0, by_power, drop_where(x == np.inf, by_logarithm))
 
 
 def _beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    return exp(xlogy(a - 1.0, x) + xlog1py(b - 1.0, -x) + lgamma(a + b) - lgamma(a) - lgamma(b))
+    log_factor = lgamma(a + b) - lgamma(a) - lgamma(b)
+    by_power = product_or_zero(x ** (a - 1.0) * (1.0 - x) ** (b - 1.0), exp(log_factor))
+    by_logarithm = exp(xlogy(a - 1.0, x) + xlog1py(b - 1.0, -x) + log_factor)
+    return where((x == 0.0) | (x == 1.0), by_power, by_logarithm)
 
 
 def _in_last_input(
@@ -162,6 +177,30 @@ def _bessel_gradient(g: Tensor, order: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return g * (0.5 * (below + above) - sign(x) * y)
 
 
+def _far_bessel_slope(order: int, x: Tensor) -> Tensor:
+    """The slope for a large `abs(x)`, from Hankel's series in `1 / x`, term by term."""
+    coefficient, slopes = 1 / math.sqrt(2 * math.pi), []
+    for k in range(_HANKEL_TERMS):
+        slopes.append(-(k + 0.5) * coefficient)
+        coefficient *= ((2 * k + 1) ** 2 - 4 * order**2) / (8 * (k + 1))
+    inverse = 1.0 / abs(x)
+    slope = polyval(slopes[::-1], inverse) * inverse * rsqrt(abs(x))
+    return slope if order % 2 else slope * sign(x)
+
+
+# The usual formulas are differences, which lose a digit each time `x` grows tenfold.
+@in_one_pass("BesselI0eGrad")
+def _i0e_gradient(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    near = bessel_i1e(x) - sign(x) * y
+    return g * where(abs(x) > _HANKEL_FROM, _far_bessel_slope(0, x), near)
+
+
+@in_one_pass("BesselI1eGrad")
+def _i1e_gradient(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    near = 0.5 * (bessel_i0e(x) + _bessel_i2e(x)) - sign(x) * y
+    return g * where(abs(x) > _HANKEL_FROM, _far_bessel_slope(1, x), near)
+
+
 # Each order's derivative needs the orders beside it. The first three have fast ops of their own.
 BESSEL: Op[Tensor] = elementwise(
     "BesselIe", _scipy("ive"), FLOAT, [None, _bessel_gradient], keep_all, Location.HOST
@@ -169,14 +208,14 @@ BESSEL: Op[Tensor] = elementwise(
 bessel_i0e: Unary = _unary(
     "BesselI0e",
     "i0e",
-    lambda g, x, y: g * (bessel_i1e(x) - sign(x) * y),
+    _i0e_gradient,
     keep_all,
     "The modified Bessel function of order 0, times `exp(-abs(x))`.",
 )
 bessel_i1e: Unary = _unary(
     "BesselI1e",
     "i1e",
-    lambda g, x, y: g * (0.5 * (bessel_i0e(x) + _bessel_i2e(x)) - sign(x) * y),
+    _i1e_gradient,
     keep_all,
     "The modified Bessel function of order 1, times `exp(-abs(x))`.",
 )

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, imag, real, stop_gradient, widened
 from eagerflow.array.creation import zeros_like
-from eagerflow.array.selecting import keep_where
+from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import reshape
+from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
+from eagerflow.kernels import Axes
 from eagerflow.math.arithmetic import maximum, square
-from eagerflow.math.clipping import norm_from_squares
 from eagerflow.math.comparisons import is_finite
-from eagerflow.math.exponentials import exp, log, rsqrt
-from eagerflow.math.reductions import reduce_max, reduce_mean, reduce_sum
+from eagerflow.math.exponentials import exp, log, sqrt
+from eagerflow.math.lengths import length_of, rescaled, safe_scale
+from eagerflow.math.reductions import as_axes, reduce_max, reduce_mean, reduce_sum
 
 
 def squared_magnitude(x: Tensor) -> Tensor:
@@ -24,23 +27,36 @@ def squared_magnitude(x: Tensor) -> Tensor:
     return square(real(x)) + square(imag(x)) if x.dtype.is_complex else square(widened(x))
 
 
+@in_one_pass("ShiftedLog")
+def _shifted_log(total: Tensor, shift: Tensor) -> Tensor:
+    # A sum of no probability gets a gradient of 0, where `log` and `exp` would make `inf * 0`.
+    return where(total == 0.0, -math.inf, log(total) + shift)
+
+
 def reduce_logsumexp(
     input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """`log(reduce_sum(exp(input_tensor)))`, without overflow."""
+    """`log(reduce_sum(exp(input_tensor)))`, without overflow.
+
+    Where all terms are -inf, its gradient is 0.
+    """
     x = as_tensor(input_tensor)
     wide = widened(x)
     highest = reduce_max(stop_gradient(wide), axis, keepdims=True)
     shift = keep_where(is_finite(highest), highest)
-    logarithm = log(reduce_sum(exp(wide - shift), axis, keepdims))
-    return cast(logarithm + reshape(shift, logarithm.shape), x.dtype)
+    total = reduce_sum(exp(wide - shift), axis, keepdims)
+    return cast(_shifted_log(total, reshape(shift, total.shape)), x.dtype)
 
 
-def _wide_variance(x: Tensor, axis: AxesLike, keepdims: bool) -> Tensor:
+def _centred(x: Tensor, axis: AxesLike) -> Tensor:
     if x.dtype.is_integer:
         raise TypeError(f"A variance needs floats, not {x._describe()}. Use cast().")
     x = widened(x)
-    return reduce_mean(squared_magnitude(x - reduce_mean(x, axis, True)), axis, keepdims)
+    return x - reduce_mean(x, axis, True)
+
+
+def _without(axes: Axes, reduced: Tensor) -> Tensor:
+    return reshape(reduced, [n for axis, n in enumerate(reduced._array.shape) if axis not in axes])
 
 
 def reduce_variance(
@@ -48,7 +64,8 @@ def reduce_variance(
 ) -> Tensor:
     """The mean squared distance from the mean."""
     x = as_tensor(input_tensor)
-    return cast(_wide_variance(x, axis, keepdims), x.dtype.real_dtype)
+    variance = reduce_mean(squared_magnitude(_centred(x, axis)), axis, keepdims)
+    return cast(variance, x.dtype.real_dtype)
 
 
 def reduce_std(
@@ -56,7 +73,10 @@ def reduce_std(
 ) -> Tensor:
     """The root of the variance. Where all values are equal, its gradient is 0."""
     x = as_tensor(input_tensor)
-    return cast(norm_from_squares(_wide_variance(x, axis, keepdims)), x.dtype.real_dtype)
+    centred, axes = _centred(x, axis), as_axes(axis, x.ndim, "Mean")
+    count = math.prod([x._array.shape[each] for each in axes])
+    std = length_of(centred, axes, count**-0.5 if count else math.inf)  # NaN for no values
+    return cast(std if keepdims else _without(axes, std), x.dtype.real_dtype)
 
 
 def reduce_euclidean_norm(
@@ -64,8 +84,9 @@ def reduce_euclidean_norm(
 ) -> Tensor:
     """The root of the sum of the squared magnitudes. At zero, its gradient is 0."""
     x = as_tensor(input_tensor)
-    squares = squared_magnitude(cast(x, dtypes.float64) if x.dtype.is_integer else x)
-    return cast(norm_from_squares(reduce_sum(squares, axis, keepdims)), x.dtype)
+    axes = as_axes(axis, x.ndim, "EuclideanNorm")
+    length = length_of(cast(x, dtypes.float64) if x.dtype.is_integer else x, axes)
+    return cast(length if keepdims else _without(axes, length), x.dtype)
 
 
 def count_nonzero(
@@ -91,10 +112,13 @@ def l2_normalize(
     if axis is not None and dim is not None:
         raise ValueError("l2_normalize takes axis or dim, not both.")
     x = as_tensor(x)
-    squares = reduce_sum(squared_magnitude(x), dim if axis is None else axis, keepdims=True)
-    wide = widened(x)
-    scale = rsqrt(maximum(squares, cast(epsilon, squares.dtype)))
-    return cast(wide * cast(scale, wide.dtype), x.dtype)
+    scale = safe_scale(x._array.size)
+    length = length_of(x, as_axes(dim if axis is None else axis, x.ndim, "L2Normalize"), scale)
+    if isinstance(epsilon, int | float):
+        least = as_tensor(math.sqrt(max(epsilon, 0)) * scale, length.dtype)
+    else:
+        least = sqrt(cast(epsilon, length.dtype)) * scale
+    return rescaled(x, maximum(length, least), scale)
 
 
 def polyval(coeffs: Sequence[TensorLike], x: TensorLike, name: str | None = None) -> Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from eagerflow.array.casting import cast
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import concat
-from eagerflow.array.selecting import keep_where, where
+from eagerflow.array.selecting import drop_where, keep_where, where
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_axis, as_tensor
@@ -20,7 +21,7 @@ from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
 from eagerflow.kernels import softmax as kernels
 from eagerflow.kernels.cpu import rows
-from eagerflow.math.arithmetic import abs, minimum
+from eagerflow.math.arithmetic import abs, minimum, square
 from eagerflow.math.exponentials import exp, sigmoid
 from eagerflow.math.reductions import reduce_sum
 from eagerflow.math.special import erfc
@@ -112,7 +113,7 @@ ELU = elementwise(
     "Elu",
     lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     FLOAT,
-    [lambda g, x: g * exp(keep_where(x <= 0.0, x))],
+    [lambda g, x: g * exp(drop_where(x > 0.0, x))],
     keep_inputs,
 )
 
@@ -122,16 +123,40 @@ def elu(features: TensorLike, name: str | None = None) -> Tensor:
     return ELU.run((as_tensor(features),))
 
 
-_selu = in_one_pass("Selu")(lambda x: _SELU_SCALE * where(x < 0.0, _SELU_ALPHA * elu(x), x))
+_selu = in_one_pass("Selu")(lambda x: _SELU_SCALE * where(x >= 0.0, x, _SELU_ALPHA * elu(x)))
 _relu6 = in_one_pass("Relu6")(lambda x: minimum(6, relu(x)))
 _leaky_relu = in_one_pass("LeakyRelu")(lambda x, alpha: where(x > 0.0, x, x * alpha))
-_gelu = in_one_pass("Gelu")(lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)))
-_approximate_gelu = in_one_pass("ApproximateGelu")(
-    lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+SOFTSIGN = elementwise(
+    "Softsign",
+    lambda x: np.where(np.isinf(x), np.sign(x), x / (1 + np.absolute(x))),
+    FLOAT,
+    [lambda g, x: g * square(1.0 / (1.0 + abs(x)))],
+    keep_inputs,
 )
-_silu = in_one_pass("Silu")(lambda x: x * sigmoid(x))
-_swish = in_one_pass("Swish")(lambda x, beta: x * sigmoid(x * beta))
-_softsign = in_one_pass("Softsign")(lambda x: x / (1.0 + abs(x)))
+
+
+def gated(x: Tensor, gate: Callable[[Tensor], Tensor], signal: Tensor) -> Tensor:
+    """`x * gate(signal)`, for a gate that rises from 0 to 1 at least as fast as `sigmoid`.
+
+    Far out it is exactly shut or open, and the product or its slope could be `inf * 0`.
+    """
+    return where(abs(signal) > 1000.0, keep_where(signal > 0.0, x), x * gate(signal))
+
+
+def _normal_distribution(x: Tensor) -> Tensor:
+    return 0.5 * erfc(x * -math.sqrt(0.5))
+
+
+def _nearly_normal_distribution(x: Tensor) -> Tensor:
+    return sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+_gelu = in_one_pass("Gelu")(lambda x: gated(x, _normal_distribution, x))
+_approximate_gelu = in_one_pass("ApproximateGelu")(
+    lambda x: gated(x, _nearly_normal_distribution, x)
+)
+_silu = in_one_pass("Silu")(lambda x: gated(x, sigmoid, x))
+_swish = in_one_pass("Swish")(lambda x, beta: gated(x, sigmoid, x * beta))
 
 
 def selu(features: TensorLike, name: str | None = None) -> Tensor:
@@ -148,6 +173,8 @@ def leaky_relu(features: TensorLike, alpha: TensorLike = 0.2, name: str | None =
     """`features` where positive, and `alpha * features` elsewhere, at 0 too."""
     x = as_tensor(features)
     x = cast(x, float32) if x.dtype.is_integer else x
+    if type(alpha) in (int, float) and alpha == 0:
+        return relu(x)  # `-inf * 0` is NaN
     return _leaky_relu(*operands("LeakyRelu", (x, alpha)))
 
 
@@ -168,9 +195,11 @@ def gelu(features: TensorLike, approximate: bool = False, name: str | None = Non
 def silu(features: TensorLike, beta: TensorLike = 1.0) -> Tensor:
     """`features * sigmoid(beta * features)`, also known as swish."""
     x = as_tensor(features)
+    if x.dtype.is_complex:
+        return x * sigmoid(x * cast(beta, x.dtype))
     return _silu(x) if type(beta) is float and beta == 1 else _swish(x, cast(beta, x.dtype))
 
 
 def softsign(features: TensorLike, name: str | None = None) -> Tensor:
     """`features / (1 + abs(features))`."""
-    return _softsign(as_tensor(features))
+    return SOFTSIGN.run((as_tensor(features),))

@@ -23,10 +23,11 @@ from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.kernels import softmax as kernels
 from eagerflow.kernels.cpu import cross_entropy, rows
-from eagerflow.math.arithmetic import divide_no_nan, maximum
+from eagerflow.kernels.formulas import X
+from eagerflow.math.arithmetic import divide_no_nan, maximum, product_or_zero
 from eagerflow.math.clipping import L2_LOSS
 from eagerflow.math.comparisons import is_finite
-from eagerflow.math.exponentials import exp, log, sigmoid, softplus
+from eagerflow.math.exponentials import SIGMOID_TAIL_GRAD, exp, log, softplus
 from eagerflow.math.reductions import reduce_all, reduce_sum
 from eagerflow.nn.activations import log_softmax, softmax, softmax_gradient
 
@@ -52,7 +53,7 @@ def _logits_gradient(
 def _labels_gradient(
     g: Gradients, logits: Tensor, labels: Tensor, backprop: Tensor
 ) -> Tensor | None:
-    result = None if g[0] is None else _per_class(-g[0]) * log_softmax(logits)
+    result = None if g[0] is None else product_or_zero(_per_class(-g[0]), log_softmax(logits))
     if g[1] is None:
         return result
     return _plus(result, reduce_sum(g[1] * softmax(logits), -1, keepdims=True) - g[1])
@@ -80,11 +81,32 @@ SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     widens=True,
     fast=Kernels(cpu=cross_entropy.sparse_cross_entropy),
 )
+
+
+def _sigmoid_cross_entropy(x: X, z: X) -> X:
+    weight = np.where(x > 0, 1 - z, -z)  # 0 if the label agrees, and then `x` may be infinite
+    return np.where(weight == 0, 0, x * weight) + np.log1p(np.exp(-abs(x)))
+
+
+def _sigmoid_error(x: X, z: X) -> X:
+    """`sigmoid(x) - z`, accurate where both are nearly 1."""
+    decay = np.exp(-x)
+    y = 1 / (1 + decay)
+    return np.where(x > 0, (1 - z) - decay * y, y - z)
+
+
+SIGMOID_ERROR = elementwise(
+    "SigmoidError",
+    _sigmoid_error,
+    FLOAT,
+    [lambda g, x, z: SIGMOID_TAIL_GRAD.run((x, g)), lambda g, x, z: -g],
+    keep_inputs,
+)
 SIGMOID_CROSS_ENTROPY = elementwise(
     "SigmoidCrossEntropyWithLogits",
-    lambda x, z: np.maximum(x, 0) - x * z + np.log1p(np.exp(-abs(x))),
+    _sigmoid_cross_entropy,
     FLOAT,
-    [lambda g, x, z: g * (sigmoid(x) - z), lambda g, x, z: -g * x],
+    [lambda g, x, z: g * SIGMOID_ERROR.run((x, z)), lambda g, x, z: product_or_zero(-g, x)],
     keep_inputs,
 )
 
@@ -139,7 +161,7 @@ def _alike(op_name: str, logits: TensorLike, labels: TensorLike) -> tuple[Tensor
 
 @in_one_pass("WeightedCrossEntropy")
 def _weighted_cross_entropy(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-    return (1.0 - z) * softplus(x) + z * weight * softplus(-x)
+    return product_or_zero(1.0 - z, softplus(x)) + product_or_zero(z * weight, softplus(-x))
 
 
 def weighted_cross_entropy_with_logits(
@@ -150,7 +172,7 @@ def weighted_cross_entropy_with_logits(
     return _weighted_cross_entropy(x, z, as_tensor(pos_weight, x.dtype))
 
 
-_log_poisson = in_one_pass("LogPoissonLoss")(lambda x, z: exp(x) - x * z)
+_log_poisson = in_one_pass("LogPoissonLoss")(lambda x, z: exp(x) - product_or_zero(x, z))
 
 
 @in_one_pass("FullLogPoissonLoss")

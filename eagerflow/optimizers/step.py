@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled, zeros
+from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
 from eagerflow.array.sorting import summed_rows
 from eagerflow.core.derivatives import Gradient
@@ -17,10 +18,9 @@ from eagerflow.core.op import Inputs, Op
 from eagerflow.core.resource import resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels.formulas import X
-from eagerflow.kernels.precision import wide_sum_of_squares
+from eagerflow.kernels.norms import norm_in_float64
 from eagerflow.kernels.rule import Loop
-from eagerflow.math.arithmetic import add_n
-from eagerflow.math.exponentials import sqrt
+from eagerflow.math.lengths import GLOBAL_NORM
 from eagerflow.optimizers import fusion
 from eagerflow.optimizers.fusion import Fused, RuleOptions, fuse
 from eagerflow.optimizers.slots import Slots
@@ -30,7 +30,7 @@ from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, u
 from eagerflow.variables.variable import Variable
 
 # In float64: the squares of a gradient that was scaled up may overflow float32.
-SQUARED_NORM: Op[Tensor] = Op("SquaredNorm", wide_sum_of_squares, [dtypes.FLOAT])
+GRADIENT_NORM: Op[Tensor] = Op("GradientNorm", norm_in_float64, [dtypes.FLOAT])
 
 
 # The scalars of a step that are not attributes of its optimizer. An unused one may be None.
@@ -130,8 +130,8 @@ class Step:
         }
         if options.clip_global_norm:
             pairs = zip(grads, self._variables, strict=True)
-            squares = [self._squared_norm(grad, variable, given) for grad, variable in pairs]
-            given[fusion.NORM] = sqrt(add_n(squares))
+            norms = [self._norm(grad, variable, given) for grad, variable in pairs]
+            given[fusion.NORM] = GLOBAL_NORM.run((stack(norms),), (1.0,))
         if self._idle:
             grads = grads + [zeros(variable._dims(), variable.dtype) for variable in self._idle]
 
@@ -162,8 +162,7 @@ class Step:
         packed_for = None
         for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
             if self._options.clip_norm and fusion.NORM in fused.scalars:
-                squared_norm = self._squared_norm(grad, self._variables[position], given)
-                given[fusion.NORM] = sqrt(squared_norm)
+                given[fusion.NORM] = self._norm(grad, self._variables[position], given)
                 packed_for = None
             if fused is not packed_for:
                 scalars, packed_for = self._packed(optimizer, fused.scalars, given), fused
@@ -173,7 +172,7 @@ class Step:
                 operands += scalars, grad.values, grad.indices
         return operands
 
-    def _squared_norm(self, grad: Gradient, variable: Variable, given: _Given) -> Tensor:
+    def _norm(self, grad: Gradient, variable: Variable, given: _Given) -> Tensor:
         """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""
         divisor = given[fusion.LOSS_SCALE]
         if self._options.accumulate:
@@ -183,8 +182,8 @@ class Step:
             divisor = given[fusion.PERIOD]
         elif isinstance(grad, IndexedSlices):
             grad = summed_rows(widened(grad.values), grad.indices)
-        squares = SQUARED_NORM.run((widened(grad),))
-        return squares if divisor is None else squares / cast(divisor, dtypes.float64) ** 2
+        norm = GRADIENT_NORM.run((widened(grad),))
+        return norm if divisor is None else norm / cast(divisor, dtypes.float64)
 
     def _packed(self, optimizer: Owner, names: tuple[str, ...], given: _Given) -> Tensor:
         values = [given[name] if name in given else getattr(optimizer, name) for name in names]

@@ -247,3 +247,11 @@ row(
     [[-2.5, 0.4, 9.0]],
     dtypes=WIDE,
 )
+unary("keras.activations.mish", lambda x: x * np.tanh(np.logaddexp(0, x)))
+row(
+    "bessel_i0e and bessel_i1e far out",
+    lambda tf, x: [tf.math.bessel_i0e(x), tf.math.bessel_i1e(x)],
+    lambda x: [special.i0e(x), special.i1e(x)],
+    [-45.0, 31, 80],
+    dtypes=WIDE,
+)

@@ -21,6 +21,7 @@ from eagerflow.kernels.cpu.rows import write_exponentials, write_row_sum
 from eagerflow.kernels.cpu.tiles import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import Expr, Index, minimum, where
+from eagerflow.kernels.precision import MOST_IN_ONE_SUM, in_float64
 
 _EXTRAS = ("bias", "mask", "factors")
 _BLOCK = 24  # queries; a multiple of the height of every tile
@@ -45,7 +46,10 @@ def _write_products(
     for which in code.range(0, len(products)):
         left, right, out = [_chosen(code, which, each) for each in matrices]
         height, width, depth, adds = [code.choose(which, each) for each in zip(*sizes, strict=True)]
-        write_tiles(code, tiling, _factors(left, right, out), (height, width), (0, depth), adds)
+        factors = _factors(left, right, out)
+        for first in code.range(0, depth, MOST_IN_ONE_SUM):
+            terms = first, minimum(first + MOST_IN_ONE_SUM, depth)
+            write_tiles(code, tiling, factors, (height, width), terms, (adds != 0) | (first > 0))
 
 
 def _chosen(code: Code, which: Expr, options: Sequence[_Matrix]) -> _Matrix:
@@ -255,6 +259,10 @@ def attention_gradients(
     is_causal: bool,
 ) -> tuple[np.ndarray, ...]:
     """Those for the query, the key and the value."""
+    if query.shape[1] > _BLOCK * MOST_IN_ONE_SUM and g.dtype == np.float32:
+        # Each block of queries adds to the gradients of the keys and values.
+        operands = g, query, key, value, bias, mask, factors
+        return in_float64(attention_gradients, *operands, scale, is_causal)
     inputs = {"query": query, "key": key, "value": value}
     gradients = {f"for_{name}": np.empty(x.shape, x.dtype) for name, x in inputs.items()}
     _run(scale, is_causal, (bias, mask, factors), **inputs, g=g, **gradients)

@@ -21,6 +21,7 @@ from eagerflow.kernels.cpu.image_blocks import (
     empty_images,
     in_blocks,
     or_else,
+    sums_over_taps,
     tap_offsets,
 )
 from eagerflow.kernels.cpu.launcher import Compiled
@@ -29,6 +30,7 @@ from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.tiles import Factors, Tiling, tiling_for, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import INT64, Expr, minimum, where
+from eagerflow.kernels.precision import MOST_IN_ONE_SUM
 from eagerflow.kernels.windows import Window
 
 _PIXELS_IN_CACHE = 128
@@ -78,7 +80,7 @@ def _convolution(
         )
         height = where(for_filters, rows.shape[0], block.windows)
         depth = where(for_filters, block.windows, columns.shape[0])
-        step = where(for_filters, _PIXELS_IN_CACHE, depth)
+        step = where(for_filters, _PIXELS_IN_CACHE, MOST_IN_ONE_SUM)
         for first in code.range(0, depth, step):
             adds = (first > 0) | for_input | (for_filters & ~block.opens_chunk)
             terms = first, minimum(first + step, depth)
@@ -161,6 +163,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
 
 
 @or_else(windows.convolve_for_input)
+@sums_over_taps
 def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
     if _is_pointwise(window) or _is_mostly_filters(len(g), window, count):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from eagerflow.kernels import windows
-from eagerflow.kernels.cpu.compiler import Chunk, Indices, vector_kernel
+from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.image_blocks import (
     ELEMENT,
     MOST_PARTIAL_SUMS,
@@ -14,6 +14,7 @@ from eagerflow.kernels.cpu.image_blocks import (
     empty_images,
     in_blocks,
     or_else,
+    sums_over_taps,
     tap_offsets,
 )
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
@@ -21,7 +22,7 @@ from eagerflow.kernels.expr import Expr, minimum, multiply_add
 from eagerflow.kernels.windows import Window
 
 _MOST_AT_ONCE = 9  # taps whose weights stay in registers
-_RUN = 16  # windows that they stay there for
+_RUN, _RUN_OF_SUMS = 16, 64  # windows that they stay there for, or their gradients do
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes
 
 
@@ -33,20 +34,26 @@ def _depthwise(
     corners: Indices,
     scratch: Pointer,
     taps: Indices,
+    sums: Doubles,
     *arrays: Pointer,
     which: int,
     at_once: int,
 ) -> None:
-    """`results = sum(images * filters)` over each window, or the gradient for one of the two."""
+    """`results = sum(images * filters)` over each window, or the gradient for one of the two.
+
+    That for the filters adds up over all windows, so it goes to the chunk's row of `sums`.
+    """
     images, results, filters = arrays
-    depth = images.shape[3]
-    filters = filters.row(chunk.number) if which == _FOR_FILTERS else filters
+    depth, run = images.shape[3], _RUN_OF_SUMS if which == _FOR_FILTERS else _RUN
 
     def write_run(block: Block, start: Expr, tap: Expr, c: Expr, count: Count) -> None:
         offsets = [taps[tap + i] for i in range(at_once)]
         places = [(tap + i) * depth + c for i in range(at_once)]
-        weights = [code.local(filters.load(at, count)) for at in places]
-        for number in code.range(start, minimum(start + _RUN, block.windows)):
+        weights = [
+            code.local(code.vector(0.0) if which == _FOR_FILTERS else filters.load(at, count))
+            for at in places
+        ]
+        for number in code.range(start, minimum(start + run, block.windows)):
             corner = block.pixels + (corners[number] + c)
             result = results + ((block.first + number) * depth + c)
             total = code.local(code.vector(0.0))
@@ -63,11 +70,12 @@ def _depthwise(
             if which == _FORWARD:
                 result.store(0, total.value, count)
         if which == _FOR_FILTERS:
+            own = sums.row(chunk.number)
             for at, weight in zip(places, weights, strict=True):
-                filters.store(at, weight.value, count)
+                own.store(at, own.load(at, count) + weight.value, count)
 
     for block in each_block(code, chunk, cut, scratch, images, spreads=which == _FOR_INPUT):
-        for start in code.range(0, block.windows, _RUN):
+        for start in code.range(0, block.windows, run):
             for tap in code.range(0, taps.shape[0], at_once):
                 for c, count in code.vectors(0, depth):
                     write_run(block, start, tap, c, count)
@@ -76,18 +84,19 @@ def _depthwise(
 def _run_pass(
     which: int, x: np.ndarray, y: np.ndarray, filters: np.ndarray | None, window: Window
 ) -> np.ndarray:
-    """Returns the filters. Without any, those are the partial sums of their gradient."""
+    """Without filters, it returns the partial sums of their gradient."""
     taps, most = tap_offsets(window, x.shape[3], 1), MOST_PARTIAL_SUMS if filters is None else None
     cost = y.size * 4 * len(taps) + x.size * ELEMENT
     blocks = in_blocks(x, window, cost, which == _FOR_INPUT, most)
-    if filters is None:
-        filters = np.zeros((blocks.chunks, *window.size, x.shape[3]), x.dtype)
+    sums = np.zeros((blocks.chunks if filters is None else 0, *window.size, x.shape[3]))
+    filters = np.empty((0, 0, 0), x.dtype) if filters is None else filters
     at_once = next(n for n in range(_MOST_AT_ONCE, 0, -1) if len(taps) % n == 0)
-    _depthwise(*blocks, taps, x, y, filters, which=which, at_once=at_once)
-    return filters
+    _depthwise(*blocks, taps, sums, x, y, filters, which=which, at_once=at_once)
+    return sums
 
 
 @or_else(windows.depthwise)
+@sums_over_taps
 def depthwise(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     y = empty_images(x, window.positions, x.shape[3])
     _run_pass(_FORWARD, x, y, filters, window)
@@ -95,6 +104,7 @@ def depthwise(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
 
 
 @or_else(windows.depthwise_for_input)
+@sums_over_taps
 def depthwise_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     if back := window.backwards():
         return depthwise(g, filters[::-1, ::-1], back)
@@ -105,4 +115,4 @@ def depthwise_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> n
 
 @or_else(windows.depthwise_for_filters)
 def depthwise_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
-    return _run_pass(_FOR_FILTERS, x, g, None, window).sum(0)
+    return _run_pass(_FOR_FILTERS, x, g, None, window).sum(0).astype(x.dtype)

@@ -23,6 +23,7 @@ from eagerflow.kernels.cpu.compiler import Chunk, Task
 from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOATS, Expr, Index, apply, minimum, where
+from eagerflow.kernels.precision import BLOCK, in_float64
 from eagerflow.kernels.windows import Window
 
 ELEMENT = 64  # multiply-adds that take as long as an element of a pass over memory
@@ -200,6 +201,18 @@ def or_else(portable: Kernel) -> Callable[[Kernel], Kernel]:
         return either
 
     return decorate
+
+
+def sums_over_taps(kernel: Kernel) -> Kernel:
+    """The decorated kernel adds its taps one by one, so for a very large window it gets float64."""
+
+    @functools.wraps(kernel)
+    def accurate(x: np.ndarray, other: np.ndarray, window: Window) -> np.ndarray:
+        if window.size[0] * window.size[1] > BLOCK and x.dtype == np.float32:
+            return in_float64(kernel, x, other, window)
+        return kernel(x, other, window)
+
+    return accurate
 
 
 def empty_images(like: np.ndarray, sizes: tuple[int, int], depth: int) -> np.ndarray:

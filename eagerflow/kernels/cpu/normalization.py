@@ -7,6 +7,7 @@ A layer's statistics are along the rows of that matrix, and a batch's along its 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -154,7 +155,20 @@ def _blocks(matrix: np.ndarray) -> tuple[Task, np.ndarray]:
     return pool.split(len(sums), 2 * matrix.size), sums
 
 
+def _has_overflowed(x: np.ndarray, variance: np.ndarray) -> bool:
+    return x.size > 0 and not math.isfinite(np.add.reduce(variance, None))
+
+
 def normalize(
+    x: np.ndarray, scale: np.ndarray, offset: np.ndarray, axes: Axes, epsilon: float
+) -> tuple[np.ndarray, ...]:
+    results = _normalize(x, scale, offset, axes, epsilon)
+    if _has_overflowed(x, results[2]):
+        return normalization.normalize_huge(x, scale, offset, results[2], axes, epsilon)
+    return results
+
+
+def _normalize(
     x: np.ndarray, scale: np.ndarray, offset: np.ndarray, axes: Axes, epsilon: float
 ) -> tuple[np.ndarray, ...]:
     if (matrix := _as_matrix(x, scale, axes)) is None:
@@ -185,6 +199,8 @@ def normalize_gradient(
     axes: Axes,
     epsilon: float,
 ) -> tuple[np.ndarray, ...]:
+    if _has_overflowed(x, variance):
+        return normalization.normalize_huge_gradient(g, x, scale, variance, axes, epsilon)
     if (matrix := _as_matrix(x, scale, axes)) is None:
         return normalization.normalize_gradient(g, x, scale, mean, variance, axes, epsilon)
     g, mean, variance = contiguous(g).reshape(matrix.shape), mean.ravel(), variance.ravel()

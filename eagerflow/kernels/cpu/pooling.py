@@ -14,6 +14,7 @@ from eagerflow.kernels.cpu.image_blocks import (
     empty_images,
     in_blocks,
     or_else,
+    sums_over_taps,
     tap_offsets,
 )
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
@@ -70,6 +71,7 @@ def max_pool(x: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
 
 
 @or_else(windows.unpool)
+@sums_over_taps
 def unpool(g: np.ndarray, winners: np.ndarray, window: Window) -> np.ndarray:
     dx, taps = empty_images(g, window.image, g.shape[3]), tap_offsets(window, g.shape[3], 1)
     blocks = in_blocks(dx, window, dx.size * ELEMENT, spreads=True)

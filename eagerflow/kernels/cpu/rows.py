@@ -83,9 +83,10 @@ def _write_cross_entropy(
     scale = write_row_sum(code, width, labels.load) / total
 
     def term(c: Expr, count: Count) -> Expr:
-        label = labels.load(c, count)
-        slopes.store(c, slopes.load(c, count) * scale - label, count)
-        return label * (logarithm - (x.load(c, count) - shift))
+        label, logit = labels.load(c, count), x.load(c, count)
+        is_absent = (label == 0.0) & ((logit == -math.inf) | (logit - shift == -math.inf))
+        slopes.store(c, where(is_absent, 0.0, slopes.load(c, count) * scale - label), count)
+        return where(is_absent, 0.0, label * (logarithm - (logit - shift)))
 
     loss[0] = write_row_sum(code, width, term)
 
