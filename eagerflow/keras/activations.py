@@ -116,7 +116,7 @@ def hard_sigmoid(x: TensorLike) -> Tensor:
 
 @in_one_pass("Mish")
 def _mish(x: Tensor) -> Tensor:
-    return gated(x, lambda signal: tanh(softplus(signal)), x)
+    return gated(x, lambda near: tanh(softplus(near)))
 
 
 def mish(x: TensorLike) -> Tensor:

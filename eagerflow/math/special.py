@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagerflow.array.selecting import drop_where, where
+from eagerflow.core.callers import expects_infinity
 from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import (
@@ -100,12 +101,14 @@ def _polygamma(order: X, x: X) -> X:
 
 
 # Logarithms keep the factors of a density in range, but have no slope where a factor is 0.
+@expects_infinity
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
     by_power = x ** (a - 1.0) * exp(-x - lgamma(a))
     by_logarithm = exp(xlogy(a - 1.0, x) - x - lgamma(a))
     return where(x < 1.0, by_power, drop_where(x == np.inf, by_logarithm))
 
 
+@expects_infinity
 def _beta_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     log_factor = lgamma(a + b) - lgamma(a) - lgamma(b)
     by_power = product_or_zero(x ** (a - 1.0) * (1.0 - x) ** (b - 1.0), exp(log_factor))

@@ -14,7 +14,7 @@ from eagerflow.array.selecting import drop_where, keep_where, where
 from eagerflow.array.shaping import move_axis
 from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_axis, as_tensor
-from eagerflow.core.derivatives import keep_inputs, keep_output
+from eagerflow.core.derivatives import keep_inputs, keep_output, passthrough
 from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
@@ -135,12 +135,36 @@ SOFTSIGN = elementwise(
 )
 
 
-def gated(x: Tensor, gate: Callable[[Tensor], Tensor], signal: Tensor) -> Tensor:
-    """`x * gate(signal)`, for a gate that rises from 0 to 1 at least as fast as `sigmoid`.
+_FAR = 1000.0  # beyond it, a gate such as `sigmoid` is exactly shut or open in any dtype
 
-    Far out it is exactly shut or open, and the product or its slope could be `inf * 0`.
+
+# These two are right only together, in `gated`: each hands its gradient on unchanged.
+_NEAR: Op[Tensor] = Op(
+    "Near",
+    lambda x: np.minimum(np.maximum(x, -_FAR), _FAR),
+    [FLOAT],
+    [passthrough],
+    elementwise=True,
+    is_builtin=False,
+)
+_BEYOND: Op[Tensor] = Op(
+    "Beyond",
+    lambda y, x: np.where(x > _FAR, x, y),
+    [FLOAT],
+    [passthrough, None],
+    elementwise=True,
+    is_builtin=False,
+)
+
+
+def gated(x: Tensor, gate: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x * gate(x)`, for a gate that rises from 0 to 1 at least as fast as `sigmoid`.
+
+    Far out, the product or its slope could be `inf * 0`. There it is a straight line, so its
+    derivatives are taken at `_FAR`, which costs less than a `where` in each of them.
     """
-    return where(abs(signal) > 1000.0, keep_where(signal > 0.0, x), x * gate(signal))
+    near = _NEAR.run((x,))
+    return _BEYOND.run((near * gate(near), x))
 
 
 def _normal_distribution(x: Tensor) -> Tensor:
@@ -151,12 +175,15 @@ def _nearly_normal_distribution(x: Tensor) -> Tensor:
     return sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
-_gelu = in_one_pass("Gelu")(lambda x: gated(x, _normal_distribution, x))
-_approximate_gelu = in_one_pass("ApproximateGelu")(
-    lambda x: gated(x, _nearly_normal_distribution, x)
-)
-_silu = in_one_pass("Silu")(lambda x: gated(x, sigmoid, x))
-_swish = in_one_pass("Swish")(lambda x, beta: gated(x, sigmoid, x * beta))
+_gelu = in_one_pass("Gelu")(lambda x: gated(x, _normal_distribution))
+_approximate_gelu = in_one_pass("ApproximateGelu")(lambda x: gated(x, _nearly_normal_distribution))
+_silu = in_one_pass("Silu")(lambda x: gated(x, sigmoid))
+
+
+@in_one_pass("Swish")
+def _swish(x: Tensor, beta: Tensor) -> Tensor:
+    signal = x * beta
+    return where(abs(signal) > _FAR, keep_where(signal > 0.0, x), x * sigmoid(signal))
 
 
 def selu(features: TensorLike, name: str | None = None) -> Tensor:

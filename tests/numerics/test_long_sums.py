@@ -74,8 +74,8 @@ SUMS = {
     ),
     "attention over keys": (lambda: attend(2, tenths(1, 200_000, 1, 2)), 1),
     "attention over queries": (
-        lambda: summed_gradient(lambda v: attend(N // 2, v), 1, 2, 1, 2),
-        N / 4,
+        lambda: summed_gradient(lambda v: attend(200_000, v), 1, 2, 1, 2),
+        100_000,
     ),
 }
 

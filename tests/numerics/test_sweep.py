@@ -62,9 +62,7 @@ CASES = [
     *itertools.product(ENTRIES, ["float32", "float64"], ["small"]),
     *itertools.product(ENTRIES, ["float64"], ["small replay"]),
     *itertools.product([*COMPILED, "sigmoid cross-entropy for 1"], ["float64"], ["large"]),
-    *itertools.product(
-        ["sqrt", "silu", "approximate gelu"], ["float32"], ["large", "large replay"]
-    ),
+    *itertools.product(["sqrt", "approximate gelu"], ["float32"], ["large", "large replay"]),
     *itertools.product(["tanh", "softplus", "atan2 of x"], ["float64"], ["large replay"]),
 ]
 

@@ -219,6 +219,15 @@ row(
     real(3),
 )
 row(
+    "tanh'' in float32",
+    lambda tf, x: gradient(lambda y: gradient(tf.tanh, y, module=tf), x, module=tf),
+    lambda x: -2 * np.tanh(x) / np.cosh(x) ** 2,
+    real(3),
+    dtypes=["float32"],
+)
+row("sigmoid double", None, special.expit, real(3), dtypes=["float64"])
+row("asinh double", None, np.arcsinh, real(3), dtypes=["float64"])
+row(
     "silu with beta",
     lambda tf, x: tf.nn.silu(x, 1.5),
     lambda x: x * special.expit(1.5 * x),

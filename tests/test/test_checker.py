@@ -217,7 +217,7 @@ def test_faults_that_no_derivative_has():
     for name, f in {
         "NumPy": lambda x: x * np.sin(x.numpy()),
         "AssignVariableOp": lambda x: store.assign(x) * x,
-        "Sqrt": lambda x: tf.where(x > 0, tf.sqrt(x[::-1])[::-1], 0.0),  # a slice stops the mask
+        "Log": lambda x: tf.math.log(abs(x) + x)[:2],
         "<lambda>": closing,
     }.items():
         report = check_gradients(f, [X])
