@@ -20,12 +20,12 @@ from eagerflow.kernels import Axes, norms
 
 
 @in_one_pass("EuclideanNormGrad")
-def _along_direction(g: Tensor, x: Tensor, length: Tensor) -> Tensor:
+def _along_direction(x: Tensor, g: Tensor, length: Tensor) -> Tensor:
     return drop_where(length == 0.0, g * (x / length))
 
 
 def _gradient(g: Tensor, x: Tensor, length: Tensor, axes: Axes, scale: float) -> Tensor:
-    return _along_direction(g if scale == 1 else g * scale**2, x, length)
+    return _along_direction(x, g if scale == 1 else g * scale**2, length)
 
 
 def _global_gradients(
@@ -33,7 +33,7 @@ def _global_gradients(
 ) -> list[Tensor | None]:
     weight = g if scale == 1 else g * scale**2
     return [
-        _along_direction(weight, x, length) if is_wanted else None
+        _along_direction(x, weight, length) if is_wanted else None
         for x, is_wanted in zip(inputs, wanted, strict=True)
     ]
 

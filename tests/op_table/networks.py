@@ -3,7 +3,7 @@ from scipy import special
 
 from eagerflow.nn.attention import ATTENTION
 from eagerflow.nn.recurrent import SEQUENCE
-from tests.op_table.rows import WIDE, between, ints, real, row
+from tests.op_table.rows import ROWS, WIDE, between, ints, real, row
 
 for name in ("softmax", "log_softmax"):
     reference = getattr(special, name)
@@ -98,6 +98,14 @@ row(
     [0.5, 2, 3],
     real(3),
     dtypes=["float32"],
+)
+row(
+    "log_poisson_loss double",
+    ROWS["log_poisson_loss"].function,
+    ROWS["log_poisson_loss"].reference,
+    [0.5, 2, 3],
+    real(3),
+    dtypes=["float64"],
 )
 row(
     "nn.compute_average_loss",
