@@ -109,9 +109,12 @@ def softmax(x: TensorLike, axis: int | list[int] | tuple[int, ...] = -1) -> Tens
     return _remembered(nn.softmax(logits, axis), axis % logits.ndim, logits)
 
 
+_hard_sigmoid = in_one_pass("HardSigmoid")(lambda x: relu6(x + 3.0) / 6.0)
+
+
 def hard_sigmoid(x: TensorLike) -> Tensor:
     """`x / 6 + 1 / 2`, held between 0 and 1."""
-    return relu6(as_tensor(x) + 3.0) / 6.0
+    return _hard_sigmoid(as_tensor(x))
 
 
 @in_one_pass("Mish")

@@ -46,7 +46,7 @@ def test_the_unused_branch_of_a_where():
         return tf.where(x <= 0, 0.0, root)
 
     def beyond_the_mask(x):
-        return tf.where(x > 0, tf.reshape(x**0.5, [2, 1])[:, 0], 0.0)
+        return tf.where(x > 0, tf.reshape(1 / (x + 1e-30), [2, 1])[:, 0], 0.0)
 
     def mended(x):
         return tf.where(x > 0, tf.sqrt(tf.where(x > 0, x, 1.0)), 0.0)

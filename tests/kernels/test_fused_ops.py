@@ -166,7 +166,7 @@ def test_the_gradients_of_many_slices_add_into_one_buffer():
     x = np.arange(600.0).reshape(2, 300)
     with listening() as heard:
         found = gradient(lambda x: [x[:, t] * x[:, t // 2] for t in range(300)], x)
-    assert sum("Slice" in name and name != "StridedSlice" for name in heard.names) == 2
+    assert sum("Slice" in name and name != "StridedSlice" for name in heard.names) == 1
     expected = np.repeat(x[:, :150], 2, 1)
     expected[:, :150] += x[:, ::2] + x[:, 1::2]
     assert_equal(found, expected)

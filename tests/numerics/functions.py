@@ -345,3 +345,12 @@ for label, exact in enumerate([ENTRIES["softplus"].exact, MINUS_LOG_SIGMOID]):
         *exact,
     )
 entry("Poisson loss", lambda x: tf.nn.log_poisson_loss(tf.zeros_like(x), x), mp.exp, mp.exp, mp.exp)
+entry(
+    "hard_sigmoid",
+    tf.keras.activations.hard_sigmoid,
+    lambda x: min(max(x / 6 + 0.5, 0), 1),
+    lambda x: mp.mpf(abs(x) < 3) / 6,
+    zero,
+    skipped=lambda x: abs(x) == 3,
+    pieces=True,
+)

@@ -54,6 +54,7 @@ SUMS = {
     "thin matmul": (lambda: tenths(2, N) @ ones(N, 2), N),
     "matmul": (lambda: tf.matmul(tenths(N, 4), ones(N, 4), transpose_a=True), N),
     "batch of thin matmuls": (lambda: tenths(2, 2, N) @ ones(2, N, 2), N),
+    "batch of matmuls": (lambda: tenths(2, 4, N) @ ones(2, N, 4), N),
     "einsum": (lambda: tf.einsum("i,i->", tenths(N), ones(N)), N),
     "tensordot": (lambda: tf.tensordot(tenths(N), ones(N), 1), N),
     "segments": (lambda: tf.math.segment_sum(tenths(N, 2), first_row()), N),

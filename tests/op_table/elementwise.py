@@ -257,6 +257,7 @@ row(
     dtypes=WIDE,
 )
 unary("keras.activations.mish", lambda x: x * np.tanh(np.logaddexp(0, x)))
+unary("keras.activations.hard_sigmoid", lambda x: np.clip(x / 6 + 0.5, 0, 1), near(-4, 1, 4))
 row(
     "bessel_i0e and bessel_i1e far out",
     lambda tf, x: [tf.math.bessel_i0e(x), tf.math.bessel_i1e(x)],

@@ -30,7 +30,7 @@ _MOST_TERMS = 384  # in one pass: a tile's rows of the left operand stay in the 
 _SHORTEST_SIDE = 48  # of a chunk, whose rows and columns must pay for its copies
 _AHEAD = 8  # rows are fetched early: the hardware cannot foresee so long a stride
 _BAND = 96  # rows of a transposed left operand that are copied at a time: whole tiles
-_PARTS = 8
+_PARTS, _LONGEST_SUM = 8, 1 << 16
 _NO_BIAS = {dtype: np.empty(0, dtype) for dtype in FLOATS}
 
 
@@ -136,12 +136,13 @@ def _matmul(
 
 
 def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """A small result of long sums, as a batch of shorter ones, which threads can share."""
-    depth, width = right.shape
-    whole = depth - depth % _PARTS
-    lefts = left[:, :whole].reshape(len(left), _PARTS, -1).swapaxes(0, 1)
-    parts = matmul(lefts, right[:whole].reshape(_PARTS, -1, width), False, False)
-    return summed(parts, (0,), False) + left[:, whole:] @ right[whole:]
+    """Long sums as a batch of shorter ones, which stay accurate and which threads can share."""
+    *batch, depth, width = right.shape
+    count = max(_PARTS, depth // _LONGEST_SUM)
+    whole = depth - depth % count
+    lefts = left[..., :whole].reshape(*left.shape[:-1], count, -1).swapaxes(-2, -3)
+    parts = matmul(lefts, right[..., :whole, :].reshape(*batch, count, -1, width), False, False)
+    return summed(parts, (len(batch),), False) + left[..., whole:] @ right[..., whole:, :]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -192,7 +193,8 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
             return of_small_matrices(left, right)
         if not batch and min(len(left), width) < FEW:
             return of_thin_matrices(left, right)
-        if not batch and depth >= max(_PARTS * 256, len(left) * width // 16):
+        is_small_result = not batch and depth >= max(_PARTS * 256, len(left) * width // 16)
+        if is_small_result or depth > 2 * _LONGEST_SUM:
             return _in_parts(left, right)
         if min(left.shape[-2], width) >= FEW:
             return _in_tiles(left, right, _NO_BIAS[a.dtype], False)
