@@ -13,7 +13,6 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from operator import methodcaller
 from types import FrameType, ModuleType, TracebackType
 from typing import Generic, ParamSpec, TypeVar, TypeVarTuple
 
@@ -23,7 +22,8 @@ _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Hashable)
 _Arguments = TypeVarTuple("_Arguments")
 
-acquire, release = methodcaller("acquire"), methodcaller("release")
+_RLock = type(threading.RLock())
+acquire, release = _RLock.acquire, _RLock.release
 
 
 def uninterrupted(

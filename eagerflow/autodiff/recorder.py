@@ -76,5 +76,7 @@ class TapeRecorder(Recorder):
         keeps = op.keeps
         if keeps is not keep_nothing:
             attrs = (inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs
-        self.kept += (attrs,)  # after a call of `append`, Ctrl-C could part the two lists
-        self.records.append(record)
+        try:
+            self.kept.append(attrs)
+        finally:  # Ctrl-C must not part the two lists
+            self.records.append(record)

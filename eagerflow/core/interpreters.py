@@ -131,6 +131,9 @@ class ThreadState:
     def push(self, new: Interpreter) -> None:
         """Puts an interpreter on top, or below the lowest one that its `goes_below` names."""
         members = self.stack.members
+        if not members:
+            self.stack = Stack((new,))
+            return
         for each in members:
             each.entered(new)
         position = 0
