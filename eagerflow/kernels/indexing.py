@@ -14,7 +14,7 @@ from eagerflow.kernels.rule import Loop
 
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
 ROW_WRITERS: dict[type, Callable[..., None]] = {}
-_NARROW = {dtypes.numpy_dtype(each) for each in (*dtypes.HALF, dtypes.float32)}
+_NARROW = {*dtypes.HALF, dtypes.float32}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -120,7 +120,8 @@ def combine_rows(ufunc: np.ufunc | None, table: Array, rows: Array, values: Arra
     if ufunc is None:
         table[rows] = values
         return
-    if ufunc in (np.add, np.subtract) and table.dtype in _NARROW and _repeats_often(rows):
+    is_narrow_sum = ufunc in (np.add, np.subtract) and dtypes.as_dtype(table.dtype) in _NARROW
+    if is_narrow_sum and _repeats_often(rows):
         touched, positions = np.unique(rows, return_inverse=True)
         sums = table[touched].astype(np.float64)
         combine_rows(ufunc, sums, positions, values.astype(np.float64))
