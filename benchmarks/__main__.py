@@ -5,6 +5,7 @@ import contextlib
 import operator
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -226,7 +227,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
     parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
+    parser.add_argument("--rows", default="", help="a regular expression for the workloads' names")
     options = parser.parse_args()
+
+    def chosen(table: dict[str, Workload]) -> dict[str, Workload]:
+        return {name: each for name, each in table.items() if re.search(options.rows, name)}
 
     flops, bandwidth = limits.flops_per_second(), limits.bytes_per_second()
     blas = [each.get("architecture") for each in threadpoolctl.threadpool_info()]
@@ -234,23 +239,23 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
     print(f"BLAS {blas}: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s.")
     if "models" in options.only:
-        models(workloads.MODELS)
+        models(chosen(workloads.MODELS))
     if "other-models" in options.only:
-        models(workloads.OTHER_MODELS)
+        models(chosen(workloads.OTHER_MODELS))
     if "lora" in options.only:
         lora()
     if "sweep" in options.only:
         sweep.report()
     if "steps" in options.only:
         steps(
-            WORKLOADS,
+            chosen(WORKLOADS),
             FRAMEWORKS[: 3 if options.torch_only else None],
             flops,
             bandwidth,
             not options.torch_only,
         )
     if "nearby" in options.only:
-        steps(NEARBY, FRAMEWORKS[:3], flops, bandwidth, not options.torch_only)
+        steps(chosen(NEARBY), FRAMEWORKS[:3], flops, bandwidth, not options.torch_only)
     if "layers" in options.only:
         layers()
     if "first" in options.only:

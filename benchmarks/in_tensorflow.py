@@ -181,6 +181,38 @@ class Programs:
 
         return lambda: step(point), lambda jacobian: np.abs(jacobian).sum()
 
+    def per_example(self, weights: Any, batches: Any) -> Any:
+        tf = self.tf
+        weights, examples = (
+            [tf.Variable(each) for each in weights],
+            tuple(map(tf.constant, batches[0])),
+        )
+
+        def gradients(example: Any) -> Any:
+            with tf.GradientTape() as tape:
+                logits = self._tanh_network(weights, example[0][None])
+                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(example[1][None], logits)
+            return tape.gradient(loss, weights)
+
+        step = self.wrap(lambda examples: tf.vectorized_map(gradients, examples))
+        return lambda: step(examples), lambda found: sum(np.abs(each).sum() for each in found)
+
+    def hessian(self, weights: Any, batches: Any) -> Any:
+        tf = self.tf
+        weights, point = [tf.Variable(each) for each in weights], tf.constant(batches[0][0])
+
+        @self.wrap
+        def step(x: Any) -> Any:
+            with tf.GradientTape(watch_accessed_variables=False) as outer:
+                outer.watch(x)
+                with tf.GradientTape(watch_accessed_variables=False) as inner:
+                    inner.watch(x)
+                    y = self._tanh_network(weights, x)
+                slopes = inner.gradient(y, x)
+            return outer.jacobian(slopes, x)
+
+        return lambda: step(point), lambda hessian: np.abs(hessian).sum()
+
     def _updating(self, optimizer: Any, start: np.ndarray) -> Any:
         variable = self.tf.Variable(start)
 

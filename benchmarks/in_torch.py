@@ -135,10 +135,32 @@ class Programs:
     def jacobian(self, weights: Any, batches: Any) -> Any:
         weights, point = [_parameter(each.T) for each in weights], torch.tensor(batches[0][0])
 
-        def step() -> Any:
-            return torch.autograd.functional.jacobian(lambda x: _tanh_network(weights, x), point)
+        weights = [each.detach() for each in weights]
+        jacobian = torch.func.jacrev(lambda x: _tanh_network(weights, x))
+        return lambda: jacobian(point), lambda found: found.abs().sum()
 
-        return step, lambda jacobian: jacobian.abs().sum()
+    def per_example(self, weights: Any, batches: Any) -> Any:
+        weights, (x, labels) = (
+            [torch.tensor(each.T.copy()) for each in weights],
+            map(torch.tensor, batches[0]),
+        )
+
+        def loss(weights: Any, x: Any, label: Any) -> Any:
+            return functional.cross_entropy(_tanh_network(weights, x[None]), label[None])
+
+        gradients = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+        return lambda: gradients(weights, x, labels), lambda found: sum(
+            g.abs().sum() for g in found
+        )
+
+    def hessian(self, weights: Any, batches: Any) -> Any:
+        weights, point = (
+            [torch.tensor(each.T.copy()) for each in weights],
+            torch.tensor(batches[0][0]),
+        )
+        # Twice in reverse mode is faster here than `torch.func.hessian`.
+        hessian = torch.func.jacrev(torch.func.grad(lambda x: _tanh_network(weights, x).sum()))
+        return lambda: hessian(point), lambda found: found.abs().sum()
 
     def adam(self, start: Any, grad: Any) -> Any:
         parameter = _parameter(start)

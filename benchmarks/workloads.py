@@ -33,6 +33,8 @@ WORKLOADS = {
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
     "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
     "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1), 1.0),
+    "per-example gradients": Workload("per_example", ((64, 64, 64, 10), 128), 0.8),
+    "Hessian": Workload("hessian", ((100, 64, 64, 1), 1), 0.8),
 }
 # Images have 33 pixels a side, so that Keras and PyTorch pad a strided window alike.
 MODELS = {
@@ -71,6 +73,8 @@ NEARBY = {
     "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
     "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000), 1.0),
     "jacobian 80-128-120": Workload("jacobian", ((80, 128, 120), 1), 1.0),
+    "per-example gradients 30-100-5, batch 500": Workload("per_example", ((30, 100, 5), 500), 0.8),
+    "Hessian 250-40-1": Workload("hessian", ((250, 40, 1), 1), 0.8),
 }
 
 
@@ -90,7 +94,7 @@ def mlp(sizes: tuple[int, ...], batch: int) -> tuple[Any, ...]:
     return weights, list(zip(normal(9, 16, batch, sizes[0]), labels, strict=True))
 
 
-physics = jacobian = mlp_of_layers = mlp
+physics = jacobian = per_example = hessian = mlp_of_layers = mlp
 VOCABULARY = 256
 
 

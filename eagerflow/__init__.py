@@ -52,6 +52,7 @@ from eagerflow.array.slicing import strided_slice
 from eagerflow.array.sorting import argsort, searchsorted, sort, unique, unique_with_counts
 from eagerflow.array.tiling import pad, repeat, reverse, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
+from eagerflow.autodiff.mapping import vectorized_map
 from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.autodiff.user_ops import define_op
@@ -366,6 +367,7 @@ __all__ = [
     "unique",
     "unique_with_counts",
     "unstack",
+    "vectorized_map",
     "where",
     "while_loop",
     "zero_initializer",

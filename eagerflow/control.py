@@ -1,18 +1,28 @@
-"""Control flow. Eagerly, these are Python's own branches and loops, so gradients follow them."""
+"""Control flow. Eagerly, these are Python's own branches and loops, so gradients follow them.
+
+Inside `vmap` the examples may disagree. Then all of them run each branch, and each keeps its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TypeAlias, TypeVar
 
 from eagerflow import dtypes, nest
-from eagerflow.array.casting import stop_gradient
+from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.creation import zeros
 from eagerflow.array.joining import stack, unstack
-from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
+from eagerflow.array.selecting import where
+from eagerflow.array.shaping import reshape
+from eagerflow.core.conversion import as_int, as_tensor, as_tensors, convert_to_tensor
+from eagerflow.core.examples import BatchedValueError, is_batched, of_all_examples
+from eagerflow.core.interpreters import Interpreter
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
+from eagerflow.math.reductions import reduce_any
 from eagerflow.nest import Structure
 
 _Result = TypeVar("_Result")
@@ -29,6 +39,33 @@ def _finished(result: Structure, back_prop: bool) -> Structure:
     )
 
 
+class _WithoutWrites(Interpreter):
+    """For code that all examples run, though only some of them should."""
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        if op.writes and op.effect is not Effect.DRAW:
+            raise BatchedValueError(
+                f"{op.name} would write a variable in a branch that only some examples of vmap or "
+                "vectorized_map take."
+            )
+        return op.run(inputs, attrs)
+
+
+def _for_each_example(pred: Tensor, if_true: Structure, if_false: Structure) -> Structure:
+    def chosen(x: Structure, y: Structure) -> Structure:
+        if x is y:
+            return x
+        x, y = as_tensors((x, y))
+        if x.shape != y.shape:
+            raise ValueError(
+                "Where examples take different branches, the results must be alike, not "
+                f"{x._describe()} and {y._describe()}."
+            )
+        return where(reshape(cast(pred, dtypes.bool), ()), x, y)
+
+    return nest.map_structure(chosen, if_true, if_false, check_types=False)
+
+
 def cond(
     pred: TensorLike,
     true_fn: _Branch[_Result] | None = None,
@@ -38,6 +75,9 @@ def cond(
     """`true_fn()` if `pred`, or else `false_fn()`."""
     if not (callable(true_fn) and callable(false_fn)):
         raise TypeError("cond needs true_fn and false_fn, both functions without arguments.")
+    if isinstance(pred, Tensor) and is_batched(pred):
+        with _WithoutWrites():
+            return _for_each_example(pred, true_fn(), false_fn())
     return true_fn() if pred else false_fn()
 
 
@@ -53,7 +93,21 @@ def switch_case(
     listed: Structure = branch_fns
     is_unnumbered = isinstance(listed, Sequence) and callable(listed[0])
     branches = dict(enumerate(listed) if is_unnumbered else listed)
-    return branches.get(as_int(branch_index), default or branches[max(branches)])()
+    otherwise = default or branches[max(branches)]
+    if isinstance(branch_index, Tensor) and is_batched(branch_index):
+        with _WithoutWrites():
+            result = otherwise()
+            for number, branch in branches.items():
+                if branch is not otherwise:
+                    result = _for_each_example(branch_index == number, branch(), result)
+        return result
+    return branches.get(as_int(branch_index), otherwise)()
+
+
+def _holds_for_any(pred: TensorLike) -> bool:
+    if isinstance(pred, Tensor) and is_batched(pred):
+        return bool(reduce_any(of_all_examples(cast(pred, dtypes.bool))))
+    return bool(pred)
 
 
 def while_loop(
@@ -75,12 +129,15 @@ def while_loop(
         raise TypeError(f"loop_vars must be a list or tuple of values, not {loop_vars!r:.80}.")
     state, count = loop_vars, 0
     limit = None if maximum_iterations is None else as_int(maximum_iterations)
-    while cond(*state) and (limit is None or count < limit):
-        result = body(*state)
+    while _holds_for_any(goes_on := cond(*state)) and (limit is None or count < limit):
+        with _WithoutWrites() if is_batched(goes_on) else nullcontext():
+            result = body(*state)
         is_bare = len(loop_vars) == 1 and not isinstance(result, list | tuple)
-        state = [result] if is_bare else result
-        count += 1
-        nest.assert_same_structure(list(loop_vars), list(state), check_types=False)
+        result = [result] if is_bare else result
+        nest.assert_same_structure(list(loop_vars), list(result), check_types=False)
+        if isinstance(goes_on, Tensor) and is_batched(goes_on):
+            result = _for_each_example(goes_on, list(result), list(state))
+        state, count = result, count + 1
     # What has a method `stack` is a `TensorArray`, which stays as it is.
     state = nest.map_structure(
         lambda x: x if x is None or hasattr(x, "stack") else as_tensor(x), state

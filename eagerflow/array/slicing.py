@@ -9,9 +9,11 @@ from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from eagerflow.array.gathering import boolean_mask
-from eagerflow.core.conversion import as_ints, as_tensor
+from eagerflow.array.gathering import boolean_mask, take
+from eagerflow.array.selecting import where
+from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
+from eagerflow.core.examples import BatchedValueError, is_batched
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
 from eagerflow.dtypes import ANY, INEXACT
@@ -108,6 +110,8 @@ def _bound(index: Any) -> int | None:
     try:
         if not isinstance(index, bool):
             return operator.index(index)
+    except BatchedValueError:
+        raise
     except TypeError:
         pass
     raise TypeError(
@@ -136,7 +140,26 @@ def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
         return boolean_mask(tensor, key)
-    return STRIDED_SLICE.run((as_tensor(tensor),), (as_key(key),))
+    try:
+        plain = as_key(key)
+    except BatchedValueError:
+        parts: list[Any] = list(key) if isinstance(key, tuple | list) else [key]
+        if not any(is_batched(part) and not part.ndim for part in parts):
+            raise
+        return _with_batched_indices(as_tensor(tensor), parts)
+    return STRIDED_SLICE.run((as_tensor(tensor),), (plain,))
+
+
+def _with_batched_indices(x: Tensor, parts: list[Any]) -> Tensor:
+    """`x[..., i]` inside `vmap`, where each example has its own `i`: that axis is gathered."""
+    position = next(place for place, part in enumerate(parts) if is_batched(part))
+    before, after = parts[:position], parts[position + 1 :]
+    if any(part is Ellipsis for part in before):
+        axis = x.ndim - 1 - sum([part is not None for part in after])
+    else:
+        axis = sum([part is not None for part in before])
+    length, index = x.shape[as_axis(axis, x.ndim, "StridedSlice")], parts[position]
+    return getitem(take(x, where(index < 0, index + length, index), axis), (*before, *after))
 
 
 def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:

@@ -261,7 +261,8 @@ def _gradients_or_parts(
 def _composite_gradients(
     op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> Sequence[Gradient | None]:
-    if op.first_gradients is not None and not any(each.differentiates for each in active()):
+    is_transformed = any(each.differentiates or each.batches for each in active())
+    if op.first_gradients is not None and not is_transformed:
         count = len(wanted)
         if found := op.first_gradients(g, wanted, args[:count], *args[count:]):
             return found

@@ -7,15 +7,22 @@ nested structure of those. A derivative that is unconnected is zero, never None.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from eagerflow import nest
 from eagerflow.array.casting import identity
+from eagerflow.array.creation import ones_like
+from eagerflow.array.shaping import transpose
 from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
+from eagerflow.core.interpreters import Recorder
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.tensor import Tensor
 from eagerflow.nest import Structure
+from eagerflow.variables.substitution import Substitution
+from eagerflow.variables.variable import Variable
 
 TensorFunction = Callable[..., Structure]
 Argnums = int | Sequence[int]
@@ -36,6 +43,7 @@ def _fresh(value: Structure) -> Structure:
 def _fitted(like: Structure, values: Structure) -> list[Tensor]:
     """`values` as the leaves of a structure like `like`, in their dtypes."""
     if not nest.is_nested(like):
+        values = values._master_copy() if isinstance(values, Variable) else values
         return [convert_to_tensor(values, like.dtype)]
     children = nest._children(like)
     if not nest.is_nested(values) or len(nest._children(values)) != len(children):
@@ -62,6 +70,62 @@ def _chosen(args: tuple[Structure, ...], argnums: Argnums) -> tuple[list[Structu
     return listed, chosen[0] if isinstance(argnums, int) else chosen
 
 
+class _Reads(Recorder):
+    """Notes the variables that are read. A read that `functional_call` answers never gets here."""
+
+    differentiates = True
+
+    def __init__(self) -> None:
+        self.handles: set[int] = set()
+
+    def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        if op.effect is Effect.READ:
+            self.handles.add(inputs[0]._id)
+
+
+def _call(
+    f: TensorFunction,
+    given: Sequence[Structure],
+    arguments: Sequence[Structure],
+    kwargs: Mapping[str, Structure],
+) -> Structure:
+    """Calls `f`, and warns if it reads a variable itself whose value it got as an argument."""
+    replaced = [old for old, new in zip(given, arguments, strict=True) if old is not new]
+    variables = [x for x in nest.flatten(replaced) if isinstance(x, Variable)]
+    if not variables:
+        return f(*arguments, **kwargs)
+    with _Reads() as reads:
+        result = f(*arguments, **kwargs)
+    if read := [x.name for x in variables if x._handle._id in reads.handles]:
+        warnings.warn(
+            f"The function reads the variable {read[0]!r} itself, and no derivative follows that "
+            "read: only its argument counts. Put the argument in the variable's place with "
+            "autodiff.functional_call, or use a GradientTape.",
+            stacklevel=3,
+        )
+    return result
+
+
+def functional_call(
+    f: TensorFunction,
+    variables: Structure,
+    values: Structure,
+    /,
+    *args: Structure,
+    **kwargs: Structure,
+) -> Structure:
+    """`f(*args, **kwargs)`, where reads of the variables on this thread give the values.
+
+    Gradients reach the values. A write changes what later reads of the call give, and no variable.
+    """
+    with Substitution(nest.flatten(variables), _fitted(variables, values)):
+        return nest.map_structure(_read, f(*args, **kwargs))
+
+
+def _read(result: Structure) -> Structure:
+    return result._as_tensor() if isinstance(result, Variable) else result
+
+
 def value_and_grad(
     f: TensorFunction, argnums: Argnums = 0, has_aux: bool = False
 ) -> TensorFunction:
@@ -75,7 +139,7 @@ def value_and_grad(
         arguments, sources = _chosen(args, argnums)
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            value = f(*arguments, **kwargs)
+            value = _call(f, args, arguments, kwargs)
             target = as_tensor(value[0] if has_aux else value)
         if target.ndim:
             raise ValueError(
@@ -110,7 +174,7 @@ def jvp(
     """`f(*primals)`, and how it changes as each argument moves along its tangent."""
     arguments = _arguments(primals)
     with ForwardAccumulator(nest.flatten(arguments), _fitted(arguments, tangents)) as accumulator:
-        result = _dense(f(*arguments))
+        result = _dense(_call(f, primals, arguments, {}))
     return result, accumulator.jvp(result, "zero")
 
 
@@ -119,7 +183,7 @@ def vjp(f: TensorFunction, *primals: Structure) -> tuple[Structure, TensorFuncti
     arguments = _arguments(primals)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(arguments)
-        result = _dense(f(*arguments))
+        result = _dense(_call(f, primals, arguments, {}))
 
     def pull_back(weights: Structure) -> tuple[Structure, ...]:
         return _dense(tape.gradient(result, arguments, _fitted(result, weights), "zero"))
@@ -145,7 +209,50 @@ def hessian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
         arguments, sources = _chosen(args, argnums)
         with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            first = grad(f, argnums)(*arguments, **kwargs)
+            first = _call(grad(f, argnums), args, arguments, kwargs)
         return nest.map_structure(lambda each: tape.jacobian(each, sources, "zero"), first)
 
     return second
+
+
+def jacobian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
+    """A function that returns the derivative of each element of `f(...)` for each of an argument.
+
+    Each has the shape of the result, and then that of the argument. For a structure of results,
+    each leaf holds the structure of the arguments. `f` runs once. Then batched passes find the
+    rows, in reverse mode; or the columns, in forward mode, if those are far fewer.
+    """
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Structure, **kwargs: Structure) -> Structure:
+        arguments, sources = _chosen(args, argnums)
+        with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            results = _dense(_call(f, args, arguments, kwargs))
+        inputs = nest.flatten(sources)
+        # A gradient of the user's may not be linear, or not made of ops.
+        is_plain = not any(op.has_user_gradient for op, *_ in tape._recorder.records)
+
+        def of_result(y: Tensor) -> Structure:
+            is_real = all(x.dtype.is_floating for x in (y, *inputs))
+            if is_plain and is_real and 2 * sum([x._array.size for x in inputs]) < y._array.size:
+                return nest.pack_sequence_as(sources, _by_columns(tape, y, inputs))
+            return tape.jacobian(y, sources, "zero")
+
+        return nest.map_structure(of_result, results)
+
+    return derivatives
+
+
+def _by_columns(tape: GradientTape, y: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    """Forward mode. A gradient is linear in the target's weights, so its transpose is a tangent."""
+    weights = ones_like(y)
+    with GradientTape(persistent=True, watch_accessed_variables=False) as outer:
+        outer.watch(weights)
+        gradients = _dense(tape.gradient(y, inputs, weights, "zero"))
+    return [
+        transpose(
+            outer.jacobian(g, weights, "zero"), [*range(g.ndim, g.ndim + y.ndim), *range(g.ndim)]
+        )
+        for g in gradients
+    ]

@@ -1,18 +1,29 @@
-"""Jacobians, as one backward pass for each element of the target."""
+"""Jacobians, as batches of backward passes: one for each element of the target."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
 
 from eagerflow import errors
 from eagerflow.array.creation import filled, zeros_like
-from eagerflow.array.joining import stack
+from eagerflow.array.joining import concat
+from eagerflow.array.shaping import expand_dims, move_axis
+from eagerflow.autodiff.batch_rules import RULES
+from eagerflow.autodiff.batcher import Batcher
+from eagerflow.autodiff.records import Record, output_shapes
 from eagerflow.core.derivatives import Gradient
+from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.interpreters import active
 from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
+
+PullBack: TypeAlias = Callable[[Tensor], list[Gradient | None]]
+_MOST_ELEMENTS = 1 << 20
 
 
 def _memory_bytes() -> float:
@@ -37,36 +48,65 @@ def shapes_that_fit(target: Tensor, sources: list[Tensor], batched: bool) -> lis
 
 
 def stacked_rows(
-    pull_back: Callable[[Tensor], list[Gradient | None]],
-    like: Tensor,
-    num_sources: int,
-    batched: bool,
+    pull_back: PullBack, like: Tensor, num_sources: int, batched: bool, chunk: int
 ) -> list[Tensor | None]:
     """For each source, the gradients of a target's elements along a new axis; None if it has none.
 
-    If `batched`, each pass covers an element of every example, and the new axis is the second.
+    Each pass finds `chunk` rows at once. If `batched`, a row covers an element of every example,
+    and the new axis is the second.
     """
-    axis, shape, device = int(batched), like._array.shape, like._kind.device
-    count, lead = math.prod(shape[axis:]), (slice(None),) * axis
-    # Unless an interpreter follows the ops, each row goes straight to its place, and is freed.
-    in_place = all(isinstance(each, Placement) for each in active())
+    try:
+        return _in_chunks(pull_back, like, num_sources, int(batched), chunk)
+    except BatchedValueError:
+        if chunk == 1:
+            raise
+    # A custom gradient has given the upstream one to NumPy.
+    return _in_chunks(pull_back, like, num_sources, int(batched), 1)
+
+
+def _in_chunks(
+    pull_back: PullBack, like: Tensor, num_sources: int, axis: int, chunk: int
+) -> list[Tensor | None]:
+    count, lead = math.prod(like._array.shape[axis:]), (slice(None),) * axis
+    # Unless an interpreter follows the ops, each chunk goes straight to its place, and is freed.
+    in_place = count > chunk and all(isinstance(each, Placement) for each in active())
     whole: dict[int, Tensor] = {}
-    rows: dict[int, list[Tensor]] = {}
-    for position in range(count):
-        seed = device.backend.zeros((*shape[:axis], count), like._array.dtype)
-        seed[*lead, position] = 1
-        for source, gradient in enumerate(pull_back(wrap(seed.reshape(shape), like._kind))):
-            if gradient is None:
+    parts: dict[int, dict[int, Tensor]] = {}  # by source, and by the number of the first row
+    starts = range(0, count, chunk)
+    for start in starts:
+        stop = min(start + chunk, count)
+        for source, rows in enumerate(_rows(pull_back, like, axis, range(start, stop))):
+            if rows is None:
                 continue
-            row = gradient._as_tensor()
-            if in_place:
-                if source not in whole:
-                    dims = (*row._array.shape[:axis], count, *row._array.shape[axis:])
-                    whole[source] = filled(dims, 0, row.dtype, device)
-                whole[source]._array[*lead, position] = row._array
-            else:
-                if source not in rows:
-                    rows[source] = [zeros_like(row)] * count
-                rows[source][position] = row
-    whole.update({source: stack(each, axis) for source, each in rows.items()})
+            if not in_place:
+                parts.setdefault(source, {})[start] = rows
+                continue
+            if source not in whole:
+                dims = (*rows._array.shape[:axis], count, *rows._array.shape[axis + 1 :])
+                whole[source] = filled(dims, 0, rows.dtype, like._kind.device)
+            whole[source]._array[*lead, start:stop] = rows._array
+    for source, found in parts.items():
+        # Only a custom gradient can answer for some rows alone, and then a chunk is one row.
+        some = next(iter(found.values()))
+        chunks = [found[start] if start in found else zeros_like(some) for start in starts]
+        whole[source] = concat(chunks, axis) if len(chunks) > 1 else some
     return [whole.get(source) for source in range(num_sources)]
+
+
+def _rows(pull_back: PullBack, like: Tensor, axis: int, numbers: range) -> list[Tensor | None]:
+    shape, backend = like._array.shape, like._kind.device.backend
+    seeds = np.zeros((len(numbers), *shape[:axis], math.prod(shape[axis:])), like._array.dtype)
+    seeds[np.arange(len(numbers)), ..., numbers] = 1
+    if len(numbers) == 1:
+        found = pull_back(wrap(backend.from_host(seeds.reshape(shape)), like._kind))
+        return [g if g is None else expand_dims(g, axis) for g in found]
+    whole = wrap(backend.from_host(seeds.reshape(len(numbers), *shape)), like._kind)
+    with Batcher(len(numbers), RULES, "loop") as batcher:
+        dense = [g if g is None else g._as_tensor() for g in pull_back(batcher.example(whole))]
+    return [g if g is None else move_axis(batcher.whole(g), 0, axis) for g in dense]
+
+
+def rows_at_once(records: list[Record], sources: list[Tensor]) -> int:
+    """As many as keep the gradients of one backward pass within some megabytes."""
+    sizes = [math.prod(shape) for record in records for shape in output_shapes(record)]
+    return max(_MOST_ELEMENTS // max(sum(sizes) + sum([x._array.size for x in sources]), 1), 1)

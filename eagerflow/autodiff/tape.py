@@ -240,9 +240,12 @@ class GradientTape(Block):
     ) -> Structure:
         """For each source, the gradient of each element of `target`: its shape, then the source's.
 
-        It makes a backward pass for each element, and needs little memory beyond the result.
+        Each backward pass finds a chunk of rows: `parallel_iterations`, or as many as fit in some
+        megabytes. Without `experimental_use_pfor`, it finds one.
         """
-        results = self._jacobians(target, nest.flatten(sources), unconnected_gradients, False)
+        chunk = parallel_iterations if experimental_use_pfor else 1
+        flat = nest.flatten(sources)
+        results = self._jacobians(target, flat, unconnected_gradients, False, chunk)
         return nest.pack_sequence_as(sources, results)
 
     def batch_jacobian(
@@ -260,7 +263,8 @@ class GradientTape(Block):
                 f"batch_jacobian needs ranks of 2 or more and one batch size, not the shapes "
                 f"{shapes[0]} and {shapes[1]}."
             )
-        return self._jacobians(target, [source], unconnected_gradients, True)[0]
+        chunk = parallel_iterations if experimental_use_pfor else 1
+        return self._jacobians(target, [source], unconnected_gradients, True, chunk)[0]
 
     def _jacobians(
         self,
@@ -268,8 +272,11 @@ class GradientTape(Block):
         sources: Sequence[object],
         unconnected: UnconnectedGradients | str,
         batched: bool,
+        chunk: int | None,
     ) -> list[Tensor | None]:
         self._check_usable()
+        if chunk is not None and chunk < 1:
+            raise ValueError(f"parallel_iterations must be at least 1, not {chunk}.")
         unconnected = UnconnectedGradients(unconnected)
         wants_zeros = unconnected is UnconnectedGradients.ZERO
         target_id, like = link_of(target, "target")._id, filled_like(target, 0)
@@ -285,7 +292,9 @@ class GradientTape(Block):
             found = backward(self._recorder, records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 
-        rows = jacobians.stacked_rows(pull_back, like, len(sources), batched)
+        # A journal keeps the gradients of the latest pass, so those must be real values.
+        chunk = 1 if self._debug else chunk or jacobians.rows_at_once(records, [like, *likes])
+        rows = jacobians.stacked_rows(pull_back, like, len(sources), batched, chunk)
         if unconnected is UnconnectedGradients.RAISE and like._array.size:
             self._require_all(rows, target, sources)
 

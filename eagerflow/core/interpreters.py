@@ -31,6 +31,8 @@ class Interpreter(Block):
 
     adds_ops = False  # it runs further ops beside each one, which recorders must see too
     differentiates = False  # `unrecorded` hides ops from it
+    is_barrier = False  # it changes what ops mean, so only a marker that comes later goes below it
+    batches = False  # it runs ops for many examples
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         """Returns the op's output. `op.run` passes it on to the interpreters below."""
@@ -136,7 +138,8 @@ class ThreadState:
             return
         for each in members:
             each.entered(new)
-        position = 0
+        barriers = [position + 1 for position, each in enumerate(members) if each.is_barrier]
+        position = barriers[-1] if barriers and not isinstance(new, Marker) else 0
         while position < len(members) and not new.goes_below(members[position]):
             position += 1
         self.stack = Stack((*members[:position], new, *members[position:]))

@@ -122,6 +122,9 @@ class Op(Generic[_Output, *_Attrs]):
     composite: Callable[..., Output] | None = None
     # `formula(*scalars, *attrs)` is one element of the result, for floats and bools. It can fuse.
     formula: Callable[..., object] | None = None
+    # `on_values(*inputs, *attrs)` is the op with values in its handles' places. It gives the
+    # new value of each, or the output of a read.
+    on_values: Callable[..., Sequence[Tensor]] | None = None
     elementwise: bool = False  # the kernel itself is such a formula: see `core.elementwise`
     is_view: bool = False  # the outputs are its last inputs, if the shapes are the same
     pointwise: bool = False  # each result is of the inputs in its place; any with a formula is

@@ -12,6 +12,7 @@ from eagerflow.autodiff.masks import UnderMask
 from eagerflow.autodiff.records import BackwardPass, Node, differentiated_now
 from eagerflow.core.callers import Line, is_infinity_expected, user_line, user_lines
 from eagerflow.core.conversion import as_tensor
+from eagerflow.core.examples import of_all_examples
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.interpreters import Recorder, active, find, threads
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Op, Output, outputs_of
@@ -42,7 +43,12 @@ def _counting_faults(value: Tensor | Resource) -> np.ndarray:
     is_bad = ~np.isfinite(_on_host(value))
     for each in active():
         if isinstance(each, UnderMask):
-            is_bad = is_bad & (each.mask.condition._peek() == each.mask.keeps)
+            condition = each.mask.condition
+            is_kept = of_all_examples(condition)._peek() == each.mask.keeps
+            if batch_axes := is_kept.ndim - condition.ndim:  # they lead in both
+                between = range(batch_axes, is_bad.ndim - condition.ndim)
+                is_kept = np.expand_dims(is_kept, tuple(between))
+            is_bad = is_bad & is_kept
     return is_bad
 
 

@@ -24,6 +24,7 @@ from eagerflow.core.derivatives import (
     not_implemented,
 )
 from eagerflow.core.elementwise import operands
+from eagerflow.core.examples import of_all_examples
 from eagerflow.core.op import AnyOp, Kernels, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT
@@ -102,7 +103,7 @@ def _truncates(a: Tensor, rcond: Tensor) -> bool:
     """Whether the cutoff drops more than rounding error does. It must not depend on a gradient."""
     a = widened(casting.stop_gradient(a))
     whole = pinv(a, max(a.shape[-2:]) * dtypes.epsilon(a.dtype))
-    return bool(reduce_any(pinv(a, casting.stop_gradient(rcond)) != whole))
+    return bool(reduce_any(of_all_examples(pinv(a, casting.stop_gradient(rcond)) != whole)))
 
 
 def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from eagerflow.nn.windows import Layout, Padding
 _KernelPair = tuple[Kernel, Kernel]
 
 
-def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], Op[Tensor, Window]]:
+def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], ...]:
     """A convolution and its two gradients, each of which is a derivative of the others."""
 
     def declare(suffix: str, pair: _KernelPair, *derivatives: Derivative) -> Op[Tensor, Window]:
@@ -64,16 +64,16 @@ def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], Op[Te
         lambda h, x, g, window: for_input.run((g, h), (window,)),
         lambda h, x, g, window: forward.run((x, h), (window,)),
     )
-    return forward, for_input
+    return forward, for_input, for_filters
 
 
-CONV, CONV_FOR_INPUT = _family(
+CONV, CONV_FOR_INPUT, CONV_FOR_FILTERS = _family(
     "Conv2D",
     (windows.convolve, cpu_convolutions.convolve),
     (windows.convolve_for_input, cpu_convolutions.convolve_for_input),
     (windows.convolve_for_filters, cpu_convolutions.convolve_for_filters),
 )
-DEPTHWISE, _ = _family(
+DEPTHWISE, DEPTHWISE_FOR_INPUT, DEPTHWISE_FOR_FILTERS = _family(
     "DepthwiseConv2dNative",
     (windows.depthwise, cpu_depthwise.depthwise),
     (windows.depthwise_for_input, cpu_depthwise.depthwise_for_input),

@@ -152,6 +152,14 @@ class LossScaleOptimizer(Stepper):
         """The state of the scale, then that of the inner optimizer."""
         return [self.step_counter, self.dynamic_scale, *self.inner_optimizer.variables]
 
+    @property
+    def _trained(self) -> list[Variable]:
+        return self.inner_optimizer._trained
+
+    @property
+    def _unlisted(self) -> list[Variable]:
+        return [self._skips]
+
     def _saved_children(self) -> Mapping[str, Structure]:
         names = "inner_optimizer", "step_counter", "dynamic_scale"
         return {"skips": self._skips, **{name: getattr(self, name) for name in names}}

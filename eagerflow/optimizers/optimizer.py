@@ -236,6 +236,10 @@ class Optimizer(Stepper):
         rate = [self._learning_rate] if isinstance(self._learning_rate, Variable) else []
         return [self._calls, *rate, *self._extra_state, *(self._slots.all if self._slots else ())]
 
+    @property
+    def _trained(self) -> list[Variable]:
+        return self._built_slots().trained
+
     def build(self, var_list: Iterable[Variable]) -> None:
         """Fixes the variables to train and makes their slots. The first step calls it."""
         with_lock(self._calls._resource.lock, self._make_slots, var_list)

@@ -30,7 +30,12 @@ from eagerflow.variables.updates import Update, Updates, by_counting, by_rule, u
 from eagerflow.variables.variable import Variable
 
 # In float64: the squares of a gradient that was scaled up may overflow float32.
-GRADIENT_NORM: Op[Tensor] = Op("GradientNorm", norm_in_float64, [dtypes.FLOAT])
+GRADIENT_NORM: Op[Tensor] = Op(
+    "GradientNorm",
+    norm_in_float64,
+    [dtypes.FLOAT],
+    composite=lambda x: GLOBAL_NORM.run((cast(x, dtypes.float64),), (1.0,)),
+)
 
 
 # The scalars of a step that are not attributes of its optimizer. An unused one may be None.

@@ -11,6 +11,7 @@ from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.nest import Structure
+from eagerflow.variables.substitution import Substitution
 from eagerflow.variables.variable import Variable, assign_all
 
 
@@ -34,6 +35,45 @@ class Stepper(ABC):
 
     @abstractmethod
     def scale_loss(self, loss: Tensor) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def built(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def _trained(self) -> list[Variable]:
+        """The variables that it was built for."""
+
+    @property
+    def _unlisted(self) -> list[Variable]:
+        """State that a step writes, and that `variables` leaves out."""
+        return []
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[TensorLike],
+        grads: Iterable[TensorLike | None],
+        trainable_variables: Sequence[TensorLike],
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The values of the trained variables, and of `variables`, one step after those given.
+
+        Nothing changes. The rule runs in ops, so gradients flow through the step.
+        """
+        if not self.built:
+            raise ValueError("stateless_apply needs a built optimizer: call build(variables).")
+        trained, own = self._trained, self.variables
+        if (len(trainable_variables), len(optimizer_variables)) != (len(trained), len(own)):
+            raise ValueError(
+                f"stateless_apply needs values for {len(own)} optimizer variables and for "
+                f"{len(trained)} trained ones, not {len(optimizer_variables)} and "
+                f"{len(trainable_variables)}."
+            )
+        grads = list(grads)
+        values = [*trainable_variables, *optimizer_variables, *self._unlisted]
+        with Substitution([*trained, *own, *self._unlisted], values) as substitution:
+            self.apply(grads, trained)
+        return substitution.values_of(trained), substitution.values_of(own)
 
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[TensorLike | None, Variable]]

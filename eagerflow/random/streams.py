@@ -10,7 +10,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.interpreters import note_beyond_ops
+from eagerflow.core.interpreters import active, note_beyond_ops, only
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.interrupts import block
@@ -65,8 +65,9 @@ def global_seed() -> int | None:
 
 
 def seed_for_weights() -> Tensor:
-    """The next seed of the stream that only initializers draw from."""
-    return _streams[_FOR_WEIGHTS]._next_seed()
+    """The next seed of the stream that only initializers draw from. Examples share weights."""
+    with only(each for each in active() if not each.batches):
+        return _streams[_FOR_WEIGHTS]._next_seed()
 
 
 def key_for_shuffle(seed: int | None) -> int:

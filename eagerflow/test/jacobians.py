@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from eagerflow.array.casting import imag, real
+from eagerflow.array.joining import stack
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -23,14 +25,9 @@ def _by_tape(f: Callable[..., Structure], xs: list[Tensor], position: int) -> np
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(xs[position])
         y = as_tensor(f(*xs))
-    weights, x = np.zeros_like(np.array(y)), _reals(np.array(xs[position]))
-    jacobian = np.zeros((_reals(weights).size, x.size), x.dtype)
-    for row in range(len(jacobian)):
-        _reals(weights)[row] = 1
-        gradient = tape.gradient(y, xs[position], as_tensor(weights), "zero")
-        jacobian[row] = _reals(np.array(as_tensor(gradient)))
-        _reals(weights)[row] = 0
-    return jacobian
+        parts = stack([real(y), imag(y)], -1) if y.dtype.is_complex else y
+    jacobian = _reals(np.array(tape.jacobian(parts, xs[position], "zero")))
+    return jacobian.reshape(parts._array.size, _reals(np.array(xs[position])).size)
 
 
 def _by_differences(

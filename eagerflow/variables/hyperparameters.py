@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from eagerflow.array.casting import cast
+from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import available
 from eagerflow.core.op import Effect, Kernels, Op
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, TensorLike, from_host
+from eagerflow.dtypes import float64
 from eagerflow.kernels import Array
 from eagerflow.variables.variable import Variable
 
@@ -43,6 +46,16 @@ def _pack_on_gpu(*args: Any) -> Array:
     return packed
 
 
+def _packed_in_ops(*args: Any) -> Tensor:
+    *operands, numbers, positions = args
+    packed = [cast(number, float64) for number in numbers]
+    for position, x in zip(positions, operands, strict=True):
+        packed[position] = cast(x, float64)
+        if packed[position].ndim:
+            raise ValueError(_NOT_A_REAL_SCALAR)
+    return stack(packed)
+
+
 # Its inputs are tensors and handles. Each replaces the number at its entry in `positions`.
 PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
     "PackScalars",
@@ -51,6 +64,7 @@ PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
     attrs=("numbers", "positions"),
     fast=Kernels(cuda=_pack_on_gpu),
     effect=Effect.READ,
+    on_values=lambda *args: [_packed_in_ops(*args)],
 )
 
 

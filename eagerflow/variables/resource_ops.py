@@ -14,7 +14,7 @@ from eagerflow.core.derivatives import passthrough
 from eagerflow.core.interpreters import find
 from eagerflow.core.op import AnyOp, Effect, Op
 from eagerflow.core.program import ProgramRecorder
-from eagerflow.core.resource import Resource, resource_of, write
+from eagerflow.core.resource import Resource, is_handle, resource_of, write
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import ANY, INTEGER, NUMERIC, REAL, RESOURCE, Family, numpy_dtype
 from eagerflow.interrupts import uninterrupted
@@ -25,7 +25,8 @@ _Arguments = TypeVarTuple("_Arguments")
 
 
 def _keep_dims(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[object, ...]:
-    return resource_of(inputs[0]).dims, *inputs[1:]
+    source = inputs[0]  # a value, where a `Substitution` has put one in the handle's place
+    return resource_of(source).dims if is_handle(source) else source._array.shape, *inputs[1:]
 
 
 READ: Op[Tensor] = Op(
@@ -79,6 +80,12 @@ def _assign(resource: Resource, value: Array, validate_shape: bool) -> None:
     resource.assign(value)
 
 
+def _assigned(old: Tensor, new: Tensor, validate_shape: bool = True) -> list[Tensor]:
+    if new.dtype is not old.dtype or (validate_shape and new.shape != old.shape):
+        raise ValueError(f"{new._describe()} does not fit a variable of {old._describe()}.")
+    return [new]
+
+
 def _allocating(name: str, kernel: Kernel, attr: str) -> AnyOp:
     return Op(name, kernel, [RESOURCE], attrs=(attr,), effect=Effect.ALLOCATE)
 
@@ -89,7 +96,12 @@ def _destroy(resource: Resource, ignore_lookup_error: bool) -> None:
 
 
 ASSIGN: Op[None, bool] = Op(
-    "AssignVariableOp", _assign, [RESOURCE, ANY], attrs=("validate_shape",), effect=Effect.ASSIGN
+    "AssignVariableOp",
+    _assign,
+    [RESOURCE, ANY],
+    attrs=("validate_shape",),
+    effect=Effect.ASSIGN,
+    on_values=_assigned,
 )
 ZERO_INITIALIZE: Op[None, Shape] = _allocating(
     "ZeroVarInitializer", Resource.zero_initialize, "shape"
@@ -151,6 +163,8 @@ def _scatter_nd(ufunc: np.ufunc | None, buffer: Array, updates: Array, indices: 
 
 ASSIGN_ADD = _writing("AssignAddVariableOp", [NUMERIC], _combine, np.add)
 ASSIGN_SUB = _writing("AssignSubVariableOp", [NUMERIC], _combine, np.subtract)
+ASSIGN_ADD.on_values = lambda old, x: [old + _assigned(old, x)[0]]
+ASSIGN_SUB.on_values = lambda old, x: [old - _assigned(old, x)[0]]
 ASSIGN_SLICE: Op[None, Key] = Op(
     "ResourceStridedSliceAssign",
     _in_place(_assign_slice),

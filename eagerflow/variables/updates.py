@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from eagerflow.interrupts import acquire, block
 from eagerflow.kernels import Array, Prepare, Shape, Write
 from eagerflow.kernels.indexing import check_indices
 from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.variables.rules_in_ops import new_states
 
 
 class Update(NamedTuple):
@@ -26,6 +28,7 @@ class Update(NamedTuple):
     prepare: Prepare
     num_states: int  # the variable and its slots
     is_sparse: bool
+    in_ops: Callable[..., list[Tensor]]  # from the values of the same arguments to the new states
 
 
 def by_rule(
@@ -39,12 +42,14 @@ def by_rule(
             f"{grad_dtype.name}): all must be real floats on {device.short_name}."
         )
     prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
-    return Update(_with_transfers(prepare, device), len(states), loop is not Loop.DENSE)
+    in_ops = functools.partial(new_states, rule, loop)
+    return Update(_with_transfers(prepare, device), len(states), loop is not Loop.DENSE, in_ops)
 
 
 def by_counting(counter: Resource) -> Update:
     """The update of an integer scalar. In place of a gradient, it takes an integer to add."""
-    return Update(_with_transfers(_prepare_count, counter.device), 1, False)
+    prepare = _with_transfers(_prepare_count, counter.device)
+    return Update(prepare, 1, False, lambda states, _, increment: [states[0] + increment])
 
 
 def _prepare_count(scalars: Array, states: list[Array], increment: Array, _: None) -> Write:
@@ -74,10 +79,18 @@ class Updates:
     def __init__(self, updates: Sequence[Update]) -> None:
         self.parts: list[tuple[Prepare, slice, bool]] = []  # with the positions of its handles
         self.num_handles = 0
-        for prepare, num_states, is_sparse in updates:
+        self._in_ops = [each.in_ops for each in updates]
+        for prepare, num_states, is_sparse, _ in updates:
             handles = slice(self.num_handles, self.num_handles + num_states)
             self.parts.append((prepare, handles, is_sparse))
             self.num_handles = handles.stop
+
+    def on_values(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The new value for each handle, from the op's inputs with values for handles."""
+        remaining, new = iter(values[self.num_handles :]), []
+        for (_, handles, is_sparse), in_ops in zip(self.parts, self._in_ops, strict=True):
+            new += in_ops(values[handles], *itertools.islice(remaining, 3 if is_sparse else 2))
+        return new
 
     def __repr__(self) -> str:
         return f"<{len(self.parts)} updates>"
@@ -102,6 +115,7 @@ def update_op(name: str) -> UpdateOp:
         attrs=("updates", "use_locking"),
         location=Location.ANYWHERE,
         effect=Effect.UPDATE,
+        on_values=lambda *args: args[-2].on_values(args[:-2]),
         is_builtin=False,
     )
 

@@ -12,6 +12,7 @@ from eagerflow.array import gathering, slicing
 from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import Device, available, current_device
+from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import note_beyond_ops, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs
@@ -357,7 +358,10 @@ class Variable(gathering.Gatherable):
     def __getitem__(self, key: Subscript) -> Usually[VariableSlice]:
         if slicing.is_mask(key):
             return gathering.boolean_mask(self, key)
-        key = slicing.as_key(key)
+        try:
+            key = slicing.as_key(key)
+        except BatchedValueError:
+            return slicing.getitem(self, key)
         return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
 
     def __setitem__(self, key: Subscript, value: TensorLike) -> NoReturn:

@@ -51,7 +51,7 @@ def test_working_memory_is_bounded_and_too_large_a_result_is_refused():
     with tf.GradientTape(persistent=True) as tape:
         y, z = tf.reduce_sum(tf.sin(x[:, None] * tf.ones([20])), 1), huge * 2
     tape.gradient(y, x)  # this compiles the kernels
-    assert peak_bytes(lambda: tape.jacobian(y, x)) < 1.5 * 500 * 500 * 4
+    assert peak_bytes(lambda: tape.jacobian(y, x)) < 500 * 500 * 4 + 6e6
     with (
         listening() as heard,
         pytest.raises(tf.errors.ResourceExhaustedError, match=r"372,529.0 GiB"),
@@ -87,7 +87,9 @@ def test_functional_forms():
 def test_an_argument_is_told_from_other_uses_of_its_value():
     w = tf.Variable(3.0)
     x = w.read_value()
-    assert grad(lambda y: y * w)(w) == grad(lambda y: y * x)(x) == grad(tf.multiply)(x, x) == 3
+    assert grad(lambda y: y * x)(x) == grad(tf.multiply)(x, x) == 3
+    with pytest.warns(UserWarning, match="functional_call"):
+        assert grad(lambda y: y * w)(w) == 3
     with tf.GradientTape() as tape:
         slope = grad(lambda y: y**3)(w)
     assert tape.gradient(slope, w) == 18

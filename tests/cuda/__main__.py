@@ -16,6 +16,7 @@ from eagerflow.kernels.cuda import count_gpus
 
 ON_THE_GPU = [
     "tests/op_table/test_ops.py",
+    "tests/op_table/test_batching.py",
     "tests/variables",
     "tests/tracing/test_replay.py",
     "tests/autodiff/test_user_ops.py",

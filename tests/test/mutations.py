@@ -180,8 +180,8 @@ def names_the_op(report, case):
     return name == case.op_name or (case.op_name == "CustomGradient" and name not in {*OPS, None})
 
 
-# The first four need a second device or rank, four only raise LookupError, and the last is made of
-# other ops, in a replay.
+# The first four need a second device or rank, four only raise LookupError, and the rest are made of
+# other ops, inside an optimizer or a replay.
 NEVER_BROKEN = {
     "Copy",
     "Allreduce",
@@ -191,5 +191,6 @@ NEVER_BROKEN = {
     "PinvTruncationGrad",
     "DotProductAttentionGrad",
     "RecurrentSequenceGrad",
+    "GradientNorm",
     "fused",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -28,6 +28,7 @@ from eagerflow.nest import Structure
 from eagerflow.tracing.tracer import is_tracing
 from eagerflow.variables import new_state
 from eagerflow.variables.module import building, snake_case
+from eagerflow.variables.substitution import Substitution
 from eagerflow.variables.variable import Variable
 
 
@@ -174,11 +175,11 @@ class Layer(WeightHolder):
         training = context.training
         if kwargs or len(args) > 1 or training is not None:
             training = pass_on_training(type(self).call, training, args, kwargs)
-        context.number = number = context.number or next(clock)
-        if self._called_in != number:
-            self.__dict__["_called_in"] = number  # `__setattr__` would be slower
-            self._losses.clear()
         try:
+            context.number = number = context.number or next(clock)
+            if self._called_in != number:
+                self.__dict__["_called_in"] = number  # `__setattr__` would be slower
+                self._losses.clear()
             if not self.built:
                 context.dtype = None
                 new_state.unbroken(self._build_for, args, kwargs)
@@ -191,6 +192,34 @@ class Layer(WeightHolder):
         if self._output_shapes is None:
             self._output_shapes = symbols.shapes_of(result)
         return result
+
+    def stateless_call(
+        self,
+        trainable_variables: Sequence[TensorLike],
+        non_trainable_variables: Sequence[TensorLike],
+        *args: Structure,
+        return_losses: bool = False,
+        **kwargs: Structure,
+    ) -> tuple[Structure, ...]:
+        """Calls it with these values in its variables' places, and changes no variable.
+
+        It returns the outputs, the new values of the variables that are not trainable, and with
+        `return_losses`, what `losses` would hold.
+        """
+        if not self.built:
+            raise ValueError(f"stateless_call needs {self.name!r} to be built: call it once first.")
+        trainable, others = self.trainable_variables, self.non_trainable_variables
+        counts = len(trainable_variables), len(non_trainable_variables)
+        if counts != (len(trainable), len(others)):
+            raise ValueError(
+                f"{self.name!r} has {len(trainable)} trainable variables and {len(others)} others, "
+                f"but got {counts[0]} and {counts[1]} values."
+            )
+        values = [*trainable_variables, *non_trainable_variables]
+        with Substitution([*trainable, *others], values) as substitution:
+            outputs = self(*args, **kwargs)
+            losses = [self.losses] if return_losses else []
+        return outputs, substitution.values_of(others), *losses
 
     def _call_on_symbols(
         self, args: tuple[Structure, ...], kwargs: dict[str, Structure]

@@ -1,0 +1,237 @@
+"""How each family of ops runs on a batch. Pointwise ops and composites need no entry here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerflow.array import (
+    casting,
+    creation,
+    gathering,
+    joining,
+    scattering,
+    selecting,
+    shaping,
+    slicing,
+    sorting,
+)
+from eagerflow.array.joining import concat
+from eagerflow.array.selecting import where
+from eagerflow.array.shaping import move_axis, reshape
+from eagerflow.autodiff import batch_windows
+from eagerflow.autodiff.batcher import Batcher, Rule, StreamSeed, in_a_loop, in_ops, pointwise
+from eagerflow.core import placement
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.op import AnyOp, Attrs, Inputs, Output
+from eagerflow.core.tensor import Tensor
+from eagerflow.dtypes import int64, uint8
+from eagerflow.kernels import Axes
+from eagerflow.linalg import decompositions, matrices, solvers
+from eagerflow.math import clipping, lengths, products, reductions, scans, segments
+from eagerflow.math.arithmetic import square
+from eagerflow.nn import activations, affine, losses, normalization, recurrent
+from eagerflow.random import draws
+from eagerflow.variables import resource_ops
+
+_EVERY_EXAMPLE = slice(None)
+# What each kind of attr becomes when the tensors get a first axis of `size`. The others stay.
+_SHIFTS: dict[str, Callable[[Any, int], object]] = {
+    "axis": lambda axis, size: axis + 1,
+    "axes": lambda axes, size: tuple([axis + 1 for axis in axes]),
+    "perm": lambda perm, size: (0, *[axis + 1 for axis in perm]),
+    "shape": lambda shape, size: (size, *shape),
+    "key": lambda key, size: (_EVERY_EXAMPLE, *key),
+    "keys": lambda keys, size: tuple([(_EVERY_EXAMPLE, *key) for key in keys]),
+    "batch_dims": lambda count, size: count + 1,
+}
+
+
+def _shifted_attrs(op: AnyOp, attrs: Attrs, size: int) -> Attrs:
+    named = op.named(attrs).items()
+    return tuple([_SHIFTS[name](x, size) if name in _SHIFTS else x for name, x in named])
+
+
+def _shifted(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """For ops that take any further leading axis."""
+    return op.run(tuple(map(batcher.whole, inputs)), _shifted_attrs(op, attrs, batcher.size))
+
+
+def _on_last_axes(count: int, rule: Rule = _shifted) -> Rule:
+    """An example with fewer axes must raise its own error, and not lend the op the batch's axis."""
+
+    def checked(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        ranks = [x._array.ndim for x in (inputs if op.broadcasts else inputs[:1])]
+        return (rule if min(ranks) >= count else in_a_loop)(batcher, op, inputs, attrs)
+
+    return checked
+
+
+def _broadcast(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    (x,), (shape,) = inputs, _shifted_attrs(op, attrs, batcher.size)
+    assert isinstance(shape, tuple)
+    if x._array.ndim > (0 if op is creation.FILL else len(shape) - 1):
+        return in_a_loop(batcher, op, inputs, attrs)  # which raises
+    return shaping.BROADCAST_TO.run((batcher.aligned(x, len(shape) - 1),), (shape,))
+
+
+def _on_given(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """For ops whose other inputs broadcast against the first, or say nothing of its shape."""
+    others = [batcher.aligned(x, inputs[0].ndim) for x in inputs[1:]]
+    return op.run((batcher.whole(inputs[0]), *others), _shifted_attrs(op, attrs, batcher.size))
+
+
+def _with_cutoff(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    *operands, cutoff = inputs
+    return op.run((*map(batcher.whole, operands), batcher.aligned(cutoff, operands[0].ndim - 2)))
+
+
+def _matmul(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """With one matrix for all examples, their rows make one large product."""
+    (a, b), (flip_a, flip_b) = inputs, map(bool, attrs)
+    if batcher.owns(a) and batcher.owns(b):
+        return products.BATCH_MATMUL.run((batcher.whole(a), batcher.whole(b)), (flip_a, flip_b))
+    if batcher.owns(b):
+        return move_axis(_by_rows(batcher.whole(b), a, not flip_b, not flip_a), 1, 2)
+    return _by_rows(batcher.whole(a), b, flip_a, flip_b)
+
+
+def _by_rows(many: Tensor, one: Tensor, flip_many: bool, flip_one: bool) -> Tensor:
+    many = move_axis(many, 1, 2) if flip_many else many
+    size, height, depth = many._array.shape
+    product = products.MATMUL.run((reshape(many, (size * height, depth)), one), (False, flip_one))
+    return reshape(product, (size, height, product._array.shape[1]))
+
+
+def _gather(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    (params, indices), (axis, batch_dims) = inputs, attrs
+    assert isinstance(axis, int)
+    if not batch_dims and not batcher.owns(params):  # a table is not copied, and stays sparse
+        return move_axis(op.run((params, batcher.whole(indices)), attrs), axis, 0)
+    if not batch_dims and not batcher.owns(indices):
+        return op.run((batcher.whole(params), indices), (axis + 1, 0))
+    params = resource_ops.READ.run((params,)) if op is resource_ops.GATHER else params
+    return _shifted(batcher, gathering.GATHER, (params, indices), attrs)
+
+
+def _with_index_vectors(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """Each vector of the last input gets its example's number as its first coordinate."""
+    if not inputs[-1].ndim:
+        return in_a_loop(batcher, op, inputs, attrs)  # which raises
+    *operands, indices = map(batcher.whole, inputs)
+    numbers = np.arange(batcher.size).reshape(-1, *[1] * (indices.ndim - 1))
+    firsts = as_tensor(np.broadcast_to(numbers, (*indices.shape[:-1], 1)), indices.dtype)
+    return op.run(
+        (*operands, concat([firsts, indices], -1)), _shifted_attrs(op, attrs, batcher.size)
+    )
+
+
+def _segments(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """Each example gets segments of its own. Ids that are negative, or too high, stay so."""
+    (rows, ids), size = map(batcher.whole, inputs), batcher.size
+    count = attrs[0] if attrs else rows.shape[1]
+    assert isinstance(count, int)
+    ids, starts = casting.cast(ids, int64), as_tensor(np.arange(size)[:, None] * count)
+    moved = where(ids < 0, ids, where(ids < count, ids + starts, size * count + ids))
+    flat = reshape(rows, (size * rows.shape[1], *rows.shape[2:])), reshape(moved, [-1])
+    result = op.run(flat, (size * count,) if attrs else ())
+    return reshape(result, (size, len(result) // size, *result.shape[1:]))
+
+
+def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """Seeds that the caller gave must draw what each would alone. Those of a stream need not."""
+    seed, *others = inputs
+    if not isinstance(seed._array, StreamSeed) or not batcher.owns(seed):
+        return in_a_loop(batcher, op, inputs, attrs)
+    if op is draws.CATEGORICAL and others[0].ndim == 2:
+        rows = reshape(batcher.whole(others[0]), (batcher.size * len(others[0]), -1))
+        classes = op.run((seed._array.source, rows), attrs)
+        return reshape(classes, (batcher.size, len(others[0]), classes.shape[1]))
+    if "shape" not in op.attrs or any(map(batcher.owns, others)):
+        return in_a_loop(batcher, op, inputs, attrs)
+    return op.run((seed._array.source, *others), _shifted_attrs(op, attrs, batcher.size))
+
+
+def _normalize(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    if not any(map(batcher.owns, inputs[1:])):
+        return _on_given(batcher, op, inputs, attrs)
+    return in_ops(_normalized_in_ops)(batcher, op, inputs, attrs)
+
+
+def _normalized_in_ops(
+    x: Tensor, scale: Tensor, offset: Tensor, axes: Axes, epsilon: float
+) -> tuple[Tensor, ...]:
+    one, zero = creation.ones_like(scale), creation.zeros_like(offset)
+    y, mean, variance = normalization.NORMALIZE.run((x, one, zero), (axes, epsilon))
+    return y * scale + offset, mean, variance
+
+
+def _global_norm(*args: Any) -> Tensor:
+    *parts, scale = args
+    elements = concat([reshape(x, [math.prod(x.shape)]) for x in parts], 0)
+    return reshape(lengths.length_of(elements, (0,), scale), ())
+
+
+def _sequence(*inputs: Tensor) -> Output:
+    """Only the fused gradient would use the last output."""
+    assert recurrent.SEQUENCE.composite is not None
+    states = recurrent.SEQUENCE.composite(*inputs)
+    assert isinstance(states, tuple)
+    return *states, creation.zeros([0], uint8)
+
+
+def _half_sum_of_squares(x: Tensor) -> Tensor:
+    return casting.cast(reductions.reduce_sum(square(casting.widened(x))) / 2, x.dtype)
+
+
+def _each(rule: Rule, *ops: AnyOp) -> dict[AnyOp, Rule]:
+    return dict.fromkeys(ops, rule)
+
+
+RULES: dict[AnyOp, Rule] = {
+    **_each(_shifted, shaping.RESHAPE, shaping.EXPAND_DIMS, shaping.SQUEEZE, shaping.TRANSPOSE),
+    **_each(_shifted, slicing.STRIDED_SLICE, slicing.STRIDED_SLICE_GRAD, slicing.SUM_OF_SLICES),
+    **_each(_shifted, joining.CONCAT, joining.SPLIT, joining.STACK, joining.UNSTACK),
+    **_each(_shifted, casting.BITCAST, selecting.ONE_HOT, gathering.GATHER_GRAD),
+    **_each(_shifted, reductions.SUM, reductions.MEAN, reductions.SPREAD, reductions.PROD),
+    **_each(_shifted, reductions.MAX, reductions.MIN, reductions.ARG_MAX, reductions.ARG_MIN),
+    **_each(_shifted, reductions.ALL, reductions.ANY, lengths.EUCLIDEAN_NORM),
+    **_each(_shifted, scans.CUMSUM, scans.CUMPROD, scans.RECURRENCE),
+    **_each(_broadcast, shaping.BROADCAST_TO, creation.FILL),
+    **_each(
+        _on_last_axes(1),
+        *(activations.SOFTMAX, activations.SOFTMAX_GRAD),
+        *(activations.LOG_SOFTMAX, activations.LOG_SOFTMAX_GRAD),
+        *(losses.SOFTMAX_CROSS_ENTROPY, losses.SPARSE_SOFTMAX_CROSS_ENTROPY),
+        *(sorting.ARGSORT, sorting.SEARCH, matrices.DIAG),
+    ),
+    **_each(
+        _on_last_axes(2),
+        *(solvers.CHOLESKY, solvers.INVERSE, solvers.COFACTORS, solvers.EXPM),
+        *(solvers.DETERMINANT, solvers.SLOGDET, matrices.DIAG_PART),
+        *(decompositions.EIGH, decompositions.SVD, decompositions.QR_OP),
+    ),
+    **_each(
+        _on_last_axes(2, pointwise), products.BATCH_MATMUL, solvers.SOLVE, solvers.TRIANGULAR_SOLVE
+    ),
+    **_each(_with_cutoff, solvers.PINV, solvers.PINV_TRUNCATION_GRAD),
+    products.MATMUL: _matmul,
+    affine.AFFINE: in_ops(lambda x, w, bias: x @ w + bias),
+    affine.RECTIFIED_AFFINE: in_ops(lambda x, w, bias: activations.relu(x @ w + bias)),
+    **_each(_gather, gathering.GATHER, resource_ops.GATHER),
+    **_each(_with_index_vectors, gathering.GATHER_ND, gathering.SCATTER_ND, scattering.UPDATE),
+    **_each(_with_index_vectors, scattering.ADD, scattering.SUB, scattering.MAX, scattering.MIN),
+    **_each(_segments, segments.SUM, segments.PROD, segments.MAX, segments.MIN),
+    segments.OF_OWN_SEGMENT: _segments,
+    **_each(_draw, draws.UNIFORM, draws.UNIFORM_INT, draws.NORMAL, draws.TRUNCATED_NORMAL),
+    **_each(_draw, draws.CATEGORICAL, draws.PERMUTATION),
+    normalization.NORMALIZE: _normalize,
+    lengths.GLOBAL_NORM: in_ops(_global_norm),
+    clipping.L2_LOSS: in_ops(_half_sum_of_squares),
+    recurrent.SEQUENCE: in_ops(_sequence),
+    placement.COPY: _on_given,
+    **batch_windows.RULES,
+}

@@ -1,0 +1,104 @@
+"""`Substitution`: reads of some variables give other values, and writes change only those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+from eagerflow.array.casting import identity
+from eagerflow.core.conversion import convert_to_tensor
+from eagerflow.core.interpreters import Interpreter
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
+from eagerflow.core.resource import is_handle, new_handle, resource_of
+from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.variables import resource_ops
+from eagerflow.variables.variable import Variable
+
+
+class Overriding(Protocol):
+    """What it needs of `autodiff.custom.Override`."""
+
+    backward: Callable[..., object]
+    _replace: Callable[..., object]
+
+
+class Substitution(Interpreter):
+    """Tapes above it see the variables. Those below see the values that take their places."""
+
+    is_barrier = True
+
+    def __init__(self, variables: Sequence[Variable], values: Sequence[TensorLike]) -> None:
+        if len(variables) != len(values):
+            raise ValueError(f"There are {len(variables)} variables, but {len(values)} values.")
+        self.values: dict[int, Tensor] = {}  # by the ids of the handles
+        for variable, value in zip(variables, values, strict=True):
+            if not isinstance(variable, Variable):
+                raise TypeError(f"Only a variable can be given a value, not {variable!r:.80}.")
+            value = value._master_copy() if isinstance(value, Variable) else value
+            tensor = convert_to_tensor(value, variable.dtype)
+            if not variable.shape.is_compatible_with(tensor.shape):
+                raise ValueError(
+                    f"{variable.name!r} has the shape {variable.shape}, not {tensor.shape}."
+                )
+            self.values[variable._handle._id] = tensor
+
+    def values_of(self, variables: Sequence[Variable]) -> list[Tensor]:
+        """Their present values."""
+        return [self.values[variable._handle._id] for variable in variables]
+
+    def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        if self.values.keys().isdisjoint([x._id for x in inputs]):
+            return op.run(inputs, attrs)
+        if op.overrides_gradient:
+            return op.run(
+                self._replaced(inputs), (self._remembered_in(cast(Overriding, attrs[0])),)
+            )
+        if op.is_view:  # a read that `recompute_grad` repeats
+            return op.run(self._replaced(inputs), attrs)
+        if op.effect is Effect.READ and op.tangent is not None:
+            # A read is linear, so the formula for its tangent reads any value in the same way.
+            return op.tangent([identity(self.values[inputs[0]._id])], *inputs, *attrs)
+        if op.on_values is not None:
+            new = op.on_values(*self._values_for(inputs), *attrs)
+            if op.effect is Effect.READ:
+                return new[0]
+            self._store(list(filter(is_handle, inputs)), new)
+            return None
+        return self._on_copies(op, inputs, attrs) if op.writes else op.run(inputs, attrs)
+
+    def _replaced(self, inputs: Inputs) -> Inputs:
+        return tuple([self.values.get(x._id, x) for x in inputs])
+
+    def _values_for(self, inputs: Inputs) -> list[Tensor]:
+        replaced = self._replaced(inputs)
+        return [resource_ops.READ.run((x,)) if is_handle(x) else x for x in replaced]
+
+    def _store(self, handles: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for handle, value in zip(handles, values, strict=True):
+            if handle._id in self.values:
+                self.values[handle._id] = value
+            else:
+                resource_ops.ASSIGN.run((handle, value), (False,))
+
+    def _on_copies(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+        """Any other write happens to a copy. No gradient follows it."""
+        copies = {}
+        for x in inputs:
+            if x._id in self.values:
+                real = resource_of(x)
+                copies[x._id] = new_handle(real.dtype, real.device, real.name)
+                resource_ops.ASSIGN.run((copies[x._id], self.values[x._id]), (False,))
+        output = op.run(tuple([copies.get(x._id, x) for x in inputs]), attrs)
+        self.values |= {key: resource_ops.READ.run((copy,)) for key, copy in copies.items()}
+        return output
+
+    def _remembered_in(self, override: Overriding) -> object:
+        """A custom gradient may read the variables, after this block has ended."""
+        now = Substitution([], [])
+        now.values = dict(self.values)
+
+        def backward(*args: object) -> object:
+            with now:
+                return override.backward(*args)
+
+        return override._replace(backward=backward, rerun=None)
