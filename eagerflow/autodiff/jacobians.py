@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -15,12 +15,12 @@ from eagerflow.array.joining import concat
 from eagerflow.array.shaping import expand_dims, move_axis
 from eagerflow.autodiff.batch_rules import RULES
 from eagerflow.autodiff.batcher import Batcher
-from eagerflow.autodiff.records import Record, output_shapes
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.interpreters import active
 from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
+from eagerflow.kernels import Shape
 
 PullBack: TypeAlias = Callable[[Tensor], list[Gradient | None]]
 _MOST_ELEMENTS = 1 << 20
@@ -106,7 +106,6 @@ def _rows(pull_back: PullBack, like: Tensor, axis: int, numbers: range) -> list[
     return [g if g is None else move_axis(batcher.whole(g), 0, axis) for g in dense]
 
 
-def rows_at_once(records: list[Record], sources: list[Tensor]) -> int:
-    """As many as keep the gradients of one backward pass within some megabytes."""
-    sizes = [math.prod(shape) for record in records for shape in output_shapes(record)]
-    return max(_MOST_ELEMENTS // max(sum(sizes) + sum([x._array.size for x in sources]), 1), 1)
+def rows_at_once(shapes: Iterable[Shape]) -> int:
+    """As many as keep the gradients of one pass, of these shapes, within some megabytes."""
+    return max(_MOST_ELEMENTS // max(sum(map(math.prod, shapes)), 1), 1)

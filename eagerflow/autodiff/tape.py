@@ -12,7 +12,7 @@ from eagerflow import errors, nest
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import reshape
 from eagerflow.autodiff import explanations, jacobians, pictures
-from eagerflow.autodiff.backward import backward, leading_to
+from eagerflow.autodiff.backward import backward, depending_on, leading_to
 from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.links import filled_like, link_of, seeds_of
 from eagerflow.autodiff.recorder import TapeRecorder
@@ -292,8 +292,13 @@ class GradientTape(Block):
             found = backward(self._recorder, records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 
-        # A journal keeps the gradients of the latest pass, so those must be real values.
-        chunk = 1 if self._debug else chunk or jacobians.rows_at_once(records, [like, *likes])
+        if self._debug:  # a journal keeps the gradients of the latest pass, which must be values
+            chunk = 1
+        elif chunk is None:
+            tracked = self._recorder.tracked
+            on_the_way = depending_on(set(source_ids), records, tracked)
+            sizes = [*map(tracked.__getitem__, on_the_way), *[x._array.shape for x in likes]]
+            chunk = jacobians.rows_at_once([like._array.shape, *sizes])
         rows = jacobians.stacked_rows(pull_back, like, len(sources), batched, chunk)
         if unconnected is UnconnectedGradients.RAISE and like._array.size:
             self._require_all(rows, target, sources)

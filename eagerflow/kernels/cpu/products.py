@@ -185,7 +185,7 @@ def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -
     """See `kernels.matrices.matmul`."""
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
     *batch, depth, width = right.shape
-    is_large = a.size * width > _LEAST and a.dtype in FLOATS
+    is_large = a.size * width > (_LEAST if depth > 1 else pool.CHUNK) and a.dtype in FLOATS
     if is_large and left.shape == (*batch, left.shape[-2], depth):
         if depth == 1:
             return run_fused(np.multiply, (left, right), a.dtype)
