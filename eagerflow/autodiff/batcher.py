@@ -111,7 +111,7 @@ class Batcher(Interpreter):
 
 def pointwise(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     """The rule for ops whose inputs have one shape, or broadcast."""
-    if not op.broadcasts:
+    if not (op.broadcasts or op.elementwise):  # a user's formula broadcasts without saying so
         return op.run(tuple(map(batcher.whole, inputs)), attrs)
     rank = max([x._array.ndim for x in inputs])
     return op.run(tuple([batcher.aligned(x, rank) for x in inputs]), attrs)

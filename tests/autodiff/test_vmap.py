@@ -267,3 +267,11 @@ def test_hessians_of_a_batch():
     with warnings.catch_warnings(action="error"):
         found = vmap(hessian(lambda x: tf.reduce_sum(x) ** 3))(X)
     assert_close(found, 6 * X.sum(1)[:, None, None] * np.ones((3, 3)))
+
+
+def test_a_formula_of_your_own_broadcasts_within_each_example():
+    scaled = tf.define_op(lambda x, s: x * s, lambda g, y, x, s: (g * s, g * x), elementwise=True)
+    x, s = X[:3], X[3]  # as many examples as elements, so a wrong axis would fit too
+    assert_close(vmap(scaled)(x, s), x * s[:, None])
+    assert_close(vmap(scaled, (None, 0))(x[0], s), x[0] * s[:, None])
+    assert_close(grad(lambda s: tf.reduce_sum(vmap(scaled)(x, s)))(s), x.sum(1))
