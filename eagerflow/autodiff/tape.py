@@ -19,7 +19,13 @@ from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import ThreadState, note_beyond_ops, threads
+from eagerflow.core.interpreters import (
+    Interpreter,
+    ThreadState,
+    barrier_above,
+    note_beyond_ops,
+    threads,
+)
 from eagerflow.core.tensor import Tensor, ids
 from eagerflow.interrupts import Block, block
 from eagerflow.kernels import Shape
@@ -69,6 +75,7 @@ class GradientTape(Block):
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._thread: ThreadState | None = None  # set while recording
+        self._resumes_under: Interpreter | None = None  # set by `_resume`
         self._clear()
 
     def _clear(self) -> None:
@@ -81,9 +88,9 @@ class GradientTape(Block):
             self._clear()
         self._thread, recorder = threads.state, self._recorder
         recorder.switches.append(next(ids))
-        self._thread.push(recorder)
+        self._thread.push(recorder, self._resumes_under)
         if recorder.journal is not None:
-            self._thread.push(recorder.journal)
+            self._thread.push(recorder.journal, self._resumes_under)
             if self._strict:
                 note_beyond_ops("it has a strict tape, which checks each call")
         return self
@@ -132,13 +139,22 @@ class GradientTape(Block):
         """Pauses this tape, and no other, inside a `with` block."""
         if self._thread is None:
             raise RuntimeError("Cannot stop a tape that is not recording.")
+        barrier = barrier_above(self._recorder)
         self._close()
         try:
             with self._recorder.journal or nullcontext():
                 yield
         finally:
             if not self._recorder.is_spent:
-                self.__enter__()
+                self._resume(barrier)
+
+    def _resume(self, barrier: Interpreter | None) -> None:
+        """A tape from outside `vmap` or `functional_call` stays outside, if it paused in there."""
+        self._resumes_under = barrier
+        try:
+            self.__enter__()
+        finally:
+            self._resumes_under = None
 
     def _recording(self) -> AbstractContextManager[object]:
         """Records inside a `with` block, whether or not the tape does already."""
@@ -148,9 +164,10 @@ class GradientTape(Block):
         """Forgets all that was recorded and watched, and goes on recording."""
         if self._thread is None:
             raise ValueError("Only a tape that is recording can be reset.")
+        barrier = barrier_above(self._recorder)
         self._close()
         self._clear()
-        self.__enter__()
+        self._resume(barrier)
 
     def gradient(
         self,

@@ -130,17 +130,21 @@ class ThreadState:
         """`self.quietly` is `quietly` without the copy, so it cannot be called inside itself."""
         self.quietly = QUIET.copy().run
 
-    def push(self, new: Interpreter) -> None:
-        """Puts an interpreter on top, or below the lowest one that its `goes_below` names."""
+    def push(self, new: Interpreter, under: Interpreter | None = None) -> None:
+        """Puts an interpreter on top, or below the lowest one that its `goes_below` names.
+
+        In any case it stays below `under`, a barrier that it lay below before a pause.
+        """
         members = self.stack.members
         if not members:
             self.stack = Stack((new,))
             return
         for each in members:
             each.entered(new)
-        barriers = [position + 1 for position, each in enumerate(members) if each.is_barrier]
+        top = members.index(under) if under in members else len(members)
+        barriers = [position + 1 for position in range(top) if members[position].is_barrier]
         position = barriers[-1] if barriers and not isinstance(new, Marker) else 0
-        while position < len(members) and not new.goes_below(members[position]):
+        while position < top and not new.goes_below(members[position]):
             position += 1
         self.stack = Stack((*members[:position], new, *members[position:]))
 
@@ -173,6 +177,13 @@ def find(cls: type[_Wanted]) -> _Wanted | None:
         if isinstance(each, cls):
             return each
     return None
+
+
+def barrier_above(lower: Interpreter) -> Interpreter | None:
+    """The first barrier that lies above an active interpreter."""
+    members = active()
+    above = members[members.index(lower) + 1 :] if lower in members else ()
+    return next((each for each in above if each.is_barrier), None)
 
 
 @block

@@ -275,3 +275,23 @@ def test_a_formula_of_your_own_broadcasts_within_each_example():
     assert_close(vmap(scaled)(x, s), x * s[:, None])
     assert_close(vmap(scaled, (None, 0))(x[0], s), x[0] * s[:, None])
     assert_close(grad(lambda s: tf.reduce_sum(vmap(scaled)(x, s)))(s), x.sum(1))
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_an_outer_tape_can_pause_inside(debug):
+    w, value = tf.Variable(2.0), tf.constant(3.0)
+
+    def f(x):
+        before = w * x
+        with tape.stop_recording():
+            constant = w * x
+        return before * constant * w
+
+    with tf.GradientTape(persistent=True, debug=debug) as tape:
+        tape.watch(value)
+        mapped, substituted = vmap(f)(tf.ones([3])), tf.autodiff.functional_call(f, w, value, 1.0)
+    assert tape.gradient(mapped, w) == 24
+    assert tape.gradient(substituted, [value, w]) == [18, None]
+    with tf.GradientTape(debug=debug) as tape:
+        mapped = vmap(lambda x: tape.reset() or w * x)(tf.ones([3]))
+    assert tape.gradient(mapped, w) == 3
