@@ -16,6 +16,7 @@ from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
 from eagerflow.autodiff.links import filled_like, link_of
 from eagerflow.autodiff.records import Kept, Node
+from eagerflow.autodiff.sides import require_inside
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.callers import is_being_shown
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
@@ -98,6 +99,7 @@ class ForwardAccumulator(Interpreter):
         """The tangent of each tensor in `primals`: None, or zeros, where it has none."""
         unconnected = UnconnectedGradients(unconnected_gradients)
         wants_zeros = unconnected is UnconnectedGradients.ZERO
+        require_inside(self, nest.flatten(primals), "accumulator")
 
         def tangent_of(value: object) -> Tensor | None:
             tangent = self._tangents.get(link_of(value, "primal")._id)

@@ -11,13 +11,14 @@ from typing import NamedTuple, Self, cast
 from eagerflow import errors, nest
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import reshape
-from eagerflow.autodiff import explanations, jacobians, pictures
+from eagerflow.autodiff import explanations, jacobians, pictures, sides
 from eagerflow.autodiff.backward import backward, depending_on, leading_to
 from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.links import filled_like, link_of, seeds_of
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
 from eagerflow.core.derivatives import Gradient
+from eagerflow.core.examples import is_batched
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import (
     Interpreter,
@@ -76,6 +77,7 @@ class GradientTape(Block):
         self._watches_variables = watch_accessed_variables
         self._thread: ThreadState | None = None  # set while recording
         self._resumes_under: Interpreter | None = None  # set by `_resume`
+        self._batcher: Interpreter | None = None  # of the `vmap` in which it last recorded
         self._clear()
 
     def _clear(self) -> None:
@@ -89,6 +91,8 @@ class GradientTape(Block):
         self._thread, recorder = threads.state, self._recorder
         recorder.switches.append(next(ids))
         self._thread.push(recorder, self._resumes_under)
+        if self._thread.stack.below is not None:
+            self._batcher = sides.batcher_below(recorder)
         if recorder.journal is not None:
             self._thread.push(recorder.journal, self._resumes_under)
             if self._strict:
@@ -116,6 +120,8 @@ class GradientTape(Block):
                 self._recorder.variables[each._handle._id], each = each, each._handle
             if not isinstance(each, Tensor):
                 raise ValueError(f"A tape watches tensors and variables, not {each!r:.80}.")
+            if is_batched(each):
+                sides.require_inside(self._recorder, [each], "tape")
             if each._kind.differentiable:
                 self._recorder.watch(each)
             else:
@@ -186,6 +192,8 @@ class GradientTape(Block):
                 "raise" for a `ValueError` with the text of `explain`.
         """
         self._check_usable()
+        if self._thread is not None or self._batcher is not None:
+            self._check_side(target)
         unconnected = unconnected_gradients
         if type(unconnected) is not UnconnectedGradients:
             unconnected = UnconnectedGradients(unconnected)
@@ -292,6 +300,7 @@ class GradientTape(Block):
         chunk: int | None,
     ) -> list[Tensor | None]:
         self._check_usable()
+        self._check_side(target)
         if chunk is not None and chunk < 1:
             raise ValueError(f"parallel_iterations must be at least 1, not {chunk}.")
         unconnected = UnconnectedGradients(unconnected)
@@ -335,6 +344,12 @@ class GradientTape(Block):
                 "A non-persistent GradientTape gives one set of gradients. Ask for all sources in "
                 "one call, or use GradientTape(persistent=True)."
             )
+
+    def _check_side(self, target: Structure) -> None:
+        links = [link_of(each, "target") for each in nest.flatten(target)]
+        sides.require_inside(self._recorder, links, "tape")
+        if self._batcher is not None and all(x._id not in self._recorder.tracked for x in links):
+            sides.require_unfinished(self._batcher)
 
     def _hand_over(self) -> tuple[list[Record], list[Kept]]:
         """The records and their values, for a backward pass to use up."""

@@ -295,3 +295,26 @@ def test_an_outer_tape_can_pause_inside(debug):
     with tf.GradientTape(debug=debug) as tape:
         mapped = vmap(lambda x: tape.reset() or w * x)(tf.ones([3]))
     assert tape.gradient(mapped, w) == 3
+
+
+def test_a_tape_that_is_asked_on_the_wrong_side_says_so():
+    w, x = tf.Variable(2.0), tf.ones([3])
+    with tf.GradientTape(True) as tape, tf.autodiff.ForwardAccumulator(w, 1.0) as accumulator:
+        for ask in (
+            lambda x: tape.gradient(w * x, w),
+            lambda x: tape.jacobian(w * x, w),
+            lambda x: accumulator.jvp(w * x),
+            tape.watch,
+        ):
+            with pytest.raises(TypeError, match="began outside vmap"):
+                vmap(ask)(x)
+        y = w * w
+        assert_equal(vmap(lambda weight: tape.gradient(y, w, weight))(x), [4, 4, 4])
+
+    def recorded(x):
+        with inner:
+            return w * x
+
+    inner = tf.GradientTape()
+    with pytest.raises(TypeError, match="recorded inside vmap"):
+        inner.gradient(vmap(recorded)(x), w)
