@@ -145,13 +145,13 @@ def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     """Seeds that the caller gave must draw what each would alone. Those of a stream need not."""
     seed, *others = inputs
     if not isinstance(seed._array, StreamSeed) or not batcher.owns(seed):
-        return in_a_loop(batcher, op, inputs, attrs)
+        return batcher.fallback_for(op)(batcher, op, inputs, attrs)
     if op is draws.CATEGORICAL and others[0].ndim == 2:
         rows = reshape(batcher.whole(others[0]), (batcher.size * len(others[0]), -1))
         classes = op.run((seed._array.source, rows), attrs)
         return reshape(classes, (batcher.size, len(others[0]), classes.shape[1]))
     if "shape" not in op.attrs or any(map(batcher.owns, others)):
-        return in_a_loop(batcher, op, inputs, attrs)
+        return batcher.fallback_for(op)(batcher, op, inputs, attrs)
     return op.run((seed._array.source, *others), _shifted_attrs(op, attrs, batcher.size))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
@@ -10,7 +9,7 @@ from eagerflow import errors
 from eagerflow.array.joining import stack, unstack
 from eagerflow.array.shaping import BROADCAST_TO, RESHAPE
 from eagerflow.autodiff.custom import Override
-from eagerflow.core.callers import is_being_shown, user_line
+from eagerflow.core.callers import is_being_shown, warn_user
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.examples import BatchedValueError, Example
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -90,13 +89,15 @@ class Batcher(Interpreter):
             return in_ops(op.composite)
         if op.effect is Effect.EXTERNAL:  # such as a print, of which each example has its own
             return in_a_loop
+        return self.fallback_for(op)
+
+    def fallback_for(self, op: AnyOp) -> Rule:
+        """The loop, if the caller allows it, with the warning that the caller wants."""
         if self._without_rule == "raise":
             raise ValueError(f"{op.name} has no batching rule, and a loop is not allowed.")
         if self._without_rule == "warn" and op.name not in self._looped:
             self._looped.add(op.name)
-            message = f"{op.name} has no batching rule, so it runs once for each example."
-            line = user_line()
-            warnings.warn_explicit(message, UserWarning, *(line[:2] if line else ("", 0)))
+            warn_user(f"{op.name} has no batching rule, so it runs once for each example.")
         return in_a_loop
 
     def _seeds(self, seed: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import os
 import site
 import sys
 import sysconfig
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from types import CodeType, FrameType
@@ -116,3 +117,11 @@ def expects_infinity(function: _Function) -> _Function:
 def is_infinity_expected() -> bool:
     """Whether such a function is running."""
     return any(frame.f_code in _EXPECTING_INFINITY for frame in _frames())
+
+
+def warn_user(message: str) -> None:
+    """Warns at the user's line, however deep the call is. By default, once for that line."""
+    frame = next(user_frames(), None) or sys._getframe(1)
+    file, scope = frame.f_code.co_filename, frame.f_globals
+    module, registry = scope.get("__name__", file), scope.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, UserWarning, file, frame.f_lineno, module, registry)

@@ -189,7 +189,8 @@ def test_each_example_draws_its_own_numbers():
             assert len(np.unique(classes)) > 700
     seeds = tf.random.split([1, 2], 3)
     for mapper in (vmap, looped):
-        found = mapper(lambda seed: tf.random.stateless_normal([2], seed))(seeds)
+        with warnings.catch_warnings(action="ignore"):
+            found = mapper(lambda seed: tf.random.stateless_normal([2], seed))(seeds)
         assert_equal(found[1], tf.random.stateless_normal([2], seeds[1]))
 
 
@@ -318,3 +319,12 @@ def test_a_tape_that_is_asked_on_the_wrong_side_says_so():
     inner = tf.GradientTape()
     with pytest.raises(TypeError, match="recorded inside vmap"):
         inner.gradient(vmap(recorded)(x), w)
+
+
+def test_a_draw_that_loops_warns_once_for_its_line():
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(3):
+            vmap(tf.random.shuffle)(X)
+    assert [each.filename for each in caught] == [__file__]
+    with pytest.raises(ValueError, match="RandomPermutation has no batching rule"):
+        tf.vectorized_map(tf.random.shuffle, X, fallback_to_while_loop=False)
