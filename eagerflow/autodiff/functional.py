@@ -7,7 +7,6 @@ nested structure of those. A derivative that is unconnected is zero, never None.
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from eagerflow import nest
@@ -16,6 +15,7 @@ from eagerflow.array.creation import ones_like
 from eagerflow.array.shaping import transpose
 from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.tape import GradientTape
+from eagerflow.core.callers import warn_user
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.interpreters import Recorder
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
@@ -81,6 +81,8 @@ class _Reads(Recorder):
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         if op.effect is Effect.READ:
             self.handles.add(inputs[0]._id)
+        elif op.overrides_gradient:  # `recompute_grad` hides its reads, and shows their handles
+            self.handles.update([x._id for x in inputs])
 
 
 def _call(
@@ -97,11 +99,10 @@ def _call(
     with _Reads() as reads:
         result = f(*arguments, **kwargs)
     if read := [x.name for x in variables if x._handle._id in reads.handles]:
-        warnings.warn(
+        warn_user(
             f"The function reads the variable {read[0]!r} itself, and no derivative follows that "
             "read: only its argument counts. Put the argument in the variable's place with "
-            "autodiff.functional_call, or use a GradientTape.",
-            stacklevel=3,
+            "autodiff.functional_call, or use a GradientTape."
         )
     return result
 

@@ -78,6 +78,7 @@ def test_a_tape_inside_sees_the_variables():
         lambda f, w: jvp(f, (w,), ([1.0],)),
         lambda f, w: hvp(f, (w,), ([1.0],)),
         vjp,
+        lambda f, w: grad(tf.recompute_grad(f))(w),
     ],
 )
 def test_a_function_that_reads_its_argument_itself_warns(form):
@@ -85,7 +86,7 @@ def test_a_function_that_reads_its_argument_itself_warns(form):
     form(lambda values: values[0] ** 2, [w])
     with pytest.warns(UserWarning, match="'w:0' itself.*functional_call") as caught:
         form(lambda values: w * w, [w])
-    assert len(caught) == 1
+    assert [each.filename for each in caught] == [__file__]
 
 
 def new_model():
@@ -170,7 +171,8 @@ def test_stateless_apply_takes_the_same_steps_and_has_their_gradient(name):
 
 def test_a_read_that_functional_call_answers_gives_no_warning():
     w = tf.Variable(3.0)
-    assert grad(lambda value: functional_call(lambda: w * w, w, value))(w) == 6
+    for f in (lambda: w * w, tf.recompute_grad(lambda: w * w)):
+        assert grad(lambda value, f=f: functional_call(f, w, value))(w) == 6
 
 
 def test_the_gradient_for_the_learning_rate():
