@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol, cast
 
 from eagerflow.array.casting import identity
@@ -19,6 +20,7 @@ class Overriding(Protocol):
     """What it needs of `autodiff.custom.Override`."""
 
     backward: Callable[..., object]
+    rerun: Callable[..., object] | None
     _replace: Callable[..., object]
 
 
@@ -47,12 +49,12 @@ class Substitution(Interpreter):
         return [self.values[variable._handle._id] for variable in variables]
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-        if self.values.keys().isdisjoint([x._id for x in inputs]):
-            return op.run(inputs, attrs)
+        is_unconcerned = self.values.keys().isdisjoint([x._id for x in inputs])
         if op.overrides_gradient:
-            return op.run(
-                self._replaced(inputs), (self._remembered_in(cast(Overriding, attrs[0])),)
-            )
+            override = self._remembered_in(cast(Overriding, attrs[0]), is_unconcerned)
+            return op.run(self._replaced(inputs), (override,))
+        if is_unconcerned:
+            return op.run(inputs, attrs)
         if op.is_view:  # a read that `recompute_grad` repeats
             return op.run(self._replaced(inputs), attrs)
         if op.effect is Effect.READ and op.tangent is not None:
@@ -92,13 +94,16 @@ class Substitution(Interpreter):
         self.values |= {key: resource_ops.READ.run((copy,)) for key, copy in copies.items()}
         return output
 
-    def _remembered_in(self, override: Overriding) -> object:
-        """A custom gradient may read the variables, after this block has ended."""
-        now = Substitution([], [])
-        now.values = dict(self.values)
+    def _remembered_in(self, override: Overriding, has_same_inputs: bool) -> object:
+        """A custom gradient may read any of the variables, after this block has ended."""
+        values = dict(self.values)
 
-        def backward(*args: object) -> object:
-            with now:
-                return override.backward(*args)
+        def later(function: Callable[..., object], *args: object) -> object:
+            with Substitution([], []) as then:
+                then.values = dict(values)
+                return function(*args)
 
-        return override._replace(backward=backward, rerun=None)
+        rerun = override.rerun if has_same_inputs else None
+        return override._replace(
+            backward=partial(later, override.backward), rerun=rerun and partial(later, rerun)
+        )

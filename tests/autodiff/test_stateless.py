@@ -195,3 +195,9 @@ def test_every_function_of_a_rule_has_an_op(name):
     args = (x, x[::-1])[: getattr(function, "nin", 1)]
     with np.errstate(invalid="ignore"):
         assert_close(op_for(name)(*map(tf.constant, args)), function(*args))
+
+
+def test_a_custom_gradient_reads_the_value_of_a_variable_that_is_not_trainable():
+    scale = tf.Variable(1.0, trainable=False)
+    scaled = tf.custom_gradient(lambda x: (x * scale, lambda g: g * scale))
+    assert grad(lambda x: functional_call(scaled, scale, 5.0, x))(1.0) == 5
