@@ -12,11 +12,13 @@ from eagerflow.array.casting import cast
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import available
+from eagerflow.core.interpreters import find
 from eagerflow.core.op import Effect, Kernels, Op
 from eagerflow.core.resource import Resource, is_handle
 from eagerflow.core.tensor import Tensor, TensorLike, from_host
 from eagerflow.dtypes import float64
 from eagerflow.kernels import Array
+from eagerflow.variables.substitution import Substitution
 from eagerflow.variables.variable import Variable
 
 _NOT_A_REAL_SCALAR = "a hyperparameter must be a real scalar"
@@ -89,4 +91,7 @@ class Packer:
     def packed(self) -> Tensor:
         if not self._inputs:
             return from_host(np.array(self._values, np.float64))
+        if find(Substitution) is not None:  # a gradient may follow, so tapes must hear of each read
+            read = [as_tensor(self._values[position]) for position in self._attrs[1]]
+            return PACK_SCALARS.run(tuple(read), self._attrs)
         return PACK_SCALARS.run(self._inputs, self._attrs)

@@ -53,7 +53,8 @@ class Substitution(Interpreter):
         if op.overrides_gradient:
             override = self._remembered_in(cast(Overriding, attrs[0]), is_unconcerned)
             return op.run(self._replaced(inputs), (override,))
-        if is_unconcerned:
+        # Hyperparameters are always packed in ops, so that a gradient reaches each of them.
+        if is_unconcerned and not (op.effect is Effect.READ and op.on_values):
             return op.run(inputs, attrs)
         if op.is_view:  # a read that `recompute_grad` repeats
             return op.run(self._replaced(inputs), attrs)

@@ -201,3 +201,18 @@ def test_a_custom_gradient_reads_the_value_of_a_variable_that_is_not_trainable()
     scale = tf.Variable(1.0, trainable=False)
     scaled = tf.custom_gradient(lambda x: (x * scale, lambda g: g * scale))
     assert grad(lambda x: functional_call(scaled, scale, 5.0, x))(1.0) == 5
+
+
+def test_a_gradient_reaches_hyperparameters_that_are_no_state_of_the_optimizer():
+    w, rate, decay = tf.Variable(2.0), tf.Variable(0.5), tf.Variable(0.25)
+    optimizer = optimizers.SGD(lambda: rate, weight_decay=decay)
+    optimizer.build([w])
+    with tf.GradientTape() as tape:
+        [new], _ = optimizer.stateless_apply(optimizer.variables, [1.0], [w])
+    assert tape.gradient(new, [rate, decay]) == [-1.5, -1]
+
+    def step(alpha):
+        tf.raw_ops.ResourceApplyGradientDescent(var=w.handle, alpha=alpha, delta=2 * w)
+        return w
+
+    assert grad(lambda alpha: functional_call(step, w, 3.0, alpha))(0.1) == -6
