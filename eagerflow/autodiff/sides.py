@@ -1,6 +1,6 @@
 """A tape outside `vmap` sees whole batches, and one inside sees examples. Neither sees both.
 
-Asked about the other kind of tensor, it would answer that there is no gradient. These raise instead.
+Asked about the other kind of tensor, it would find no gradient. These checks raise instead.
 """
 
 from __future__ import annotations

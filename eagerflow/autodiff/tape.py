@@ -91,8 +91,7 @@ class GradientTape(Block):
         self._thread, recorder = threads.state, self._recorder
         recorder.switches.append(next(ids))
         self._thread.push(recorder, self._resumes_under)
-        if self._thread.stack.below is not None:
-            self._batcher = sides.batcher_below(recorder)
+        self._batcher = None if self._thread.stack.below is None else sides.batcher_below(recorder)
         if recorder.journal is not None:
             self._thread.push(recorder.journal, self._resumes_under)
             if self._strict:

@@ -319,6 +319,8 @@ def test_a_tape_that_is_asked_on_the_wrong_side_says_so():
     inner = tf.GradientTape()
     with pytest.raises(TypeError, match="recorded inside vmap"):
         inner.gradient(vmap(recorded)(x), w)
+    with inner:  # now it is outside, so None is an answer
+        assert inner.gradient(x, w) is None
 
 
 def test_a_draw_that_loops_warns_once_for_its_line():
