@@ -16,7 +16,6 @@ from eagerflow.array.shaping import expand_dims, move_axis
 from eagerflow.autodiff.batch_rules import RULES
 from eagerflow.autodiff.batcher import Batcher
 from eagerflow.core.derivatives import Gradient
-from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.interpreters import active
 from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
@@ -57,10 +56,11 @@ def stacked_rows(
     """
     try:
         return _in_chunks(pull_back, like, num_sources, int(batched), chunk)
-    except BatchedValueError:
+    except Exception:
         if chunk == 1:
             raise
-    # A custom gradient has given the upstream one to NumPy.
+    # A custom gradient may work only on one row: it calls NumPy, its shapes depend on values, or it
+    # has a branch that fails for other rows. An error with another cause is raised again.
     return _in_chunks(pull_back, like, num_sources, int(batched), 1)
 
 

@@ -330,3 +330,16 @@ def test_a_draw_that_loops_warns_once_for_its_line():
     assert [each.filename for each in caught] == [__file__]
     with pytest.raises(ValueError, match="RandomPermutation has no batching rule"):
         tf.vectorized_map(tf.random.shuffle, X, fallback_to_while_loop=False)
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda g: g * tf.reduce_max(tf.boolean_mask(g, g > 0)),
+        lambda g: g * tf.reduce_max(tf.unique(g)[0]),
+        lambda g: tf.cond(g[2] > 0, lambda: tf.debugging.check_numerics(g / g[2], ""), lambda: g),
+    ],
+)
+def test_a_jacobian_goes_row_by_row_if_a_custom_gradient_cannot_be_batched(backward):
+    passed = tf.custom_gradient(lambda x: (x * 1, backward))
+    assert_equal(jacobian(lambda x: tf.cumsum(passed(x)))(X[0]), np.tri(3))
