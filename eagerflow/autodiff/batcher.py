@@ -165,5 +165,6 @@ def _with_batched_gradient(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: A
         return list(map(for_whole, found, is_batched))
 
     given = [batcher.aligned(x, 0) for x in arguments]
-    batched = override._replace(backward=backward, rerun=None)
+    size = override.hidden_size * batcher.size
+    batched = override._replace(backward=backward, rerun=None, hidden_size=size)
     return op.run((*given, *map(batcher.whole, results)), (batched,))

@@ -35,6 +35,7 @@ class Override(NamedTuple):
     backward: Backward
     rerun: Callable[[Sequence[Tensor]], object] | None = None
     is_recomputed: bool = False  # the gradient is that of the function's own ops
+    hidden_size: int = 0  # the elements of those ops' results
 
     def __repr__(self) -> str:
         return self.name
@@ -66,6 +67,7 @@ OVERRIDE: Op[tuple[Tensor, ...], Override] = Op(
     attrs=("override",),
     for_program=_without_closure,
     is_view=True,
+    hidden_size=lambda override: override.hidden_size,
     has_user_gradient=True,
     overrides_gradient=True,
 )

@@ -15,7 +15,7 @@ from eagerflow.autodiff.custom import Override, with_gradient
 from eagerflow.autodiff.tape import GradientTape
 from eagerflow.core.derivatives import Gradient, Joint
 from eagerflow.core.interpreters import Interpreter, Recorder, active, only
-from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Location, Op, Output
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Location, Op, Output, outputs_of
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Convertible, Stateful, Tensor, ids
 from eagerflow.nest import Structure
@@ -34,8 +34,12 @@ class _Captures(Recorder):
         self._hidden = hidden  # tapes that see none of its ops, but must watch its variables
         self._start = next(ids)
         self.tensors: dict[int, Tensor] = {}
+        self.size = 0  # the elements of all results
 
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        self.size += sum([y._array.size for y in outputs_of(output)])
+        if op.hidden_size is not None:
+            self.size += op.hidden_size(*op.keeps(inputs, output), *attrs)
         reads_variable = op.effect is Effect.READ and bool(op.derivatives)
         for x in inputs:  # a variable counts even if the function made it
             if x._kind.differentiable and (
@@ -141,7 +145,9 @@ class _Recomputation:
                     "tensor can be found. Return tensors, or lists, tuples and dicts of them."
                 )
         name = f"recompute_grad({self._name})"
-        override = Override(name, len(self._inputs), self._backward, is_recomputed=True)
+        override = Override(
+            name, len(self._inputs), self._backward, is_recomputed=True, hidden_size=captures.size
+        )
         outputs = iter(with_gradient(self._inputs, _tensors(result), override))
         leaves = [next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return nest.pack_sequence_as(result, leaves)

@@ -323,6 +323,11 @@ class GradientTape(Block):
             tracked = self._recorder.tracked
             on_the_way = depending_on(set(source_ids), records, tracked)
             sizes = [*map(tracked.__getitem__, on_the_way), *[x._array.shape for x in likes]]
+            sizes += [
+                (op.hidden_size(*args),)
+                for (op, input_ids, *_), args in zip(records, kept, strict=True)
+                if op.hidden_size is not None and not on_the_way.isdisjoint(input_ids)
+            ]
             chunk = jacobians.rows_at_once([like._array.shape, *sizes])
         rows = jacobians.stacked_rows(pull_back, like, len(sources), batched, chunk)
         if unconnected is UnconnectedGradients.RAISE and like._array.size:

@@ -144,6 +144,9 @@ class Op(Generic[_Output, *_Attrs]):
     # the composite, for when nothing differentiates those in turn. It may return None to decline.
     # Outputs that only it needs come last, and the composite leaves them out.
     first_gradients: Callable[..., Sequence[Tensor | None] | None] | None = None
+    # `hidden_size(*kept, *attrs)` counts the elements of the gradients that its derivatives make on
+    # the way, if those may be far more than its inputs. A jacobian sizes its chunks by it.
+    hidden_size: Callable[..., int] | None = None
     # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
     # need none, and for other ops without one the derivatives are transposed.
     tangent: Callable[..., Tensor] | None = None

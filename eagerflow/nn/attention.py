@@ -93,6 +93,7 @@ ATTENTION: Op[Tensor, float, bool] = Op(
     allocates=True,
     composite=_in_ops,
     first_gradients=_first_gradients,
+    hidden_size=lambda query, key, *_: math.prod(query._array.shape[:3]) * key._array.shape[1],
 )
 ATTENTION_GRAD: Op[tuple[Tensor, Tensor, Tensor], float, bool] = Op(
     "DotProductAttentionGrad",

@@ -245,7 +245,14 @@ def test_the_memory_of_a_jacobian_is_bounded():
     def f(x):
         return tf.reduce_sum(tf.sin(tf.tile(x[:, None], [1, 100_000])), 1)
 
-    assert peak_bytes(lambda: jacobian(f)(x)) < 60e6
+    def attending(x):
+        query = tf.tile(tf.reshape(x, (1, 5, 1, 4)), (1, 200, 1, 1))
+        return tf.nn.dot_product_attention(query, query, query)[0, :5]
+
+    recomputed = tf.recompute_grad
+    for g in (f, recomputed(f), recomputed(recomputed(f)), attending, recomputed(attending)):
+        jacobian(g)(x)  # compiles
+        assert peak_bytes(lambda g=g: jacobian(g)(x)) < 60e6
 
 
 @pytest.mark.parametrize("count", [1, 30])
