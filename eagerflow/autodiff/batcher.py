@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from eagerflow import errors
+from eagerflow import errors, nest
 from eagerflow.array.joining import stack, unstack
 from eagerflow.array.shaping import BROADCAST_TO, RESHAPE
 from eagerflow.autodiff.custom import Override
@@ -165,6 +165,14 @@ def _with_batched_gradient(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: A
         return list(map(for_whole, found, is_batched))
 
     given = [batcher.aligned(x, 0) for x in arguments]
+
+    def rerun(wholes: Sequence[Tensor]) -> list[Tensor]:
+        assert override.rerun is not None
+        pairs = zip(wholes, is_batched, strict=True)
+        with batcher:
+            found = override.rerun([batcher.example(x) if is_own else x for x, is_own in pairs])
+        return [batcher.whole(y) for y in nest.flatten(found) if y is not None]
+
     size = override.hidden_size * batcher.size
-    batched = override._replace(backward=backward, rerun=None, hidden_size=size)
+    batched = override._replace(backward=backward, rerun=override.rerun and rerun, hidden_size=size)
     return op.run((*given, *map(batcher.whole, results)), (batched,))

@@ -350,3 +350,8 @@ def test_a_draw_that_loops_warns_once_for_its_line():
 def test_a_jacobian_goes_row_by_row_if_a_custom_gradient_cannot_be_batched(backward):
     passed = tf.custom_gradient(lambda x: (x * 1, backward))
     assert_equal(jacobian(lambda x: tf.cumsum(passed(x)))(X[0]), np.tri(3))
+
+
+def test_the_checker_names_a_wrong_custom_gradient_inside():
+    report = tf.test.check_gradients(vmap(steeper_sine), (X,))
+    assert str(report).startswith("wrong") and "Culprit: steeper_sine" in str(report)
