@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from eagerflow import nest
-from eagerflow.array.casting import identity
+from eagerflow.array.casting import cast, identity
 from eagerflow.array.creation import ones_like
 from eagerflow.array.shaping import transpose
 from eagerflow.autodiff.forward import ForwardAccumulator
@@ -251,9 +251,9 @@ def _by_columns(tape: GradientTape, y: Tensor, inputs: list[Tensor]) -> list[Ten
     with GradientTape(persistent=True, watch_accessed_variables=False) as outer:
         outer.watch(weights)
         gradients = _dense(tape.gradient(y, inputs, weights, "zero"))
-    return [
-        transpose(
-            outer.jacobian(g, weights, "zero"), [*range(g.ndim, g.ndim + y.ndim), *range(g.ndim)]
-        )
-        for g in gradients
-    ]
+
+    def transposed(g: Tensor) -> Tensor:
+        columns = cast(outer.jacobian(g, weights, "zero"), g.dtype)  # as reverse mode has it
+        return transpose(columns, [*range(g.ndim, g.ndim + y.ndim), *range(g.ndim)])
+
+    return list(map(transposed, gradients))

@@ -271,6 +271,11 @@ def test_the_jacobian_of_a_function(count):
     assert len(calls) == 1 and len(heard.names) < 60
 
 
+@pytest.mark.parametrize("count", [1, 30])
+def test_a_jacobian_has_the_dtype_of_the_argument_in_both_modes(count):
+    assert jacobian(lambda x: tf.cast(tf.tile(x, [count]), tf.float32))(X[0]).dtype == tf.float64
+
+
 def test_hessians_of_a_batch():
     with warnings.catch_warnings(action="error"):
         found = vmap(hessian(lambda x: tf.reduce_sum(x) ** 3))(X)
