@@ -216,3 +216,18 @@ def test_a_gradient_reaches_hyperparameters_that_are_no_state_of_the_optimizer()
         return w
 
     assert grad(lambda alpha: functional_call(step, w, 3.0, alpha))(0.1) == -6
+
+
+def test_stateless_call_keeps_its_losses_to_itself():
+    dense = layers.Dense(1, activity_regularizer="l2")
+    dense(X)
+    before = dense.losses
+
+    def losses_for(x):
+        return dense.stateless_call(dense.weights, [], x, return_losses=True)[2]
+
+    inside_a_layer = layers.Lambda(lambda x: [losses_for(x), losses_for(2 * x)])
+    assert_close(inside_a_layer(X), [before, [4 * before[0]]], 1e-5)
+    assert_close(tf.function(losses_for)(X), before)
+    vmap(losses_for)(X[:, None])
+    assert_equal(dense.losses, before)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -18,6 +18,7 @@ from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
 from eagerflow.dtypes import DTypeLike
+from eagerflow.interrupts import block
 from eagerflow.keras import backend, regularizers, symbols
 from eagerflow.keras.layers.context import contexts, pass_on_training
 from eagerflow.keras.layers.weights import WeightHolder, clock
@@ -216,10 +217,22 @@ class Layer(WeightHolder):
                 f"but got {counts[0]} and {counts[1]} values."
             )
         values = [*trainable_variables, *non_trainable_variables]
-        with Substitution([*trainable, *others], values) as substitution:
+        with Substitution([*trainable, *others], values) as substitution, self._losses_aside():
             outputs = self(*args, **kwargs)
             losses = [self.losses] if return_losses else []
         return outputs, substitution.values_of(others), *losses
+
+    @block
+    def _losses_aside(self) -> Iterator[None]:
+        """The block starts without added losses. Afterwards the layers have those from before."""
+        before = [(x, x._losses, x._called_in, x._traced_at) for x in self._layers_below()]
+        try:
+            for layer, *_ in before:
+                vars(layer)["_losses"] = []
+            yield
+        finally:
+            for layer, losses, called_in, traced_at in before:
+                vars(layer).update(_losses=losses, _called_in=called_in, _traced_at=traced_at)
 
     def _call_on_symbols(
         self, args: tuple[Structure, ...], kwargs: dict[str, Structure]
