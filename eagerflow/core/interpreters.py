@@ -205,6 +205,14 @@ def unrecorded(function: Callable[[*_Arguments], _Result], *args: *_Arguments) -
         return function(*args)
 
 
+def unbatched(function: Callable[[*_Arguments], _Result], *args: *_Arguments) -> _Result:
+    """Calls a function once for all examples of `vmap`, which share its draws."""
+    if not any(each.batches for each in active()):
+        return function(*args)
+    with only(each for each in active() if not each.batches):
+        return function(*args)
+
+
 def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
     """Tells this thread's interpreters: see `Interpreter.beyond_ops`."""
     for each in active():

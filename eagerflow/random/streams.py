@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import TypeAlias
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.interpreters import active, note_beyond_ops, only
+from eagerflow.core.interpreters import active, note_beyond_ops, only, unbatched
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.interrupts import block
@@ -31,7 +32,9 @@ class _Streams(dict[_Key, Generator]):
     def __missing__(self, key: _Key) -> Generator:
         is_unseeded = key in (_FOR_WEIGHTS, _FOR_DATASETS) and self.global_seed is None
         start = first_state() if is_unseeded else first_state(self.global_seed, key[0])
-        return self.setdefault(key, Generator(state=start))
+        # The first draw may be in a branch of `vmap`, which refuses to write the new state.
+        with only(takewhile(lambda each: not each.batches, active())):
+            return self.setdefault(key, Generator(state=start))
 
     def reseed_after_fork(self) -> None:
         """Without a seed, a forked child must not repeat its parent's numbers."""
@@ -66,8 +69,7 @@ def global_seed() -> int | None:
 
 def seed_for_weights() -> Tensor:
     """The next seed of the stream that only initializers draw from. Examples share weights."""
-    with only(each for each in active() if not each.batches):
-        return _streams[_FOR_WEIGHTS]._next_seed()
+    return unbatched(_streams[_FOR_WEIGHTS]._next_seed)
 
 
 def key_for_shuffle(seed: int | None) -> int:

@@ -360,3 +360,18 @@ def test_a_jacobian_goes_row_by_row_if_a_custom_gradient_cannot_be_batched(backw
 def test_the_checker_names_a_wrong_custom_gradient_inside():
     report = tf.test.check_gradients(vmap(steeper_sine), (X,))
     assert str(report).startswith("wrong") and "Culprit: steeper_sine" in str(report)
+
+
+def test_state_that_is_made_on_first_use_is_shared():
+    class Scale(layers.Layer):
+        def build(self, shape):
+            self.factors = tf.Variable(tf.random.normal(shape))
+
+        def call(self, x):
+            return x * self.factors
+
+    layer = Scale()
+    assert_close(vmap(layer)(X), X * layer.factors.numpy())
+    tf.random.set_seed(0)  # the next draw makes a new stream
+    noise = vmap(lambda x: tf.cond(x > 0, lambda: tf.random.normal([]), lambda: 0.0))(X[0])
+    assert_equal(noise != 0, X[0] > 0)

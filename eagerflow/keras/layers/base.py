@@ -14,6 +14,7 @@ from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
+from eagerflow.core.interpreters import unbatched
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
@@ -145,7 +146,7 @@ class Layer(WeightHolder):
             values = [given.get(name.removesuffix("_shape")) for name in wanted]
         try:
             self._is_being_built = True
-            self.build(*map(symbols.shapes_of, values))
+            unbatched(self.build, *map(symbols.shapes_of, values))
         finally:
             self._is_being_built = False
         self.built = True
