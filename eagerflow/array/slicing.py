@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
+from eagerflow.array.casting import cast
 from eagerflow.array.gathering import boolean_mask, take
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
@@ -16,7 +17,7 @@ from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
 from eagerflow.core.examples import BatchedValueError, is_batched
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
-from eagerflow.dtypes import ANY, INEXACT
+from eagerflow.dtypes import ANY, INEXACT, int64
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
 from eagerflow.kernels.cpu import copies
@@ -144,7 +145,7 @@ def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
         plain = as_key(key)
     except BatchedValueError:
         parts: list[Any] = list(key) if isinstance(key, tuple | list) else [key]
-        if not any(is_batched(part) and not part.ndim for part in parts):
+        if {part.ndim for part in parts if is_batched(part)} != {0}:
             raise
         return _with_batched_indices(as_tensor(tensor), parts)
     return STRIDED_SLICE.run((as_tensor(tensor),), (plain,))
@@ -159,6 +160,7 @@ def _with_batched_indices(x: Tensor, parts: list[Any]) -> Tensor:
     else:
         axis = sum([part is not None for part in before])
     length, index = x.shape[as_axis(axis, x.ndim, "StridedSlice")], parts[position]
+    index = cast(index, int64) if index.dtype.is_integer else index  # the length must fit
     return getitem(take(x, where(index < 0, index + length, index), axis), (*before, *after))
 
 
@@ -171,7 +173,13 @@ def slice_by_size(
     input_: TensorLike, begin: TensorLike, size: TensorLike, name: str | None = None
 ) -> Tensor:
     """The block that starts at `begin` and has `size`, where -1 means up to the end."""
-    x, starts, sizes = as_tensor(input_), as_ints(begin), as_ints(size)
+    x, sizes = as_tensor(input_), as_ints(size)
+    try:
+        starts = as_ints(begin)
+    except BatchedValueError:
+        if as_tensor(begin).shape != [x.ndim] or len(sizes) != x.ndim or min(sizes) < -1:
+            raise
+        return _from_batched_starts(x, cast(begin, int64), sizes)
     shape, key = x._array.shape, []
     for start, count, length in zip(starts, sizes, shape, strict=False):
         stop = length if count == -1 else start + count
@@ -182,6 +190,15 @@ def slice_by_size(
             f"Slice({x._describe()}): no block has begin {list(starts)} and size {list(sizes)}."
         )
     return STRIDED_SLICE.run((x,), (tuple(key),))
+
+
+def _from_batched_starts(x: Tensor, starts: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """Inside `vmap`, each example gathers its own block. A size of -1 needs a start of 0."""
+    for axis, count in enumerate(sizes):
+        # With -1, a start other than 0 leads beyond the end, and the gather raises.
+        offsets = np.arange(x.shape[axis] if count == -1 else count)
+        x = take(x, starts[axis] + as_tensor(offsets), axis)
+    return x
 
 
 def strided_slice(

@@ -50,7 +50,7 @@ class Example:
 
 def is_batched(x: object) -> bool:
     """Whether this is a tensor that has a value for each example."""
-    return type(x) is Tensor and type(x._array) is Example
+    return isinstance(x, Tensor) and type(x._array) is Example
 
 
 def of_all_examples(x: Tensor) -> Tensor:

@@ -176,6 +176,28 @@ def test_each_example_has_its_own_index():
         )
 
 
+def test_batched_indices_of_every_kind():
+    long = tf.range(300)
+    assert_equal(vmap(lambda i: long[i])(np.array([1, -2], np.int8)), [1, 298])
+    with pytest.raises(TypeError, match="each example"):
+        vmap(lambda rows: tf.constant(X)[rows, rows[0]])(np.array([[0, 1], [1, 0]]))
+    windows = vmap(lambda i: tf.slice(X, [i, 0], [2, -1]))
+    assert_equal(windows(np.array([2, 0], np.int32)), [X[2:], X[:2]])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        windows(np.array([3, 0], np.int32))
+
+
+def test_a_slice_of_a_variable_can_be_a_batched_predicate():
+    flags = tf.Variable([True])
+
+    def chosen(value):
+        return tf.autodiff.functional_call(
+            lambda: tf.cond(flags[0], lambda: 1, lambda: 2), flags, value
+        )
+
+    assert_equal(vmap(chosen)(np.array([[True], [False]])), [1, 2])
+
+
 def test_each_example_draws_its_own_numbers():
     def draws(x):
         classes = tf.random.categorical(tf.zeros([1, 1000]) + 0 * x, 1)
