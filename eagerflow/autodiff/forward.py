@@ -21,6 +21,7 @@ from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.core.callers import is_being_shown
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Joint
+from eagerflow.core.examples import of_all_examples
 from eagerflow.core.interpreters import Interpreter, Marker, active, unrecorded
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
@@ -180,7 +181,7 @@ def _by_transposition(
     for gradient, tangent in pairs:
         if isinstance(tangent, LookupError):
             raise tangent
-        is_constant = gradient._id not in tracked and gradient._escape().any()
+        is_constant = gradient._id not in tracked and of_all_examples(gradient)._escape().any()
         if is_constant or (is_cut and not node.is_custom):
             raise _not_made_of_ops(node)
         gradients.append(gradient)

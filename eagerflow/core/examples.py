@@ -32,6 +32,7 @@ class Example:
         )
 
     __array__ = __bool__ = __getitem__ = __len__ = refuse
+    __complex__ = __float__ = __index__ = __int__ = refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

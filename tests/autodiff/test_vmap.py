@@ -60,7 +60,7 @@ def test_a_batched_value_is_neither_written_nor_used_afterwards(capsys):
         vmap(v.assign_add)(X)
     vmap(lambda x: kept.append(x) or print(x, repr(x[0])))(X)
     assert "one of 4 examples" in capsys.readouterr().out
-    for use in (lambda x: x + 1, tf.reduce_sum, np.array, v.assign, lambda x: x[0]):
+    for use in (lambda x: x + 1, tf.reduce_sum, np.array, v.assign, lambda x: x[0], float, int):
         with pytest.raises((TypeError, tf.errors.InvalidArgumentError), match="each example"):
             use(kept[0])
     assert_equal(v, X[0])
@@ -397,3 +397,8 @@ def test_state_that_is_made_on_first_use_is_shared():
     tf.random.set_seed(0)  # the next draw makes a new stream
     noise = vmap(lambda x: tf.cond(x > 0, lambda: tf.random.normal([]), lambda: 0.0))(X[0])
     assert_equal(noise != 0, X[0] > 0)
+
+
+def test_forward_mode_takes_a_custom_gradient_of_batched_zeros():
+    product = tf.custom_gradient(lambda x, y: (x * y, lambda g: (g * y, 0 * x)))
+    assert_close(vmap(lambda x: jvp(product, (x, x), (x, x))[1])(X), X * X)
