@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
+
 from eagerflow import nest
+from eagerflow.array.casting import stop_gradient
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import move_axis, squeeze
 from eagerflow.autodiff.batch_rules import RULES
@@ -24,8 +27,8 @@ def _with_axes(
     """Converts each leaf, given its axis. An axis stands for all that is nested in its place."""
     if axes is None:
         return convert(value, None)
-    if isinstance(axes, int):
-        return nest.map_structure(lambda x: x if x is None else convert(x, axes), value)
+    if isinstance(axes, int | np.integer):
+        return nest.map_structure(lambda x: x if x is None else convert(x, int(axes)), value)
     fits = nest.is_nested(value) and nest.is_nested(axes)
     fits = fits and len(nest._children(value)) == len(nest._children(axes))
     if not fits or getattr(value, "keys", tuple)() != getattr(axes, "keys", tuple)():
@@ -66,7 +69,9 @@ def _mapped(
 
     def as_result(y: Structure, axis: int | None) -> Structure:
         if axis is not None:
-            return _moved(batcher.whole(y) if size else batcher.whole(y)[:0], 0, axis)
+            whole = batcher.whole(y)
+            # A slope at the made-up example may be NaN, which no gradient of zero would remove.
+            return _moved(whole if size else stop_gradient(whole[:0]), 0, axis)
         if any(batcher.owns(each) for each in nest.flatten(y) if each is not None):
             raise ValueError("vmap: a result with the axis None differs between the examples.")
         return y

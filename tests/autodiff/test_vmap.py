@@ -26,6 +26,7 @@ def test_axes_and_structures():
     result = mapped({"a": X, "b": X.T}, 2.0, offset=1.0)
     assert_close(result["sum"], 3 * X.T + 1)
     assert result["scale"] == 2
+    assert_close(vmap(tf.sin, np.int64(1))(X), np.sin(X.T))
     assert vmap(lambda x: x[:2])(X[:0]).shape == [0, 2]
     assert_equal(vmap(lambda x: 7)(X), [7] * 4)
     assert_close(tf.vectorized_map(lambda p: p[0] * p[1], (X, X[:1])), X * X[0])
@@ -402,3 +403,7 @@ def test_state_that_is_made_on_first_use_is_shared():
 def test_forward_mode_takes_a_custom_gradient_of_batched_zeros():
     product = tf.custom_gradient(lambda x, y: (x * y, lambda g: (g * y, 0 * x)))
     assert_close(vmap(lambda x: jvp(product, (x, x), (x, x))[1])(X), X * X)
+
+
+def test_an_empty_batch_adds_nothing_to_a_gradient():
+    assert grad(lambda w: w + tf.reduce_sum(vmap(lambda x: w / x)(tf.zeros([0]))))(2.0) == 1
