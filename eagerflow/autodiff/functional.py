@@ -42,16 +42,23 @@ def _fresh(value: Structure) -> Structure:
 
 def _fitted(like: Structure, values: Structure) -> list[Tensor]:
     """`values` as the leaves of a structure like `like`, in their dtypes."""
+    return [
+        convert_to_tensor(x._master_copy() if isinstance(x, Variable) else x, leaf.dtype)
+        for leaf, x in zip(nest.flatten(like), _for_each_leaf(like, values), strict=True)
+    ]
+
+
+def _for_each_leaf(like: Structure, values: Structure) -> list[Structure]:
+    """The part of `values` in the place of each leaf of `like`. It may be a list of numbers."""
     if not nest.is_nested(like):
-        values = values._master_copy() if isinstance(values, Variable) else values
-        return [convert_to_tensor(values, like.dtype)]
+        return [values]
     children = nest._children(like)
     if not nest.is_nested(values) or len(nest._children(values)) != len(children):
         raise ValueError(f"Expected a structure of {len(children)} parts, got {values!r:.80}.")
     if isinstance(like, Mapping) and like.keys() != getattr(values, "keys", set)():
         raise ValueError(f"Expected the keys {list(like)}, got {values!r:.80}.")
     pairs = zip(children, nest._children(values), strict=True)
-    return [leaf for pair in pairs for leaf in _fitted(*pair)]
+    return [leaf for pair in pairs for leaf in _for_each_leaf(*pair)]
 
 
 def _dense(gradients: Structure) -> Structure:
@@ -119,7 +126,7 @@ def functional_call(
 
     Gradients reach the values. A write changes what later reads of the call give, and no variable.
     """
-    with Substitution(nest.flatten(variables), _fitted(variables, values)):
+    with Substitution(nest.flatten(variables), _for_each_leaf(variables, values)):
         return nest.map_structure(_read, f(*args, **kwargs))
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol, cast
 
-from eagerflow.array.casting import identity
+from eagerflow.array import casting
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.interpreters import Interpreter
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.resource import is_handle, new_handle, resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.variables import resource_ops
+from eagerflow.variables.mixed_precision import MixedPrecisionVariable
 from eagerflow.variables.variable import Variable
 
 
@@ -37,6 +38,9 @@ class Substitution(Interpreter):
             if not isinstance(variable, Variable):
                 raise TypeError(f"Only a variable can be given a value, not {variable!r:.80}.")
             value = value._master_copy() if isinstance(value, Variable) else value
+            if isinstance(variable, MixedPrecisionVariable) and isinstance(value, Tensor):
+                is_read = value.dtype is variable.read_dtype  # as `grad` gives it
+                value = casting.cast(value, variable.dtype) if is_read else value
             tensor = convert_to_tensor(value, variable.dtype)
             if not variable.shape.is_compatible_with(tensor.shape):
                 raise ValueError(
@@ -60,7 +64,7 @@ class Substitution(Interpreter):
             return op.run(self._replaced(inputs), attrs)
         if op.effect is Effect.READ and op.tangent is not None:
             # A read is linear, so the formula for its tangent reads any value in the same way.
-            return op.tangent([identity(self.values[inputs[0]._id])], *inputs, *attrs)
+            return op.tangent([casting.identity(self.values[inputs[0]._id])], *inputs, *attrs)
         if op.on_values is not None:
             new = op.on_values(*self._values_for(inputs), *attrs)
             if op.effect is Effect.READ:

@@ -58,6 +58,10 @@ def test_values_must_fit():
     for variables, values in [([v], [[1.0]]), ([v], []), (v, tf.ones([2], tf.float64))]:
         with pytest.raises(ValueError):
             functional_call(lambda: v, variables, values)
+    with pytest.raises(TypeError, match="Only a variable"):
+        functional_call(lambda: v, [1.0], [v])
+    half = tf.MixedPrecisionVariable(tf.Variable(3.0), tf.float16)
+    assert grad(lambda value: functional_call(lambda: half * half, half, value))(half) == 6
 
 
 def test_a_tape_inside_sees_the_variables():
