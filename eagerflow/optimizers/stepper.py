@@ -34,6 +34,9 @@ class Stepper(ABC):
     ) -> None: ...
 
     @abstractmethod
+    def build(self, var_list: Iterable[Variable]) -> None: ...
+
+    @abstractmethod
     def scale_loss(self, loss: Tensor) -> Tensor: ...
 
     @property
@@ -62,7 +65,9 @@ class Stepper(ABC):
         """
         if not self.built:
             raise ValueError("stateless_apply needs a built optimizer: call build(variables).")
-        trained, own = self._trained, self.variables
+        trained = self._trained
+        self.build(trained)  # an option that was turned on since needs slots, which must be listed
+        own = self.variables
         if (len(trainable_variables), len(optimizer_variables)) != (len(trained), len(own)):
             raise ValueError(
                 f"stateless_apply needs values for {len(own)} optimizer variables and for "

@@ -235,3 +235,12 @@ def test_stateless_call_keeps_its_losses_to_itself():
     assert_close(tf.function(losses_for)(X), before)
     vmap(losses_for)(X[:, None])
     assert_equal(dense.losses, before)
+
+
+def test_stateless_apply_steps_no_slot_that_it_was_not_given():
+    optimizer, w = optimizers.SGD(0.1), tf.Variable(3.0)
+    optimizer.build([w])
+    optimizer.momentum = 0.9
+    with pytest.raises(ValueError, match="3 optimizer variables"):
+        optimizer.stateless_apply([0, 0.1], [1.0], [w])
+    assert optimizer.variables[-1] == 0
