@@ -160,6 +160,9 @@ class LossScaleOptimizer(Stepper):
     def _unlisted(self) -> list[Variable]:
         return [self._skips]
 
+    def _complete_slots(self) -> None:
+        self.inner_optimizer._complete_slots()
+
     def _saved_children(self) -> Mapping[str, Structure]:
         names = "inner_optimizer", "step_counter", "dynamic_scale"
         return {"skips": self._skips, **{name: getattr(self, name) for name in names}}

@@ -255,6 +255,9 @@ class Optimizer(Stepper):
         self._slots = slots
         new_state.announce()
 
+    def _complete_slots(self) -> None:
+        Optimizer.build(self, self._trained)  # that of a subclass may be meant to run once
+
     def _built_slots(self) -> Slots:
         if self._slots is None:
             raise ValueError("The optimizer is not built: pass it the variables, or call build().")

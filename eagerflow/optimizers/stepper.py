@@ -34,7 +34,8 @@ class Stepper(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def build(self, var_list: Iterable[Variable]) -> None: ...
+    def _complete_slots(self) -> None:
+        """Makes the slots for options that were turned on after `build`."""
 
     @abstractmethod
     def scale_loss(self, loss: Tensor) -> Tensor: ...
@@ -65,9 +66,8 @@ class Stepper(ABC):
         """
         if not self.built:
             raise ValueError("stateless_apply needs a built optimizer: call build(variables).")
-        trained = self._trained
-        self.build(trained)  # an option that was turned on since needs slots, which must be listed
-        own = self.variables
+        self._complete_slots()
+        trained, own = self._trained, self.variables
         if (len(trainable_variables), len(optimizer_variables)) != (len(trained), len(own)):
             raise ValueError(
                 f"stateless_apply needs values for {len(own)} optimizer variables and for "
