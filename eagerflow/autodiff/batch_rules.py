@@ -27,6 +27,7 @@ from eagerflow.autodiff.batcher import Batcher, Rule, StreamSeed, in_a_loop, in_
 from eagerflow.core import placement
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output
+from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import int64, uint8
 from eagerflow.kernels import Axes
@@ -73,9 +74,15 @@ def _on_last_axes(count: int, rule: Rule = _shifted) -> Rule:
 def _broadcast(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     (x,), (shape,) = inputs, _shifted_attrs(op, attrs, batcher.size)
     assert isinstance(shape, tuple)
-    if x._array.ndim > (0 if op is creation.FILL else len(shape) - 1):
+    if x._array.ndim > len(shape) - 1:
         return in_a_loop(batcher, op, inputs, attrs)  # which raises
     return shaping.BROADCAST_TO.run((batcher.aligned(x, len(shape) - 1),), (shape,))
+
+
+def _fill(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    if inputs[0].ndim:
+        return in_a_loop(batcher, op, inputs, attrs)  # which raises
+    return _broadcast(batcher, op, inputs, attrs)
 
 
 def _on_given(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -113,7 +120,7 @@ def _gather(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output
         return move_axis(op.run((params, batcher.whole(indices)), attrs), axis, 0)
     if not batch_dims and not batcher.owns(indices):
         return op.run((batcher.whole(params), indices), (axis + 1, 0))
-    params = resource_ops.READ.run((params,)) if op is resource_ops.GATHER else params
+    params = resource_ops.READ.run((params,)) if is_handle(params) else params
     return _shifted(batcher, gathering.GATHER, (params, indices), attrs)
 
 
@@ -146,7 +153,7 @@ def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     seed, *others = inputs
     if not isinstance(seed._array, StreamSeed) or not batcher.owns(seed):
         return batcher.fallback_for(op)(batcher, op, inputs, attrs)
-    if op is draws.CATEGORICAL and others[0].ndim == 2:
+    if "count" in op.attrs and [x.ndim for x in others] == [2]:  # classes, for rows of logits
         rows = reshape(batcher.whole(others[0]), (batcher.size * len(others[0]), -1))
         classes = op.run((seed._array.source, rows), attrs)
         return reshape(classes, (batcher.size, len(others[0]), classes.shape[1]))
@@ -177,8 +184,9 @@ def _global_norm(*args: Any) -> Tensor:
 
 def _sequence(*inputs: Tensor) -> Output:
     """Only the fused gradient would use the last output."""
-    assert recurrent.SEQUENCE.composite is not None
-    states = recurrent.SEQUENCE.composite(*inputs)
+    composite = recurrent.SEQUENCE.composite
+    assert composite is not None
+    states = composite(*inputs)
     assert isinstance(states, tuple)
     return *states, creation.zeros([0], uint8)
 
@@ -200,7 +208,8 @@ RULES: dict[AnyOp, Rule] = {
     **_each(_shifted, reductions.MAX, reductions.MIN, reductions.ARG_MAX, reductions.ARG_MIN),
     **_each(_shifted, reductions.ALL, reductions.ANY, lengths.EUCLIDEAN_NORM),
     **_each(_shifted, scans.CUMSUM, scans.CUMPROD, scans.RECURRENCE),
-    **_each(_broadcast, shaping.BROADCAST_TO, creation.FILL),
+    shaping.BROADCAST_TO: _broadcast,
+    creation.FILL: _fill,
     **_each(
         _on_last_axes(1),
         *(activations.SOFTMAX, activations.SOFTMAX_GRAD),
