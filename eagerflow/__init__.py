@@ -57,7 +57,8 @@ from eagerflow.autodiff.recompute import recompute_grad
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
 from eagerflow.autodiff.user_ops import define_op
 from eagerflow.config import get_logger
-from eagerflow.control import cond, foldl, map_fn, scan, switch_case, while_loop
+from eagerflow.control.branches import cond, switch_case
+from eagerflow.control.loops import foldl, map_fn, scan, while_loop
 from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import executing_eagerly

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Protocol
 
@@ -34,13 +35,14 @@ class Scatter(Protocol):
     ) -> Tensor: ...
 
 
-def _kernel(ufunc: np.ufunc | None) -> Kernel:
-    def kernel(tensor: Array, updates: Array, indices: Array) -> Array:
-        result = tensor.copy(order="C")
-        indexing.combine_nd(ufunc, result, indices, updates)
-        return result
+def _in_place(ufunc: np.ufunc | None, tensor: Array, updates: Array, indices: Array) -> Array:
+    result = tensor if tensor.flags.c_contiguous else tensor.copy(order="C")
+    indexing.combine_nd(ufunc, result, indices, updates)
+    return result
 
-    return kernel
+
+def _kernel(ufunc: np.ufunc | None) -> Kernel:
+    return lambda tensor, *others: _in_place(ufunc, tensor.copy(order="C"), *others)
 
 
 def _add_on_cpu(tensor: np.ndarray, updates: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -58,6 +60,8 @@ def _linear(
         lambda inputs, output: (inputs[2],),
         linear=True,
         widens=ufunc is not None,
+        allocates=True,
+        in_place=functools.partial(_in_place, ufunc),
         fast=Kernels(cpu=_add_on_cpu if ufunc is np.add else None),
     )
 

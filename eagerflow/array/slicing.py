@@ -10,11 +10,13 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 
 from eagerflow.array.casting import cast
+from eagerflow.array.dynamic_slicing import SLICE_AT, Index, Key
 from eagerflow.array.gathering import boolean_mask, take
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
 from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
 from eagerflow.core.examples import BatchedValueError, is_batched
+from eagerflow.core.interpreters import is_varying
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
 from eagerflow.dtypes import ANY, INEXACT, int64
@@ -22,18 +24,17 @@ from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
 from eagerflow.kernels.cpu import copies
 
-_Part: TypeAlias = int | slice | EllipsisType | None
-Key: TypeAlias = tuple[_Part, ...]
+_Part: TypeAlias = int | slice | EllipsisType | Index | None
 _MOST_NARROW_TERMS = 128
 
 
 def _place_in_zeros(values: Array, key: Key, shape: Shape) -> Array:
-    result = np.zeros(shape, values.dtype, like=values)
+    result: Array = np.zeros(shape, values.dtype, like=values)
     result[key] = values
     return result
 
 
-def _view(x: np.ndarray, key: Key) -> np.ndarray:
+def _view(x: Array, key: Key) -> np.ndarray:
     return x[key if ... in key else (*key, ...)]  # a view, also where `x[key]` is a scalar
 
 
@@ -41,7 +42,7 @@ def _place_on_cpu(values: np.ndarray, key: Key, shape: Shape) -> np.ndarray:
     block = [part for part in key if isinstance(part, slice) and part.step in (None, 1)]
     if len(block) == len(key) and values.ndim and values.shape[-1] >= 8:
         return copies.padded(values, block, shape)
-    result = copies.zeros(shape, values.dtype)
+    result = copies.zeros(shape, values.dtype, values)
     copies.copy_into(_view(result, key), values)
     return result
 
@@ -51,7 +52,9 @@ def _sum_of_slices(*args: Array) -> Array:
     dtype, is_on_host = parts[0].dtype, type(parts[0]) is np.ndarray
     # The slices may all be the same one, and long sums stay accurate.
     wide = np.result_type(dtype, np.float64) if len(parts) > _MOST_NARROW_TERMS else dtype
-    result = copies.zeros(shape, wide) if is_on_host else np.zeros(shape, wide, like=parts[0])
+    result = (
+        copies.zeros(shape, wide, parts[0]) if is_on_host else np.zeros(shape, wide, like=parts[0])
+    )
     for values, key in zip(parts, keys, strict=True):
         if is_on_host:
             copies.add_into(_view(result, key), values)
@@ -121,12 +124,27 @@ def _bound(index: Any) -> int | None:
     )
 
 
-def as_key(key: Subscript) -> Key:
-    """An index as a tuple of integers, slices of integers, None and `...`."""
+def _as_index(part: Operand, indices: list[Tensor]) -> _Part:
+    tensor = part._as_tensor()
+    if tensor.ndim or not tensor.dtype.is_integer or is_batched(tensor) or not is_varying(tensor):
+        return _bound(tensor)
+    if indices and indices[0].dtype is not tensor.dtype:
+        indices[:] = [cast(each, int64) for each in indices]
+    indices.append(cast(tensor, indices[0].dtype) if indices else tensor)
+    return Index.GIVEN
+
+
+def as_key(key: Subscript, indices: list[Tensor]) -> Key:
+    """An index as a tuple of integers, slices of integers, None and `...`.
+
+    A scalar that may differ in a replay stays a tensor, and is appended to `indices`.
+    """
     parts: list[_Part] = []
     for part in key if isinstance(key, tuple | list) else (key,):
         if isinstance(part, slice):
             parts.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
+        elif isinstance(part, Operand):
+            parts.append(_as_index(part, indices))
         else:
             parts.append(part if part is Ellipsis else _bound(part))
     return tuple(parts)
@@ -141,13 +159,16 @@ def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
         return boolean_mask(tensor, key)
+    indices: list[Tensor] = []
     try:
-        plain = as_key(key)
+        plain = as_key(key, indices)
     except BatchedValueError:
         parts: list[Any] = list(key) if isinstance(key, tuple | list) else [key]
         if {part.ndim for part in parts if is_batched(part)} != {0}:
             raise
         return _with_batched_indices(as_tensor(tensor), parts)
+    if indices:
+        return SLICE_AT.run((as_tensor(tensor), *indices), (plain,))
     return STRIDED_SLICE.run((as_tensor(tensor),), (plain,))
 
 
@@ -219,7 +240,7 @@ def strided_slice(
     steps = (1,) * len(starts) if strides is None else as_ints(strides)
     if not len(starts) == len(stops) == len(steps):
         raise InvalidArgumentError("StridedSlice: begin, end and strides differ in length.")
-    key: list[_Part] = []
+    key: list[Subscript] = []
     for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         bit = 1 << position
         if ellipsis_mask & bit:

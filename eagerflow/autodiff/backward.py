@@ -31,8 +31,8 @@ from eagerflow.kernels import SMALL, Shape
 from eagerflow.math.reductions import unbroadcast
 
 Upstream: TypeAlias = Tensor | tuple[Tensor | None, ...]  # the gradient of an op's output
-Seeds: TypeAlias = Sequence[tuple[int, Gradient]]  # the id and the gradient of each target
 _Pending: TypeAlias = Gradient | PartialGradient | GradientSum | MaskedSum
+Seeds: TypeAlias = Sequence[tuple[int, _Pending]]  # the id and the gradient of each target
 
 
 def backward(
@@ -48,20 +48,21 @@ def backward(
     """
     journal = tape.journal
     if journal is None and not active():
-        return _walk_back(tape, records, kept, seeds, sources)
+        return walk_back(tape, records, kept, seeds, sources)
     if journal is not None:
         sources = sources | depending_on(sources, records, tape.tracked)
     with BackwardPass(records, kept, tape.switches[0]):
-        found = _walk_back(tape, records, kept, seeds, sources)
+        found = walk_back(tape, records, kept, seeds, sources)
     if journal is not None:
         journal.targets, journal.sources = [key for key, _ in seeds], sources
         journal.gradients = found
     return found
 
 
-def _walk_back(
+def walk_back(
     tape: TapeRecorder, records: list[Record], kept: list[Kept], seeds: Seeds, sources: set[int]
 ) -> dict[int, Gradient]:
+    """`backward`, of which no interpreter is told."""
     tracked = tape.tracked
     # No other gradient is computed.
     needed = set(tracked) if tape.watched <= sources else depending_on(sources, records, tracked)
@@ -70,7 +71,12 @@ def _walk_back(
     results: dict[int, Gradient] = {}
     need_masks: set[object] | None = None  # found at the first `where`
     for target_id, seed in seeds:
-        pending[target_id] = _plus(pending[target_id], seed) if target_id in pending else seed
+        if target_id in pending:
+            seed = _plus(
+                pending[target_id],
+                seed.total() if isinstance(seed, GradientSum | MaskedSum) else seed,
+            )
+        pending[target_id] = seed
 
     for op, input_ids, output_id, _ in reversed(records):
         args = kept.pop()
@@ -329,6 +335,6 @@ def through_composite(
     weights = zip(outputs, g if isinstance(g, tuple) else (g,), strict=False)
     seeds = [(y._id, weight) for y, weight in weights if weight is not None]
     tape.is_spent = True
-    found = _walk_back(tape, tape.records, tape.kept, seeds, tape.watched)
+    found = walk_back(tape, tape.records, tape.kept, seeds, tape.watched)
     gradients = [found.get(x._id) for x in inputs]
     return [None if each is None else each._as_tensor() for each in gradients]

@@ -19,6 +19,7 @@ from eagerflow.array import (
     slicing,
     sorting,
 )
+from eagerflow.array.dynamic_slicing import ADD_AT, SET_AT, SLICE_AT, Index
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import move_axis, reshape
@@ -54,6 +55,16 @@ _SHIFTS: dict[str, Callable[[Any, int], object]] = {
 def _shifted_attrs(op: AnyOp, attrs: Attrs, size: int) -> Attrs:
     named = op.named(attrs).items()
     return tuple([_SHIFTS[name](x, size) if name in _SHIFTS else x for name, x in named])
+
+
+def _at_indices(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """`x[i]` gathers if `i` is batched, so these ops mostly meet shared indices."""
+    (key,) = attrs
+    assert isinstance(key, tuple)
+    count = len(inputs) - key.count(Index.GIVEN)
+    if any(map(batcher.owns, inputs[count:])):
+        return in_a_loop(batcher, op, inputs, attrs)
+    return op.run((*map(batcher.whole, inputs[:count]), *inputs[count:]), ((slice(None), *key),))
 
 
 def _shifted(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -201,6 +212,7 @@ def _each(rule: Rule, *ops: AnyOp) -> dict[AnyOp, Rule]:
 
 RULES: dict[AnyOp, Rule] = {
     **_each(_shifted, shaping.RESHAPE, shaping.EXPAND_DIMS, shaping.SQUEEZE, shaping.TRANSPOSE),
+    **_each(_at_indices, SLICE_AT, SET_AT, ADD_AT),
     **_each(_shifted, slicing.STRIDED_SLICE, slicing.STRIDED_SLICE_GRAD, slicing.SUM_OF_SLICES),
     **_each(_shifted, joining.CONCAT, joining.SPLIT, joining.STACK, joining.UNSTACK),
     **_each(_shifted, casting.BITCAST, selecting.ONE_HOT, gathering.GATHER_GRAD),

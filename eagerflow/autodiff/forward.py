@@ -43,10 +43,10 @@ class ForwardAccumulator(Interpreter):
     Every tape sees this work, and so does each accumulator that was entered earlier.
     """
 
-    adds_ops = differentiates = True
+    adds_ops = differentiates = takes_programs = True
 
     def __init__(self, primals: Structure, tangents: Structure) -> None:
-        self._tangents: dict[int, _Tangent] = {}
+        self.tracked: dict[int, _Tangent] = {}  # the tangents, by the ids of their tensors
         self._owners: list[weakref.ref[Tensor]] = []  # each frees its tensor's tangent
         flat = nest.flatten(primals)
         directions = nest.flatten(tangents) if nest.is_nested(primals) else [tangents]
@@ -55,13 +55,13 @@ class ForwardAccumulator(Interpreter):
         for primal, direction in zip(flat, directions, strict=True):
             link, like = link_of(primal, "primal"), filled_like(primal, 0)
             tangent = convert_to_tensor(direction, like.dtype)
-            if link._id in self._tangents or not like._kind.differentiable:
+            if link._id in self.tracked or not like._kind.differentiable:
                 raise ValueError(f"A primal must hold floats, and come once: {like._describe()}.")
             if tangent.shape != like.shape:
                 raise ValueError(
                     f"A tangent of {tangent.shape} does not fit a primal of {like.shape}."
                 )
-            self._tangents[link._id] = tangent
+            self.tracked[link._id] = tangent
 
     def __enter__(self) -> Self:
         if self in active():
@@ -71,7 +71,12 @@ class ForwardAccumulator(Interpreter):
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         """Called for every op: runs it, and then the ops that compute its tangents."""
         output = op.run(inputs, attrs)
-        tangents = [self._tangents.get(x._id) for x in inputs]
+        self.follow(op, inputs, output, attrs)
+        return output
+
+    def follow(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        """Computes the tangents of an op that has run."""
+        tangents = [self.tracked.get(x._id) for x in inputs]
         if not isinstance(op.derivatives, Joint):
             followed = [derivative is not None for derivative in op.derivatives]
             tangents = [
@@ -79,18 +84,17 @@ class ForwardAccumulator(Interpreter):
             ]
         outputs = outputs_of(output)
         if all(t is None for t in tangents) or not any(y._kind.differentiable for y in outputs):
-            return output
+            return
         try:
             results = _output_tangents(op, inputs, tangents, output, attrs)
         except LookupError as missing:
             results = [missing.with_traceback(None)] * len(outputs)
         for tensor, tangent in zip(outputs, results, strict=True):
             if tangent is not None and tensor._kind.differentiable:
-                self._tangents[tensor._id] = tangent
-                self._owners.append(entry_ref(tensor, self._tangents, tensor._id))
-        if len(self._owners) > 2 * len(self._tangents):
+                self.tracked[tensor._id] = tangent
+                self._owners.append(entry_ref(tensor, self.tracked, tensor._id))
+        if len(self._owners) > 2 * len(self.tracked):
             self._owners = [each for each in self._owners if each() is not None]
-        return output
 
     def jvp(
         self,
@@ -103,7 +107,7 @@ class ForwardAccumulator(Interpreter):
         require_inside(self, nest.flatten(primals), "accumulator")
 
         def tangent_of(value: object) -> Tensor | None:
-            tangent = self._tangents.get(link_of(value, "primal")._id)
+            tangent = self.tracked.get(link_of(value, "primal")._id)
             if isinstance(tangent, LookupError):
                 raise LookupError(*tangent.args)
             if tangent is None and unconnected is UnconnectedGradients.RAISE:
@@ -129,6 +133,8 @@ def _output_tangents(
         ]
         return outputs_of(op.run(tuple(arguments), attrs))
     args = op.keeps(inputs, output) + attrs
+    if op.tangents is not None:
+        return op.tangents(given, *args)
     if not op.elementwise or isinstance(op.derivatives, Joint):
         return _by_transposition(Node(op, (), (), attrs), given, output, args)
     pairs = zip(op.derivatives, given, strict=True)

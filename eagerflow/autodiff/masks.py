@@ -29,6 +29,8 @@ _Arguments = TypeVarTuple("_Arguments")
 class UnderMask(Marker):
     """Tells the other interpreters that results count only where this mask keeps them."""
 
+    takes_programs = True
+
     def __init__(self, mask: Mask) -> None:
         self.mask = mask
 

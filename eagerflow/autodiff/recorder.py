@@ -16,7 +16,7 @@ from eagerflow.kernels import Shape
 class TapeRecorder(Recorder):
     """Keeps each op that has a tracked input."""
 
-    differentiates = True
+    differentiates = takes_programs = True
 
     def __init__(self, watches_variables: bool = False, journal: Journal | None = None) -> None:
         self.watches_variables, self.journal = watches_variables, journal

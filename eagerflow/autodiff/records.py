@@ -72,6 +72,8 @@ class BackwardPass(Marker):
         first_id: The tape began just before the tensor with this id was made.
     """
 
+    takes_programs = True
+
     def __init__(self, records: list[Record], kept: list[Kept], first_id: int) -> None:
         self.records, self.kept, self.first_id = records, kept, first_id
 

@@ -25,6 +25,7 @@ from eagerflow.core.interpreters import (
     ThreadState,
     barrier_above,
     note_beyond_ops,
+    note_change,
     threads,
 )
 from eagerflow.core.tensor import Tensor, ids
@@ -95,7 +96,10 @@ class GradientTape(Block):
         if recorder.journal is not None:
             self._thread.push(recorder.journal, self._resumes_under)
             if self._strict:
-                note_beyond_ops("it has a strict tape, which checks each call")
+                note_beyond_ops(
+                    "it has a strict tape, which checks each call",
+                    "Leave out strict=True when the gradient is right.",
+                )
         return self
 
     def _is_open(self) -> bool:
@@ -360,6 +364,8 @@ class GradientTape(Block):
         recorder = self._recorder
         if self._persistent:  # it may still be recording, and then records that pass too
             return recorder.records[:], recorder.kept[:]
+        if threads.state.stack.members:
+            note_change(recorder.switches[0])
         self._close()
         kept, recorder.kept, recorder.is_spent = recorder.kept, [], True
         return recorder.records, kept

@@ -44,6 +44,10 @@ class PartialGradient(Convertible):
         """Their sum, as a whole tensor."""
         raise NotImplementedError
 
+    def added_to(self, total: Tensor) -> Tensor | None:
+        """Its sum with a whole tensor, in that one's dtype, if it has a short way to that."""
+        return None
+
     def _as_tensor(self) -> Tensor:
         return self.total([self])
 

@@ -33,6 +33,7 @@ class Interpreter(Block):
     differentiates = False  # `unrecorded` hides ops from it
     is_barrier = False  # it changes what ops mean, so only a marker that comes later goes below it
     batches = False  # it runs ops for many examples
+    takes_programs = False  # it is content with one op for a whole branch, loop or `function`
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         """Returns the op's output. `op.run` passes it on to the interpreters below."""
@@ -67,8 +68,15 @@ class Interpreter(Block):
         """`array` was converted to `tensor`, for a requested `dtype`. Returns the tensor to use."""
         return tensor
 
-    def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
-        """Something happened that ops do not show. Unless `is_lasting`, it may not happen again."""
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether its ops will run again for other values of this tensor."""
+        return False
+
+    def about_to_change(self, made_at: int) -> None:
+        """Something in Python is, which is as old as the tensor with this id."""
+
+    def beyond_ops(self, reason: str, fix: str | None) -> None:
+        """Something happens that ops do not show. Without a `fix`, it may not happen again."""
 
 
 class Recorder(Interpreter):
@@ -118,12 +126,13 @@ EMPTY = Stack(())
 class ThreadState:
     """One thread's interpreters, and where its new tensors and variables go."""
 
-    __slots__ = ("device", "name_scope", "quietly", "stack")
+    __slots__ = ("device", "is_in_function", "name_scope", "quietly", "stack")
 
     def __init__(self) -> None:
         self.stack = EMPTY
         self.device: Device | None = None
         self.name_scope = ""
+        self.is_in_function = False  # whether that records or runs eagerly
         self.renew_context()
 
     def renew_context(self) -> None:
@@ -213,10 +222,21 @@ def unbatched(function: Callable[[*_Arguments], _Result], *args: *_Arguments) ->
         return function(*args)
 
 
-def note_beyond_ops(reason: str, is_lasting: bool = True) -> None:
+def note_beyond_ops(reason: str, fix: str | None) -> None:
     """Tells this thread's interpreters: see `Interpreter.beyond_ops`."""
     for each in active():
-        each.beyond_ops(reason, is_lasting)
+        each.beyond_ops(reason, fix)
+
+
+def note_change(made_at: int = -1) -> None:
+    """The same for `Interpreter.about_to_change`."""
+    for each in active():
+        each.about_to_change(made_at)
+
+
+def is_varying(tensor: Tensor) -> bool:
+    """Whether Python should leave its value to ops, if it can: see `Interpreter.varies`."""
+    return any(each.varies(tensor) for each in active())
 
 
 def executing_eagerly() -> bool:

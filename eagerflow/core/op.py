@@ -51,6 +51,7 @@ class Effect(enum.Enum):
     NONE = enum.auto()
     PROBE = enum.auto()  # asks whether a resource has a value
     READ = enum.auto()
+    GUARD = enum.auto()  # ends a replay that does not fit the call
     LOCK = enum.auto()  # a program with this op holds the resource's lock from start to end
     UNINTERRUPTED = enum.auto()  # Ctrl-C waits for the end of a program with this op
     WRITE = enum.auto()  # changes a value in place
@@ -61,7 +62,14 @@ class Effect(enum.Enum):
     EXTERNAL = enum.auto()  # prints, asserts, or talks to other processes
 
 
-_WITHOUT_EFFECT = Effect.NONE, Effect.PROBE, Effect.READ, Effect.LOCK, Effect.UNINTERRUPTED
+_WITHOUT_EFFECT = (
+    Effect.NONE,
+    Effect.PROBE,
+    Effect.READ,
+    Effect.GUARD,
+    Effect.LOCK,
+    Effect.UNINTERRUPTED,
+)
 
 
 class Location(enum.Enum):
@@ -79,6 +87,7 @@ class Kernels(NamedTuple):
     cpu: Kernel | None = None
     cpu_small: Kernel | None = None  # for inputs below `SMALL`, to save a Python call
     cuda: Kernel | None = None
+    native: Kernel | None = None  # for planned arrays, if the CPU's kernel cannot take those
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -113,6 +122,10 @@ class Op(Generic[_Output, *_Attrs]):
     allocates: bool = False  # its result is always new memory, which a replay may reuse
     # `lower(reused inputs, *attrs)` is a kernel made for one place in a replay.
     lower: Callable[..., Kernel] | None = None
+    in_place: Kernel | None = None  # the kernel, but it writes its result over its first input
+    # `part_for(positions of some handles, *attrs)` gives the positions of the inputs, and the
+    # attrs, of a run that writes less, but the same to those.
+    part_for: Callable[..., tuple[Sequence[int], Attrs]] | None = None
     # `for_program(*attrs)` gives the attrs to record, if those of one run do not hold for another.
     for_program: Callable[..., Attrs] | None = None
 
@@ -150,6 +163,8 @@ class Op(Generic[_Output, *_Attrs]):
     # `tangent(the inputs' tangents, *inputs, *attrs)`, for forward mode. Linear and elementwise ops
     # need none, and for other ops without one the derivatives are transposed.
     tangent: Callable[..., Tensor] | None = None
+    # `tangents(the inputs' tangents, *kept, *attrs)` is the same for several outputs.
+    tangents: Callable[..., Sequence[Tensor | None]] | None = None
     # `drops_terms(gradients, outputs)`, on host arrays: whether the derivatives leave terms out.
     drops_terms: Callable[..., bool] | None = None
     has_user_gradient: bool = False  # which may return None, or leave the ops for NumPy
@@ -250,7 +265,7 @@ class Op(Generic[_Output, *_Attrs]):
         if isinstance(error, RuntimeError) and "cannot enter context" in str(error):
             threads.state.renew_context()  # we are in a signal handler that interrupted a kernel
             return self.run(inputs, attrs)
-        note_beyond_ops(f"it caught an error of {self.name}")
+        note_beyond_ops(f"it caught an error of {self.name}", "Test for the case with tf.cond.")
         if isinstance(error, errors.OpError) or not isinstance(error, errors.KERNEL_ERRORS):
             raise error
         cause = None if self.is_builtin else error  # the traceback of a user's kernel helps

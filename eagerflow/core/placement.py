@@ -43,7 +43,7 @@ def off_the_host(x: Tensor) -> Tensor:
 class Placement(Interpreter):
     """Inside a `device` block, it copies operands and results to the thread's device."""
 
-    adds_ops = True
+    adds_ops = takes_programs = True
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         target = threads.state.device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.core.devices import Kind
 from eagerflow.core.interpreters import Recorder, active
+from eagerflow.core.no_value import twin
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
 from eagerflow.core.resource import Resource, resource_of, with_locks
 from eagerflow.core.tensor import Stateful, Tensor, wrap
@@ -48,6 +49,19 @@ class Instruction(NamedTuple):
     # For `Op.lower`: for each output, the position of an input whose memory it may take, or None.
     reused: tuple[int | None, ...] = ()
 
+    @property
+    def bodies(self) -> list[Program]:
+        """The programs among its attrs."""
+        return [attr for attr in self.attrs if type(attr) is Program]
+
+    def with_bodies(self, rewrite: Callable[[Program], Program]) -> Instruction:
+        """The same, with each of those rewritten."""
+        if not self.bodies:
+            return self
+        return self._replace(
+            attrs=tuple([rewrite(x) if type(x) is Program else x for x in self.attrs])
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -71,13 +85,18 @@ class Program:
         ]:
             given = ", ".join(x._describe() for x in arguments)
             raise ValueError(f"A program for ({', '.join(map(str, expected))}) got ({given}).")
-        for reference in self.variables:
-            if (variable := reference()) is not None:
-                for interpreter in active():
-                    interpreter.variable_accessed(variable)
+        self.announce_variables()
         values = {**self.constants, **dict(zip(self.arguments, arguments, strict=True))}
         with_locks(self.locked_resources(), self._run_on, values)
         return tuple([values[value] for value in self.results])
+
+    def announce_variables(self) -> None:
+        """Tells this thread's interpreters of the trainable variables that it reads."""
+        interpreters = active()
+        for reference in self.variables:
+            if (variable := reference()) is not None:
+                for interpreter in interpreters:
+                    interpreter.variable_accessed(variable)
 
     def _run_on(self, values: dict[int, Tensor]) -> None:
         for instruction, dead in zip(self.instructions, self.last_uses(), strict=True):
@@ -181,23 +200,27 @@ class ProgramRecorder(Recorder):
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self._arguments: list[int] = []
-        self._specs: dict[int, Spec] = {}
+        self.specs: dict[int, Spec] = {}
         self._constants: dict[int, Tensor] = {}
         self._variables: dict[int, weakref.ref[Stateful]] = {}
 
     def argument(self, tensor: Tensor) -> Tensor:
         """A new tensor for an argument, since another argument or a closure might be the same."""
         fresh = wrap(tensor._array, tensor._kind)
-        self._arguments.append(self._made(fresh))
+        self.take_argument(fresh)
         return fresh
 
+    def take_argument(self, tensor: Tensor) -> None:
+        """The same for a tensor that is new already."""
+        self._arguments.append(self._made(tensor))
+
     def _made(self, tensor: Tensor) -> int:
-        self._specs[tensor._id] = Spec.of(tensor)
+        self.specs[tensor._id] = Spec.of(tensor)
         return tensor._id
 
     def _used(self, tensor: Tensor) -> int:
-        if tensor._id not in self._specs:
-            self._constants[self._made(tensor)] = tensor
+        if tensor._id not in self.specs:
+            self._constants[self._made(tensor)] = twin(tensor)  # the object may lose its value
         return tensor._id
 
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
@@ -216,7 +239,7 @@ class ProgramRecorder(Recorder):
             tuple(self._arguments),
             tuple(self.instructions),
             returned,
-            self._specs,
+            self.specs,
             self._constants,
             tuple(self._variables.values()),
         )

@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-_lock_of = attrgetter("lock")
+_lock_of, _buffer_of = attrgetter("lock"), attrgetter("buffer")
 # A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
 _Writer: TypeAlias = list[bool]
 
@@ -159,11 +159,38 @@ def write(
         del writer[:]
 
 
+def write_alone(
+    resources: Sequence[Resource], change: Callable[..., _Result], *args: object
+) -> _Result:
+    """`write` with locking, for resources that are `in_lock_order` already. It is faster."""
+    held: list[threading.RLock] = []
+    buffers: list[Array] = []
+    releases, writer = map(release, held), [True]
+    alone = (writer,)
+    try:
+        held.extend(filter(acquire, map(_lock_of, resources)))
+        for resource in resources:
+            others = resource.writers
+            resource.writers = (*filter(None, others), writer) if any(others) else alone
+            if getrefcount(resource.buffer) > _UNSHARED:
+                resource._unshare(others)
+        buffers += map(_buffer_of, resources)
+        return change(buffers, *args)
+    finally:
+        del buffers[:], writer[:]
+        _ = [*releases]
+
+
+def in_lock_order(resources: Iterable[Resource]) -> list[Resource]:
+    """Each once. Threads that take locks in one order cannot wait for each other."""
+    return sorted(set(resources), key=id)
+
+
 def with_locks(
     resources: Iterable[Resource], function: Callable[..., _Result], *args: object
 ) -> _Result:
     """Calls a function while it holds the resources' locks."""
-    locks = sorted({resource.lock for resource in resources}, key=id)  # one order: no deadlock
+    locks = map(_lock_of, in_lock_order(resources))
     held: list[threading.RLock] = []
     releases = map(release, held)
     try:

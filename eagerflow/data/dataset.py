@@ -312,7 +312,10 @@ class DatasetIterator:
         return self
 
     def __next__(self) -> Structure:
-        note_beyond_ops("it takes elements from a dataset")
+        note_beyond_ops(
+            "it takes elements from a dataset",
+            "Loop over the dataset outside, and pass each element in.",
+        )
         with self._lock:
             log = self._cursor.log
             if log.is_broken:

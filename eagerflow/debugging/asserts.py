@@ -10,11 +10,11 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
-from eagerflow.core.op import Effect, Location, Op
+from eagerflow.core.op import Effect, Kernels, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Array, Shape
+from eagerflow.kernels import Array, Shape, usually
 from eagerflow.math import comparisons
 from eagerflow.math.arithmetic import abs
 from eagerflow.nest import Structure
@@ -22,7 +22,7 @@ from eagerflow.nest import Structure
 
 def _check(holds: Array, *args: Any) -> None:
     *arrays, claim, labels, summarize = args
-    if not holds.all():
+    if not usually(holds):
         count = 3 if summarize is None else summarize
         if count < 0:
             count = None  # all of them
@@ -40,6 +40,7 @@ ASSERT: Op[None, str, Sequence[str], int | None] = Op(
     _check,
     (),
     attrs=("claim", "labels", "summarize"),
+    fast=Kernels(native=_check),
     location=Location.HOST,
     effect=Effect.EXTERNAL,
 )

@@ -118,7 +118,10 @@ def _mean_over_ranks(
             continue
         form = _SPARSE if source.form == _SPARSE else int(forms._escape()[position])
         slices = IndexedSlices(mean, next(parts), source.shape)
-        note_beyond_ops("other ranks decide the form of a gradient that is sparse or None")
+        note_beyond_ops(
+            "other ranks decide the form of a gradient that is sparse or None",
+            "Make the gradients dense, with unconnected_gradients='zero' and tf.convert_to_tensor.",
+        )
         by_form: dict[int, _AnyForm] = {_NONE: None, _SPARSE: slices, _DENSE: mean}
         results.append(by_form[form])
     return results

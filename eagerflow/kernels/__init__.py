@@ -32,6 +32,22 @@ def ceil_divide(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
+def is_planned(x: Array) -> bool:
+    """Whether this array has no values yet: see `kernels.native`."""
+    return hasattr(x, "plan_launch")
+
+
+def usually(holds: Array) -> bool:
+    """Whether no element is false or zero. A plan takes that for granted, and checks as it runs."""
+    return holds.assume_true() if is_planned(holds) else bool(holds.all())
+
+
+def frozen(table: np.ndarray) -> np.ndarray:
+    """The array, made read-only. A plan takes only such a one for a kernel's constant."""
+    table.flags.writeable = False
+    return table
+
+
 def at_most_once(function: Callable[..., object], *args: object) -> Write:
     """The call of a built-in function, which does nothing when it is made again."""
     return partial(next, starmap(function, [args]), None)

@@ -8,6 +8,8 @@ from typing import TypeVarTuple
 
 import numpy as np
 
+from eagerflow.kernels import frozen
+
 _Keys = TypeVarTuple("_Keys")
 _MOST_BYTES, _MOST_ARRAYS = 16 << 20, 1024  # for each function
 
@@ -19,7 +21,7 @@ def cached_arrays(function: Callable[[*_Keys], np.ndarray]) -> Callable[[*_Keys]
     @functools.wraps(function)
     def cached(*keys: *_Keys) -> np.ndarray:
         if (array := arrays.get(keys)) is None:
-            array = function(*keys)
+            array = frozen(function(*keys))
             held = sum([each.nbytes for each in list(arrays.values())])
             if held + array.nbytes > _MOST_BYTES or len(arrays) >= _MOST_ARRAYS:
                 arrays.clear()

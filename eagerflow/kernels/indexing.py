@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.kernels import SMALL, Array, Kernel, Shape
+from eagerflow.kernels import SMALL, Array, Kernel, Shape, usually
 from eagerflow.kernels.precision import BLOCK
 from eagerflow.kernels.rule import Loop
 
@@ -25,9 +25,12 @@ def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
     # Seen as unsigned, a negative index is huge, so one pass finds both faults.
     unsigned = indices.ravel().view(_UNSIGNED[indices.itemsize])
     sign_bit = 1 << (8 * indices.itemsize - (indices.dtype.kind == "i"))
-    is_on_host = type(indices) is np.ndarray
-    highest = unsigned.item(unsigned.argmax()) if is_on_host else int(unsigned.max())
-    if highest >= min(limit, sign_bit):
+    bound = min(limit, sign_bit)
+    if type(indices) is np.ndarray:
+        is_within = unsigned.item(unsigned.argmax()) < bound
+    else:
+        is_within = bound > 0 and usually(unsigned <= bound - 1)
+    if not is_within:
         position = np.argwhere((indices < 0) | (indices >= limit))[0].tolist()
         value = int(indices[tuple(position)])
         raise IndexError(f"{what}{position or ''} = {value} is not in [0, {limit})")

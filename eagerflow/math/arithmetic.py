@@ -19,7 +19,7 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, usually
 from eagerflow.kernels.cpu.copies import LARGE
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.expr import FLOATS
@@ -29,7 +29,7 @@ from eagerflow.kernels.scalar import Scalar, holds_integers
 
 
 def _nonzero(divisor: X) -> X:
-    if holds_integers(divisor) and not divisor.all():
+    if holds_integers(divisor) and not usually(divisor):
         raise ValueError("integer division by zero")
     return divisor
 

@@ -57,10 +57,13 @@ class ProductGradient(PartialGradient):
 def weight_gradient(left: Tensor, right: Tensor) -> Tensor | ProductGradient:
     """`left.T @ right`. It waits for others if it is larger than its factors.
 
-    Under an interpreter it is computed at once, so that a NaN is blamed on the right op.
+    Under an interpreter that watches each op it is computed at once, so that a NaN is blamed on the
+    right one.
     """
     (rows, height), width = left._array.shape, right._array.shape[1]
-    if height * width > max(rows * (height + width), SMALL) and not active():
+    if height * width > max(rows * (height + width), SMALL) and all(
+        x.takes_programs and not x.differentiates for x in active()
+    ):
         return ProductGradient(left, right)
     return MATMUL.run((left, right), (True, False))
 

@@ -16,11 +16,12 @@ from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.devices import current_device
-from eagerflow.core.op import AnyOp, Location, Op
+from eagerflow.core.op import AnyOp, Kernels, Location, Op
 from eagerflow.core.placement import copy_to
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike, Family, numpy_dtype
 from eagerflow.kernels import Kernel, Shape
+from eagerflow.kernels.cpu import seeds
 from eagerflow.kernels.cpu.uniform import uniform as fast_uniform
 
 
@@ -57,14 +58,21 @@ def _seeded(
 
 
 def _drawing(
-    op_name: str, draw: Callable[[np.random.Generator, Shape, DType], np.ndarray]
+    op_name: str,
+    draw: Callable[[np.random.Generator, Shape, DType], np.ndarray],
+    in_a_plan: Callable[[np.ndarray, Shape, np.dtype], np.ndarray] | None = None,
 ) -> Op[Tensor, Shape, DType]:
     def kernel(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
         if not dtype.is_floating:
             raise TypeError(f"{op_name}: dtype must be a float type, not {dtype.name}.")
         return draw(_generator(seed), shape, dtype).astype(numpy_dtype(dtype), copy=False)
 
-    return _seeded(op_name, kernel, ("shape", "dtype"))
+    def native(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+        if in_a_plan is None or dtype in dtypes.HALF or 0 in shape:
+            return kernel(seed, shape, dtype)
+        return in_a_plan(seed, shape, numpy_dtype(dtype))
+
+    return _seeded(op_name, kernel, ("shape", "dtype"), fast=Kernels(native=native))
 
 
 def _working_type(dtype: DType) -> type[Any]:
@@ -120,8 +128,8 @@ def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
 CATEGORICAL: Op[Tensor, int] = _seeded(
     "Multinomial", _categories, ("count",), dtypes.REAL, widens=True, may_fail=True
 )
-UNIFORM = _drawing("RandomUniform", _unit_interval)
-NORMAL = _drawing("RandomStandardNormal", _standard_normal)
+UNIFORM = _drawing("RandomUniform", _unit_interval, seeds.uniform)
+NORMAL = _drawing("RandomStandardNormal", _standard_normal, seeds.normal)
 TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_normal)
 UNIFORM_INT: Op[Tensor, Shape] = _seeded("RandomUniformInt", _integers, ("shape",), dtypes.INTEGER)
 PERMUTATION: Op[Tensor, int] = _seeded(

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import TypeAlias
 
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.interpreters import active, note_beyond_ops, only, unbatched
+from eagerflow.core.interpreters import note_beyond_ops, only, unbatched
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.interrupts import block
@@ -32,8 +31,7 @@ class _Streams(dict[_Key, Generator]):
     def __missing__(self, key: _Key) -> Generator:
         is_unseeded = key in (_FOR_WEIGHTS, _FOR_DATASETS) and self.global_seed is None
         start = first_state() if is_unseeded else first_state(self.global_seed, key[0])
-        # The first draw may be in a branch of `vmap`, which refuses to write the new state.
-        with only(takewhile(lambda each: not each.batches, active())):
+        with only(()):  # the first draw may be in a branch that must not write a variable
             return self.setdefault(key, Generator(state=start))
 
     def reseed_after_fork(self) -> None:
@@ -51,10 +49,10 @@ if hasattr(os, "register_at_fork"):
 
 def set_seed(seed: int | None) -> None:
     """Restarts every global stream from `seed`, or from fresh entropy for None."""
+    note_beyond_ops("it sets the global seed", "Do that outside the function.")
     _streams.global_seed = None if seed is None else as_int(seed)
     _streams.clear()
     _streams.epoch += 1
-    note_beyond_ops("it sets the global seed")
 
 
 def epoch() -> int:

@@ -148,7 +148,9 @@ def record_if(condition: _Condition) -> Iterator[None]:
 
 def should_record_summaries() -> Tensor:
     """Whether a summary would be written now."""
-    note_beyond_ops("it writes summaries")
+    note_beyond_ops(
+        "it writes summaries", "Return the values, and write them outside the function."
+    )
     if current.writer is None:
         return as_tensor(False)
     condition = current.condition

@@ -8,49 +8,51 @@ import operator
 import os
 import threading
 import types
-import warnings
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
-
-import numpy as np
+from typing import Any, NoReturn, Self, TypeAlias
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.array.casting import identity
+from eagerflow.autodiff.forward import ForwardAccumulator
+from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.config import functions_run_eagerly
-from eagerflow.core.conversion import as_tensor
+from eagerflow.core.callers import warn_user
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import threads
-from eagerflow.core.placement import Placement
+from eagerflow.core.interpreters import active, threads
+from eagerflow.core.no_value import twin
+from eagerflow.core.program import Program
 from eagerflow.core.shapes import TensorShape, TensorSpec
-from eagerflow.core.tensor import Tensor
+from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.debugging.printing import Verbatim
 from eagerflow.interrupts import entry_ref, with_lock
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
 from eagerflow.tracing import keys
+from eagerflow.tracing.calls import DifferentiatedRecording
+from eagerflow.tracing.compiling import Account
+from eagerflow.tracing.guards import GuardFailed
+from eagerflow.tracing.keys import Unrecordable
+from eagerflow.tracing.pullbacks import let_go_of_tensors
 from eagerflow.tracing.recordings import Recording
 from eagerflow.tracing.replay import EarlyError
 from eagerflow.tracing.signatures import fitted
 from eagerflow.tracing.tracer import Tracer, is_tracing
-from eagerflow.variables.variable import Variable
+from eagerflow.tracing.values import as_results
 
 _TENSORS = frozenset({Tensor})
-_MOST_KEYS = 64
-_MOST_BRANCHES = 4  # recordings for one key, which differ in their guards
-_FREE_ATTEMPTS = 4  # recordings in a row that were never replayed; after those, ever fewer are made
+_MOST_KEYS = 256
+_MOST_BRANCHES = 8  # recordings for one key, which differ in their guards
 _MOST_CALLS_MAKING_VARIABLES = 3  # TensorFlow refuses a second call that makes variables
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
+_LEAST_OPS_UNDER_A_TAPE = 16  # fewer run faster as they are
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
-
-
-def _as_results(result: Structure) -> Structure:
-    """As in TensorFlow, numbers, arrays and variables come back as tensors."""
-    if type(result) is Tensor or result is None:
-        return result
-    kinds = int | float | complex | np.ndarray | np.number | np.bool_ | Variable
-    return nest.map_structure(lambda y: as_tensor(y) if isinstance(y, kinds) else y, result)
+_Arguments: TypeAlias = tuple[tuple[Structure, ...], dict[str, Structure]]
+_FIX_FOR_GUARDS = (
+    "Use tf.cond, tf.where or tf.while_loop with fixed shapes, or tf.print; or return the value, "
+    "and look at it outside the function."
+)
 
 
 class _Entry:
@@ -60,18 +62,24 @@ class _Entry:
         self.recordings: tuple[Recording, ...] = ()
         self.reason = reason  # for the next recording
         self.obstacle = ""  # why they all run eagerly
-        self.misses = 0  # calls since the last replay
+        self.misses = 0  # calls that no recording fitted, since one first did
         self.calls_making_variables = 0  # in a row
+        self.owners: list[object] = []  # see `_new_entry`
 
 
 class Function:
     """What `function` returns."""
 
     def __init__(
-        self, python_function: Callable[..., Structure], input_signature: Sequence[Structure] | None
+        self,
+        python_function: Callable[..., Structure],
+        input_signature: Sequence[Structure] | None,
+        jit_compile: bool = False,
     ) -> None:
         functools.update_wrapper(self, python_function, updated=())
         self.python_function, self.input_signature = python_function, input_signature
+        self._account = Account(jit_compile)
+        self._warns = True  # when it first falls back for good
         self._entries: OrderedDict[keys.CallKey, _Entry] = OrderedDict()
         self._bound: dict[int, Function] = {}
         self._log: deque[str] = deque(maxlen=12)
@@ -95,13 +103,17 @@ class Function:
                 return method(reference(), *args, **kwargs)
 
             on_the_instance.__signature__ = inspect.signature(types.MethodType(method, instance))  # type: ignore[attr-defined]
-            bound = Function(on_the_instance, self.input_signature)
+            bound = Function(on_the_instance, self.input_signature, self._account.compiles_at_once)
             bound = self._bound.setdefault(id(instance), bound)
         return _Method(bound, instance)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy starts without recordings, which hold the variables of the original."""
-        return Function, (self.python_function, self.input_signature)
+        return Function, (
+            self.python_function,
+            self.input_signature,
+            self._account.compiles_at_once,
+        )
 
     def __call__(self, *args: Structure, **kwargs: Structure) -> Structure:
         if functions_run_eagerly():
@@ -111,38 +123,41 @@ class Function:
         thread = threads.state
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             args, kwargs = keys.with_tensors((args, kwargs))
-        interpreters = thread.stack.members
-        if interpreters and not all(isinstance(each, Placement) for each in interpreters):
-            if not is_tracing():
-                self._note("ran eagerly: a tape, or another check, was following its ops")
-            return self._eagerly(args, kwargs)
+        is_differentiated = False
+        for each in thread.stack.members:
+            if not each.takes_programs or type(each) is Tracer:
+                if not is_tracing():
+                    self._note("ran eagerly: vmap, or a check, was following each of its ops")
+                return self._eagerly(args, kwargs)
+            is_differentiated |= each.differentiates
         tensors: list[Tensor] = []
+        objects: list[object] = []
         try:
-            parts = [keys.key_of(each, tensors) for each in args]
             key = (
-                (tuple, None, *parts),
-                keys.key_of(kwargs, tensors) if kwargs else None,
+                (tuple, None, *[keys.key_of(each, tensors, objects) for each in args]),
+                keys.key_of(kwargs, tensors, objects) if kwargs else None,
+                is_differentiated,
                 thread.device,
                 *map(operator.call, keys.contexts),
             )
-        except keys.Unrecordable as reason:
-            self._note(f"ran eagerly: {reason}")
+        except Unrecordable as obstacle:
+            self._note(f"ran eagerly: {obstacle}")
+            self._warn(obstacle)
             return self._eagerly(args, kwargs)
-        entry = self._entries.get(key) or with_lock(self._lock, self._new_entry, key)
+        entry = self._entries.get(key) or with_lock(self._lock, self._new_entry, key, objects)
         if entry is not None and not entry.obstacle:
             for recording in entry.recordings:
-                if reason_to_drop := recording.staleness():
-                    entry.recordings, entry.reason = (), reason_to_drop
-                    break
                 try:
-                    arrays = recording.replay([tensor._array for tensor in tensors])
+                    result = recording(tensors)
+                except GuardFailed:
+                    continue
                 except EarlyError:
                     return self._eagerly(args, kwargs)
-                if arrays is not None:
+                if recording.replays == 1:
                     entry.misses = 0
-                    return recording.wrapped(arrays)
+                return result
             if self._is_worth_recording(entry):
-                return with_lock(self._lock, self._record, entry, args, kwargs)
+                return with_lock(self._lock, self._record, entry, (args, kwargs), is_differentiated)
         return self._eagerly(args, kwargs)
 
     def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
@@ -150,7 +165,16 @@ class Function:
         given = [x._id for x in nest.flatten((args, kwargs)) if type(x) is Tensor]
         if len(set(given)) < len(given):
             args, kwargs = keys.refilled((args, kwargs), identity)
-        return _as_results(self.python_function(*args, **kwargs))
+        return self._in_python(args, kwargs)
+
+    def _in_python(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
+        thread = threads.state
+        outer = thread.is_in_function
+        try:
+            thread.is_in_function = True
+            return as_results(self.python_function(*args, **kwargs))
+        finally:
+            thread.is_in_function = outer
 
     def get_concrete_function(self, *args: object, **kwargs: object) -> NoReturn:
         """Left out: a recording is no graph, and cannot be exported."""
@@ -160,61 +184,119 @@ class Function:
         if event not in self._log:
             self._log.append(event)
 
-    def _new_entry(self, key: keys.CallKey) -> _Entry | None:
+    def _warn(self, obstacle: Unrecordable) -> None:
+        if self._warns:
+            self._warns = False
+            warn_user(
+                f"The function {self._name()} runs eagerly, because {obstacle}. {obstacle.fix}"
+            )
+
+    def _name(self) -> str:
+        return getattr(self, "__name__", type(self.python_function).__name__)
+
+    def _new_entry(self, key: keys.CallKey, objects: list[object]) -> _Entry | None:
         if len(self._entries) >= _MOST_KEYS:
             self._overflows += 1
-            self._note(f"ran eagerly: it has had more than {_MOST_KEYS} kinds of arguments")
+            reason = f"it has had more than {_MOST_KEYS} kinds of arguments"
+            self._note(f"ran eagerly: {reason}")
+            self._warn(Unrecordable(reason, "Pass numbers as tensors, and pad to fewer shapes."))
             if self._overflows % _EVICT_EVERY:
                 return None
             self._entries.popitem(last=False)
         last = next(reversed(self._entries), None)
-        reason = "the first call" if last is None else keys.difference(last, key)
-        return self._entries.setdefault(key, _Entry(reason))
+        self._account.is_steady &= last is None
+        entry = _Entry("the first call" if last is None else keys.difference(last, key))
+        for each in objects:  # the entry goes when one of them does, or else keeps it alive
+            has_references = hasattr(type(each), "__weakref__") or inspect.isfunction(each)
+            entry.owners.append(entry_ref(each, self._entries, key) if has_references else each)
+        return self._entries.setdefault(key, entry)
 
     def _is_worth_recording(self, entry: _Entry) -> bool:
         entry.misses += 1
-        if entry.recordings:
-            guards = entry.recordings[0].guards
-            others = " or a later one" if len(guards) > 1 else ""
-            entry.reason = f"a guard failed: {guards[0]}{others}"
-            if len(entry.recordings) >= _MOST_BRANCHES:
-                entry.obstacle, entry.recordings = f"{guards[0]} keeps changing", ()
-                return False
-        is_power_of_two = entry.misses.bit_count() == 1
-        return entry.misses <= _FREE_ATTEMPTS or is_power_of_two
+        recordings = sorted(entry.recordings, key=lambda each: -each.replays)
+        if reason := next(filter(None, [each.staleness() for each in recordings]), ""):
+            entry.recordings, entry.reason = (), reason
+        elif recordings and recordings[0].guards:
+            guard, *others = recordings[0].guards
+            entry.reason = f"a guard failed: {guard}{' or a later one' if others else ''}"
+            if len(recordings) >= _MOST_BRANCHES:
+                if entry.misses > sum([each.replays for each in recordings]):
+                    self._give_up(
+                        entry,
+                        Unrecordable(f"{_changing(recordings)} keeps changing", _FIX_FOR_GUARDS),
+                    )
+                    return False
+                recordings = [each for each in recordings if each.replays]
+            entry.recordings = tuple(recordings)
+        is_due = entry.misses <= _MOST_BRANCHES or entry.misses.bit_count() == 1  # ever more rarely
+        return is_due and len(entry.recordings) < _MOST_BRANCHES
 
-    def _record(
-        self, entry: _Entry, args: tuple[Structure, ...], kwargs: dict[str, Structure]
-    ) -> Structure:
-        tracer = Tracer()
-        args, kwargs = keys.refilled((args, kwargs), tracer.argument)
+    def _give_up(self, entry: _Entry, obstacle: Unrecordable) -> None:
+        entry.obstacle, entry.recordings = str(obstacle), ()
+        self._warn(obstacle)
+
+    def _record(self, entry: _Entry, arguments: _Arguments, is_differentiated: bool) -> Structure:
+        tracer = Tracer(is_differentiated)
+        tapes = [(x, len(x.records)) for x in active() if isinstance(x, TapeRecorder)]
         self._num_recordings += 1
         self._note(f"recorded: {entry.reason}")
+        arguments = keys.refilled(arguments, identity if is_differentiated else _renamed)
+        for each in keys.tensors_in(arguments):
+            tracer.take_argument(each)
         with tracer:
-            result = _as_results(self.python_function(*args, **kwargs))
+            result = self._in_python(*arguments)
         for leaf in nest.flatten(result):
             if not isinstance(leaf, _PLAIN_RESULTS):
-                tracer.beyond_ops(f"it returns a {type(leaf).__name__}, which may hold tensors")
+                reason = f"it returns a {type(leaf).__name__}, which may hold tensors"
+                tracer.beyond_ops(reason, "Return tensors, in a tuple, a named tuple or a dict.")
         program = tracer.program(keys.tensors_in(result))
+        if any(isinstance(each, ForwardAccumulator) for each in active()):
+            tracer.made.clear()  # a tangent lives only as long as the very object of its tensor
+        if not (self._is_kept(entry, tracer) and self._keep(entry, tracer, program, result)):
+            return result
+        # The objects of this call will lose their values, so its tapes and its caller get others.
+        for tape, start in tapes:
+            let_go_of_tensors(tape, start)
+        return keys.refilled(result, twin) if tracer.made else result
+
+    def _is_kept(self, entry: _Entry, tracer: Tracer) -> bool:
         entry.calls_making_variables = (
             entry.calls_making_variables + 1 if tracer.made_variable else 0
         )
         if entry.calls_making_variables == _MOST_CALLS_MAKING_VARIABLES and not tracer.obstacle:
-            warnings.warn(
+            warn_user(
                 f"This function makes a variable ({tracer.made_variable!r}) in every call, so each "
-                "starts afresh. Make layers, optimizers and variables once, outside it.",
-                stacklevel=4,
+                "starts afresh. Make layers, optimizers and variables once, outside it."
             )
         # A first call may do things that no later one does. What a third call does, all will do.
         if tracer.reason_to_discard and not (
             tracer.obstacle and entry.calls_making_variables >= _MOST_CALLS_MAKING_VARIABLES
         ):
             entry.reason = f"the last recording was discarded, because {tracer.reason_to_discard}"
-        elif tracer.obstacle:
-            entry.obstacle, entry.recordings = tracer.obstacle, ()
-        else:
-            entry.recordings += (Recording(tracer, program, result),)
-        return result
+            return False
+        if tracer.obstacle:
+            self._give_up(entry, tracer.obstacle)
+        return not tracer.obstacle
+
+    def _keep(self, entry: _Entry, tracer: Tracer, program: Program, result: Structure) -> bool:
+        is_short = len(program.instructions) < _LEAST_OPS_UNDER_A_TAPE
+        try:
+            if not tracer.is_differentiated:
+                entry.recordings += (Recording(tracer, program, result, self._account),)
+            elif is_short and not any(each.bodies for each in program.instructions):
+                entry.obstacle, entry.recordings = "for so few ops, that is faster", ()
+            else:
+                recording = DifferentiatedRecording(
+                    tracer,
+                    program,
+                    result,
+                    self._account,
+                    functools.partial(_derived, self._account.compiles_at_once),
+                )
+                entry.recordings += (recording,)
+        except Unrecordable as obstacle:
+            self._give_up(entry, obstacle)
+        return not entry.obstacle
 
     def experimental_get_tracing_count(self) -> int:
         """How many calls were recorded."""
@@ -222,19 +304,37 @@ class Function:
 
     def explain(self) -> str:
         """Why it recorded or ran eagerly, and the program that it replays for each kind of call."""
-        lines = [f"function {getattr(self, '__name__', type(self.python_function).__name__)}"]
+        lines = [f"function {self._name()}"]
         lines += [f"  {event}" for event in self._log] or ["  It has not been called."]
-        for (args, kwargs, *_), entry in list(self._entries.items()):
+        for (args, kwargs, is_differentiated, *_), entry in list(self._entries.items()):
             named = f" and {keys.described(kwargs)}" if kwargs else ""
-            lines.append(f"For {keys.described(args)}{named}:")
+            context = ", under a tape or an accumulator" if is_differentiated else ""
+            lines.append(f"For {keys.described(args)}{named}{context}:")
             if not entry.recordings:
                 lines.append(f"  It runs eagerly: {entry.obstacle or entry.reason}.")
-            for recording in entry.recordings:
-                before, after = recording.program, recording.replay.program
-                counts = f"{len(before.instructions)} ops became {len(after.instructions)} steps"
-                lines.append(f"  {counts}, replayed {recording.replays} times:")
-                lines += [f"    {line}" for line in str(after).splitlines()]
+            for runner in [runner for each in entry.recordings for runner in each.runners]:
+                lines += [f"  {line}" for line in str(runner).splitlines()]
         return Verbatim("\n".join(lines))
+
+
+def _renamed(tensor: Tensor) -> Tensor:
+    """A new tensor for an argument, since another argument or a closure might be the same."""
+    return wrap(tensor._array, tensor._kind)
+
+
+def _changing(recordings: Sequence[Recording]) -> str:
+    """What the first guard is for on which the recordings differ."""
+    for guards in zip(*[each.expectations for each in recordings], strict=False):
+        if len(set(guards)) > 1:
+            return guards[0][1]
+    return recordings[0].guards[0]
+
+
+def _derived(jit_compile: bool, python_function: Callable[..., Structure]) -> Function:
+    """A function for the derivatives of another, of which the user need not hear."""
+    derived = Function(python_function, None, jit_compile)
+    derived._warns = False
+    return derived
 
 
 _LIVE: dict[int, weakref.ref[Function]] = {}
@@ -275,22 +375,24 @@ def function(
     experimental_compile: bool | None = None,
     experimental_follow_type_hints: bool | None = None,
 ) -> Any:
-    """Decorates a function, so that calls like an earlier one replay its ops as fused kernels.
+    """Decorates a function, so that calls like an earlier one replay its ops as compiled code.
 
     Calls are alike if their structure, shapes, dtypes, devices, Python values and variables are.
     Whatever else the function reads in Python is frozen, and plain Python side effects are not
     replayed. A call that a replay could get wrong runs eagerly; `explain()` says why.
 
-    `input_signature` has a `TensorSpec` for each argument, which is converted and checked. The
-    other options do not affect results, and change nothing here.
+    `input_signature` has a `TensorSpec` for each argument, which is converted and checked. With
+    `jit_compile`, a recording is compiled at its first replay, and not when that has become worth
+    the time. The other options do not affect results, and change nothing here.
     """
     if input_signature is not None and not (
         isinstance(input_signature, list | tuple)
         and all(isinstance(spec, TensorSpec) for spec in nest.flatten(input_signature))
     ):
         raise TypeError(f"input_signature must list TensorSpecs, not {input_signature!r:.80}.")
+    compiles = bool(jit_compile or experimental_compile)
     if func is None:
-        return functools.partial(function, input_signature=input_signature)
+        return functools.partial(function, input_signature=input_signature, jit_compile=compiles)
     if not callable(func):
         raise TypeError(f"function needs something to call, not {func!r:.80}.")
-    return Function(func, input_signature)
+    return Function(func, input_signature, compiles)

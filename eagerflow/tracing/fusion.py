@@ -1,4 +1,4 @@
-"""Joins elementwise ops of one shape into one kernel, which may write over a dead input."""
+"""Joins elementwise ops of one shape into one kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from eagerflow.core.op import AnyOp, Attrs, Op
 from eagerflow.core.program import Instruction, Program
 from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import SMALL, Kernel
-from eagerflow.kernels.scalar import trace
+from eagerflow.kernels.scalar import ScalarProgram, trace
 
 _MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
 _MOST_OPERANDS = 64
@@ -28,6 +28,11 @@ def round_as_eagerly() -> None:
     """From now on, only what keeps the bits of an eager call is fused."""
     global _rounds_as_eagerly
     _rounds_as_eagerly = True
+
+
+def rounds_as_eagerly() -> bool:
+    """Whether that is so."""
+    return _rounds_as_eagerly
 
 
 def _lower(reused: tuple[int | None, ...], body: Program) -> Kernel:
@@ -46,6 +51,11 @@ def _run_body(*args: Any) -> tuple[Tensor, ...]:
 FUSED: Op[tuple[Tensor, ...], Program] = Op(
     "fused", None, (), attrs=("body",), allocates=True, lower=_lower, composite=_run_body
 )
+
+
+def formula_of(instruction: Instruction) -> ScalarProgram | None:
+    """That of a fused op's kernel."""
+    return scalar_program(instruction.bodies[0]) if instruction.op is FUSED else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,7 +123,6 @@ class _Fuser:
         self._program = program
         self._uses_left = Counter(value for each in program.instructions for value in each.inputs)
         self._uses_left.update(program.results)
-        self._unshared: set[int] = set()  # values whose memory no other value can be a view of
 
     def instructions(self) -> Iterator[Instruction]:
         for group, can_fuse in _groups(self._program):
@@ -130,26 +139,16 @@ class _Fuser:
             return
         self._uses_left.subtract(uses)
         body = Program(inputs, tuple(group), outputs, self._program.specs, {})
-        joined = self._fused(body) if can_fuse else None
-        for instruction in [joined] if joined else group:
-            if instruction.op.allocates:
-                self._unshared.update(instruction.outputs)
-            else:
-                self._unshared.difference_update(instruction.inputs)
-            yield instruction
-
-    def _fused(self, body: Program) -> Instruction | None:
-        specs, inputs, outputs = body.specs, body.arguments, body.results
-        free = [i for i, x in enumerate(inputs) if x in self._unshared and not self._uses_left[x]]
-        reused: list[int | None] = []
-        for output in outputs:
-            alike = [i for i in free if specs[inputs[i]] == specs[output] and i not in reused]
-            reused.append(alike[0] if alike else None)
         # One pass of NumPy is as good, unless it would allocate much.
-        is_one_pass = len(body.instructions) == 1 == len(scalar_program(body).steps)
-        if is_one_pass and (reused == [None] or math.prod(specs[outputs[0]].shape) < SMALL):
-            return None
-        return Instruction(FUSED, inputs, outputs, (body,), True, tuple(reused))
+        is_small = (
+            can_fuse
+            and len(group) == 1
+            and math.prod(body.specs[group[0].outputs[0]].shape) < SMALL
+        )
+        if not can_fuse or not outputs or (is_small and len(scalar_program(body).steps) == 1):
+            yield from group
+        else:
+            yield Instruction(FUSED, inputs, outputs, (body,), True, (None,) * len(outputs))
 
 
 def fused(program: Program) -> Program:

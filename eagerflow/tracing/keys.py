@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow import dtypes, nest
+from eagerflow.core.callers import Line
 from eagerflow.core.conversion import as_tensor, dtype_of
 from eagerflow.core.devices import Kind
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -28,25 +29,20 @@ contexts: list[Callable[[], Hashable]] = []
 
 
 class Unrecordable(Exception):
-    """The arguments or results hold tensors where a replay could not put others."""
+    """Why a replay could get a call wrong, what the user can do about that, and where."""
+
+    def __init__(self, reason: str, fix: str, line: Line | None = None) -> None:
+        super().__init__(f"{reason} ({line.quoted()})" if line else reason)
+        self.fix = fix
 
 
 class _Identity:
-    """Equal only for the same object, which it keeps alive so that its id is not used again."""
+    """Marks a part of a key that names an object by its type and its id."""
 
-    __slots__ = ("value",)
 
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Identity and other.value is self.value
-
-    def __repr__(self) -> str:
-        return f"the {type(self.value).__name__} at {id(self.value):#x}"
+def _identity(value: object, objects: list[object]) -> CallKey:
+    objects.append(value)
+    return _Identity, type(value), id(value)
 
 
 def with_tensors(value: Structure) -> Structure:
@@ -61,8 +57,11 @@ def with_tensors(value: Structure) -> Structure:
     return value
 
 
-def key_of(value: Structure, tensors: list[Tensor]) -> CallKey:
-    """All about a value that a recording may depend on. Its tensors are appended to `tensors`."""
+def key_of(value: Structure, tensors: list[Tensor], objects: list[object]) -> CallKey:
+    """All about a value that a recording may depend on.
+
+    Its tensors are appended to `tensors`. The key holds only while `objects` live.
+    """
     if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
         tensors.append(value)
         return value._kind, value._array.shape
@@ -71,14 +70,23 @@ def key_of(value: Structure, tensors: list[Tensor]) -> CallKey:
     if isinstance(value, float | complex | TensorShape):
         return type(value), repr(value)  # NaN equals itself here, and -0.0 is not 0.0
     if isinstance(value, Variable):
+        objects.append(value)
         return Variable, value.name, value._handle._id, dtype_of(value), value.trainable
     if isinstance(value, IndexedSlices):
-        return IndexedSlices, value._dense_shape, key_of([value.values, value.indices], tensors)
+        return (
+            IndexedSlices,
+            value._dense_shape,
+            key_of([value.values, value.indices], tensors, objects),
+        )
     if nest.is_nested(value):
         names = tuple(value) if isinstance(value, Mapping) else None
-        return type(value), names, *[key_of(child, tensors) for child in nest._children(value)]
+        return (
+            type(value),
+            names,
+            *[key_of(child, tensors, objects) for child in nest._children(value)],
+        )
     if inspect.ismethod(value):
-        return _Identity(value.__func__), _Identity(value.__self__)
+        return _identity(value.__func__, objects), _identity(value.__self__, objects)
     parts: Sequence[object] = list(vars(value).values()) if isinstance(value, TensorArray) else ()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
@@ -86,9 +94,12 @@ def key_of(value: Structure, tensors: list[Tensor]) -> CallKey:
         return type(value), frozenset(value)
     hidden: list[Tensor] = []
     held = [x._id for x in getattr(value, "__dict__", {}).values() if type(x) is Tensor]
-    key = _Identity(value), key_of(parts, hidden), *held
+    key = _identity(value, objects), key_of(parts, hidden, objects), *held
     if hidden or any(isinstance(part, np.ndarray) for part in parts):
-        raise Unrecordable(f"an argument is a {type(value).__name__} with tensors or arrays in it")
+        raise Unrecordable(
+            f"an argument is a {type(value).__name__} with tensors or arrays in it",
+            "Pass those in a tuple, a named tuple or a dict.",
+        )
     return key
 
 
@@ -117,8 +128,11 @@ def tensors_in(value: Structure) -> list[Tensor]:
 
 def difference(old: Structure, new: Structure) -> str:
     """In words, the first thing in which two keys differ."""
-    if type(old) is tuple is type(new) and len(old) == len(new):
-        is_leaf = (len(new) == 2 and isinstance(new[0], Kind | type)) or new[:1] == (Variable,)
+    if type(old) is tuple is type(new) and len(old) == len(new) > 0:
+        is_leaf = (len(new) == 2 and isinstance(new[0], Kind | type)) or new[0] in (
+            Variable,
+            _Identity,
+        )
         if (not is_leaf and old[:1] == new[:1]) or not isinstance(new[0], Kind | type):
             return next((difference(a, b) for a, b in zip(old, new, strict=True) if a != b), "")
     return f"{described(old)} became {described(new)}"
@@ -131,6 +145,8 @@ def described(key: Structure) -> str:
     if isinstance(key[0], Kind):
         place = "" if key[0].device.short_name == "CPU:0" else f" on {key[0].device.short_name}"
         return f"{key[0].dtype.name}{list(key[1])}{place}"
+    if key[0] is _Identity:
+        return f"the {key[1].__name__} at {key[2]:#x}"
     if key[0] is Variable:
         return f"variable {key[1]!r} number {key[2]}"
     if isinstance(key[0], type) and nest._nests(key[0], False) and key[0] is not range:

@@ -6,7 +6,7 @@ Its gradients need not be the same: the passes are for a replay, which nothing d
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -99,20 +99,19 @@ def without_common_subexpressions(program: Program) -> Program:
     return _rewritten(program, earlier, same)
 
 
-def _may_fail(program: Program, instruction: Instruction) -> bool:
+def can_fail(program: Program, instruction: Instruction, varying: Container[int]) -> bool:
     """Whether an op that ran once could raise for other values. Any may for some integers."""
-    varying = [
-        program.specs[x].kind.dtype for x in instruction.inputs if x not in program.constants
-    ]
-    return instruction.op.may_fail or any(dtype.is_integer for dtype in varying)
+    specs = [program.specs[x] for x in instruction.inputs if x in varying]
+    return instruction.op.may_fail or any(spec.kind.dtype.is_integer for spec in specs)
 
 
 def without_dead_code(program: Program) -> Program:
     """Keeps what leads to a result, an effect or a guard, and what checks its indices."""
     needed, kept = set(program.results), []
+    varying = {x for each in program.instructions for x in each.inputs} - program.constants.keys()
     for instruction in reversed(program.instructions):
         is_used = not needed.isdisjoint(instruction.outputs)
-        if is_used or _must_run(instruction) or _may_fail(program, instruction):
+        if is_used or _must_run(instruction) or can_fail(program, instruction, varying):
             needed.update(instruction.inputs)
             kept.append(instruction)
     constants = {value: x for value, x in program.constants.items() if value in needed}

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 
 import numpy as np
 
+from eagerflow.core.no_value import take_value_from
+from eagerflow.core.op import Effect
 from eagerflow.core.program import Program
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.kernels import Array
 from eagerflow.random import streams
-from eagerflow.tracing import fusion, keys, passes
-from eagerflow.tracing.replay import Replay
+from eagerflow.tracing import keys
+from eagerflow.tracing.compiling import Account, Runner
+from eagerflow.tracing.guards import GuardFailed, with_guards_first
 from eagerflow.tracing.tracer import Tracer
+
+_STALE = (
+    "was kept from a call of a `function`, and later calls have not renewed it: they replay ops, "
+    "and no Python. Return it from the function, or assign it to a variable there."
+)
 
 
 def _placeholder(tensor: Tensor) -> Tensor:
@@ -20,31 +28,48 @@ def _placeholder(tensor: Tensor) -> Tensor:
 
 
 class Recording:
-    """A program, and what must still hold for it to be replayed. Its first use compiles it."""
+    """A program, and what must still hold for it to be replayed."""
 
-    def __init__(self, tracer: Tracer, program: Program, result: object) -> None:
-        self.program, self.guards, self.replays = program, tracer.guards, 0
+    def __init__(self, tracer: Tracer, program: Program, result: object, account: Account) -> None:
+        self.program, self.replays = program, 0
+        guards = [x for x in program.instructions if x.op.effect is Effect.GUARD]
+        self.expectations = [each.attrs for each in guards]
+        self.guards = [str(each.attrs[-1]) for each in guards]  # what each is for
+        self.runners = [Runner(with_guards_first(program), account)]
         self._template = keys.refilled(result, _placeholder)
         self._kinds = [program.specs[value].kind for value in program.results]
         self._resources = list(tracer.variable_shapes)
         self._shapes = list(tracer.variable_shapes.values())
         self._epoch = streams.epoch() if tracer.draws else None
+        self._kept_by_python = [each for each in tracer.made if each() is not None]
 
-    @functools.cached_property
-    def replay(self) -> Replay:
-        return Replay(fusion.fused(passes.simplified(self.program)))
+    def _is_reseeded(self) -> bool:
+        return self._epoch is not None and self._epoch != streams.epoch()
 
     def staleness(self) -> str:
         """Why it can never be replayed again, if that is so."""
-        if self._epoch is not None and self._epoch != streams.epoch():
+        if self._is_reseeded():
             return "the random streams were seeded or restored"
         shapes = [getattr(resource.buffer, "shape", None) for resource in self._resources]
         return "" if shapes == self._shapes else "a variable changed its shape"
 
-    def wrapped(self, arrays: list[Array]) -> object:
-        """What a replay returned, as the function would return it."""
+    def __call__(self, tensors: Sequence[Tensor]) -> object:
+        """What the function would return. It may raise as a `Replay` does."""
+        arrays = self._replayed(self.runners[0], tensors)
+        return self._packed(list(map(wrap, arrays, self._kinds)))
+
+    def _replayed(self, runner: Runner, tensors: Sequence[Tensor]) -> list[Array]:
+        if self._is_reseeded() or (not runner.is_native and self.staleness()):  # that checks shapes
+            raise GuardFailed
+        arrays = runner([tensor._array for tensor in tensors])
         self.replays += 1
+        while self._kept_by_python:
+            if (tensor := self._kept_by_python.pop()()) is not None:
+                take_value_from(tensor, _STALE)
+        return arrays
+
+    def _packed(self, results: Sequence[Tensor]) -> object:
         if type(self._template) is Tensor:
-            return wrap(arrays[0], self._kinds[0])
-        tensors = map(wrap, arrays, self._kinds)
-        return keys.refilled(self._template, lambda _: next(tensors))
+            return results[0]
+        remaining = iter(results)
+        return keys.refilled(self._template, lambda _: next(remaining))

@@ -1,105 +1,119 @@
-"""Writes a program as one Python function over arrays, with a line for each kernel."""
+"""Runs a program's kernels one after another, from Python, with no tensors in between."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import TypeAlias
 
 from eagerflow import errors
-from eagerflow.core.float_errors import quietly
-from eagerflow.core.op import AnyOp, Attrs, Effect, as_array
+from eagerflow.core.op import AnyOp, Effect, as_array
 from eagerflow.core.program import Instruction, Program, Spec
 from eagerflow.core.resource import with_locks
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.interrupts import uninterrupted
 from eagerflow.kernels import Array, Kernel
-from eagerflow.tracing.tracer import GuardFailed
+from eagerflow.tracing.guards import GuardFailed
+
+Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class EarlyError(Exception):
     """An op raised, and nothing has changed yet."""
 
 
-class Replay:
-    """Call it with the arguments' arrays. It returns those of the results.
+def count_of_early(program: Program) -> int:
+    """How many instructions, from the first, can raise without leaving an effect behind."""
+    instructions = program.instructions
+    guards = [i for i, each in enumerate(instructions) if each.op.effect is Effect.GUARD]
+    for position in range(guards[-1] if guards else 0, len(instructions)):  # see `guards`
+        op, _, outputs, _, gives_tuple, _ = instructions[position]
+        if op.has_effect:
+            # A write checks all before it changes anything. A loop or a collective does not.
+            return position if outputs or gives_tuple else position + 1
+    return len(instructions)
 
-    It returns None if a guard fails, and raises `EarlyError` if an op does before any effect has
-    happened. The call can then still run eagerly, where the user's own code may catch that error.
+
+def failure(error: Exception, program: Program, position: int, is_early: bool) -> Exception:
+    """What to raise for an error of an instruction's kernel."""
+    if isinstance(error, GuardFailed):
+        return error
+    if is_early:
+        return EarlyError()
+    if isinstance(error, errors.OpError) or not isinstance(error, errors.KERNEL_ERRORS):
+        return error
+    op, inputs, *_ = program.instructions[position]
+    operands = ", ".join(str(program.specs[x]) for x in inputs[:8])
+    return errors.from_kernel_error(error, f"{op.name}({operands})")
+
+
+def without_interrupts(run: Run) -> Run:
+    """Ctrl-C waits for the end of this one."""
+    return lambda arrays: uninterrupted(run, arrays)
+
+
+class Replay:
+    """Call it with the arguments' arrays, and with NumPy's warnings off. It returns the results'.
+
+    A guard raises `GuardFailed`. An op that fails before any effect raises `EarlyError`: the call
+    can then still run eagerly, where the user's own code may catch that error. The body of a branch
+    or a loop leaves that to the program around it.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, is_body: bool = False) -> None:
         self.program = program
-        self._names: dict[str, object] = {
-            f"v{key}": x._array for key, x in program.constants.items()
-        }
-        self._too_late: dict[int, Instruction] = {}  # to go back, by the numbers of their lines
-        lines = [f"def replay({_listed(program.arguments)}):"]
-        has_acted = False
-        for instruction, dead in zip(program.instructions, program.last_uses(), strict=True):
-            lines.append(f" {self._call(instruction, len(lines))}")
-            # A write checks all before it changes anything. A collective has involved others.
-            if has_acted or (instruction.op.has_effect and instruction.outputs):
-                self._too_late[len(lines)] = instruction
-            has_acted |= instruction.op.has_effect
-            for value in instruction.outputs:
-                if not program.specs[value].shape:  # NumPy gives a scalar
-                    lines.append(f" v{value} = as_array(v{value})")
-            if dead:
-                lines.append(f" del {_listed(dead)}")
-        lines.append(f" return [{_listed(program.results)}]")
-        self._names["as_array"] = as_array
-        exec(compile("\n".join(lines), "<replay>", "exec"), self._names)
-        self._function = cast(Callable[..., list[Array]], self._names.pop("replay"))
-        self._run = functools.partial(quietly, self._function)
+        self._constants = {value: x._array for value, x in program.constants.items()}
+        self._num_early = 0 if is_body else count_of_early(program)
+        self._steps = [
+            (kernel_of(program, each), each.inputs, each.outputs, each.gives_tuple, dead)
+            for each, dead in zip(program.instructions, program.last_uses(), strict=True)
+        ]
+        self.run: Run = self._run
         if locked := program.locked_resources():
-            self._run = functools.partial(with_locks, locked, self._run)
+            self.run = functools.partial(with_locks, locked, self.run)
         if any(each.op.effect is Effect.UNINTERRUPTED for each in program.instructions):
-            self._run = functools.partial(uninterrupted, self._run)
+            self.run = without_interrupts(self.run)
 
-    def _call(self, instruction: Instruction, number: int) -> str:
-        kernel, attrs = _lowered(self.program, instruction)
-        named_attrs = {f"a{number}_{position}": attr for position, attr in enumerate(attrs)}
-        self._names.update({f"k{number}": kernel, **named_attrs})
-        operands = [*[f"v{value}" for value in instruction.inputs], *named_attrs]
-        call = f"k{number}({', '.join(operands)})"
-        if instruction.gives_tuple:
-            return f"[{_listed(instruction.outputs)}] = {call}"
-        return f"v{instruction.outputs[0]} = {call}" if instruction.outputs else call
-
-    def __call__(self, arrays: list[Array]) -> list[Array] | None:
+    def _run(self, arrays: Sequence[Array]) -> list[Array]:
+        values = self._constants.copy()
+        values.update(zip(self.program.arguments, arrays))  # noqa: B905 - a keyword costs time
+        value_of, steps = values.__getitem__, iter(self._steps)
         try:
-            return self._run(*arrays)
-        except GuardFailed:
-            return None
+            for kernel, inputs, outputs, gives_tuple, dead in steps:
+                if gives_tuple:
+                    values.update(zip(outputs, kernel(*map(value_of, inputs))))  # noqa: B905
+                elif outputs:
+                    values[outputs[0]] = kernel(*map(value_of, inputs))
+                else:
+                    kernel(*map(value_of, inputs))
+                for value in dead:
+                    del values[value]
         except Exception as error:
-            place = error.__traceback__
-            while place is not None and place.tb_frame.f_code is not self._function.__code__:
-                place = place.tb_next
-            if (instruction := self._too_late.get(place.tb_lineno if place else 0)) is None:
-                raise EarlyError from None
-            if isinstance(error, errors.OpError) or not isinstance(error, errors.KERNEL_ERRORS):
-                raise
-            operands = ", ".join(str(self.program.specs[x]) for x in instruction.inputs[:8])
-            raise errors.from_kernel_error(error, f"{instruction.op.name}({operands})") from None
+            position = len(self._steps) - len(list(steps)) - 1
+            raise failure(error, self.program, position, position < self._num_early) from None
+        return list(map(value_of, self.program.results))
 
 
-def _listed(values: Sequence[int]) -> str:
-    return ", ".join(f"v{value}" for value in values)
-
-
-def _lowered(program: Program, instruction: Instruction) -> tuple[Kernel, Attrs]:
-    """The kernel for an instruction, and what to pass it after the arrays."""
-    op, inputs, outputs, attrs, _, reused = instruction
+def kernel_of(program: Program, instruction: Instruction, least_size: int = 0) -> Kernel:
+    """The function from an instruction's arrays to its own, with its attrs filled in."""
+    op, inputs, outputs, attrs, gives_tuple, reused = instruction
     if op.lower is not None:
-        return op.lower(reused, *attrs), ()
-    specs = [program.specs[value] for value in inputs]
-    largest = max([math.prod(program.specs[value].shape) for value in inputs + outputs], default=0)
-    kernel = op.kernel_for(tuple([spec.kind for spec in specs]), largest)
-    if outputs and not op.is_builtin:
-        kernel = _checking_results(kernel, op, [program.specs[value] for value in outputs])
-    return kernel, attrs
+        return op.lower(reused, *attrs)
+    specs = [program.specs[value] for value in outputs]
+    if reused and op.in_place is not None:
+        kernel = op.in_place
+    else:
+        given = [program.specs[value] for value in inputs]
+        largest = max([least_size, *[math.prod(spec.shape) for spec in given + specs]])
+        kernel = op.kernel_for(tuple([spec.kind for spec in given]), largest)
+    if outputs and not op.is_builtin and not op.elementwise:
+        kernel = _checking_results(kernel, op, specs)
+    if all(spec.shape for spec in specs):
+        return (lambda *arrays: kernel(*arrays, *attrs)) if attrs else kernel
+    if gives_tuple:  # NumPy gives scalars for arrays of rank 0
+        return lambda *arrays: map(as_array, kernel(*arrays, *attrs))
+    return lambda *arrays: as_array(kernel(*arrays, *attrs))
 
 
 def _checking_results(kernel: Kernel, op: AnyOp, expected: list[Spec]) -> Kernel:

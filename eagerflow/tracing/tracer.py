@@ -3,121 +3,132 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import BackwardPass
 from eagerflow.core.callers import user_line
 from eagerflow.core.interpreters import Interpreter, find
-from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Location, Op, Output, outputs_of
+from eagerflow.core.no_value import twin
+from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
 from eagerflow.core.program import Instruction, Program, ProgramRecorder
 from eagerflow.core.resource import Resource, is_handle, resource_of
 from eagerflow.core.tensor import Tensor, ids
-from eagerflow.kernels import Array, Shape
+from eagerflow.kernels import Shape
+from eagerflow.tracing.guards import SHAPE_GUARD, VALUE_GUARD
+from eagerflow.tracing.keys import Unrecordable
 
-
-class GuardFailed(Exception):
-    """A value or a shape that Python looked at is not what it was in the recorded call."""
-
-
-def _require_value(x: np.ndarray, expected: bytes, what: str) -> None:
-    if x.tobytes() != expected:
-        raise GuardFailed(what)
-
-
-def _require_shape(x: Array, expected: Shape, what: str) -> None:
-    if x.shape != expected:
-        raise GuardFailed(what)
-
-
-VALUE_GUARD: Op[None, bytes, str] = Op(
-    "ValueGuard", _require_value, (), attrs=("expected", "what"), location=Location.HOST
-)
-SHAPE_GUARD: Op[None, Shape, str] = Op("ShapeGuard", _require_shape, (), attrs=("expected", "what"))
+_SHARED_TAPE = "Keep the `with` block and the call of `gradient` on one side of the function."
 
 
 class Tracer(ProgramRecorder):
     """Records one call of a `function`, with guards wherever Python looked at a value."""
 
-    def __init__(self) -> None:
+    takes_programs = True
+
+    def __init__(self, is_differentiated: bool) -> None:
         super().__init__()
+        self.is_differentiated = is_differentiated  # by a tape or an accumulator outside the call
         self._start = next(ids)
-        self._varying: set[int] = set()  # the values that may differ in another call
-        self._first_effect = ""
-        self._differentiators: list[weakref.ref[Interpreter]] = []
-        self.guards: list[str] = []  # what each is for
-        self.variable_shapes: dict[Resource, Shape | None] = {}  # of each that is read
+        self.varying: set[int] = set()  # the values that may differ in another call
+        self.made: list[weakref.ref[Tensor]] = []  # the objects for those, which Python might keep
+        self.seen: dict[int, Tensor] | None = None  # in a branch or a loop: each tensor, by id
+        self.differentiators: list[weakref.ref[Interpreter]] = []
+        self.variable_shapes: dict[Resource, Shape | None] = {}
+        self.start_of_body = 0  # the id of the next tensor, when that body began
         self.draws = False
-        self.obstacle = ""  # why no such call can be replayed
+        self.num_events = 0  # that ops do not show
+        self.obstacle: Unrecordable | None = None  # why no such call can be replayed
         self.reason_to_discard = ""  # why this one cannot, though a later one may
         self.made_variable = ""  # the name of the latest
 
-    def argument(self, tensor: Tensor) -> Tensor:
-        fresh = super().argument(tensor)
-        self._varying.add(fresh._id)
-        return fresh
+    def take_argument(self, tensor: Tensor) -> None:
+        super().take_argument(tensor)
+        self.let_vary(tensor)
+
+    def let_vary(self, tensor: Tensor) -> None:
+        """It may differ in another call, or in another turn of a loop."""
+        self.varying.add(tensor._id)
+        self.made.append(weakref.ref(tensor))
+
+    def varies(self, tensor: Tensor) -> bool:
+        return tensor._id in self.varying
 
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         super().record(op, inputs, output, attrs)
+        if self.seen is not None:
+            self.seen |= {x._id: twin(x) for x in inputs + outputs_of(output)}
         handles = list(filter(is_handle, inputs))
         for handle in handles:
             if handle._id > self._start:
                 self.reason_to_discard = "it made a variable"
                 self.made_variable = resource_of(handle).name
-            if op.effect is Effect.READ:
-                self._note_shape(resource_of(handle))
-        if op.has_effect:
-            self._first_effect = self._first_effect or op.name
+            self._note_shape(resource_of(handle))
         if op.effect is Effect.ALLOCATE:
-            self.reason_to_discard = "it initialised or destroyed a variable"
+            self.beyond_ops("it initialised or destroyed a variable", None)
         self.draws |= op.effect is Effect.DRAW
-        if op.has_effect or handles or any(x._id in self._varying for x in inputs):
+        if op.has_effect or handles or not self.varying.isdisjoint(self.instructions[-1].inputs):
             for y in outputs_of(output):
-                self._varying.add(y._id)
-                if op.shape_varies:
+                self.let_vary(y)
+                if op.shape_varies and y._array.ndim:
                     self._guard(SHAPE_GUARD, y, y._array.shape, f"the shape that {op.name} gives")
 
     def _note_shape(self, resource: Resource) -> None:
         if self.variable_shapes.setdefault(resource, resource.dims) != resource.dims:
-            self.beyond_ops(f"it changes the shape of {resource.name!r}")
+            fix = "Give the variable its largest shape, and assign to a slice of it."
+            self.beyond_ops(f"it changes the shape of {resource.name!r}", fix)
 
     def escaped(self, tensor: Tensor) -> None:
-        if tensor._id in self._varying:
+        if tensor._id in self.varying:
             what = f"the value of a {tensor._describe()} in Python"
             self._guard(VALUE_GUARD, tensor, tensor._peek().tobytes(), what)
 
+    def guard_at(self, position: int, tensor: Tensor) -> None:
+        """Python has decided by a tensor's value, before the instruction at that position."""
+        count = len(self.instructions)
+        tensor._exported()
+        self.instructions[position:] = self.instructions[count:] + self.instructions[position:count]
+
+    def note(self, tensor: Tensor) -> None:
+        """A body returns this tensor, which no op may have seen yet."""
+        assert self.seen is not None
+        self.seen[self._used(tensor)] = twin(tensor)
+
     def _guard(self, guard: AnyOp, tensor: Tensor, expected: bytes | Shape, what: str) -> None:
-        what = f"{what} ({user_line()})"
-        if self._first_effect:
-            self.beyond_ops(
-                f"it uses {what} after {self._first_effect}, which a replay could not undo"
-            )
-        elif not self.obstacle:
-            self.instructions.append(Instruction(guard, (tensor._id,), (), (expected, what)))
-            self.guards.append(what)
+        if not self.obstacle:
+            attrs = expected, f"{what} ({user_line()})"
+            self.instructions.append(Instruction(guard, (tensor._id,), (), attrs))
 
     def entered(self, other: Interpreter) -> None:
         if isinstance(other, TapeRecorder | ForwardAccumulator):
-            self._differentiators.append(weakref.ref(other))
+            self.differentiators.append(weakref.ref(other))
         elif isinstance(other, BackwardPass) and other.first_id < self._start:
-            self.beyond_ops("it takes gradients from a tape that began outside it")
+            self.beyond_ops("it takes gradients from a tape that began outside it", _SHARED_TAPE)
 
-    def beyond_ops(self, reason: str, is_lasting: bool = True) -> None:
-        if is_lasting:
-            self.obstacle = self.obstacle or reason
-        else:
+    def about_to_change(self, made_at: int) -> None:
+        self.num_events += made_at < self.start_of_body
+
+    def beyond_ops(self, reason: str, fix: str | None) -> None:
+        self.num_events += 1
+        if fix is None:
             self.reason_to_discard = reason
+        elif self.obstacle is None:
+            self.obstacle = Unrecordable(reason, fix, user_line())
 
     def program(self, results: Sequence[Tensor]) -> Program:
-        for each in filter(None, [reference() for reference in self._differentiators]):
-            if not (isinstance(each, TapeRecorder) and each.is_spent):
-                self.beyond_ops("a tape or an accumulator that records in it lives on outside")
+        if any_lives_on(self.differentiators):
+            reason = "a tape or an accumulator that records in it lives on outside"
+            self.beyond_ops(reason, _SHARED_TAPE)
         for resource in list(self.variable_shapes):
             self._note_shape(resource)
         return super().program(results)
+
+
+def any_lives_on(differentiators: Iterable[weakref.ref[Interpreter]]) -> bool:
+    """Whether one of these tapes and accumulators can still be asked for a derivative."""
+    alive = filter(None, [reference() for reference in differentiators])
+    return not all(isinstance(each, TapeRecorder) and each.is_spent for each in alive)
 
 
 def is_tracing() -> bool:

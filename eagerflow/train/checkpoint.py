@@ -27,7 +27,7 @@ from eagerflow.variables.variable import Variable
 
 def save_object(root: object, path: Path, weights_only: bool) -> None:
     """Writes the state below `root` to exactly this path."""
-    note_beyond_ops("it saves a checkpoint")
+    note_beyond_ops("it saves a checkpoint", "Do that outside the function.")
     new_state.announce()
     aliases: dict[str, str] = {}
     objects = list(graph.walk([("", root)], aliases, weights_only))

@@ -203,7 +203,7 @@ class Restore:
 
     def commit(self, values: dict[str, np.ndarray], is_resuming: bool = False) -> None:
         """Writes all that matched, or nothing."""
-        note_beyond_ops("it restored a checkpoint", is_lasting=False)
+        note_beyond_ops("it restored a checkpoint", None)
         all_or_none(self._commit, values, is_resuming)
 
     def _commit(self, values: dict[str, np.ndarray], is_resuming: bool) -> None:
@@ -245,7 +245,7 @@ class Restore:
             else:  # a checkpoint's root may outlive it
                 owners += [(path, owner) for owner in (each, *graph.root_of(each))]
         for write in writes:
-            note_beyond_ops("it restored a variable", is_lasting=False)
+            note_beyond_ops("it restored a variable", None)
             write()
         self.has_matched |= not all(map(graph.is_save_counter, used))
         for name in used:

@@ -48,6 +48,15 @@ def _pack_on_gpu(*args: Any) -> Array:
     return packed
 
 
+def _plan_packing(*args: Any) -> Array:
+    *operands, numbers, positions = args
+    arrays = [x.read() if isinstance(x, Resource) else x for x in operands]
+    packed = np.array(numbers, np.float64, like=arrays[0])
+    for position, array in zip(positions, arrays, strict=True):
+        packed[position] = array
+    return packed
+
+
 def _packed_in_ops(*args: Any) -> Tensor:
     *operands, numbers, positions = args
     packed = [cast(number, float64) for number in numbers]
@@ -64,7 +73,7 @@ PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
     _pack,
     (),
     attrs=("numbers", "positions"),
-    fast=Kernels(cuda=_pack_on_gpu),
+    fast=Kernels(cuda=_pack_on_gpu, native=_plan_packing),
     effect=Effect.READ,
     on_values=lambda *args: [_packed_in_ops(*args)],
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from eagerflow import errors
 from eagerflow.array import gathering
+from eagerflow.array.dynamic_slicing import set_in_place
 from eagerflow.array.slicing import STRIDED_SLICE, Key
 from eagerflow.core.derivatives import passthrough
 from eagerflow.core.interpreters import find
@@ -109,7 +110,7 @@ ZERO_INITIALIZE: Op[None, Shape] = _allocating(
 DESTROY: Op[None, bool] = _allocating("DestroyResourceOp", _destroy, "ignore_lookup_error")
 
 
-def _in_place(change: Callable[..., None], *first: object) -> Kernel:
+def _in_place(change: Callable[..., object], *first: object) -> Kernel:
     """A kernel that calls `change(*first, buffer, value, ...)` under the variable's lock."""
 
     def kernel(resource: Resource, value: Array, *args: object) -> None:
@@ -129,10 +130,6 @@ def _combine(ufunc: np.ufunc, buffer: Array, value: Array) -> None:
     if value.shape != buffer.shape:
         raise ValueError("the value must have the variable's shape")
     ufunc(buffer, value, buffer)
-
-
-def _assign_slice(buffer: Array, value: Array, key: Key) -> None:
-    buffer[key] = value
 
 
 def _scatter(ufunc: np.ufunc | None, buffer: Array, updates: Array, indices: Array) -> None:
@@ -167,8 +164,8 @@ ASSIGN_ADD.on_values = lambda old, x: [old + _assigned(old, x)[0]]
 ASSIGN_SUB.on_values = lambda old, x: [old - _assigned(old, x)[0]]
 ASSIGN_SLICE: Op[None, Key] = Op(
     "ResourceStridedSliceAssign",
-    _in_place(_assign_slice),
-    [RESOURCE, ANY],
+    _in_place(set_in_place),
+    [RESOURCE, ANY, INTEGER],  # the value may be followed by indices: see `dynamic_slicing`
     attrs=("key",),
     effect=Effect.WRITE,
 )

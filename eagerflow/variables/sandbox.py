@@ -26,7 +26,7 @@ class Sandbox(Interpreter):
     @block
     def running(self) -> Iterator[None]:
         """Takes over the thread. The caller's tapes and other recorders see nothing of it."""
-        note_beyond_ops("it ran a function in a sandbox", is_lasting=False)
+        note_beyond_ops("it ran a function in a sandbox", None)
         outer = [each for each in active() if isinstance(each, Sandbox)]
         # A tape goes below a placement, and must stay above the sandbox.
         placements = [each for each in active() if isinstance(each, Placement)]
@@ -56,8 +56,13 @@ class Sandbox(Interpreter):
         return self._copies[handle._id]
 
     def _new_copy(self, handle: Tensor) -> Tensor:
-        real = resource_of(handle)
-        copy = new_handle(real.dtype, real.device, real.name)
-        if real.buffer is not None:  # sharing is safe: a write copies first
-            resource_of(copy).buffer = real.read()
-        return copy
+        return copy_of(handle)
+
+
+def copy_of(handle: Tensor) -> Tensor:
+    """A new resource with the same value."""
+    real = resource_of(handle)
+    copy = new_handle(real.dtype, real.device, real.name)
+    if real.buffer is not None:  # sharing is safe: a write copies first
+        resource_of(copy).buffer = real.read()
+    return copy

@@ -12,7 +12,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.devices import CPU, Device, available, transfer
-from eagerflow.core.op import Effect, Location, Op
+from eagerflow.core.op import Attrs, Effect, Location, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
 from eagerflow.interrupts import acquire, block
@@ -79,7 +79,7 @@ class Updates:
     def __init__(self, updates: Sequence[Update]) -> None:
         self.parts: list[tuple[Prepare, slice, bool]] = []  # with the positions of its handles
         self.num_handles = 0
-        self._in_ops = [each.in_ops for each in updates]
+        self._updates = updates
         for prepare, num_states, is_sparse, _ in updates:
             handles = slice(self.num_handles, self.num_handles + num_states)
             self.parts.append((prepare, handles, is_sparse))
@@ -88,9 +88,25 @@ class Updates:
     def on_values(self, values: Sequence[Tensor]) -> list[Tensor]:
         """The new value for each handle, from the op's inputs with values for handles."""
         remaining, new = iter(values[self.num_handles :]), []
-        for (_, handles, is_sparse), in_ops in zip(self.parts, self._in_ops, strict=True):
-            new += in_ops(values[handles], *itertools.islice(remaining, 3 if is_sparse else 2))
+        for (_, handles, is_sparse), update in zip(self.parts, self._updates, strict=True):
+            new += update.in_ops(
+                values[handles], *itertools.islice(remaining, 3 if is_sparse else 2)
+            )
         return new
+
+    def part_for(self, seen: Sequence[int]) -> tuple[list[int], Updates]:
+        """Only the updates with a handle at one of these positions, and where their inputs are."""
+        chosen, start = [], self.num_handles
+        handles: list[int] = []
+        operands: list[int] = []
+        for (_, own, is_sparse), update in zip(self.parts, self._updates, strict=True):
+            stop = start + (3 if is_sparse else 2)
+            if any(own.start <= position < own.stop for position in seen):
+                chosen.append(update)
+                handles += range(own.start, own.stop)
+                operands += range(start, stop)
+            start = stop
+        return handles + operands, Updates(chosen)
 
     def __repr__(self) -> str:
         return f"<{len(self.parts)} updates>"
@@ -108,6 +124,12 @@ def update_op(name: str) -> UpdateOp:
         resources, operands = args[: updates.num_handles], args[updates.num_handles : -2]
         write(resources, use_locking, _apply, name, updates, resources, operands)
 
+    def part_for(
+        seen: Sequence[int], updates: Updates, use_locking: bool
+    ) -> tuple[list[int], Attrs]:
+        positions, part = updates.part_for(seen)
+        return positions, (part, use_locking)
+
     return Op(
         name,
         kernel,
@@ -115,6 +137,7 @@ def update_op(name: str) -> UpdateOp:
         attrs=("updates", "use_locking"),
         location=Location.ANYWHERE,
         effect=Effect.UPDATE,
+        part_for=part_for,
         on_values=lambda *args: args[-2].on_values(args[:-2]),
         is_builtin=False,
     )

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from eagerflow import dtypes, errors
 from eagerflow.array import gathering, slicing
+from eagerflow.array.dynamic_slicing import SLICE_AT
 from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import Device, available, current_device
 from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import note_beyond_ops, threads
+from eagerflow.core.interpreters import note_beyond_ops, note_change, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs
 from eagerflow.core.resource import Resource, new_handle, resource_of
 from eagerflow.core.shapes import ShapeLike, TensorShape
@@ -129,6 +130,7 @@ class Variable(gathering.Gatherable):
             )
         if initial_value is None:
             raise ValueError("A Variable needs an initial_value. See also Variable.uninitialized.")
+        note_change()
         initial_value = initial_value() if callable(initial_value) else initial_value
         value = convert_to_tensor(initial_value, dtype)
         shape = value.shape if shape is None else TensorShape(shape)
@@ -195,6 +197,7 @@ class Variable(gathering.Gatherable):
         """A variable without memory, until `initialize`, `assign` or `zero_initializer`."""
         if initializer is not None and not callable(initializer):
             raise ValueError(f"An initializer must be callable, not {initializer!r:.80}.")
+        note_change()
         variable = cls.__new__(cls)
         variable._declare(TensorShape(shape), dtypes.as_dtype(dtype), trainable, name, constraint)
         variable._initializer = initializer
@@ -252,7 +255,7 @@ class Variable(gathering.Gatherable):
         """Assigns `initializer(shape, dtype)`, for a variable made by `uninitialized`."""
         if self._initializer is None:
             raise errors.FailedPreconditionError(f"Variable {self.name!r} has no initializer.")
-        note_beyond_ops("it initialised a variable", is_lasting=False)
+        note_beyond_ops("it initialised a variable", None)
         self.assign(self._initializer(self._shape, self.dtype))
         return self
 
@@ -358,11 +361,16 @@ class Variable(gathering.Gatherable):
     def __getitem__(self, key: Subscript) -> Usually[VariableSlice]:
         if slicing.is_mask(key):
             return gathering.boolean_mask(self, key)
+        indices: list[Tensor] = []
         try:
-            key = slicing.as_key(key)
+            plain = slicing.as_key(key, indices)
         except BatchedValueError:
             return slicing.getitem(self, key)
-        return VariableSlice(self._read_part(ops.SLICE, (), (key,)), self, key)
+        if indices:
+            part = SLICE_AT.run((self._as_tensor(), *indices), (plain,))
+        else:
+            part = self._read_part(ops.SLICE, (), (plain,))
+        return VariableSlice(part, self, plain, indices)
 
     def __setitem__(self, key: Subscript, value: TensorLike) -> NoReturn:
         raise TypeError("A variable does not support item assignment. Use v[key].assign(value).")
@@ -410,17 +418,19 @@ class Variable(gathering.Gatherable):
 class VariableSlice(Tensor):
     """What `variable[key]` gives: a tensor that can also write to its place in the variable."""
 
-    __slots__ = ("_key", "_original", "_variable")
+    __slots__ = ("_indices", "_key", "_original", "_variable")
 
-    def __init__(self, tensor: Tensor, variable: Variable, key: slicing.Key) -> None:
+    def __init__(
+        self, tensor: Tensor, variable: Variable, key: slicing.Key, indices: list[Tensor]
+    ) -> None:
         self._array, self._kind, self._id = tensor._array, tensor._kind, tensor._id
         self._original = tensor  # a tangent lives as long as the tensor that the op made
-        self._variable, self._key = variable, key
+        self._variable, self._key, self._indices = variable, key, indices
 
     def assign(self, val: TensorLike, name: str | None = None) -> Variable:
         """Replaces this part of the variable with `val`, which broadcasts. Returns the variable."""
         value = self._variable._operand(ops.ASSIGN_SLICE, val)
-        ops.ASSIGN_SLICE.run((self._variable._handle, value), (self._key,))
+        ops.ASSIGN_SLICE.run((self._variable._handle, value, *self._indices), (self._key,))
         return self._variable
 
 

@@ -54,7 +54,9 @@ def outcome(function, tensors):
         return type(error)
 
 
-@pytest.mark.filterwarnings("ignore:This function makes a variable")
+@pytest.mark.filterwarnings(
+    "ignore:This function makes a variable", "ignore:The function both runs"
+)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -63,10 +65,11 @@ def outcome(function, tensors):
         if dtype == [*ROWS[name].dtypes, *{"float32"} & {*ROWS[name].dtypes}][-1]
     ],
 )
-def test_the_op_table(name, dtype):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_op_table(name, dtype, is_compiled):
     """It is recorded on the row's inputs, and replayed on those and on others."""
     eager, arrays = with_gradients(ROWS[name]), arrays_of(ROWS[name], dtype)
-    traced = tf.function(eager)
+    traced = tf.function(eager, jit_compile=is_compiled)
     others = [(x * 0.9).astype(x.dtype) if is_inexact(x) else x for x in arrays]
     rolled = [x if is_inexact(x) else np.roll(x, 1) for x in others]
     for values in (arrays, arrays, others, rolled):
@@ -117,7 +120,8 @@ def scaled():
         (lookup, scaled),
     ],
 )
-def test_all_state_advances_as_it_does_eagerly(make_model, make_optimizer):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_all_state_advances_as_it_does_eagerly(make_model, make_optimizer, is_compiled):
     def train(wrap):
         tf.random.set_seed(0)
         model, optimizer, mean = make_model(), make_optimizer(), tf.metrics.Mean()
@@ -142,7 +146,8 @@ def test_all_state_advances_as_it_does_eagerly(make_model, make_optimizer):
             means.append(step(rng.normal(size=(6, 6, 6, 1)).astype("f"), np.arange(6) % 3, boost))
         return len(calls), [*means, *model.weights, *optimizer.variables, tf.random.normal([])]
 
-    (_, expected), (calls, actual) = train(lambda f: f), train(tf.function)
+    _, expected = train(lambda f: f)
+    calls, actual = train(tf.function(jit_compile=is_compiled))
     assert calls == 2
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, 2e-5)
@@ -152,7 +157,7 @@ def test_all_state_advances_as_it_does_eagerly(make_model, make_optimizer):
 def test_no_result_argument_or_variable_is_overwritten(shape):
     w = tf.Variable(tf.ones(shape))
 
-    @tf.function
+    @tf.function(jit_compile=True)
     def f(x):
         doubled = x + x
         view, before = tf.reshape(doubled, [-1]), w.read_value()

@@ -14,7 +14,7 @@ from eagerflow import dtypes, nest
 from eagerflow.array.casting import cast
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import unbatched
+from eagerflow.core.interpreters import note_change, unbatched
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.data import Dataset
@@ -180,9 +180,12 @@ class Layer(WeightHolder):
         try:
             context.number = number = context.number or next(clock)
             if self._called_in != number:
+                if self._losses:
+                    note_change()
                 self.__dict__["_called_in"] = number  # `__setattr__` would be slower
                 self._losses.clear()
             if not self.built:
+                note_change()
                 context.dtype = None
                 new_state.unbroken(self._build_for, args, kwargs)
             context.training, context.dtype = training, self._compute_dtype
@@ -310,6 +313,7 @@ class Layer(WeightHolder):
         """Lists a tensor in `losses` until the next call of the model."""
         if not all(isinstance(each, Convertible) for each in nest.flatten(loss)):
             raise ValueError(f"add_loss takes tensors, inside call, not {loss!r:.80}.")
+        note_change()
         self._losses += map(as_tensor, nest.flatten(loss))
         if is_tracing():
             MARK_LOSSES_STALE.run((), (weakref.ref(self),))

@@ -219,7 +219,11 @@ def _run(
         pool.chunk_length(items, items * length * count * 4), ceil_divide(items, 8 * pool.threads())
     )
     padded = ceil_divide(count, _PADDING) * _PADDING + 16  # no power of two, which caches dislike
-    work = np.zeros((ceil_divide(items, step), 2 * _BLOCK + depth + value_depth, padded), dtype)
+    work = np.zeros(
+        (ceil_divide(items, step), 2 * _BLOCK + depth + value_depth, padded),
+        dtype,
+        like=arrays["query"],
+    )
     narrow = tiling_for(dtype, max(depth, value_depth))
     tilings = (
         tiling_for(dtype, 32 if is_causal else min(count, 64))._replace(is_ragged=False),
@@ -242,7 +246,7 @@ def attention(
     is_causal: bool,
 ) -> np.ndarray:
     """See `nn.attention`. No size may be 0."""
-    out = np.empty((*query.shape[:3], value.shape[3]), query.dtype)
+    out = np.empty((*query.shape[:3], value.shape[3]), query.dtype, like=query)
     _run(scale, is_causal, (bias, mask, factors), query=query, key=key, value=value, out=out)
     return out
 
@@ -264,6 +268,6 @@ def attention_gradients(
         operands = g, query, key, value, bias, mask, factors
         return in_float64(attention_gradients, *operands, scale, is_causal)
     inputs = {"query": query, "key": key, "value": value}
-    gradients = {f"for_{name}": np.empty(x.shape, x.dtype) for name, x in inputs.items()}
+    gradients = {f"for_{name}": np.empty(x.shape, x.dtype, like=x) for name, x in inputs.items()}
     _run(scale, is_causal, (bias, mask, factors), **inputs, g=g, **gradients)
     return tuple(gradients.values())

@@ -20,7 +20,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from eagerflow.kernels.cpu.launcher import Compiled, as_python_function
+from eagerflow.kernels.cpu.launcher import Compiled, Machinery, as_python_function
 from eagerflow.kernels.cpu.llvm import code_generator, processor
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eagerflow"
 
 
-def machine_code(module: str) -> Compiled:
+def machine_code(module: str, machinery: Machinery) -> Compiled:
     """The function `kernel_entry` of the IR `module`: see `launcher`."""
     with _lock:
         from numba.core.compiler_lock import global_compiler_lock
@@ -55,7 +55,9 @@ def machine_code(module: str) -> Compiled:
                 library = _compile(name, module.replace("@kernel_entry", f"@{name}"))
                 _save(name, library)
                 gc.collect(1)  # LLVM's objects have finalizers, which would swallow a later Ctrl-C
-            return as_python_function(library.get_pointer_to_function(name), library)
+            machinery.body = library.get_pointer_to_function(f"{name}_body")
+            machinery.owner = library
+            return as_python_function(library.get_pointer_to_function(name), machinery)
 
 
 @functools.cache

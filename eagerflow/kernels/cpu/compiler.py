@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 import numpy as np
 
 from eagerflow.interrupts import uninterrupted
+from eagerflow.kernels import Array
 from eagerflow.kernels.cpu import cache, launcher
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.llvm import typed
@@ -23,11 +24,14 @@ Int: TypeAlias = Annotated[Expr, INT64]
 Float: TypeAlias = Annotated[Expr, FLOAT64]  # it arrives in the kernel's precision
 Indices: TypeAlias = Annotated[Pointer, INT64]
 Doubles: TypeAlias = Annotated[Pointer, FLOAT64]  # these do not raise the kernel's precision
+# A result that is 0 unless something is amiss. A kernel with any other cannot be part of a plan.
+Faults: TypeAlias = Annotated[Expr, "faults"]
 
 ArrayType: TypeAlias = tuple[np.dtype, int]  # a dtype and a rank
 # What a caller gives for a `Chunk`: the queue's address or 0, the length of the range to cover, and
 # the length of a chunk. `pool.task` makes one.
 Task: TypeAlias = tuple[int, int, int]
+_NOT_ARRAYS = tuple, int, float, np.generic
 Writer: TypeAlias = Callable[..., Expr | None]
 
 
@@ -66,7 +70,8 @@ class vector_kernel:
         functools.update_wrapper(self, writer)
 
     def __call__(self, *args: np.ndarray | Task | float, **constants: Hashable) -> int:
-        types = tuple([(arg.dtype, arg.ndim) for arg in args if isinstance(arg, np.ndarray)])
+        given: tuple[Array, ...] = args  # an array may be a planned one
+        types = tuple([(arg.dtype, arg.ndim) for arg in given if not isinstance(arg, _NOT_ARRAYS)])
         return compile_kernel(self._writer, types, **constants)(*args)
 
     def compiled(self, *types: ArrayType, **constants: Hashable) -> Compiled:
@@ -85,8 +90,10 @@ def compile_kernel(writer: Writer, types: tuple[ArrayType, ...], **constants: Ha
         raise TypeError(f"{writer.__name__} may return only an integer. Store a float in an array.")
     code.write(f"ret {typed(code.cast(0 if result is None else result, INT64))}")
     parameters = [each.parameter() for each in arguments]
+    may_fault = typing.get_type_hints(writer, include_extras=True).get("return") == Faults
+    machinery = launcher.Machinery(parameters, may_fault, result is not None and not may_fault)
     # LLVM calls back into Python, where an interrupt is lost or crashes the process.
-    return uninterrupted(cache.machine_code, launcher.with_launcher(code, parameters))
+    return uninterrupted(cache.machine_code, launcher.with_launcher(code, parameters), machinery)
 
 
 def _arguments(writer: Writer, types: tuple[ArrayType, ...]) -> list[_Argument]:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import windows
+from eagerflow.kernels import frozen, usually, windows
 from eagerflow.kernels.caches import cached_arrays
 from eagerflow.kernels.cpu import winograd
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, vector_kernel
@@ -121,7 +121,7 @@ def _patches(x: np.ndarray, window: Window) -> np.ndarray:
     """A matrix with a row for each window: its pixels, as the filters have their weights."""
     if _is_pointwise(window):
         return _pixels(x)
-    patches = zeros((len(x), *window.positions, *window.size, x.shape[3]), x.dtype)
+    patches = zeros((len(x), *window.positions, *window.size, x.shape[3]), x.dtype, like=x)
     for (row, column), under, results in window.taps():
         copy_into(patches[results][:, :, :, row, column], x[under])
     return patches.reshape(-1, math.prod(patches.shape[3:]))
@@ -133,7 +133,7 @@ def _from_patches(matrix: np.ndarray, window: Window) -> np.ndarray:
     if _is_pointwise(window):
         return matrix.reshape(-1, *window.image, depth)
     patches = matrix.reshape(-1, *window.positions, *window.size, depth)
-    images = zeros((len(patches), *window.image, depth), matrix.dtype)
+    images = zeros((len(patches), *window.image, depth), matrix.dtype, like=matrix)
     for (row, column), under, results in window.taps():
         add_into(images[under], patches[results][:, :, :, row, column])
     return images
@@ -153,7 +153,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     if count < _FEW_CHANNELS <= depth and (back := window.backwards()):
         return convolve_for_input(x, _flipped(filters), back)
     # A tap that is masked with zeros must have no effect at all, not even by rounding.
-    if winograd.pays(x, window, count) and filters.all():
+    if winograd.pays(x, window, count) and usually(filters):
         return winograd.convolve(x, filters, window)
     y, taps = empty_images(x, window.positions, count), tap_offsets(window, depth, depth)
     blocks = in_blocks(x, window, y.size * (len(taps) + ELEMENT))
@@ -176,7 +176,7 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
     matrices = contiguous(filters.reshape(-1, run * depth, count).mT)
     blocks = in_blocks(dx, window, g.size * filters.size // count + dx.size * ELEMENT, spreads=True)
     operands = _steps(len(blocks.corners), count), _steps(count, 1)
-    result = blocks.corners, tap_offsets(window, depth, 1)[::run].copy()
+    result = blocks.corners, frozen(tap_offsets(window, depth, 1)[::run].copy())
     _run_pass(blocks, _FOR_INPUT, *operands, *result, dx, g, matrices)
     return dx
 
@@ -194,7 +194,7 @@ def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.nda
     taps = tap_offsets(window, depth, depth)
     most = min(MOST_PARTIAL_SUMS, max(g.size // count // (2 * _PIXELS_IN_CACHE), 2))
     blocks = in_blocks(x, window, g.size * (len(taps) + ELEMENT), most=most)
-    sums = np.empty((blocks.chunks, len(taps), count), x.dtype)
+    sums = np.empty((blocks.chunks, len(taps), count), x.dtype, like=x)
     tables = taps, blocks.corners, _steps(len(taps), count), _steps(1, 0)
     _run_pass(blocks, _FOR_FILTERS, *tables, x, g, sums)
     return summed(sums, (0,), False).reshape(*window.size, depth, count)

@@ -62,10 +62,15 @@ def _is_ours(x: np.ndarray) -> bool:
 
 def copy_into(out: np.ndarray, x: np.ndarray) -> None:
     """`out[...] = x`, for arrays of one shape and dtype."""
-    if not _is_ours(out):
+    if _is_ours(out):
+        copy_by_kernel(out, x)
+    else:
         out[...] = x
-        return
-    if x.strides[-1] != x.itemsize:
+
+
+def copy_by_kernel(out: np.ndarray, x: np.ndarray) -> None:
+    """The same, however small they are."""
+    if x.ndim > 1 and x.strides[-1] != x.itemsize and x.dtype in FLOATS:
         layouts = [Layout(each.dtype, each.shape, each.strides) for each in (x, out)]
         sizes, (source, target) = merged_axes(x.shape, layouts)
         is_transpose = len(sizes) in (2, 3) and source[-2] == target[-1] == x.itemsize
@@ -85,18 +90,18 @@ def add_into(out: np.ndarray, x: np.ndarray) -> None:
         out += x
 
 
-def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def zeros(shape: Shape, dtype: np.dtype, like: np.ndarray) -> np.ndarray:
     """`np.zeros`."""
     if dtype not in FLOATS or math.prod(shape) < 4 * LARGE:
-        return np.zeros(shape, dtype)
-    result = np.empty(shape, dtype)
+        return np.zeros(shape, dtype, like=like)
+    result = np.empty(shape, dtype, like=like)
     _clear(result)
     return result
 
 
 def padded(x: np.ndarray, block: Sequence[slice], shape: Shape) -> np.ndarray:
     """Zeros of `shape` with `x` in a block of adjacent elements. Only the margins are cleared."""
-    result = inside = np.empty(shape, x.dtype)
+    result = inside = np.empty(shape, x.dtype, like=x)
     for axis, part in enumerate(block):
         start, leading = part.indices(shape[axis])[0], (slice(None),) * axis
         stop = start + x.shape[axis]
@@ -114,7 +119,7 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     """`x` in C order: itself, or a copy."""
     if x.flags.c_contiguous:
         return x
-    result = np.empty(x.shape, x.dtype)
+    result = np.empty(x.shape, x.dtype, like=x)
     copy_into(result, x)
     return result
 
@@ -142,7 +147,7 @@ def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
         return np.concatenate(parts, axis)  # which says what is wrong
     shape, start = list(parts[0].shape), 0
     shape[axis] = sum(x.shape[axis] for x in parts)
-    result = np.empty(shape, parts[0].dtype)
+    result = np.empty(shape, parts[0].dtype, like=parts[0])
     for x in parts:
         copy_into(result[*[slice(None)] * axis, start : start + x.shape[axis]], x)
         start += x.shape[axis]
@@ -160,6 +165,6 @@ def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`x.astype(dtype)`."""
     if x.size < LARGE or not (dtype in FLOATS and (x.dtype in FLOATS or x.dtype == bool)):
         return x.astype(dtype)
-    result = np.empty(x.shape, dtype)
+    result = np.empty(x.shape, dtype, like=x)
     _copy(x, result)
     return result

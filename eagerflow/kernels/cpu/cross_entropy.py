@@ -6,11 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, indexing, softmax
+from eagerflow.kernels import indexing, softmax
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
+from eagerflow.kernels.cpu.compiler import Chunk, Faults, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.launcher import Compiled
+from eagerflow.kernels.cpu.reductions import is_large
 from eagerflow.kernels.cpu.rows import write_softmax_row
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT64, Expr, apply, where
@@ -54,7 +55,7 @@ def _cross_entropy(
     slopes: Pointer,
     *,
     has_short_rows: bool,
-) -> Expr:
+) -> Faults:
     """Returns how many labels are out of range."""
     classes, faults = logits.shape[1], code.local(0)
     if has_short_rows:
@@ -82,15 +83,18 @@ def _compiled(real: np.dtype, index: np.dtype, has_short_rows: bool) -> Compiled
 def sparse_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """See `kernels.softmax.sparse_cross_entropy`."""
     shape, dtype, size = logits.shape, logits.dtype, logits.size
-    if len(shape) != 2 and size >= SMALL:
+    if len(shape) != 2 and is_large(logits):
         indexing.check_indices(labels, shape[-1], "labels")  # to name a bad one's position
         losses, slopes = sparse_cross_entropy(logits.reshape(-1, shape[-1]), labels.ravel())
         return losses.reshape(labels.shape), slopes.reshape(shape)
     if len(shape) == 2 and size:
         has_short_rows = shape[1] <= _MOST_CLASSES or size <= _MOST_LOGITS
-        if has_short_rows or size >= SMALL:
+        if has_short_rows or is_large(logits):
             kernel = _compiled(dtype, labels.dtype, has_short_rows)
-            losses, slopes = np.empty(shape[0], dtype), np.empty(shape, dtype)
+            losses, slopes = (
+                np.empty(shape[0], dtype, like=logits),
+                np.empty(shape, dtype, like=logits),
+            )
             task = pool.split(shape[0], size)
             if not kernel(task, contiguous(logits), labels.ravel(), losses, slopes):
                 return losses, slopes

@@ -88,7 +88,7 @@ def _run_pass(
     taps, most = tap_offsets(window, x.shape[3], 1), MOST_PARTIAL_SUMS if filters is None else None
     cost = y.size * 4 * len(taps) + x.size * ELEMENT
     blocks = in_blocks(x, window, cost, which == _FOR_INPUT, most)
-    sums = np.zeros((blocks.chunks if filters is None else 0, *window.size, x.shape[3]))
+    sums = np.zeros((blocks.chunks if filters is None else 0, *window.size, x.shape[3]), like=x)
     filters = np.empty((0, 0, 0), x.dtype) if filters is None else filters
     at_once = next(n for n in range(_MOST_AT_ONCE, 0, -1) if len(taps) % n == 0)
     _depthwise(*blocks, taps, sums, x, y, filters, which=which, at_once=at_once)

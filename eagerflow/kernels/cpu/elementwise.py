@@ -92,7 +92,7 @@ def _plan(formula: ScalarFormula, dtype: np.dtype, *operands: tuple) -> tuple[Sh
 def run_fused(formula: ScalarFormula, arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """The formula over arrays of floats and bools, as `dtype`, in one pass."""
     shape, loop = _plan(formula, dtype, *[(x.dtype, x.shape, x.strides) for x in arrays])
-    result = np.empty(shape, dtype)
+    result = np.empty(shape, dtype, like=arrays[-1])
     loop(*arrays, result)
     return result
 

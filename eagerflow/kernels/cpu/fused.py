@@ -15,6 +15,7 @@ from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
 from eagerflow.kernels.expr import Expr, where
 from eagerflow.kernels.functions import EXACT, VECTORISED
+from eagerflow.kernels.integer_math import ON_INTEGERS
 from eagerflow.kernels.scalar import ScalarProgram
 
 FusedKernel: TypeAlias = Callable[..., list[np.ndarray]]
@@ -26,6 +27,14 @@ _BROADCAST, _ADJACENT, _STRIDED = range(3)
 def fusable(real: np.dtype, exactly: bool = False) -> frozenset[str]:
     """See `Backend.fusable`. One call of the C library for each lane would be slower than NumPy."""
     return EXACT if exactly else VECTORISED
+
+
+def _on_integers(program: ScalarProgram, elements: Sequence[Expr]) -> list[Expr]:
+    """A program without constants, in the types of its elements."""
+    known: dict[str | float, Expr] = {f"x{i}": element for i, element in enumerate(elements)}
+    for name, function, args, _ in program.steps:
+        known[name] = ON_INTEGERS[function](*[known[arg] for arg in args])
+    return [known[result] for result in program.results]
 
 
 @vector_kernel
@@ -56,7 +65,10 @@ def _map(
             # A strided operand has a loop of one lane.
             places = [(x, index * x.strides[0] if how == _STRIDED else index) for x, how in pairs]
             elements = [fixed[x] if x in fixed else x.load(at, lanes) for x, at in places[:count]]
-            results = code.run_program(program, elements, {})
+            if any(x.dtype.kind in "iu" for x in arrays):
+                results = _on_integers(program, elements)
+            else:
+                results = code.run_program(program, elements, {})
             for (x, at), result in zip(places[count:], results, strict=True):
                 x.store(at, result, lanes)
 
@@ -168,7 +180,7 @@ def fused_kernel(
     arrays, lines = [f"a{i}" for i in range(len(dtypes))], []
     for i, j in enumerate(reused, count):
         old = "" if j is None else f"a{j} if a{j}.flags.c_contiguous else "
-        lines.append(f"a{i} = {old}np.empty({shape}, dtypes[{i}])")
+        lines.append(f"a{i} = {old}np.empty({shape}, dtypes[{i}], like=a0)")
     is_plain = [f"a{i}.flags.c_contiguous" for i in range(count) if math.prod(shapes[i]) > 1]
     if 0 not in shape:
         lines.append(f"if {' and '.join(is_plain) or True}: {_call(program, layouts, scope)}")

@@ -100,6 +100,10 @@ def _within_rows(
                 values[k] = row[own[k]]
 
 
+def _as_int64(indices: np.ndarray) -> np.ndarray:
+    return contiguous(indices.astype(np.int64, copy=False))
+
+
 def _is_within_rows(
     x: np.ndarray, shape: Shape, indices: np.ndarray, axis: int, batch_dims: int
 ) -> bool:
@@ -112,9 +116,7 @@ def _is_within_rows(
 def _run_within_rows(
     whole: np.ndarray, indices: np.ndarray, picked: np.ndarray, batch_dims: int, is_transposed: bool
 ) -> None:
-    places = np.ascontiguousarray(indices, np.int64).reshape(
-        math.prod(whole.shape[:batch_dims]), -1
-    )
+    places = _as_int64(indices).reshape(math.prod(whole.shape[:batch_dims]), -1)
     rows = whole.reshape(len(places), -1, whole.shape[-1])
     task = pool.split(whole.size // whole.shape[-1], 2 * max(whole.size, picked.size))
     _within_rows(
@@ -127,8 +129,8 @@ def take_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     width = math.prod(table.shape[1:])
     if table.dtype not in FLOATS or len(rows) * width < pool.CHUNK or not table.size:
         return indexing.take_rows(table, rows)
-    result = np.empty((len(rows), *table.shape[1:]), table.dtype)
-    rows = np.ascontiguousarray(rows, np.int64)
+    result = np.empty((len(rows), *table.shape[1:]), table.dtype, like=table)
+    rows = _as_int64(rows)
     if table.ndim != 2 or (width > 1 and table.strides[1] != table.itemsize):
         table = contiguous(table).reshape(-1, width)
     task = pool.split(len(rows), result.size)
@@ -143,7 +145,9 @@ def gather(params: np.ndarray, indices: np.ndarray, axis: int, batch_dims: int) 
         and params.flags.c_contiguous
     ):
         indexing.check_indices(indices, params.shape[axis])
-        result = np.empty(params.shape[:axis] + indices.shape[batch_dims:], params.dtype)
+        result = np.empty(
+            params.shape[:axis] + indices.shape[batch_dims:], params.dtype, like=params
+        )
         _run_within_rows(params, indices, result, batch_dims, is_transposed=False)
         return result
     if axis or not indices.ndim or not params.flags.c_contiguous:
@@ -162,14 +166,14 @@ def sum_rows(values: np.ndarray, rows: np.ndarray, shape: Shape, leading_axes: i
         if rows.size and rows.min() < 0:
             values, rows = values.reshape(rows.size, width)[rows >= 0], rows[rows >= 0]
         return indexing.sum_rows(values, rows, shape, leading_axes)
-    values, rows = contiguous(values).reshape(-1, width), np.ascontiguousarray(rows, np.int64)
+    values, rows = contiguous(values).reshape(-1, width), _as_int64(rows)
     if width < _SHORTEST_SORTED:
-        sums = zeros((height, width), FLOAT64)
+        sums = zeros((height, width), FLOAT64, like=values)
         _add_rows(values, rows, sums)
         return (sums if values.dtype == FLOAT64 else converted(sums, values.dtype)).reshape(shape)
-    bounds, order = np.zeros(height + 2, np.int64), np.empty_like(rows)
+    bounds, order = np.zeros(height + 2, np.int64, like=rows), np.empty_like(rows)
     _group(rows, bounds, order)
-    result = np.empty((height, width), values.dtype)
+    result = np.empty((height, width), values.dtype, like=values)
     _sum_groups(pool.split(height, values.size + result.size), values, bounds, order, result)
     return result.reshape(shape)
 
@@ -182,7 +186,7 @@ def gather_transposed(
     if not (is_short and _is_within_rows(values, shape, indices, axis, batch_dims)):
         return indexing.gather_transposed(values, indices, shape, axis, batch_dims, sum_rows)
     indexing.check_gathered(values, indices, shape, axis, batch_dims)
-    result = zeros(shape, values.dtype)
+    result = zeros(shape, values.dtype, like=values)
     _run_within_rows(result, indices, contiguous(values), batch_dims, is_transposed=True)
     return result
 
@@ -210,6 +214,6 @@ def one_hot(indices: np.ndarray, depth: int, axis: int, dtype: np.dtype) -> np.n
     """See `kernels.indexing.one_hot`."""
     if axis != indices.ndim or indices.size * depth < pool.CHUNK or dtype not in FLOATS:
         return indexing.one_hot(indices, depth, axis, dtype)
-    result, places = zeros((indices.size, depth), dtype), np.ascontiguousarray(indices, np.int64)
+    result, places = zeros((indices.size, depth), dtype, like=indices), _as_int64(indices)
     _mark(pool.split(indices.size, indices.size), places.ravel(), result)
     return result.reshape(*indices.shape, depth)

@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from eagerflow.kernels import Array, Kernel, Shape, ceil_divide
+from eagerflow.kernels import Array, Kernel, Shape, ceil_divide, frozen
 from eagerflow.kernels.caches import cached_arrays
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Task
@@ -105,7 +105,7 @@ def _cut(window: Window, shape: Shape, spreads: bool) -> tuple[_Cut[int], np.nda
     counts = images, ceil_divide(height, rows), rows, halo, int(is_copied)
     cut = _Cut(*counts, stride, span, top, left, *window.padded, height, width)
     lines = images * min(window.padded[0], (rows + halo) * stride + span)
-    return cut, np.array(cut, np.int64), lines * line if is_copied else 0
+    return cut, frozen(np.array(cut, np.int64)), lines * line if is_copied else 0
 
 
 def in_blocks(
@@ -120,7 +120,7 @@ def in_blocks(
     chunks = min(cost // _CHUNK, most or 8 * pool.threads()) if cost >= 2 * _CHUNK else 1
     step = ceil_divide(count, chunks)
     corners = _corners(window, cut.images, cut.rows + cut.halo, images.shape[3])
-    scratch = np.empty((ceil_divide(count, step), size), images.dtype)
+    scratch = np.empty((ceil_divide(count, step), size), images.dtype, like=images)
     return Blocks(pool.task(count, step), as_array, corners, scratch)
 
 
@@ -217,4 +217,4 @@ def sums_over_taps(kernel: Kernel) -> Kernel:
 
 def empty_images(like: np.ndarray, sizes: tuple[int, int], depth: int) -> np.ndarray:
     """As many as `like` has, and of its dtype."""
-    return np.empty((len(like), *sizes, depth), like.dtype)
+    return np.empty((len(like), *sizes, depth), like.dtype, like=like)

@@ -112,6 +112,10 @@ class LlvmEmitter(Emitter):
         """The address that an int64 holds."""
         return self.assign(f"inttoptr {typed(integer)} to ptr")
 
+    def integer(self, address: str) -> Expr:
+        """An address as an int64."""
+        return self.compute(f"ptrtoint ptr {address} to i64", INT64)
+
     def offset(self, address: str, dtype: np.dtype, index: Index) -> str:
         """The address that is `index` elements further on."""
         steps = typed(self.broadcast(self.cast(index, INT64), 1))

@@ -7,12 +7,11 @@ A layer's statistics are along the rows of that matrix, and a batch's along its 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from eagerflow.kernels import Axes, ceil_divide, normalization
+from eagerflow.kernels import Axes, ceil_divide, normalization, usually
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Float, Task, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
@@ -151,12 +150,14 @@ def _as_matrix(x: np.ndarray, scale: np.ndarray, axes: Axes) -> np.ndarray | Non
 
 
 def _blocks(matrix: np.ndarray) -> tuple[Task, np.ndarray]:
-    sums = np.empty((ceil_divide(len(matrix), _BLOCK), 2, matrix.shape[1]), matrix.dtype)
+    sums = np.empty(
+        (ceil_divide(len(matrix), _BLOCK), 2, matrix.shape[1]), matrix.dtype, like=matrix
+    )
     return pool.split(len(sums), 2 * matrix.size), sums
 
 
 def _has_overflowed(x: np.ndarray, variance: np.ndarray) -> bool:
-    return x.size > 0 and not math.isfinite(np.add.reduce(variance, None))
+    return x.size > 0 and not usually(np.isfinite(variance))
 
 
 def normalize(
@@ -176,7 +177,7 @@ def _normalize(
     scale, offset = scale.ravel(), offset.ravel()
     if axes[0]:
         y = np.empty_like(matrix)
-        mean, variance = np.empty(len(y), x.dtype), np.empty(len(y), x.dtype)
+        mean, variance = np.empty(len(y), x.dtype, like=x), np.empty(len(y), x.dtype, like=x)
         task = pool.split(len(y), 2 * y.size)
         _normalize_rows(task, epsilon, matrix, scale, offset, y, mean, variance)
     else:

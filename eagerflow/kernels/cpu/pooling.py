@@ -65,7 +65,7 @@ def _max_pool(
 @or_else(windows.max_pool)
 def max_pool(x: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     y = empty_images(x, window.positions, x.shape[3])
-    winners, taps = np.empty(y.shape, np.int32), tap_offsets(window, x.shape[3], 1)
+    winners, taps = np.empty(y.shape, np.int32, like=y), tap_offsets(window, x.shape[3], 1)
     _max_pool(*in_blocks(x, window, x.size * ELEMENT), taps, x, y, winners, spreads=False)
     return y, winners
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
+from eagerflow.kernels.cpu.compiler import Chunk, Faults, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, write_transposed
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.cpu.launcher import Compiled
@@ -83,12 +83,12 @@ def _matmul(
     *,
     tiling: Tiling,
     is_flipped: bool,
-) -> Expr:
+) -> Faults:
     """A chunk of `out = a @ b` is `rows` by `columns` of one matrix, summed `terms` at a time.
 
     `a` runs along memory in either axis. `b` does in its rows, or if flipped in its columns.
     Unless `bias` is empty, it is added to each row, and the sum may be rectified.
-    It returns 1, or 0 if it got no memory.
+    It is a fault if it gets no memory.
     """
     (*batch, count, depth), width = a.shape, b.shape[-1]
     rest, places = chunk.number, []
@@ -132,7 +132,7 @@ def _matmul(
         for first in code.range(0, depth, terms):
             write_block(memory, memory + block, first)
         is_done.value = 1
-    return is_done.value
+    return 1 - is_done.value
 
 
 def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -213,7 +213,7 @@ def _in_tiles(left: np.ndarray, right: np.ndarray, bias: np.ndarray, rectifies: 
     left = left if itemsize in left.strides[-2:] else left.copy()
     right = right if itemsize in right.strides[-2:] else right.copy()
     kernel, chunks, sizes = _plan(left.dtype, left.shape, width, right.strides[-1] != itemsize)
-    out = np.empty((*left.shape[:-1], width), left.dtype)
-    if kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies) < chunks:
+    out = np.empty((*left.shape[:-1], width), left.dtype, like=left)
+    if kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies):
         raise MemoryError("there is no memory for the blocks of a product")
     return out

@@ -162,7 +162,7 @@ def _packed(weights: np.ndarray, batch: int) -> tuple[Task, Tiling, np.ndarray, 
     step = ceil_divide(batch, min(pool.threads(), ceil_divide(batch, 4)))
     tiling = whole_tiling(weights.dtype, step, weights.shape[1])
     panels = in_panels(weights, tiling)
-    product = np.empty((batch, panels.size // len(weights)), weights.dtype)
+    product = np.empty((batch, panels.size // len(weights)), weights.dtype, like=weights)
     return pool.task(batch, step), tiling, panels, product
 
 
@@ -176,8 +176,8 @@ def sequence(
     """Each state after each time step, and the bytes that `sequence_gradients` needs."""
     (batch, length, _), units, dtype = projected.shape, len(weights), projected.dtype
     task, tiling, panels, inner = _packed(weights, batch)
-    saved = np.empty((batch, length, _SAVED * units), dtype)
-    sequences = [np.empty((batch, length, units), dtype) for _ in firsts]
+    saved = np.empty((batch, length, _SAVED * units), dtype, like=weights)
+    sequences = [np.empty((batch, length, units), dtype, like=weights) for _ in firsts]
     projected, bias, *states = map(with_adjacent_rows, (projected, bias, *firsts))
     _forward(task, projected, panels, bias, mask, inner, saved, *states, *sequences, tiling=tiling)
     return *sequences, saved.view(np.uint8)
@@ -193,9 +193,9 @@ def sequence_gradients(
     (units, width), dtype, count = weights.shape, weights.dtype, len(arrays) // 3
     first, outputs = arrays[count], arrays[2 * count]
     task, tiling, panels, through = _packed(weights.T, len(first))
-    for_projected = np.empty((*outputs.shape[:2], width), dtype)
+    for_projected = np.empty((*outputs.shape[:2], width), dtype, like=weights)
     for_inner = for_projected if count == 2 else np.empty_like(for_projected)
-    carried = [np.zeros(first.shape, dtype) for _ in range(count)]
+    carried = [np.zeros(first.shape, dtype, like=first) for _ in range(count)]
     results = saved.view(dtype), for_projected, for_inner
     _backward(
         task,

@@ -13,7 +13,7 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Axes, ceil_divide
+from eagerflow.kernels import SMALL, Axes, ceil_divide, is_planned
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
@@ -30,8 +30,9 @@ _ONES = {dtype: np.ones(_COLUMN_BLOCK, dtype) for dtype in FLOATS}
 
 
 def is_large(x: np.ndarray) -> bool:
-    """Whether the kernels here take it."""
-    return x.size >= SMALL and x.dtype in FLOATS
+    """Whether the kernels here take it. A plan cannot leave small arrays to NumPy."""
+    is_wanted = x.size >= SMALL or (type(x) is not np.ndarray and is_planned(x) and x.ndim > 0)
+    return is_wanted and x.size > 0 and x.dtype in FLOATS
 
 
 @vector_kernel
@@ -94,10 +95,10 @@ def _reduce_axis(x: np.ndarray, function: str) -> np.ndarray:
     """From a contiguous `[outer, length, inner]` to `[outer, 1, inner]`."""
     while (length := x.shape[1]) > 1:
         outer, _, inner = x.shape
-        if x.size < SMALL:
+        if x.size < SMALL and not is_planned(x):
             return getattr(np, function).reduce(x, 1, keepdims=True)
         blocks = ceil_divide(length, _ROW_BLOCK if inner == 1 else _COLUMN_BLOCK)
-        out = np.empty((outer, blocks, inner), x.dtype)
+        out = np.empty((outer, blocks, inner), x.dtype, like=x)
         if inner == 1 and length < 8:
             _reduce_short_rows(pool.split(outer, x.size), x, out, function=function, length=length)
         elif inner == 1:
@@ -128,7 +129,7 @@ def reduced(function: str, x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndar
 def small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
     """For the gradient of a bias, a product with ones takes a quarter of the time of a sum."""
     is_short = x.ndim == 2 and len(x) <= _COLUMN_BLOCK and x.dtype in _ONES
-    if axes == (0,) and is_short and not keepdims:
+    if axes == (0,) and is_short and not keepdims and type(x) is np.ndarray:
         return _ONES[x.dtype][: len(x)].dot(x)
     return accurate_sum(x, axes, keepdims)
 
@@ -186,7 +187,7 @@ def _as_three_axes(x: np.ndarray, axis: int) -> np.ndarray:
 def scanned(function: str, axis: int, *inputs: np.ndarray) -> np.ndarray:
     """The running "add", "multiply" or "multiply_add" of large arrays of one shape."""
     x = inputs[-1]
-    result = np.empty(x.shape, x.dtype)
+    result = np.empty(x.shape, x.dtype, like=x)
     result = np.flip(result, axis) if x.strides[axis] < 0 else result
     arrays = [_as_three_axes(each, axis) for each in (*inputs, result)]
     outer, _, inner = arrays[0].shape
@@ -244,7 +245,7 @@ def extreme_places(function: str, x: np.ndarray, axis: int) -> np.ndarray:
     """The first position of the "maximum" or "minimum" of a large array. NaN never wins."""
     rows = contiguous(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
     outer, length, inner = rows.shape
-    places = np.empty((outer, inner), np.int64)
+    places = np.empty((outer, inner), np.int64, like=x)
     if inner == 1 and length >= 16:
         _find_in_rows(pool.split(outer, x.size), rows[..., 0], places, function=function)
     else:

@@ -112,7 +112,7 @@ def _row_kernel(write: Callable[..., object], portable: Kernel) -> Kernel:
     def kernel(*arrays: np.ndarray) -> np.ndarray:
         if not is_large(arrays[0]):
             return portable(*arrays)
-        result = np.empty(arrays[0].shape, arrays[0].dtype)
+        result = np.empty(arrays[0].shape, arrays[0].dtype, like=arrays[0])
         run_on_rows(write, *arrays, result)
         return result
 
@@ -129,6 +129,9 @@ def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, n
     """See `kernels.softmax.cross_entropy`."""
     if not is_large(logits):
         return softmax.cross_entropy(logits, labels)
-    losses, slopes = np.empty(logits.shape[:-1], logits.dtype), np.empty(logits.shape, logits.dtype)
+    losses, slopes = (
+        np.empty(logits.shape[:-1], logits.dtype, like=logits),
+        np.empty(logits.shape, logits.dtype, like=logits),
+    )
     run_on_rows(_write_cross_entropy, logits, labels, losses, slopes)
     return losses, slopes

@@ -36,7 +36,7 @@ def _small_products(
 def of_small_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right`, where each matrix of `right` is small."""
     depth, width = right.shape[-2:]
-    out = np.empty((*left.shape[:-1], width), left.dtype)
+    out = np.empty((*left.shape[:-1], width), left.dtype, like=left)
     arrays = [x.reshape(-1, *x.shape[-2:]) for x in (left, contiguous(right), out)]
     task = pool.split(out.size // width, out.size * depth)
     _small_products(task, *arrays, most_lanes=lanes_for(width, may_be_scalar=width == 1))
@@ -87,11 +87,11 @@ def of_thin_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     few, many = (right.T, left.T) if is_tall else (left, right)
     (height, depth), width = few.shape, many.shape[1]
     if many.strides[0] == many.itemsize:
-        out = np.empty((len(left), right.shape[1]), left.dtype)
+        out = np.empty((len(left), right.shape[1]), left.dtype, like=left)
         task = pool.split(width, many.size * height)
         _dots(task, contiguous(few), many.T, out if is_tall else out.T)
         return out
-    parts = np.empty((ceil_divide(depth, _BLOCK), height, width), left.dtype)
+    parts = np.empty((ceil_divide(depth, _BLOCK), height, width), left.dtype, like=left)
     task = pool.split(len(parts) * ceil_divide(width, _TILE), many.size * height)
     lanes = lanes_for(width, may_be_scalar=False)
     _weighted_rows(task, few, with_adjacent_rows(many), parts, height=height, most_lanes=lanes)

@@ -150,12 +150,12 @@ def write_tile(
             with code.when(i + r < height):
                 target = factors.out(i + r)
                 _write_earlier_sums(code, adds, [target], [sums], places)
-                _write_row(target, sums, places)
+                write_row(target, sums, places)
     else:  # rows beyond the last repeat it, and store the same values again
         _write_earlier_sums(code, adds, targets, tile, places)
         epilogue.write(code, tile, places)
         for target, sums in zip(targets, tile, strict=True):
-            _write_row(target, sums, places)
+            write_row(target, sums, places)
 
 
 def _write_earlier_sums(
@@ -167,7 +167,8 @@ def _write_earlier_sums(
                 total.value += target.load(*place)
 
 
-def _write_row(target: Pointer, sums: list[Local], places: _Places) -> None:
+def write_row(target: Pointer, sums: list[Local], places: _Places) -> None:
+    """Stores one row of a tile."""
     for total, (start, count) in zip(sums, places, strict=True):
         if count is None or processor().vector_bytes == 64:
             target.store(start, total.value, count)

@@ -16,17 +16,17 @@ from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import Expr, where
 
-_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
+MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _UINT64, _LOW_HALF = np.dtype(np.uint64), 0xFFFFFFFF
 
 
-class _Wide(NamedTuple):
+class Wide(NamedTuple):
     """An integer of 128 bits, which wraps around."""
 
     high: Expr
     low: Expr
 
-    def times(self, other: _Wide, plus: _Wide) -> _Wide:
+    def times(self, other: Wide, plus: Wide) -> Wide:
         # Vectors multiply halves of 32 bits.
         (a0, a1), (b0, b1) = [(x & _LOW_HALF, x >> 32) for x in (self.low, other.low)]
         middle = a1 * b0 + (a0 * b0 >> 32)
@@ -34,19 +34,19 @@ class _Wide(NamedTuple):
         high = a1 * b1 + (middle >> 32) + (crossed >> 32)
         high += self.high * other.low + self.low * other.high + plus.high
         low = ((crossed << 32) | (a0 * b0 & _LOW_HALF)) + plus.low
-        return _Wide(high + (low < plus.low).astype(_UINT64), low)
+        return Wide(high + (low < plus.low).astype(_UINT64), low)
 
 
 class _WideLocal:
-    def __init__(self, code: Code, first: _Wide) -> None:
+    def __init__(self, code: Code, first: Wide) -> None:
         self._parts = [code.local(part) for part in first]
 
     @property
-    def value(self) -> _Wide:
-        return _Wide(*[part.value for part in self._parts])
+    def value(self) -> Wide:
+        return Wide(*[part.value for part in self._parts])
 
     @value.setter
-    def value(self, new: _Wide) -> None:
+    def value(self, new: Wide) -> None:
         self._parts[0].value, self._parts[1].value = new
 
 
@@ -66,16 +66,16 @@ def _as_floats(bits: Expr, is_double: bool) -> Expr:
 @vector_kernel
 def _draw(code: Code, chunk: Chunk, words: Pointer, out: Pointer, *, is_double: bool) -> None:
     """`words` has the state, the multiplier and the increment, each with its high half first."""
-    state = _WideLocal(code, _Wide(code.vector(words[0]), code.vector(words[1])))
-    zero = _Wide(words[0] & 0, words[0] & 0)
+    state = _WideLocal(code, Wide(code.vector(words[0]), code.vector(words[1])))
+    zero = Wide(words[0] & 0, words[0] & 0)
     # Doubled again and again, these jump by each power of two.
-    factor, term = [_WideLocal(code, _Wide(words[i], words[i + 1])) for i in (2, 4)]
+    factor, term = [_WideLocal(code, Wide(words[i], words[i + 1])) for i in (2, 4)]
     lane_factor, lane_term = _WideLocal(code, zero), _WideLocal(code, zero)
     steps, reach = chunk.start + 1 + code.lane_numbers(), code.local(1)
     with code.repeat_while(lambda: reach.value <= chunk.start + code.lanes):
         jumps = (steps & reach.value) != 0
         pairs = zip(state.value.times(factor.value, term.value), state.value, strict=True)
-        state.value = _Wide(*[where(jumps, *pair) for pair in pairs])
+        state.value = Wide(*[where(jumps, *pair) for pair in pairs])
         with code.when(reach.value == code.lanes):
             lane_factor.value, lane_term.value = factor.value, term.value
         term.value = term.value.times(factor.value, term.value)
@@ -90,9 +90,14 @@ def _draw(code: Code, chunk: Chunk, words: Pointer, out: Pointer, *, is_double: 
 
 def uniform(state: int, increment: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
     """What `Generator.random(shape, dtype)` gives, for a `PCG64` with this state and increment."""
-    size = math.prod(shape)
-    numbers = state, _MULTIPLIER, increment
+    numbers = state, MULTIPLIER, increment
     words = np.array([half for number in numbers for half in divmod(number, 1 << 64)], _UINT64)
-    out = np.empty(ceil_divide(size * dtype.itemsize, 8), _UINT64)
+    return from_words(words, shape, dtype)
+
+
+def from_words(words: np.ndarray, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """The same, for the words that `_draw` takes."""
+    size = math.prod(shape)
+    out = np.empty(ceil_divide(size * dtype.itemsize, 8), _UINT64, like=words)
     _draw(pool.split(len(out), size), words, out, is_double=dtype.itemsize == 8)
     return out.view(dtype)[:size].reshape(shape)

@@ -15,7 +15,7 @@ import numpy as np
 
 from eagerflow.kernels import halves
 from eagerflow.kernels.cpu.llvm import LlvmEmitter, overload_suffix, processor, type_name, typed
-from eagerflow.kernels.expr import BOOL, FLOAT32, INT64, Expr, Index, Number, minimum, where
+from eagerflow.kernels.expr import BOOL, FLOAT32, Expr, Index, Number, minimum, where
 
 # How many lanes of a vector lie in the array, or None for all of them.
 Count: TypeAlias = Expr | None
@@ -161,7 +161,7 @@ class Code(LlvmEmitter):
 
     def choose_pointer(self, index: Expr, options: Sequence[Pointer]) -> Pointer:
         """The same for places in arrays of one dtype. The result has no shape."""
-        numbers = [self.compute(f"ptrtoint ptr {x.address} to i64", INT64) for x in options]
+        numbers = [self.integer(x.address) for x in options]
         return Pointer(self, self.address(self.choose(index, numbers)), options[0].dtype)
 
     def rounded_up(self, size: Expr) -> Expr:
@@ -225,7 +225,7 @@ class Code(LlvmEmitter):
         """`scratch` too large for a thread's stack. Without memory, the block is skipped."""
         size = self.lanes * self.real.itemsize
         memory = self.assign(self.call("malloc", "ptr", f"i64 {(vectors + 1) * size}"))
-        number = self.compute(f"ptrtoint ptr {memory} to i64", INT64)
+        number = self.integer(memory)
         with self.when(number != 0):
             aligned = self.offset(memory, np.dtype(np.uint8), -number & (size - 1))
             yield Pointer(self, aligned, self.real)

@@ -22,6 +22,7 @@ import numpy as np
 from eagerflow.kernels import ceil_divide
 from eagerflow.kernels.cpu import products
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.image_blocks import (
     MOST_PARTIAL_SUMS,
     each_block,
@@ -202,10 +203,13 @@ def _patches(window: Window) -> Window:
     return Window(window.image, (4, 4), (2, 2), (1, 1), margins)
 
 
-def _groups(chunks: int, *depths: int) -> list[np.ndarray]:
+def _groups(like: np.ndarray, chunks: int, *depths: int) -> list[np.ndarray]:
     """For each depth, room for each chunk's transformed patches and for a spare one."""
     # The extra length keeps rows from being a power of two apart, which caches dislike.
-    return [np.empty((chunks, _GROUP + 1, _PRODUCTS * depth + 16), FLOAT32) for depth in depths]
+    return [
+        np.empty((chunks, _GROUP + 1, _PRODUCTS * depth + 16), FLOAT32, like=like)
+        for depth in depths
+    ]
 
 
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
@@ -217,7 +221,7 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     transformed = transformed.reshape(_PRODUCTS, *panels.shape[1:])
     y = empty_images(x, window.positions, count)
     blocks = in_blocks(x, _patches(window), 9 * depth * y.size)
-    groups = _groups(blocks.chunks, depth, panels[0].size // depth)
+    groups = _groups(x, blocks.chunks, depth, panels[0].size // depth)
     _forward(*blocks, x, y, transformed, *groups, tiling=tiling)
     return y
 
@@ -235,8 +239,8 @@ def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.nda
     worthwhile = g.size // (4 * count) // max(2 * _LEAST_PATCHES, 2 * depth)
     most = min(max(worthwhile // 2 * 2, 2), MOST_PARTIAL_SUMS)
     blocks = in_blocks(x, _patches(window), 9 * depth * g.size, most=most)
-    sums = np.empty((blocks.chunks, _PRODUCTS, height, width), FLOAT32)
-    _for_filters(*blocks, x, g, sums, *_groups(blocks.chunks, depth, width), tiling=tiling)
+    sums = np.empty((blocks.chunks, _PRODUCTS, height, width), FLOAT32, like=x)
+    _for_filters(*blocks, x, g, sums, *_groups(x, blocks.chunks, depth, width), tiling=tiling)
     total = summed(sums, (0,), False).reshape(_PRODUCTS, -1)
     whole = products.matrix_product(_FILTER_TRANSFORM, total, True, False)
-    return np.ascontiguousarray(whole.reshape(3, 3, height, width)[:, :, :depth, :count])
+    return contiguous(whole.reshape(3, 3, height, width)[:, :, :depth, :count])

@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from eagerflow.kernels.cpu.llvm import Local, typed
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import INT64, Expr, Index
 
 # The fields of the queue.
-IN_USE, FUNCTION, ARGUMENTS, UNCLAIMED, UNFINISHED, TOTAL, CLOSED, DEPARTURES, SIZE = range(9)
+IN_USE, FUNCTION, ARGUMENTS, UNCLAIMED, UNFINISHED, TOTAL, CLOSED, DEPARTURES, HOLDS, SIZE = range(
+    10
+)
 _POLLS_BETWEEN_YIELDS = 256
 _POLLS_BEFORE_SLEEP = 16384  # some 300 microseconds, which bridges the Python between two kernels
 
@@ -53,7 +57,8 @@ def _idle(code: Code, polls: Local) -> None:
             code.assign(code.call("sched_yield", "i32"))
 
 
-def _run_chunk(code: Code, function: Expr, arguments: Expr, index: Expr) -> Expr:
+def write_chunk(code: Code, function: Expr, arguments: Expr, index: Expr) -> Expr:
+    """Calls a kernel's body."""
     callee, given = code.address(function), code.address(arguments)
     return code.compute(f"call i64 {callee}(ptr {given}, {typed(index)})", INT64)
 
@@ -62,7 +67,7 @@ def _take_chunks(code: Code, queue: _Queue) -> None:
     unclaimed = code.local(queue.change(UNCLAIMED, "add", -1))
     with code.repeat_while(lambda: unclaimed.value > 0):
         # The task stays in the queue at least until this chunk is finished.
-        result = _run_chunk(code, queue[FUNCTION], queue[ARGUMENTS], unclaimed.value - 1)
+        result = write_chunk(code, queue[FUNCTION], queue[ARGUMENTS], unclaimed.value - 1)
         with code.when(result != 0):
             queue.change(TOTAL, "add", result)
         queue.change(UNFINISHED, "add", -1)
@@ -77,7 +82,7 @@ def write_task(code: Code, address: Expr, count: Expr, function: Expr, arguments
         is_alone.value = queue.change(IN_USE, "xchg", 1)
     with code.when(is_alone.value != 0):
         for index in code.range(0, count):
-            total.value += _run_chunk(code, function, arguments, index)
+            total.value += write_chunk(code, function, arguments, index)
     with code.when(is_alone.value == 0):
         queue[FUNCTION], queue[ARGUMENTS] = function, arguments
         queue[TOTAL], queue[UNFINISHED] = 0, count
@@ -90,6 +95,17 @@ def write_task(code: Code, address: Expr, count: Expr, function: Expr, arguments
     return total.value
 
 
+@contextmanager
+def keeping_workers(code: Code, address: Expr) -> Iterator[None]:
+    """While what is written inside runs, no worker goes to sleep: only Python could wake it."""
+    queue = _Queue(code, Pointer(code, code.address(address), INT64))
+    with code.when(address != 0):
+        queue.change(HOLDS, "add", 1)
+    yield
+    with code.when(address != 0):
+        queue.change(HOLDS, "add", -1)
+
+
 def write_worker(code: Code, fields: Pointer) -> None:
     """Takes chunks until there have been none for a while, or the queue is closed."""
     queue, polls = _Queue(code, fields), code.local(0)
@@ -98,4 +114,6 @@ def write_worker(code: Code, fields: Pointer) -> None:
             _take_chunks(code, queue)
             polls.value = 0
         _idle(code, polls)
+        with code.when((polls.value == _POLLS_BEFORE_SLEEP) & (queue[HOLDS] > 0)):
+            polls.value = 0
     queue.change(DEPARTURES, "add", 1)

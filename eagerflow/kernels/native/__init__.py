@@ -1,0 +1,5 @@
+"""Many CPU kernels as one call of machine code.
+
+A `Plan` is a list of kernel launches. To make one, ordinary kernels run on `PlannedArray`s, which
+have a place in memory but no values yet. `machine` then goes through that list without Python.
+"""
