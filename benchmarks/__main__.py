@@ -11,14 +11,16 @@ import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
+from typing import Any
 
 import threadpoolctl
 
 from benchmarks import limits, sweep, workloads
-from benchmarks.worker import Times, Worker, race
+from benchmarks.worker import Times, Worker, race, require_same
 from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
 
 FRAMEWORKS = ["eagerflow", "PyTorch", "ef.function", "TF eager", "tf.function", "jax.jit"]
+COMPILERS = ["torch.compile", "jax.jit", "tf.function"]
 PACKAGES = {
     "eagerflow": "eagerflow",
     "PyTorch": "torch",
@@ -122,6 +124,23 @@ def models(table: dict[str, Workload]) -> None:
         )
 
 
+def compiled_models(table: dict[str, Workload], peers: list[str]) -> None:
+    frameworks = ["ef.function", *peers]
+    header("model", *frameworks, *[f"÷ {peer}" for peer in peers], "target")
+    for name, workload in table.items():
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(Worker(each)) for each in frameworks]
+            times = race(workers, workload.program, workload.args, 7)
+        ratios = {peer: ratio_to(peer, times, "ef.function") for peer in peers}
+        peer, target = workload.peer or ("", 0)
+        row(
+            name,
+            *[typical(times, each) for each in frameworks],
+            *[f"{ratio:.2f}" for ratio in ratios.values()],
+            f"{target} of {peer}{' MISSED' * (ratios[peer] > target)}" if peer in ratios else "",
+        )
+
+
 def lora() -> None:
     """A step of fine-tuning the tutorials' model. The first run downloads it."""
     from tutorials import gpt2
@@ -138,7 +157,7 @@ def first_calls() -> None:
         for _ in range(3):
             with tempfile.TemporaryDirectory() as folder:
                 for times in (cold, warm):
-                    with Worker("ef.function", EAGERFLOW_CACHE_DIR=folder) as worker:
+                    with Worker("plain ef.function", EAGERFLOW_CACHE_DIR=folder) as worker:
                         times.append(worker.ask("first_calls", "mlp", WORKLOADS[name].args))
         medians = statistics.median(cold), statistics.median(warm)
         cells = [
@@ -146,6 +165,30 @@ def first_calls() -> None:
             for t, most in zip(medians, (3, 1), strict=True)
         ]
         row(name, *cells[0], *cells[1])
+
+
+def varying(table: dict[str, tuple[Any, ...]]) -> None:
+    """Whole runs on batches of varying length, from a cold cache: compiling must repay itself."""
+    frameworks = eager, replayed = "eagerflow", "plain ef.function"
+    header("varying lengths", "pass", "eager", "with `function`", "÷ eager", "target")
+    for name, args in table.items():
+        first: Times = {each: [] for each in frameworks}
+        second: Times = {each: [] for each in frameworks}
+        for _ in range(3):
+            losses = {}
+            for framework in frameworks:
+                with (
+                    tempfile.TemporaryDirectory() as folder,
+                    Worker(framework, EAGERFLOW_CACHE_DIR=folder) as worker,
+                ):
+                    seconds, losses[framework] = zip(*worker.ask("two_passes", *args), strict=True)
+                first[framework].append(seconds[0])
+                second[framework].append(seconds[1])
+            for result, expected in zip(losses[replayed], losses[eager], strict=True):
+                require_same(name, replayed, result, expected)
+        for label, times, target in (("first", first, 1.2), ("second", second, 1.0)):
+            cells = [f"{statistics.median(times[each]):.2f} s" for each in frameworks]
+            row(name, label, *cells, *verdict(times, target, eager, replayed))
 
 
 def layers() -> None:
@@ -214,12 +257,15 @@ def main() -> None:
     parts = [
         "models",
         "other-models",
+        "compiled-models",
+        "other-compiled-models",
         "lora",
         "sweep",
         "steps",
         "nearby",
         "layers",
         "first",
+        "varying",
         "import",
         "kernels",
         "lazy",
@@ -230,7 +276,7 @@ def main() -> None:
     parser.add_argument("--rows", default="", help="a regular expression for the workloads' names")
     options = parser.parse_args()
 
-    def chosen(table: dict[str, Workload]) -> dict[str, Workload]:
+    def chosen(table: dict[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in table.items() if re.search(options.rows, name)}
 
     flops, bandwidth = limits.flops_per_second(), limits.bytes_per_second()
@@ -242,6 +288,11 @@ def main() -> None:
         models(chosen(workloads.MODELS))
     if "other-models" in options.only:
         models(chosen(workloads.OTHER_MODELS))
+    compilers = COMPILERS[: 1 if options.torch_only else None]
+    if "compiled-models" in options.only:
+        compiled_models(chosen(workloads.MODELS), compilers)
+    if "other-compiled-models" in options.only:
+        compiled_models(chosen(workloads.OTHER_MODELS), compilers)
     if "lora" in options.only:
         lora()
     if "sweep" in options.only:
@@ -260,6 +311,8 @@ def main() -> None:
         layers()
     if "first" in options.only:
         first_calls()
+    if "varying" in options.only:
+        varying(chosen(workloads.VARYING))
     if "import" in options.only:
         imports()
     if "kernels" in options.only:

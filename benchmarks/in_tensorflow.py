@@ -4,6 +4,7 @@ Each returns `step` and `check`. `check(result of the last step)` is a number to
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from benchmarks.workloads import EPSILON, LEARNING_RATE, RAW_OPS
 
 
 class Programs:
-    def __init__(self, tf: Any, compiled: bool = False) -> None:
-        self.tf = tf
-        self.wrap = tf.function if compiled else lambda function: function
+    def __init__(self, tf: Any, wrap: Callable[[Any], Any] = lambda step: step) -> None:
+        """`wrap` decorates each step. It is a form of `tf.function`, or else steps run eagerly."""
+        self.tf, self.wrap = tf, wrap
 
     def chain(self, length: int, x: Any, w: Any, c: Any) -> Any:
         tf = self.tf

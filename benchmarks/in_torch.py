@@ -11,7 +11,7 @@ from benchmarks import models_in_torch
 from benchmarks.workloads import EPSILON, LEARNING_RATE
 
 
-def _parameter(array: np.ndarray) -> torch.Tensor:
+def as_parameter(array: np.ndarray) -> torch.Tensor:
     return torch.tensor(np.ascontiguousarray(array), requires_grad=True)
 
 
@@ -19,15 +19,19 @@ def _distance(parameter: torch.Tensor, start: np.ndarray) -> float:
     return np.abs(parameter.detach().cpu().numpy() - start).sum(dtype=np.float64)
 
 
-def _tanh_network(weights: Any, x: Any) -> Any:
+def tanh_network(weights: Any, x: Any) -> Any:
     for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         x = torch.tanh(functional.linear(x, w, b))
     return functional.linear(x, *weights[-2:])
 
 
 class Programs:
+    def __init__(self, compiled: bool = False) -> None:
+        """`compiled` puts the model and the loss of `_training` under `torch.compile`."""
+        self.compiled = compiled
+
     def chain(self, length: int, x: Any, w: Any, c: Any) -> Any:
-        x, w, c = torch.tensor(x), _parameter(w), _parameter(c)
+        x, w, c = torch.tensor(x), as_parameter(w), as_parameter(c)
 
         def step() -> Any:
             y = x
@@ -38,7 +42,7 @@ class Programs:
         return step, lambda grads: torch.stack(grads).abs().sum()
 
     def mlp(self, weights: Any, batches: Any) -> Any:
-        weights = [_parameter(each.T) for each in weights]
+        weights = [as_parameter(each.T) for each in weights]
 
         def model(x: Any) -> Any:
             for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
@@ -51,10 +55,15 @@ class Programs:
         batches = itertools.cycle(batches)
         optimizer = torch.optim.Adam(weights, LEARNING_RATE, eps=EPSILON, fused=True)
 
+        def loss_of(x: Any, labels: Any) -> Any:
+            return functional.cross_entropy(model(x), labels)
+
+        # That compiles the backward pass too. Adam is one fused kernel already.
+        forward = torch.compile(loss_of) if self.compiled else loss_of
+
         def step() -> Any:
-            x, labels = next(batches)
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(x), labels)
+            loss = forward(*next(batches))
             loss.backward()
             optimizer.step()
             return loss
@@ -82,7 +91,7 @@ class Programs:
         last = torch.channels_last
         filters = [torch.tensor(w).permute(3, 2, 0, 1) for w in weights[:-2:2]]
         filters = [w.contiguous(memory_format=last).requires_grad_() for w in filters]
-        biases, dense = [_parameter(b) for b in weights[1::2]], _parameter(weights[-2].T)
+        biases, dense = [as_parameter(b) for b in weights[1::2]], as_parameter(weights[-2].T)
 
         def model(x: Any) -> Any:
             for w, b in zip(filters, biases, strict=False):
@@ -93,8 +102,8 @@ class Programs:
         return self._training(model, [*filters, *biases, dense], batches)
 
     def transformer(self, heads: int, table: Any, places: Any, kernels: Any, batches: Any) -> Any:
-        table, places, width = _parameter(table), _parameter(places), table.shape[1]
-        dense = [(_parameter(w.T), _parameter(np.zeros(w.shape[1], "f"))) for w in kernels]
+        table, places, width = as_parameter(table), as_parameter(places), table.shape[1]
+        dense = [(as_parameter(w.T), as_parameter(np.zeros(w.shape[1], "f"))) for w in kernels]
         norms = [torch.nn.LayerNorm(width) for _ in range(len(kernels) // 3)]
 
         def model(tokens: Any) -> Any:
@@ -115,14 +124,16 @@ class Programs:
         return self._training(model, weights, batches)
 
     def physics(self, weights: Any, batches: Any) -> Any:
-        weights = [_parameter(each.T) for each in weights]
-        points = itertools.cycle([(_parameter(p[:, :1]), _parameter(p[:, 1:])) for p, _ in batches])
+        weights = [as_parameter(each.T) for each in weights]
+        points = itertools.cycle(
+            [(as_parameter(p[:, :1]), as_parameter(p[:, 1:])) for p, _ in batches]
+        )
         optimizer = torch.optim.Adam(weights, LEARNING_RATE, eps=EPSILON, fused=True)
 
         def step() -> Any:
             x, t = next(points)
             optimizer.zero_grad()
-            u = _tanh_network(weights, torch.cat([x, t], 1))
+            u = tanh_network(weights, torch.cat([x, t], 1))
             u_x, u_t = torch.autograd.grad(u, [x, t], torch.ones_like(u), create_graph=True)
             (u_xx,) = torch.autograd.grad(u_x, x, torch.ones_like(u), create_graph=True)
             loss = ((u_t + u * u_x - 0.01 * u_xx) ** 2 + (u - x) ** 2).mean()
@@ -133,10 +144,10 @@ class Programs:
         return step, lambda loss: loss.item()
 
     def jacobian(self, weights: Any, batches: Any) -> Any:
-        weights, point = [_parameter(each.T) for each in weights], torch.tensor(batches[0][0])
+        weights, point = [as_parameter(each.T) for each in weights], torch.tensor(batches[0][0])
 
         weights = [each.detach() for each in weights]
-        jacobian = torch.func.jacrev(lambda x: _tanh_network(weights, x))
+        jacobian = torch.func.jacrev(lambda x: tanh_network(weights, x))
         return lambda: jacobian(point), lambda found: found.abs().sum()
 
     def per_example(self, weights: Any, batches: Any) -> Any:
@@ -146,7 +157,7 @@ class Programs:
         )
 
         def loss(weights: Any, x: Any, label: Any) -> Any:
-            return functional.cross_entropy(_tanh_network(weights, x[None]), label[None])
+            return functional.cross_entropy(tanh_network(weights, x[None]), label[None])
 
         gradients = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
         return lambda: gradients(weights, x, labels), lambda found: sum(
@@ -159,18 +170,18 @@ class Programs:
             torch.tensor(batches[0][0]),
         )
         # Twice in reverse mode is faster here than `torch.func.hessian`.
-        hessian = torch.func.jacrev(torch.func.grad(lambda x: _tanh_network(weights, x).sum()))
+        hessian = torch.func.jacrev(torch.func.grad(lambda x: tanh_network(weights, x).sum()))
         return lambda: hessian(point), lambda found: found.abs().sum()
 
     def adam(self, start: Any, grad: Any) -> Any:
-        parameter = _parameter(start)
+        parameter = as_parameter(start)
         parameter.grad = torch.tensor(grad)
         optimizer = torch.optim.Adam([parameter], LEARNING_RATE, eps=EPSILON, fused=True)
         return optimizer.step, lambda _: _distance(parameter, start)
 
     def sparse_adagrad(self, table: Any, rows: Any, values: Any) -> Any:
         torch.sparse.check_sparse_tensor_invariants.disable()
-        parameter, values = _parameter(table), torch.tensor(values)
+        parameter, values = as_parameter(table), torch.tensor(values)
         optimizer = torch.optim.Adagrad([parameter], 0.1, initial_accumulator_value=0.1)
         grads = itertools.cycle(
             [torch.sparse_coo_tensor(torch.tensor(r)[None], values, table.shape) for r in rows]

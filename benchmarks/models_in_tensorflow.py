@@ -119,6 +119,32 @@ def recurrent(tf: Any, cell: str, units: int, example: Any) -> Any:
     return _with_shared_weights(tf.keras.Sequential([*layers, keras.Dense(VOCABULARY)]), example)
 
 
+def unrolled(tf: Any, units: int, example: Any) -> Any:
+    """A GRU as a Python loop over a cell, so that each length makes another program."""
+    keras = tf.keras.layers
+
+    class GRUCell(keras.Layer):  # eagerflow has no `keras.layers.GRUCell`
+        def __init__(self) -> None:
+            super().__init__()
+            self.of_input, self.of_state = keras.Dense(3 * units), keras.Dense(3 * units)
+
+        def call(self, x: Any, state: Any) -> Any:
+            outer, inner = tf.split(self.of_input(x), 3, 1), tf.split(self.of_state(state), 3, 1)
+            update, reset = tf.sigmoid(outer[0] + inner[0]), tf.sigmoid(outer[1] + inner[1])
+            return update * state + (1 - update) * tf.tanh(outer[2] + reset * inner[2])
+
+    def forward(tokens: Any, layer: Any) -> Any:
+        embedding, cell, head = layer
+        state, states = tf.zeros((tokens.shape[0], units)), []
+        for x in tf.unstack(embedding(tokens), axis=1):
+            state = cell(x, state)
+            states.append(state)
+        return head(tf.stack(states, 1))
+
+    layers = [keras.Embedding(VOCABULARY, 64), GRUCell(), keras.Dense(VOCABULARY)]
+    return _in_order(tf, layers, forward, example)
+
+
 def graph(tf: Any, width: int, edges: np.ndarray, example: Any) -> Any:
     senders, receivers = map(tf.constant, edges)
     scale = example.shape[0] / edges.shape[1]
@@ -126,7 +152,7 @@ def graph(tf: Any, width: int, edges: np.ndarray, example: Any) -> Any:
     def forward(x: Any, layer: Any) -> Any:
         for _ in range(3):
             x = next(layer)(x)
-            messages = tf.math.unsorted_segment_sum(tf.gather(x, senders), receivers, len(x))
+            messages = tf.math.unsorted_segment_sum(tf.gather(x, senders), receivers, x.shape[0])
             x = tf.nn.relu(x + messages * scale)
         return next(layer)(x)
 

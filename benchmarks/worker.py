@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 from benchmarks import workloads
@@ -32,13 +33,33 @@ def median_seconds(step: Callable[[], Any], seconds: float = ROUND_SECONDS) -> f
 
 
 def _programs(framework: str) -> Any:
+    """Each `loops_in_*.Programs` has the programs of `in_*.Programs` too."""
     if framework in ("PyTorch", "jax.jit"):
-        name = "in_torch" if framework == "PyTorch" else "in_jax"
+        name = "loops_in_torch" if framework == "PyTorch" else "loops_in_jax"
         return importlib.import_module(f"benchmarks.{name}").Programs()
-    from benchmarks.in_tensorflow import Programs
+    if framework == "torch.compile":  # only the models, since most others would run eagerly
+        programs = importlib.import_module("benchmarks.in_torch").Programs(compiled=True)
+        return SimpleNamespace(model=programs.model)
+    from benchmarks.loops_in_tensorflow import Programs
 
-    tf = importlib.import_module("eagerflow" if framework.startswith("e") else "tensorflow")
-    return Programs(tf, compiled=framework.endswith(".function"))
+    is_ours = framework in ("eagerflow", "ef.function", "plain ef.function")
+    tf = importlib.import_module("eagerflow" if is_ours else "tensorflow")
+    if framework == "ef.function":  # compiles at the first replay, so the rounds time steady steps
+        return Programs(tf, tf.function(jit_compile=True))
+    if framework in ("plain ef.function", "tf.function"):
+        return Programs(tf, tf.function)
+    return Programs(tf)
+
+
+def _two_passes(programs: Any, name: str, sizes: list[Any], batches: Any) -> list[Any]:
+    """The seconds and the mean loss of each. The first includes making the model."""
+    passes, start = [], time.perf_counter()
+    step, _ = programs.model(name, sizes, batches)
+    for _ in range(2):
+        loss = statistics.fmean(float(step()) for _ in batches)
+        passes.append((time.perf_counter() - start, loss))
+        start = time.perf_counter()
+    return passes
 
 
 def _gpu_waiter(framework: str) -> Callable[[], None]:
@@ -74,6 +95,8 @@ def serve(framework: str) -> None:
             start = time.perf_counter()
             step(), step(), step()
             answer = time.perf_counter() - start
+        elif command == "two_passes":
+            answer = _two_passes(programs, *workloads.varying(*args))
         elif hasattr(programs, command):
             step, check = getattr(programs, command)(*getattr(workloads, command)(*args))
             answer = float(check([step() for _ in range(5)][-1]))
@@ -117,6 +140,11 @@ class Worker:
         self._process.communicate()
 
 
+def require_same(program: str, framework: str, result: float, ours: float) -> None:
+    if not abs(result - ours) <= 2e-3 * abs(ours):
+        raise SystemExit(f"{program}: {framework} got {result}, not {ours}.")
+
+
 def race(
     workers: list[Worker],
     program: str,
@@ -127,10 +155,8 @@ def race(
     """The time of a step in each round, for each worker that has the program. Checks results."""
     results = {worker: worker.ask(program, *args) for worker in workers}
     entered = [worker for worker in workers if results[worker] is not None]
-    ours = results[workers[0]]
     for worker in entered:
-        if not abs(results[worker] - ours) <= 2e-3 * abs(ours):
-            raise SystemExit(f"{program}: {worker.framework} got {results[worker]}, not {ours}.")
+        require_same(program, worker.framework, results[worker], results[workers[0]])
     times: Times = {worker.framework: [] for worker in entered}
     for _ in range(rounds):
         for worker in entered:

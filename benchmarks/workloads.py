@@ -33,26 +33,46 @@ WORKLOADS = {
     "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
     "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
     "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1), 1.0),
-    "per-example gradients": Workload("per_example", ((64, 64, 64, 10), 128), 0.8),
-    "Hessian": Workload("hessian", ((100, 64, 64, 1), 1), 0.8),
+    "per-example gradients": Workload(
+        "per_example", ((64, 64, 64, 10), 128), 0.8, ("tf.function", 1.0)
+    ),
+    "Hessian": Workload("hessian", ((100, 64, 64, 1), 1), 0.8, ("jax.jit", 1.0)),
+    "neural ODE": Workload("neural_ode", ((2, 32, 2), 16, 40), 1.0, ("jax.jit", 0.6)),
+    "HMC": Workload("hmc", (200, 8, 10), 1.0, ("jax.jit", 0.6)),
+    "decoding": Workload("decoding", (2, 64, 4, 32, 1), 1.0, ("jax.jit", 1.0)),
 }
 # Images have 33 pixels a side, so that Keras and PyTorch pad a strided window alike.
 MODELS = {
-    "ResNet": Workload("model", ("resnet", [[16, 32, 64], 3], [32, 33, 33, 3]), 0.85),
-    "separable": Workload("model", ("separable", [[32, 64, 64, 128, 128]], [32, 33, 33, 3]), 0.7),
-    "GPT": Workload("model", ("gpt", [3, 192, 6], [8, 128]), 0.85),
-    "LSTM": Workload("model", ("recurrent", ["LSTM", 150], [32, 64]), 0.95),
-    "GRU": Workload("model", ("recurrent", ["GRU", 150], [32, 64]), 0.7),
+    "ResNet": Workload(
+        "model", ("resnet", [[16, 32, 64], 3], [32, 33, 33, 3]), 0.85, ("torch.compile", 0.8)
+    ),
+    "separable": Workload(
+        "model",
+        ("separable", [[32, 64, 64, 128, 128]], [32, 33, 33, 3]),
+        0.7,
+        ("torch.compile", 0.8),
+    ),
+    "GPT": Workload("model", ("gpt", [3, 192, 6], [8, 128]), 0.85, ("torch.compile", 0.8)),
+    "LSTM": Workload("model", ("recurrent", ["LSTM", 150], [32, 64]), 0.95, ("tf.function", 0.5)),
+    "GRU": Workload("model", ("recurrent", ["GRU", 150], [32, 64]), 0.7, ("tf.function", 0.5)),
     "graph network": Workload("model", ("graph", [64, 80_000], [8000, 64]), 0.8),
 }
 OTHER_MODELS = {
-    "ResNet 24-48, batch 20": Workload("model", ("resnet", [[24, 48], 2], [20, 41, 41, 3]), 0.85),
-    "separable 24 to 96": Workload(
-        "model", ("separable", [[24, 48, 72, 96]], [20, 49, 49, 3]), 0.7
+    "ResNet 24-48, batch 20": Workload(
+        "model", ("resnet", [[24, 48], 2], [20, 41, 41, 3]), 0.85, ("torch.compile", 0.8)
     ),
-    "GPT 2 x 240 wide, 100 tokens": Workload("model", ("gpt", [2, 240, 5], [12, 100]), 0.85),
-    "LSTM 220, batch 20": Workload("model", ("recurrent", ["LSTM", 220], [20, 90]), 0.95),
-    "GRU 100, batch 50": Workload("model", ("recurrent", ["GRU", 100], [50, 40]), 0.7),
+    "separable 24 to 96": Workload(
+        "model", ("separable", [[24, 48, 72, 96]], [20, 49, 49, 3]), 0.7, ("torch.compile", 0.8)
+    ),
+    "GPT 2 x 240 wide, 100 tokens": Workload(
+        "model", ("gpt", [2, 240, 5], [12, 100]), 0.85, ("torch.compile", 0.8)
+    ),
+    "LSTM 220, batch 20": Workload(
+        "model", ("recurrent", ["LSTM", 220], [20, 90]), 0.95, ("tf.function", 0.5)
+    ),
+    "GRU 100, batch 50": Workload(
+        "model", ("recurrent", ["GRU", 100], [50, 40]), 0.7, ("tf.function", 0.5)
+    ),
     "graph network 100 wide": Workload("model", ("graph", [100, 30_000], [5000, 100]), 0.8),
 }
 # The targets must hold for other shapes too.
@@ -73,8 +93,22 @@ NEARBY = {
     "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
     "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000), 1.0),
     "jacobian 80-128-120": Workload("jacobian", ((80, 128, 120), 1), 1.0),
-    "per-example gradients 30-100-5, batch 500": Workload("per_example", ((30, 100, 5), 500), 0.8),
-    "Hessian 250-40-1": Workload("hessian", ((250, 40, 1), 1), 0.8),
+    "per-example gradients 30-100-5, batch 500": Workload(
+        "per_example", ((30, 100, 5), 500), 0.8, ("tf.function", 1.0)
+    ),
+    "Hessian 250-40-1": Workload("hessian", ((250, 40, 1), 1), 0.8, ("jax.jit", 1.0)),
+    "neural ODE 3-20-20-3, batch 10, 25 steps": Workload(
+        "neural_ode", ((3, 20, 20, 3), 10, 25), 1.0, ("jax.jit", 0.6)
+    ),
+    "HMC 500 x 21, 15 leaps": Workload("hmc", (500, 21, 15), 1.0, ("jax.jit", 0.6)),
+    "decoding 3 x 96 wide, 3 x 45 tokens": Workload(
+        "decoding", (3, 96, 6, 45, 3), 1.0, ("jax.jit", 1.0)
+    ),
+}
+# The arguments of `varying`.
+VARYING = {
+    "GRU layer": ("recurrent", ["GRU", 128], 32, 400),
+    "GRU cell in a Python loop": ("unrolled", [128], 32, 400),
 }
 
 
@@ -137,6 +171,55 @@ def model(name: str, sizes: list[Any], shape: list[int]) -> tuple[Any, ...]:
         name,
         sizes,
         list(zip(normal(9, 4, *shape), rng.integers(0, 10, (4, shape[0])), strict=True)),
+    )
+
+
+def varying(name: str, sizes: list[Any], batch: int, steps: int) -> tuple[Any, ...]:
+    """As `model`, with a batch for each step, of one of 60 lengths.
+
+    The label is the token before. That can be learnt, so the loss shows whether training worked.
+    """
+    rng = np.random.default_rng(0)
+    texts = [rng.integers(0, VOCABULARY, (batch, n + 1)) for n in rng.integers(5, 65, steps)]
+    return name, sizes, [(text[:, 1:].copy(), text[:, :-1].copy()) for text in texts]
+
+
+def neural_ode(sizes: tuple[int, ...], batch: int, steps: int) -> tuple[Any, ...]:
+    """A tanh network gives the velocity of points, which should reach their goals at time 1."""
+    weights, batches = mlp(sizes, batch)
+    return steps, weights, [(x, np.roll(x, 1, axis=1)) for x, _ in batches]
+
+
+def hmc(rows: int, columns: int, leaps: int) -> tuple[Any, ...]:
+    """Bayesian logistic regression, with a standard normal prior.
+
+    Draws differ between frameworks, so they compare how far a trajectory leads from `start`, with
+    `push` as its momentum. Its energy would show little, since leapfrog conserves that.
+    """
+    # The chain starts from the true coefficients: far from them, nearly everything is rejected.
+    x, start, push = normal(0, rows, columns), normal(1, columns) / columns**0.5, normal(2, columns)
+    labels = (x @ start + np.random.default_rng(3).logistic(size=rows) > 0).astype(np.float32)
+    stride = 1.2 / rows**0.5  # long enough that some proposals are rejected
+    return x, labels, leaps, stride, start, push
+
+
+def decoding(blocks: int, width: int, heads: int, length: int, batch: int) -> tuple[Any, ...]:
+    """A language model with layer norm before each part, relu, and no biases or gains.
+
+    Each block has four kernels: for queries, keys and values together, out of attention, up and
+    down. The first tokens change from call to call, so that a stale cache gives other results.
+    """
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    kernels = [
+        [initial_kernel(4 * block + n, shape) for n, shape in enumerate(shapes)]
+        for block in range(blocks)
+    ]
+    table, places = normal(98, VOCABULARY, width), normal(99, length, width)
+    weights = table, places, kernels, initial_kernel(97, (width, VOCABULARY))
+    return (
+        heads,
+        weights,
+        list(np.random.default_rng(0).integers(0, VOCABULARY, (8, batch), np.int32)),
     )
 
 
