@@ -160,6 +160,10 @@ class _Case:
         if custom and self._is_none:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
             return Diagnosis(f"{label} gets None.", [cut], [] if self._tape.journal else [_DEBUG])
+        if self._paths.hidden_ops_between(link._id):
+            remark = "The tape sees a replayed function, branch or loop as one op, and not into it."
+            verdict = "gets None" if self._is_none else "may be connected to the target"
+            return Diagnosis(f"{label} {verdict}.", [], [remark, _DEBUG])
         if self.partial_cuts is not None and (lost := self.partial_cuts.of(link._id)):
             return Diagnosis(f"{label} is connected to the target, but {_LOSES}", lost, [])
         remarks = ["A custom gradient is on the way, and could still return None."]

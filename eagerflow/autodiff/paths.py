@@ -161,6 +161,12 @@ class Paths:
             node.op.has_user_gradient and reached.get(node.outputs[0]) == {} for node in self.nodes
         )
 
+    def hidden_ops_between(self, source: int) -> bool:
+        """Whether a whole path passes through an op that stands for many."""
+        reached = self._spread(source, self.nodes)
+        hiding = [node for node in self.nodes if node.op.hides_ops]
+        return any(reached.get(output) == {} for node in hiding for output in node.outputs)
+
     def dead_ends(self, source: int) -> Iterator[Node]:
         """The ops at which paths from a source are cut, wherever they lead."""
         for cuts in self._spread(source, self.all_nodes).values():

@@ -167,6 +167,7 @@ class Op(Generic[_Output, *_Attrs]):
     tangents: Callable[..., Sequence[Tensor | None]] | None = None
     # `drops_terms(gradients, outputs)`, on host arrays: whether the derivatives leave terms out.
     drops_terms: Callable[..., bool] | None = None
+    hides_ops: bool = False  # of a call, a branch or a loop, one of which may cut a gradient
     has_user_gradient: bool = False  # which may return None, or leave the ops for NumPy
     overrides_gradient: bool = False  # of a function, as its one attr says: see `autodiff.custom`
 

@@ -130,9 +130,10 @@ class Program:
         return [resource_of(self.constants[x]) for x in instruction.inputs if self.is_handle(x)]
 
     def locked_resources(self) -> list[Resource]:
-        """Those whose locks it holds while it runs."""
-        locking = [each for each in self.instructions if each.op.effect is Effect.LOCK]
-        return [resource for each in locking for resource in self.resources_of(each)]
+        """Those whose locks it holds while it runs: all, if it locks any, lest it wait for one."""
+        if not any(each.op.effect is Effect.LOCK for each in self.instructions):
+            return []
+        return [resource_of(x) for value, x in self.constants.items() if self.is_handle(value)]
 
     def __str__(self) -> str:
         arguments = [f"arg{position}" for position in range(len(self.arguments))]

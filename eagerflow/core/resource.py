@@ -15,7 +15,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from itertools import takewhile
+from operator import attrgetter, methodcaller
 from sys import getrefcount
 from typing import TypeAlias, TypeVar
 
@@ -31,6 +32,7 @@ _LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 _lock_of, _buffer_of = attrgetter("lock"), attrgetter("buffer")
+_acquire_if_free = methodcaller("acquire", False)
 # A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
 _Writer: TypeAlias = list[bool]
 
@@ -135,7 +137,7 @@ def write(
     With `use_locking`, their locks are held throughout. Without it, writers may interleave.
     """
     if use_locking:
-        return with_locks(resources, write, resources, False, change, *args)
+        return with_locks(resources, write_alone, resources, change, *args)
     buffers: list[Array] = []
     writer = [True]
     alone = (writer,)
@@ -162,13 +164,11 @@ def write(
 def write_alone(
     resources: Sequence[Resource], change: Callable[..., _Result], *args: object
 ) -> _Result:
-    """`write` with locking, for resources that are `in_lock_order` already. It is faster."""
-    held: list[threading.RLock] = []
+    """`write`, for a caller that holds the locks. It is faster."""
     buffers: list[Array] = []
-    releases, writer = map(release, held), [True]
+    writer = [True]
     alone = (writer,)
     try:
-        held.extend(filter(acquire, map(_lock_of, resources)))
         for resource in resources:
             others = resource.writers
             resource.writers = (*filter(None, others), writer) if any(others) else alone
@@ -178,26 +178,26 @@ def write_alone(
         return change(buffers, *args)
     finally:
         del buffers[:], writer[:]
-        _ = [*releases]
-
-
-def in_lock_order(resources: Iterable[Resource]) -> list[Resource]:
-    """Each once. Threads that take locks in one order cannot wait for each other."""
-    return sorted(set(resources), key=id)
 
 
 def with_locks(
     resources: Iterable[Resource], function: Callable[..., _Result], *args: object
 ) -> _Result:
-    """Calls a function while it holds the resources' locks."""
-    locks = map(_lock_of, in_lock_order(resources))
-    held: list[threading.RLock] = []
-    releases = map(release, held)
-    try:
-        held.extend(filter(acquire, locks))  # one call takes each lock and notes it
-        return function(*args)
-    finally:
-        _ = [*releases]
+    """Calls a function while it holds the resources' locks.
+
+    It takes all or none, and so never waits for a thread that waits for it.
+    """
+    locks = list(map(_lock_of, resources))
+    while True:
+        held: list[threading.RLock] = []
+        releases = map(release, held)
+        try:
+            held.extend(takewhile(_acquire_if_free, locks))  # one call takes each lock and notes it
+            if len(held) == len(locks):
+                return function(*args)
+        finally:
+            _ = [*releases]
+        with_lock(locks[len(held)], bool)  # waits until that one is free
 
 
 def new_handle(dtype: dtypes.DType, device: Device, name: str) -> Tensor:

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import Array, Axes
+from eagerflow.kernels import Array, Axes, usually
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.precision import accurate_sum, half_sum_of_squares
 
@@ -38,7 +38,7 @@ def euclidean_norm_on_cpu(x: np.ndarray, axes: Axes, scale: float) -> np.ndarray
         return global_norm(x, scale).reshape((1,) * x.ndim)
     squares = summed(np.square(x), axes, True)
     least = _LEAST_SAFE_SUM[x.itemsize]
-    if x.size and least < squares.min() and squares.max() < np.inf:
+    if x.size and usually((least < squares) & (squares < np.inf)):
         return np.sqrt(squares) * scale
     # Only the doubtful rows are done again: rows of zeros, as for padding, are common.
     norms = np.sqrt(squares) * scale

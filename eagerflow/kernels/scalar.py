@@ -22,7 +22,7 @@ from eagerflow.kernels.functions import FUNCTIONS, IN_FORMULAS, SPECIAL, unsuppo
 # It takes and returns numbers, arrays or `Scalar`s, whichever it is given.
 ScalarFormula: TypeAlias = Callable[..., Any]
 _SPECIAL = ("erf", "erfc", *SPECIAL)  # of the table's functions, SciPy computes these on arrays
-_ON_BOOLS = {
+ON_BOOLS = {
     "bitwise_and": "logical_and",
     "bitwise_or": "logical_or",
     "bitwise_xor": "logical_xor",
@@ -57,7 +57,7 @@ class Scalar(NDArrayOperatorsMixin):
             return _call("multiply", args[0], args[0])
         if name == "power" and _is_uniform(args[1]) and not _is_uniform(args[0]):
             return _call("uniform_power", *args)
-        return _call(_ON_BOOLS.get(name, name), *args)
+        return _call(ON_BOOLS.get(name, name), *args)
 
     def __array_function__(
         self,

@@ -21,7 +21,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INDEX, NUMERIC, REAL
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Array, Kernel, indexing
+from eagerflow.kernels import Array, Kernel, indexing, usually
 from eagerflow.kernels.cpu import gathers
 from eagerflow.math.arithmetic import maximum
 from eagerflow.math.exponentials import sqrt
@@ -30,7 +30,7 @@ from eagerflow.math.scans import RECURRENCE
 
 def _check(ids: Array, count: int) -> None:
     """A negative id drops its row. If all are negative, there need not be any segment."""
-    if ids.size and ids.max() >= count:
+    if not usually(ids < min(count, np.iinfo(ids.dtype).max)) and ids.max() >= count:
         indexing.check_indices(np.maximum(ids, 0), count, "segment_ids")
 
 

@@ -7,6 +7,8 @@ stay, with a guard on each decision. So no Python runs twice.
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, TypeGuard
 
@@ -152,8 +154,9 @@ class Attempt:
         for tape, tape_start in zip(self._tapes, self._tape_starts, strict=True):
             let_go_of_tensors(tape, tape_start)
         # A tensor that Python has kept would lose its place in the program, and its gradient.
-        is_kept = any(reference() is not None for reference in tracer.made[made:])
-        return Body(result, None if is_kept else instructions)
+        if _any_alive(tracer.made[made:]):
+            gc.collect(1)  # it may only be caught in a cycle
+        return Body(result, None if _any_alive(tracer.made[made:]) else instructions)
 
     def _can_be_in_a_body(self, instruction: Instruction) -> bool:
         op, inputs, outputs, *_ = instruction
@@ -227,6 +230,10 @@ class Attempt:
                     op, tuple(map(self.tensor, inputs)), made if gives_tuple else made[0], attrs
                 )
         return rest
+
+
+def _any_alive(references: Sequence[weakref.ref[Tensor]]) -> bool:
+    return any(reference() is not None for reference in references)
 
 
 def _is_there(tensor: Tensor | None) -> TypeGuard[Tensor]:

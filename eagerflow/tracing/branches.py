@@ -121,6 +121,7 @@ def _op(effect: Effect) -> Op[tuple[Tensor, ...], Program, Program, _Backward | 
         lower=_lower,
         effect=effect,
         may_fail=True,
+        hides_ops=True,
         is_builtin=False,
     )
 

@@ -113,6 +113,7 @@ CALL: Op[tuple[Tensor, ...], _Variant] = Op(
     keep_all,
     attrs=("recording",),
     tangents=_tangents,
+    hides_ops=True,
     is_builtin=False,
 )
 

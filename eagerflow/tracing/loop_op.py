@@ -132,5 +132,6 @@ def loop_op(
         effect=effect,
         shape_varies=may_outgrow,
         may_fail=True,
+        hides_ops=True,
         is_builtin=False,
     )

@@ -15,7 +15,7 @@ import numpy as np
 from eagerflow.core.devices import CPU
 from eagerflow.core.op import Effect
 from eagerflow.core.program import Instruction, Program, Spec
-from eagerflow.core.resource import Resource, in_lock_order, resource_of, write_alone
+from eagerflow.core.resource import Resource, resource_of, with_locks, write_alone
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.errors import FailedPreconditionError
 from eagerflow.kernels import SMALL, Array
@@ -33,14 +33,13 @@ _PYTHON_COST = 4  # an op in Python costs as much as so many native ones save
 class _PlannedResource(Resource):
     """What kernels get for a variable. It is never copied: `Planner` copies what was read of it."""
 
-    __slots__ = ("real",)
+    __slots__ = ("for_python",)
 
-    def __init__(self, real: Resource, plan: Plan) -> None:
+    def __init__(self, real: Resource, plan: Plan, is_written: bool) -> None:
         super().__init__(real.dtype, real.device, real.name)
-        self.real, self.buffer = (
-            real,
-            PlannedArray.given(plan, real.buffer.shape, real.buffer.dtype),
-        )
+        self.buffer = PlannedArray.given(plan, real.buffer.shape, real.buffer.dtype)
+        # Python must not wait for the lock of one that is only read, while it holds the others.
+        self.for_python = real if is_written else self.buffer.place
 
     def read(self) -> Array:
         return self.buffer
@@ -79,15 +78,22 @@ def _planned_outputs(program: Program, instruction: Instruction, given: list[Arr
 
 
 def _in_python(program: Program, position: int, is_early: bool) -> Callable[..., list[Array]]:
-    op, _, outputs, _, gives_tuple, _ = instruction = program.instructions[position]
+    op, inputs, outputs, _, gives_tuple, _ = instruction = program.instructions[position]
     kernel = functools.cache(lambda: kernel_of(program, instruction))
     shapes = [program.specs[value].shape for value in outputs]
 
+    def as_operand(x: Array, value: int) -> Array:
+        if program.is_handle(value) and not isinstance(x, Resource):
+            real = resource_of(program.constants[value])
+            snapshot = Resource(real.dtype, real.device, real.name)
+            snapshot.buffer = x
+            return snapshot
+        # A user's kernel might keep its arrays.
+        return x if op.is_builtin or op.lower or isinstance(x, Resource) or op.writes else x.copy()
+
     def run(*arrays: Array) -> list[Array]:
-        if not op.is_builtin and op.lower is None:  # a user's kernel might keep its arrays
-            arrays = tuple([x if isinstance(x, Resource) else x.copy() for x in arrays])
         try:
-            result = kernel()(*arrays)
+            result = kernel()(*map(as_operand, arrays, inputs))
         except Exception as error:
             raise failure(error, program, position, is_early) from None
         made = list(result) if gives_tuple else [result] * len(outputs)
@@ -150,7 +156,7 @@ class Planner(Plan):
             self.stop()
             self.num_ops, self.left_to_python[before[1] :] = before[0], [instruction.op.name]
         self.num_ops, self._is_early = self.num_ops + 1, before[2]
-        places = [x.real if isinstance(x, _PlannedResource) else x.place for x in inputs]
+        places = [x.for_python if isinstance(x, _PlannedResource) else x.place for x in inputs]
         function = _in_python(program, position, is_early)
         self.or_in_python(start, function, places, [y.place for y in made])
         return made
@@ -168,10 +174,13 @@ class NativeReplay:
             if each.op.writes or each.op.effect is Effect.LOCK
             for resource in program.resources_of(each)
         }
-        self._written = in_lock_order(written)
+        self._written = [each for each in dict.fromkeys(handles.values()) if each in written]
         self._read = [each for each in dict.fromkeys(handles.values()) if each not in written]
-        stand_ins = {each: _PlannedResource(each, planner) for each in self._written + self._read}
+        stand_ins = {
+            x: _PlannedResource(x, planner, x in written) for x in self._written + self._read
+        }
         self._shapes = [each.buffer.shape for each in stand_ins.values()]
+        self._shapes += [program.specs[value].shape for value in program.arguments]
         given: dict[int, Array] = {value: stand_ins[each] for value, each in handles.items()}
         for value in program.arguments:
             shape, kind = program.specs[value]
@@ -188,18 +197,19 @@ class NativeReplay:
 
     def _run(self, arrays: Sequence[Array]) -> list[Array]:
         try:
-            return write_alone(self._written, self._run_on, arrays)
+            given = list(map(Resource.read, self._read))
+            for x in arrays:
+                given.append(x if x.flags.c_contiguous else x.copy())
+            return with_locks(self._written, write_alone, self._written, self._run_on, given)
         except FailedPreconditionError:
             if any(each.buffer is None for each in self._written + self._read):
                 raise GuardFailed("a variable was destroyed") from None
             raise
 
-    def _run_on(self, buffers: list[np.ndarray], arrays: Sequence[np.ndarray]) -> list[Array]:
-        given = buffers + list(map(Resource.read, self._read))
+    def _run_on(self, buffers: list[np.ndarray], others: list[np.ndarray]) -> list[Array]:
+        given = buffers + others
         if list(map(_shape_of, given)) != self._shapes:
-            raise GuardFailed
-        for x in arrays:
-            given.append(x if x.flags.c_contiguous else x.copy())
+            raise GuardFailed("the shape of a variable")
         return self._executable(given)
 
 

@@ -25,13 +25,13 @@ from eagerflow.dtypes import numpy_dtype
 
 def with_tensors_replaced(kept: Kept, replace: Callable[[Tensor], Tensor]) -> Kept:
     """What a tape keeps for a record, with `replace(x)` for each tensor."""
-
-    def replaced(x: object) -> object:
+    replaced = list(kept)
+    for position, x in enumerate(kept):
         if isinstance(x, Tensor):
-            return replace(x)
-        return tuple(map(replaced, x)) if type(x) is tuple else x
-
-    return tuple(map(replaced, kept))
+            replaced[position] = replace(x)
+        elif type(x) is tuple:
+            replaced[position] = with_tensors_replaced(x, replace)
+    return tuple(replaced)
 
 
 def let_go_of_tensors(tape: TapeRecorder, start: int) -> None:

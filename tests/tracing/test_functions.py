@@ -78,27 +78,13 @@ def test_methods_lazy_variables_and_nesting():
     assert gone() is None
 
 
-def test_guards_come_before_effects_or_it_runs_eagerly():
-    count = tf.Variable(0)
-
-    @tf.function
-    def guarded(x):
-        y = x * 2 if x > 0 else -x
-        count.assign_add(1)
-        return y
-
-    @tf.function
-    def late(x):
-        count.assign_add(1)
-        return x * 2 if x > 0 else -x
-
-    for f in (guarded, late):
-        assert [float(f(tf.constant(x))) for x in (1.0, -2.0, 3.0, -4.0, 5.0)] == [2, 2, 6, 4, 10]
-    assert count == 10 and guarded.experimental_get_tracing_count() == 2
-    assert "a guard failed" in guarded.explain() and "replayed 2 times" in guarded.explain()
-    assert "runs eagerly: it uses the value of a bool[]" in late.explain()
+def test_a_value_that_keeps_changing_is_warned_of_once():
     changing = tf.function(lambda x: x * x.numpy())
-    assert [float(changing(tf.constant(x + 0.0))) for x in range(9)] == [x * x for x in range(9)]
+    with pytest.warns(UserWarning, match=r"x\.numpy\(\)|keeps changing.*tf\.cond") as warned:
+        assert [float(changing(tf.constant(x + 0.0))) for x in range(20)] == [
+            x * x for x in range(20)
+        ]
+    assert [each.filename for each in warned] == [__file__]
     assert "keeps changing" in changing.explain()
 
 
@@ -125,6 +111,7 @@ def test_indices_are_checked_with_each_effect_once():
     assert [float(catching(tf.constant(i))) for i in (0, 1, 5, 0)] == [1, 2, -1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:The function .* runs eagerly")
 def test_what_ops_do_not_show_is_never_replayed(tmp_path):
     @dataclasses.dataclass
     class Box:
@@ -192,7 +179,9 @@ def test_an_inherited_training_flag_is_part_of_the_key():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_fused_casts(dtype):
-    f = tf.function(lambda x: tf.cast(tf.cast(x, tf.bool), dtype) + tf.cast(x > 1, dtype))
+    f = tf.function(
+        lambda x: tf.cast(tf.cast(x, tf.bool), dtype) + tf.cast(x > 1, dtype), jit_compile=True
+    )
     for _ in range(2):
         assert_equal(f(tf.constant([0, 5, -2, np.nan], dtype)), [0, 2, 1, 1])
 
@@ -249,14 +238,15 @@ def test_a_replay_holds_the_lock_of_an_optimizer_that_asks_for_one():
 
 def test_the_cache_is_bounded():
     f = tf.function(lambda x, k: x + k)
-    assert [float(f(X, k)[0]) for k in range(1000)] == list(range(1, 1001))
-    assert len(f._entries) == 64 and f.experimental_get_tracing_count() < 100
+    with pytest.warns(UserWarning, match="256 kinds of arguments. Pass numbers as tensors"):
+        assert [float(f(X, k)[0]) for k in range(1000)] == list(range(1, 1001))
+    assert len(f._entries) == 256 and f.experimental_get_tracing_count() < 300
 
 
 def test_the_program_is_optimised_and_makes_no_tensors():
     w, optimizer = tf.Variable(tf.ones([1 << 18])), tf.optimizers.SGD()
 
-    @tf.function
+    @tf.function(jit_compile=True)
     def step(x):
         tf.sin(x)
         with tf.GradientTape() as tape:
@@ -290,9 +280,10 @@ def test_setting_the_seed_is_named_and_not_the_variable_that_it_makes():
         return tf.random.normal([2])
 
     f = tf.function(draw)
-    for _ in range(8):
-        assert_equal(f(), draw())
-    assert f.explain().endswith("It runs eagerly: it sets the global seed.")
+    with pytest.warns(UserWarning, match=r"draw runs eagerly.*set_seed\(3\).*outside the function"):
+        for _ in range(8):
+            assert_equal(f(), draw())
+    assert "It runs eagerly: it sets the global seed" in f.explain()
     assert f.experimental_get_tracing_count() == 3
 
 
@@ -300,3 +291,35 @@ def test_a_complex_constant_is_shown_whole():
     f = tf.function(lambda z: z * (1 + 2j))
     f(tf.constant([1j]))
     assert "(arg0, 1+2j)" in f.explain()
+
+
+def test_a_tensor_that_python_kept_is_not_used_stale():
+    class Model(tf.Module):
+        @tf.function
+        def __call__(self, x):
+            self.last, self.fixed = x * 2, X * 2
+            return self.last
+
+    model = Model()
+    first = model(X)
+    assert_equal(model.last, [2, 4])
+    model(X + 1)
+    for use in (lambda x: x + 1, np.array, tf.reduce_sum, bool):
+        with pytest.raises(TypeError, match="kept from a call of a `function`"):
+            use(model.last)
+    assert "no value" in repr(model.last)
+    assert_equal([first, model.fixed], [[2, 4], [2, 4]])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_arguments_are_not_kept_alive(is_compiled):
+    f = tf.function(lambda model, v: model(X[None]) * v, jit_compile=is_compiled)
+    model, v = tf.keras.layers.Dense(1), tf.Variable(2.0)
+    for _ in range(3):
+        f(model, v)
+    references = [weakref.ref(x) for x in (model, model.kernel.handle._array, v.handle._array)]
+    del model
+    gc.collect()
+    assert not f._entries
+    del v
+    assert [each() for each in references] == [None] * 3

@@ -1,8 +1,10 @@
-"""Random programs of ops, assigns, draws, branches and tapes, replayed and run eagerly."""
+"""Random programs of ops, assigns, draws, branches, loops and tapes, replayed and run eagerly."""
 
+import contextlib
 import io
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +25,7 @@ OPS = {
         tf.reduce_sum(tf.boolean_mask(tf.reshape(a, [-1]), tf.reshape(a, [-1]) > 0.1)) + b
     ),
     "numpy": lambda a, b: b + float(np.sign(a.numpy().sum() + 0.123)),
+    "index": lambda a, b: a * tf.broadcast_to(b, [4, 4])[tf.cast(tf.reduce_sum(a) > 0.3, tf.int32)],
     "recomputed": tf.recompute_grad(lambda a, b: a * tf.nn.dropout(b * b, 0.25)),
 }
 pick = st.integers(0, 50)
@@ -32,10 +35,29 @@ simple = st.tuples(
 statements = st.recursive(
     simple,
     lambda inner: st.tuples(
-        st.sampled_from(["if", "tape"]), pick, st.lists(inner, min_size=1, max_size=4)
+        st.sampled_from(["if", "tape", "tape", "cond", "cond", "while", "count", "scan"]),
+        pick,
+        st.lists(inner, min_size=1, max_size=4),
     ),
     max_leaves=6,
 )
+
+
+def with_a_body(kind, program, a, values, variables, log):
+    """The state of a loop is a matrix. Its body also sees all values from before."""
+
+    def body(state, program=program):
+        results = execute(program, [*values, state], variables, log)
+        return tf.sin(state * 0.5 + results[-1] + results[-2])
+
+    start = tf.broadcast_to(a, [4, 4])
+    if kind == "cond":
+        branches = lambda: body(start), lambda: body(-start, program[1:])
+        return [tf.cond(tf.reduce_sum(a) > 0.123, *branches)]
+    if kind == "scan":
+        return [tf.reduce_sum(tf.scan(lambda state, row: body(state + row), start, start), 0)]
+    limit = 3 if kind == "count" else tf.reduce_sum(tf.cast(start[0] > 0.123, tf.int32))
+    return [tf.while_loop(lambda i, _: i < limit, lambda i, x: (i + 1, body(x)), (0, start))[1]]
 
 
 def execute(program, values, variables, log):
@@ -55,6 +77,8 @@ def execute(program, values, variables, log):
             tf.print(tf.size(a), output_stream=log)
         elif kind == "if" and tf.reduce_sum(a) > 0.123:
             execute(second, values, variables, log)
+        elif kind in ("cond", "while", "count", "scan"):
+            values += with_a_body(kind, second, a, values, variables, log)
         elif kind == "tape":
             with tf.GradientTape() as tape:
                 tape.watch(a)
@@ -63,9 +87,31 @@ def execute(program, values, variables, log):
     return values[-3:]
 
 
-@settings(max_examples=150)
-@given(st.lists(statements, min_size=1, max_size=7), st.booleans())
-def test_replays_equal_eager_calls(program, is_under_a_tape):
+@pytest.mark.filterwarnings("ignore:The function <lambda> runs eagerly")
+@pytest.mark.parametrize(("is_compiled", "count"), [(False, 200), (True, 40)])
+def test_replays_equal_eager_calls(is_compiled, count):
+    programs = st.lists(statements, min_size=1, max_size=7)
+    outside = st.sampled_from([None, "tape", "tapes", "accumulator"])
+    settings(max_examples=count)(given(programs, outside, st.just(is_compiled))(check))()
+
+
+def differentiated(how, f, inputs, variables):
+    sources = [*inputs, *variables]
+    if how == "accumulator":
+        with tf.autodiff.ForwardAccumulator(sources, list(map(tf.cos, sources))) as accumulator:
+            results = f(*inputs)
+        return accumulator.jvp(results, "zero")
+    with tf.GradientTape() as outer:
+        outer.watch(inputs if how == "tapes" else [])
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            results = f(*inputs)
+        with contextlib.nullcontext() if how == "tapes" else outer.stop_recording():
+            gradients = tape.gradient(results, sources, None, "zero")
+    return gradients + outer.gradient(gradients, sources, None, "zero")
+
+
+def check(program, outside, is_compiled):
     def history(wrap):
         tf.random.set_seed(0)
         rng, log, seen = np.random.default_rng(0), io.StringIO(), []
@@ -73,14 +119,13 @@ def test_replays_equal_eager_calls(program, is_under_a_tape):
         f = wrap(lambda *inputs: execute(program, list(inputs), variables, log))
         for call in range(7):
             inputs = [tf.constant(rng.normal(size=shape)) for shape in [(4, 4), (4,), ()]]
-            if is_under_a_tape and call == 4:
-                with tf.GradientTape() as tape:
-                    results = f(*inputs)
-                seen += tape.gradient(results, variables, None, "zero")
+            if outside and call > 2:
+                seen += differentiated(outside, f, inputs, variables)
             seen += f(*inputs)
         return log.getvalue(), seen + variables
 
-    (printed, actual), (expected_text, expected) = history(tf.function), history(lambda f: f)
+    printed, actual = history(tf.function(jit_compile=is_compiled))
+    expected_text, expected = history(lambda f: f)
     assert printed == expected_text
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, 1e-9)

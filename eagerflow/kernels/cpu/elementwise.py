@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.kernels import SMALL, Kernel, Shape
+from eagerflow.kernels import SMALL, Kernel, Shape, is_planned
 from eagerflow.kernels.cpu.fused import FusedKernel, Layout, loop_for
 from eagerflow.kernels.expr import FLOATS
 from eagerflow.kernels.formulas import X
@@ -45,7 +45,7 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
 
     def kernel(*arrays: np.ndarray) -> np.ndarray:
         first, last = arrays[0], arrays[-1]
-        if first.size < least and last.size < least:
+        if first.size < least and last.size < least and not is_planned(last):
             cannot_grow = first.shape[first.ndim - last.ndim :] == last.shape
             if cannot_grow or _size(arrays) < least:
                 return plain(*arrays)

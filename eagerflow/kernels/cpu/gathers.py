@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Shape, indexing
+from eagerflow.kernels import SMALL, Shape, indexing, usually
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.copies import add_into, contiguous, converted, zeros
@@ -163,7 +163,7 @@ def sum_rows(values: np.ndarray, rows: np.ndarray, shape: Shape, leading_axes: i
     height, width = math.prod(shape[:leading_axes]), math.prod(shape[leading_axes:])
     is_sparse = width < _SHORTEST_SORTED and height > 8 * rows.size
     if not is_large(values) or is_sparse:
-        if rows.size and rows.min() < 0:
+        if not usually(rows >= 0):
             values, rows = values.reshape(rows.size, width)[rows >= 0], rows[rows >= 0]
         return indexing.sum_rows(values, rows, shape, leading_axes)
     values, rows = contiguous(values).reshape(-1, width), _as_int64(rows)

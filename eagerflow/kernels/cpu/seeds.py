@@ -24,7 +24,7 @@ _SEED_BYTES, _DIGEST_BYTES = 16, 32
 # The first 64 bits of the fractions of these square roots.
 _INITIAL = [math.isqrt(prime << 128) % 2**64 for prime in (2, 3, 5, 7, 11, 13, 17, 19)]
 # In each round, the places at which the first two words of the message come. The others are zero.
-_PLACES = [(0, 1), (11, 8), (3, 15), (13, 3), (1, 9), (4, 14), (8, 2), (9, 5), (6, 12), (13, 6)]
+_PLACES = [(0, 1), (10, 8), (3, 13), (13, 3), (1, 9), (4, 14), (8, 2), (9, 5), (6, 12), (15, 6)]
 _QUARTERS = [(i, 4 + i, 8 + i, 12 + i) for i in range(4)]
 _QUARTERS += [(i, 4 + (i + 1) % 4, 8 + (i + 2) % 4, 12 + (i + 3) % 4) for i in range(4)]
 

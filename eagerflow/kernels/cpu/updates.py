@@ -12,6 +12,7 @@ import numpy as np
 from eagerflow.kernels import Array, Prepare, Write
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
+from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, INT64, Expr, minimum, where
@@ -163,10 +164,10 @@ def updater(rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
 
 def _as_tables(states: list[np.ndarray], grad: np.ndarray, indices: np.ndarray) -> list[np.ndarray]:
     """The states and the gradient as matrices, and the rows as int64."""
-    arrays = [*states, np.ascontiguousarray(grad)]
+    arrays = [*states, contiguous(grad)]
     if grad.ndim != 2:
         arrays = [array.reshape(len(array), math.prod(grad.shape[1:])) for array in arrays]
-    return [*arrays, np.ascontiguousarray(indices, np.int64)]
+    return [*arrays, contiguous(indices.astype(np.int64, copy=False))]
 
 
 def _prepare_rows(kernel_for: Callable[[int], Compiled], scalars: Array, *operands: Array) -> Write:

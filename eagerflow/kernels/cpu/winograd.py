@@ -217,7 +217,8 @@ def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
     tiling = whole_tiling(FLOAT32, _GROUP, count)
     panels = in_panels(filters.reshape(9, depth, count), tiling)
-    transformed = products.matrix_product(_FILTER_TRANSFORM, panels.reshape(9, -1), False, False)
+    transform = np.array(_FILTER_TRANSFORM, like=x)
+    transformed = products.matrix_product(transform, panels.reshape(9, -1), False, False)
     transformed = transformed.reshape(_PRODUCTS, *panels.shape[1:])
     y = empty_images(x, window.positions, count)
     blocks = in_blocks(x, _patches(window), 9 * depth * y.size)
@@ -242,5 +243,5 @@ def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.nda
     sums = np.empty((blocks.chunks, _PRODUCTS, height, width), FLOAT32, like=x)
     _for_filters(*blocks, x, g, sums, *_groups(x, blocks.chunks, depth, width), tiling=tiling)
     total = summed(sums, (0,), False).reshape(_PRODUCTS, -1)
-    whole = products.matrix_product(_FILTER_TRANSFORM, total, True, False)
+    whole = products.matrix_product(np.array(_FILTER_TRANSFORM, like=x), total, True, False)
     return contiguous(whole.reshape(3, 3, height, width)[:, :, :depth, :count])

@@ -6,7 +6,7 @@ Whatever it lacks raises, and the op is then left to Python.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn, Self
+from typing import Literal, NoReturn, Self
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -16,7 +16,8 @@ from numpy.typing import DTypeLike
 from eagerflow.kernels import Array, Axes, Shape
 from eagerflow.kernels.cpu import reductions
 from eagerflow.kernels.cpu.launcher import Machinery
-from eagerflow.kernels.expr import FLOAT32, FLOATS
+from eagerflow.kernels.expr import FLOAT32, FLOAT64, FLOATS, INT64
+from eagerflow.kernels.indexing import ROW_WRITERS
 from eagerflow.kernels.native import operations
 from eagerflow.kernels.native.memory import Block, Place
 from eagerflow.kernels.native.plan import NotNative, Plan
@@ -38,8 +39,13 @@ def _reducing(function: str) -> Callable[..., PlannedArray]:
         out: None = None,
         keepdims: bool = False,
     ) -> PlannedArray:
-        if x.dtype not in FLOATS or not x.size or out or (dtype is not None and dtype != x.dtype):
-            raise NotNative("Only floats are reduced.")
+        if not x.size or out or (dtype is not None and dtype != x.dtype):
+            raise NotNative("This reduction has no kernel.")
+        if x.dtype not in FLOATS:
+            is_exact = x.dtype.kind in "iu" and x.size << 8 * x.itemsize <= 1 << 53
+            if not is_exact or function == "multiply" or (function == "add" and dtype is None):
+                raise NotNative("This reduction has no kernel.")
+            return reduce(x.astype(FLOAT64), axis, keepdims=keepdims).astype(INT64).astype(x.dtype)
         axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
         array: Array = x
         result: Array = reductions.reduced(function, array, axes, keepdims)
@@ -105,7 +111,7 @@ class PlannedArray(NDArrayOperatorsMixin):
         operations.assign(result, self)
         return result
 
-    def copy(self) -> PlannedArray:
+    def copy(self, order: Literal["C"] = "C") -> PlannedArray:
         return self.astype(self.dtype)
 
     def all(self, axis: Axes | None = None, keepdims: bool = False) -> PlannedArray:
@@ -262,3 +268,4 @@ _FUNCTIONS: dict[object, Callable[..., PlannedArray]] = {
     np.concatenate: _concatenate,
     np.stack: _stack,
 }
+ROW_WRITERS[PlannedArray] = operations.write_rows

@@ -14,14 +14,17 @@ from eagerflow.kernels.cpu import copies, pool
 from eagerflow.kernels.cpu.compiler import Chunk, Faults, Indices, Int, vector_kernel
 from eagerflow.kernels.cpu.fused import loop_for_any_layout
 from eagerflow.kernels.cpu.small_products import of_small_operands
+from eagerflow.kernels.cpu.updates import updater
 from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
 from eagerflow.kernels.expr import BOOL, FLOATS, INT64, where
 from eagerflow.kernels.functions import IN_FORMULAS
 from eagerflow.kernels.integer_math import ON_INTEGERS
 from eagerflow.kernels.native.plan import NotNative
-from eagerflow.kernels.scalar import ScalarProgram, Statement
+from eagerflow.kernels.precision import BLOCK
+from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.scalar import ON_BOOLS, ScalarProgram, Statement
 
-_ON_BOOLS = {BOOL: "logical_and logical_or logical_xor logical_not where equal not_equal".split()}
+_FOR_BOOLS = {BOOL: "logical_and logical_or logical_xor logical_not where equal not_equal".split()}
 _COPY = loop_for_any_layout(ScalarProgram(1, 0, (), ("x0",)))
 
 
@@ -34,10 +37,11 @@ def _loop_of(function: str, count: int) -> Callable[..., None]:
 def apply(function: str, operands: Sequence[Array], out: Array) -> None:
     """`out[...] = function(*operands)`, for a ufunc's name and operands of its own dtypes."""
     dtype = operands[-1].dtype
+    function = ON_BOOLS.get(function, function) if dtype == BOOL else function
     if dtype.kind in "iu":
         is_known = function in ON_INTEGERS and operands[0].dtype in (dtype, bool)
     else:
-        is_known = function in (IN_FORMULAS if dtype in FLOATS else _ON_BOOLS.get(dtype, ()))
+        is_known = function in (IN_FORMULAS if dtype in FLOATS else _FOR_BOOLS.get(dtype, ()))
     if not is_known:
         raise NotNative(f"No kernel computes {function} for {dtype}.")
     _loop_of(function, len(operands))(*operands, out)
@@ -71,7 +75,7 @@ def product(left: Array, right: Array) -> Array:
     """`left @ right`."""
     if left.dtype not in FLOATS or left.dtype != right.dtype or min(left.ndim, right.ndim) < 2:
         raise NotNative("Only matrices of floats are multiplied.")
-    if not left.shape[-1]:
+    if not (left.size and right.size):
         return np.zeros((left.layout @ right.layout).shape, left.dtype, like=left)
     return of_small_operands(left, right)
 
@@ -132,3 +136,19 @@ def take(x: Array, indices: Array, axis: int) -> Array:
         task = pool.split(outer * indices.size, result.size)
         _take(task, source, indices.ravel(), target, most_lanes=lanes_for(width))
     return result
+
+
+@lru_cache(maxsize=16)
+def _rule_of(ufunc: np.ufunc | None) -> Rule:
+    return Rule(ufunc or (lambda old, new: new), 1, 0)
+
+
+def write_rows(
+    ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
+) -> None:
+    """See `indexing.ROW_WRITERS`."""
+    if table.dtype not in FLOATS or (ufunc is not None and len(rows) > BLOCK):
+        raise NotNative("Long sums need more precision than the table has.")
+    values = np.broadcast_to(values, (len(rows), *table.shape[1:]))
+    prepare = updater(_rule_of(ufunc), Loop.ROWS, (table.dtype, values.dtype))
+    prepare(np.empty(0), [table], values, rows)()
