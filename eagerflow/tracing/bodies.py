@@ -66,6 +66,7 @@ class Attempt:
 
     def __init__(self, tracer: Tracer, tapes: list[TapeRecorder]) -> None:
         self.tracer, self._tapes = tracer, tapes
+        self._is_nested = tracer.seen is not None
         self.is_speculating = find(Speculation) is not None
         self.restart()
 
@@ -121,7 +122,10 @@ class Attempt:
     def is_differentiated(self, values: Collection[int]) -> bool:
         """Whether an op with these inputs needs derivatives."""
         is_tracked = any(not tape.tracked.keys().isdisjoint(values) for tape in self._tapes)
-        return is_tracked or self.tracer.is_differentiated
+        # In a loop, a tape may come to follow the state only in a later turn.
+        return (
+            is_tracked or self.tracer.is_differentiated or (self._is_nested and bool(self._tapes))
+        )
 
     def _state(self) -> object:
         """What a body must leave as it is."""
@@ -159,9 +163,9 @@ class Attempt:
         return Body(result, None if _any_alive(tracer.made[made:]) else instructions)
 
     def _can_be_in_a_body(self, instruction: Instruction) -> bool:
-        op, inputs, outputs, *_ = instruction
+        op, _, outputs, *_ = instruction
         if op.overrides_gradient:  # its gradient function holds the values of this one run
-            return not self.is_differentiated(inputs)
+            return not (self._tapes or self.tracer.is_differentiated)
         return op.effect is not Effect.GUARD and not (op.effect is Effect.EXTERNAL and outputs)
 
     def speculate(self, function: Callable[[], Structure]) -> Body | None:

@@ -197,6 +197,16 @@ def test_derivatives_of_any_order_through_a_loop(function):
     assert_replayed(third, 3)  # it has made room for more turns twice
 
 
+def test_an_inner_loop_whose_state_a_tape_follows_only_from_the_second_turn(function):
+    def f(x):
+        body = lambda i, y: (i + 1, power(y, 2) + x)  # noqa: E731
+        return tf.while_loop(lambda i, _: i < 3, body, (0, 0.0))[1]
+
+    slope = function(tf.autodiff.grad(f))
+    for x in (1.0, 2.0):
+        assert slope(tf.constant(x)) == 2 * (x * x + x) * (2 * x + 1) + 1
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scan_map_and_fold_with_gradients(function, reverse):
     def make():
