@@ -38,7 +38,8 @@ assert np.allclose(*curves, rtol=1e-3)
 # %% [markdown]
 # The losses agree. `explain` shows what ran. The first recording was discarded, because that call
 # made Adam's slots, which no later call does. In the second, the backward pass is ops like any
-# other, and each `fused` line is one loop over memory in place of the ops below it.
+# other, and each `fused` line is one loop over memory in place of the ops below it. After 20
+# replays, all of it was compiled into one call of machine code.
 
 # %%
 print(replayed.explain())
@@ -73,26 +74,37 @@ variable.assign(3.0)
 assert [float(each) for each in both(tf.constant(1.0))] == [2, 3]
 
 # %% [markdown]
-# ## Branches
+# ## Branches and loops
 #
-# An `if` on a tensor still gives the eager result. Each branch gets a recording, with a guard that
-# checks the condition. A guard cannot undo a write, so a function that branches after one runs
-# eagerly, and says so.
+# `cond` and `while_loop` become ops that hold programs. So one recording serves both branches, and
+# any number of turns.
 
 
 # %%
 @tf.function
-def size(x):
-    return x if x > 0 else -x
+def collatz_steps(n):
+    def turn(n, steps):
+        return tf.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), steps + 1
+
+    return tf.while_loop(lambda n, steps: n > 1, turn, (n, 0))[1]
 
 
+assert [int(collatz_steps(tf.constant(n))) for n in (6, 7, 27)] == [8, 16, 111]
+assert collatz_steps.experimental_get_tracing_count() == 1
+print(collatz_steps.explain())
+
+# %% [markdown]
+# Python's own `if` works too. Each branch gets a recording, with a guard that checks the condition
+# before anything is written.
+
+
+# %%
 @tf.function
 def counted_size(x):
     variable.assign_add(1.0)
     return x if x > 0 else -x
 
 
-for function in (size, counted_size):
-    assert [function(tf.constant(each)) for each in (1.0, -2.0, 3.0, -4.0)] == [1, 2, 3, 4]
-    print(function.explain())
-assert "guard" in size.explain() and "runs eagerly" in counted_size.explain()
+assert [counted_size(tf.constant(each)) for each in (1.0, -2.0, 3.0, -4.0)] == [1, 2, 3, 4]
+assert variable == 7
+print(counted_size.explain())

@@ -71,10 +71,10 @@ class ForwardAccumulator(Interpreter):
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         """Called for every op: runs it, and then the ops that compute its tangents."""
         output = op.run(inputs, attrs)
-        self.follow(op, inputs, output, attrs)
+        self._follow(op, inputs, output, attrs)
         return output
 
-    def follow(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+    def _follow(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         """Computes the tangents of an op that has run."""
         tangents = [self.tracked.get(x._id) for x in inputs]
         if not isinstance(op.derivatives, Joint):

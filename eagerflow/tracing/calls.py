@@ -40,7 +40,7 @@ def announce(op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
             each.record(op, inputs, output, attrs)
         elif isinstance(each, ForwardAccumulator):
             with only(interpreters[:position]):
-                each.follow(op, inputs, output, attrs)
+                each._follow(op, inputs, output, attrs)
 
 
 class _Variant:

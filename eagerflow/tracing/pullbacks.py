@@ -145,7 +145,7 @@ class Pullback:
         accumulator = ForwardAccumulator([], [])
         accumulator.tracked.update({tensor_for(value)._id: t for value, t in given.items()})
         for each in self._followed:
-            accumulator.follow(each.op, *_operands(each, tensor_for), each.attrs)
+            accumulator._follow(each.op, *_operands(each, tensor_for), each.attrs)
         return accumulator.jvp(list(map(tensor_for, wanted)))
 
 

@@ -336,8 +336,9 @@ def test_function_checks_each_call():
             y = tf.linalg.eigh(a)[1] ** 3
         return tape.gradient(y, a)
 
-    for _ in range(3):
-        slope(tf.linalg.diag([1.0, 2.0]))
+    with pytest.warns(UserWarning, match="runs eagerly, because it has a strict tape"):
+        for _ in range(3):
+            slope(tf.linalg.diag([1.0, 2.0]))
     with pytest.raises(ValueError, match="repeated values"):
         slope(tf.eye(2))
 

@@ -268,7 +268,7 @@ def test_a_formula_on_small_and_large_arrays(dtype, rows):
 def test_a_formula_fuses_with_its_neighbours():
     op = tf.define_op(leaky, leaky_gradient, static_argnames="slope", elementwise=True)
     x = tf.constant(np.random.default_rng(0).normal(size=20000))
-    compiled = tf.function(lambda x: op(x + 1, x) * 3)
+    compiled = tf.function(lambda x: op(x + 1, x) * 3, jit_compile=True)
     compiled(-x)
     assert_close(compiled(x), leaky(wide(x) + 1, wide(x)) * 3, 1e-12)
     assert "became 1 steps" in compiled.explain() and "leaky(" in compiled.explain()

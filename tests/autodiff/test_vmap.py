@@ -92,6 +92,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*custom or recomputed gradient")
 @pytest.mark.parametrize("names", list(itertools.product(TRANSFORMS, repeat=3)), ids="-".join)
 def test_transforms_nest_in_any_order(names):
     w = tf.Variable(np.array([0.5, -1.0]))

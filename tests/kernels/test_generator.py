@@ -76,7 +76,7 @@ def test_what_a_formula_cannot_do_is_explained(formula, message):
 @pytest.mark.parametrize("rule", [(formulas.adam_with_amsgrad, 4, 6), (formulas.ftrl, 3, 4)])
 def test_loops_vectorise_in_their_own_precision(rule, loop, dtype, monkeypatch):
     modules = []
-    monkeypatch.setattr(cache, "machine_code", modules.append)
+    monkeypatch.setattr(cache, "machine_code", lambda module, _: modules.append(module))
     monkeypatch.setattr(compiler, "compile_kernel", compiler.compile_kernel.__wrapped__)
     dtypes = [np.dtype(numpy_dtype(dtype))] * (rule[1] + 1)
     updates._compiled.__wrapped__(Rule(*rule), loop, 64, *dtypes)

@@ -1,6 +1,9 @@
 import numpy as np
 
+from eagerflow.array.dynamic_slicing import ADD_AT, SET_AT, SLICE_AT, Index
 from tests.op_table.rows import WITH_COMPLEX, ints, real, row
+
+MARKED = np.outer([0, 1, 1], [0, 0, 1, 0])  # at [1:, -2]
 
 
 def moving(name, function, reference, *inputs, **options):
@@ -47,6 +50,19 @@ for key in [1, -1, np.s_[1:], np.s_[::-2, 1], np.s_[..., None, 1:3], np.s_[2, 1,
 moving(
     "slice by tensors", lambda tf, x, i: x[i, i:], lambda x, i: x[i, i:], real(3, 3), np.int32(1)
 )
+for name, op, reference, shapes in [
+    ("slice at", SLICE_AT, lambda x, i: x[1:, i], [(3, 4)]),
+    ("set at", SET_AT, lambda x, y, i: np.where(MARKED, np.r_[0, y][:, None], x), [(3, 4), (2,)]),
+    ("add at", ADD_AT, lambda x, y, i: x + MARKED * np.r_[0, y][:, None], [(3, 4), (2,)]),
+]:
+    moving(
+        name,
+        lambda tf, *inputs, op=op: op.run(inputs, ((slice(1, None), Index.GIVEN),)),
+        reference,
+        *[real(*shape) for shape in shapes],
+        np.int32(-2),
+        unlike_tensorflow="only `function` makes this op",
+    )
 moving(
     "mask", lambda tf, x, m: x[m], lambda x, m: x[m], real(2, 2, 3), [[True, False], [True, True]]
 )

@@ -31,7 +31,7 @@ ArrayType: TypeAlias = tuple[np.dtype, int]  # a dtype and a rank
 # What a caller gives for a `Chunk`: the queue's address or 0, the length of the range to cover, and
 # the length of a chunk. `pool.task` makes one.
 Task: TypeAlias = tuple[int, int, int]
-_NOT_ARRAYS = tuple, int, float, np.generic
+_NOT_ARRAYS = tuple, list, int, float, np.generic
 Writer: TypeAlias = Callable[..., Expr | None]
 
 
