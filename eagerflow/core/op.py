@@ -25,6 +25,7 @@ from eagerflow.core.devices import CPU, Device, Kind, transfer
 from eagerflow.core.interpreters import note_beyond_ops, only, threads
 from eagerflow.core.tensor import Tensor, ids, wrap
 from eagerflow.kernels import SMALL, Array, Kernel
+from eagerflow.kernels.matrices import Product
 from eagerflow.kernels.precision import in_float32
 
 # These four are for code that handles any op. Code that runs one op gets that op's own types.
@@ -135,6 +136,10 @@ class Op(Generic[_Output, *_Attrs]):
     composite: Callable[..., Output] | None = None
     # `formula(*scalars, *attrs)` is one element of the result, for floats and bools. It can fuse.
     formula: Callable[..., object] | None = None
+    # A fused kernel can become part of an op with one of the next two. A reduction or a write
+    # `combines` its elements by "mean", "replace", or the ufunc of this name.
+    combines: str = ""
+    factors: Callable[..., Product] | None = None  # of a product, from its arrays and attrs
     # `on_values(*inputs, *attrs)` is the op with values in its handles' places. It gives the
     # new value of each, or the output of a read.
     on_values: Callable[..., Sequence[Tensor]] | None = None

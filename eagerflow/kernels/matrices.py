@@ -1,10 +1,21 @@
 """The portable matrix product."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from eagerflow.kernels import Array, Kernel
 
 _LONG, _BLOCK = 1 << 14, 1 << 12  # terms of one sum
+
+
+class Product(NamedTuple):
+    """`left @ right + bias` for two matrices and a vector; with `rectifies`, no less than 0."""
+
+    left: Array
+    right: Array
+    bias: Array | None = None
+    rectifies: bool = False
 
 
 def _rounds_often(a: Array) -> bool:

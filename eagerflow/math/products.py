@@ -97,6 +97,9 @@ def _product(op_name: str, on_cpu: Kernel, broadcasts: bool) -> Op[Tensor, bool,
 
 
 MATMUL = _product("MatMul", products.matrix_product, broadcasts=False)
+MATMUL.factors = lambda a, b, flip_a, flip_b: matrices.Product(
+    a.T if flip_a else a, b.T if flip_b else b
+)
 BATCH_MATMUL = _product("BatchMatMulV2", products.matmul, broadcasts=True)
 
 

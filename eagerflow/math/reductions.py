@@ -126,6 +126,7 @@ def _summing(name: str, kernel: Kernel, fast: Kernels, as_mean: bool) -> Reducti
         linear=True,
         widens=True,
         allocates=True,
+        combines="mean" if as_mean else "add",
     )
 
 
@@ -175,6 +176,7 @@ MAX = _declare(
     keeps=keep_all,
     widens=True,
     fast=_on_cpu("maximum", _extreme("max")),
+    combines="maximum",
 )
 MIN = _declare(
     "Min",
@@ -184,6 +186,7 @@ MIN = _declare(
     keeps=keep_all,
     widens=True,
     fast=_on_cpu("minimum", _extreme("min")),
+    combines="minimum",
 )
 PROD = _declare(
     "Prod",

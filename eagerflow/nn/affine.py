@@ -34,6 +34,7 @@ AFFINE: Op[Tensor] = Op(
     Joint(_gradients),
     lambda inputs, output: inputs[:2],
     fast=Kernels(cpu=products.affine),
+    factors=matrices.Product,
     allocates=True,
 )
 RECTIFIED_AFFINE: Op[Tensor] = Op(
@@ -43,6 +44,7 @@ RECTIFIED_AFFINE: Op[Tensor] = Op(
     Joint(lambda g, wanted, x, w, y: _gradients(RELU_GRAD.run((g, y)), wanted, x, w)),
     lambda inputs, output: (*inputs[:2], output),
     fast=Kernels(cpu=functools.partial(products.affine, rectifies=True)),
+    factors=functools.partial(matrices.Product, rectifies=True),
     allocates=True,
 )
 

@@ -16,6 +16,7 @@ loops.py       the same for loops, with `loop_op.py`
 compiling.py   when a program is compiled
 passes.py      programs become shorter ones
 fusion.py      runs of elementwise ops become one kernel
+joining.py     that kernel becomes part of a product, a reduction or a write
 reuse.py       results take the memory of dead inputs
 replay.py      a program runs from Python
 native.py      a program runs as machine code

@@ -16,6 +16,7 @@ from eagerflow.core.program import Program
 from eagerflow.kernels import Array
 from eagerflow.kernels.native.memory import Arenas
 from eagerflow.tracing import fusion, passes
+from eagerflow.tracing.joining import with_neighbours_joined
 from eagerflow.tracing.native import NativeReplay, can_be_native
 from eagerflow.tracing.replay import Replay
 from eagerflow.tracing.reuse import with_memory_reused
@@ -89,7 +90,7 @@ class Runner:
 
     @functools.cached_property
     def _optimised(self) -> tuple[Program, dict[Hashable, float]]:
-        program = with_memory_reused(optimised(self.recorded))
+        program = optimised(self.recorded)
         return program, _kernel_costs(program)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
@@ -125,10 +126,12 @@ class Runner:
         program, costs = self._optimised
         self._account.kernels.update(costs)
         if can_be_native(program) and not fusion.rounds_as_eagerly():
-            native = NativeReplay(program, self._account.arenas)
+            native = NativeReplay(
+                with_memory_reused(with_neighbours_joined(program)), self._account.arenas
+            )
             if native.pays:
                 return native
-        return Replay(program)
+        return Replay(with_memory_reused(program))
 
     def __str__(self) -> str:
         program = self.recorded if self.replay is None else self.replay.program

@@ -56,7 +56,7 @@ def _is_plannable(instruction: Instruction) -> bool:
     op, inputs, outputs, *_ = instruction
     if op.fast.native is not None:
         return True
-    is_ours = op.is_builtin or op.elementwise or op.effect is Effect.UPDATE
+    is_ours = op.is_builtin or op.elementwise or op.lower is not None or op.effect is Effect.UPDATE
     return is_ours and op.effect is not Effect.EXTERNAL and bool(inputs and (outputs or op.writes))
 
 
@@ -125,7 +125,7 @@ class Planner(Plan):
         for position, dead in enumerate(program.last_uses()):
             instruction = program.instructions[position]
             if instruction.op.writes:
-                self.copy_reads(values, [values[x] for x in instruction.inputs])
+                self._before_write(instruction, values, dead)
             if instruction.op.effect not in (Effect.LOCK, Effect.UNINTERRUPTED):
                 inputs = [values[value] for value in instruction.inputs]
                 is_early = position < num_early or self._is_early
@@ -134,6 +134,19 @@ class Planner(Plan):
             for value in dead:
                 del values[value]
         return [values[value] for value in program.results]
+
+    def _before_write(self, write: Instruction, values: dict[int, Array], dead: list[int]) -> None:
+        inputs = [values[x] for x in write.inputs]
+        places = [x.buffer.place for x in inputs if isinstance(x, Resource)]
+        # A pointwise op may write over the very elements that it reads.
+        last_reads = {
+            x: values[x]
+            for x in dead
+            if write.op.pointwise and getattr(values.get(x), "place", None) in places
+        }
+        others = {x: array for x, array in values.items() if x not in last_reads}
+        self.copy_reads(others, inputs)
+        values.update(others)
 
     def copy_reads(self, values: dict[int, Array], inputs: Sequence[Array]) -> None:
         """A read is the variable's own memory, until the variables among `inputs` are written."""

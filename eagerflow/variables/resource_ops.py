@@ -102,6 +102,7 @@ ASSIGN: Op[None, bool] = Op(
     [RESOURCE, ANY],
     attrs=("validate_shape",),
     effect=Effect.ASSIGN,
+    combines="replace",
     on_values=_assigned,
 )
 ZERO_INITIALIZE: Op[None, Shape] = _allocating(
@@ -160,6 +161,7 @@ def _scatter_nd(ufunc: np.ufunc | None, buffer: Array, updates: Array, indices: 
 
 ASSIGN_ADD = _writing("AssignAddVariableOp", [NUMERIC], _combine, np.add)
 ASSIGN_SUB = _writing("AssignSubVariableOp", [NUMERIC], _combine, np.subtract)
+ASSIGN_ADD.combines, ASSIGN_SUB.combines = "add", "subtract"
 ASSIGN_ADD.on_values = lambda old, x: [old + _assigned(old, x)[0]]
 ASSIGN_SUB.on_values = lambda old, x: [old - _assigned(old, x)[0]]
 ASSIGN_SLICE: Op[None, Key] = Op(

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from eagerflow.kernels import Shape, ceil_divide, matrices
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.compiler import Chunk, Faults, Int, vector_kernel
+from eagerflow.kernels.cpu.compiler import ArrayType, Chunk, Faults, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous, write_transposed
 from eagerflow.kernels.cpu.elementwise import run_fused
+from eagerflow.kernels.cpu.inner_formulas import Computed, Formula
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.thin_products import FEW, of_small_matrices, of_thin_matrices
 from eagerflow.kernels.cpu.tiles import Epilogue, Factors, Tiling, tiling_for, write_tile
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOATS, Expr, minimum, where
+from eagerflow.kernels.scalar import ScalarProgram
 
 _LEAST, _CHUNK = 1 << 18, 1 << 20  # multiply-adds that are worth a kernel of ours, and a thread
 _MOST_IN_SMALL = 144  # elements of a right operand
@@ -80,7 +83,8 @@ def _matmul(
     out: Pointer,
     bias: Pointer,
     rectifies: Int,
-    *,
+    *arrays: Pointer,
+    formula: Formula | None,
     tiling: Tiling,
     is_flipped: bool,
 ) -> Faults:
@@ -88,6 +92,7 @@ def _matmul(
 
     `a` runs along memory in either axis. `b` does in its rows, or if flipped in its columns.
     Unless `bias` is empty, it is added to each row, and the sum may be rectified.
+    A formula then runs on its `arrays`, among them `out`, while those rows are in the cache.
     It is a fault if it gets no memory.
     """
     (*batch, count, depth), width = a.shape, b.shape[-1]
@@ -126,6 +131,12 @@ def _matmul(
                 epilogue = Epilogue(finishes, bias + (start + j), rectifies != 0)
                 size = height - i, used - j
                 write_tile(code, tiling, factors, (0, 0), size, (0, length), first > 0, epilogue)
+            if formula is not None:
+                with code.when(first + length == depth):
+                    for row in code.range(top + i, top + minimum(i + step, height)):
+                        line = Computed(code, formula, arrays).row(row)
+                        for column, lanes in code.vectors(start, start + used):
+                            line.load(column, lanes)
 
     block = _BLOCK_BYTES // code.real.itemsize
     with code.heap((block + (_MOST_TERMS + 2) * _BAND) // code.lanes) as memory:
@@ -147,7 +158,12 @@ def _in_parts(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    dtype: np.dtype, shape: Shape, width: int, is_flipped: bool
+    dtype: np.dtype,
+    shape: Shape,
+    width: int,
+    is_flipped: bool,
+    formula: Formula | None,
+    *others: ArrayType,
 ) -> tuple[Compiled, int, tuple[int, int, int]]:
     """For a left operand of this shape: the kernel, the number of chunks, and the sizes of each."""
     *batch, count, depth = shape
@@ -165,7 +181,9 @@ def _plan(
     rows = ceil_divide(count, down * tiling.height) * tiling.height
     columns = ceil_divide(width, across * span) * span
     types = *[(dtype, len(shape))] * 3, (dtype, 1)
-    kernel = _matmul.compiled(*types, tiling=tiling, is_flipped=is_flipped)
+    kernel = _matmul.compiled(
+        *types, *others, formula=formula, tiling=tiling, is_flipped=is_flipped
+    )
     chunks = matrices * ceil_divide(count, rows) * ceil_divide(width, columns)
     return kernel, chunks, (rows, terms, columns)
 
@@ -181,39 +199,73 @@ def matrix_product(
     return matmul(left, right, False, False)
 
 
+def _method(left: np.ndarray, right: np.ndarray) -> Callable[..., np.ndarray] | None:
+    """The best one for these shapes, or None to leave them to NumPy."""
+    *batch, depth, width = right.shape
+    is_large = left.size * width > (_LEAST if depth > 1 else pool.CHUNK) and left.dtype in FLOATS
+    if not is_large or left.shape != (*batch, left.shape[-2], depth):
+        return None
+    if depth == 1:
+        return _outer_product
+    if depth * width <= _MOST_IN_SMALL and (batch or max(depth, width) < 8 or 1 < width < 8):
+        return of_small_matrices
+    if not batch and min(len(left), width) < FEW:
+        return of_thin_matrices
+    is_small_result = not batch and depth >= max(_PARTS * 256, len(left) * width // 16)
+    if is_small_result or depth > 2 * _LONGEST_SUM:
+        return _in_parts
+    return _in_tiles if min(left.shape[-2], width) >= FEW else None
+
+
+def _outer_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return run_fused(np.multiply, (left, right), left.dtype)
+
+
 def matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> np.ndarray:
     """See `kernels.matrices.matmul`."""
     left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
-    *batch, depth, width = right.shape
-    is_large = a.size * width > (_LEAST if depth > 1 else pool.CHUNK) and a.dtype in FLOATS
-    if is_large and left.shape == (*batch, left.shape[-2], depth):
-        if depth == 1:
-            return run_fused(np.multiply, (left, right), a.dtype)
-        if depth * width <= _MOST_IN_SMALL and (batch or max(depth, width) < 8 or 1 < width < 8):
-            return of_small_matrices(left, right)
-        if not batch and min(len(left), width) < FEW:
-            return of_thin_matrices(left, right)
-        is_small_result = not batch and depth >= max(_PARTS * 256, len(left) * width // 16)
-        if is_small_result or depth > 2 * _LONGEST_SUM:
-            return _in_parts(left, right)
-        if min(left.shape[-2], width) >= FEW:
-            return _in_tiles(left, right, _NO_BIAS[a.dtype], False)
-    return matrices.matmul(left, right, False, False)
+    method = _method(left, right)
+    return matrices.matmul(left, right, False, False) if method is None else method(left, right)
 
 
 def affine(x: np.ndarray, w: np.ndarray, bias: np.ndarray, rectifies: bool = False) -> np.ndarray:
     """See `kernels.matrices.affine`."""
     if x.size * len(bias) > _LEAST and x.dtype in FLOATS and min(len(x), len(bias)) >= FEW:
-        return _in_tiles(x, w, contiguous(bias), rectifies)
+        return _in_tiles(x, w, bias, rectifies)
     return matrices.affine(x, w, bias, rectifies, matrix_product)
 
 
-def _in_tiles(left: np.ndarray, right: np.ndarray, bias: np.ndarray, rectifies: bool) -> np.ndarray:
-    width, itemsize = right.shape[-1], left.itemsize
+def _in_tiles(
+    left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None, rectifies: bool = False
+) -> np.ndarray:
+    out = np.empty((*left.shape[:-1], right.shape[-1]), left.dtype, like=left)
+    _launch(matrices.Product(left, right, bias, rectifies), out, None, ())
+    return out
+
+
+def goes_in_tiles(product: matrices.Product) -> bool:
+    """Whether `then_formula` takes it."""
+    return _method(product.left, product.right) is _in_tiles
+
+
+def then_formula(
+    product: matrices.Product, out: np.ndarray, program: ScalarProgram, arrays: Sequence[np.ndarray]
+) -> None:
+    """Puts the product into `out`, and runs a formula on matrices of that shape: see `Computed`."""
+    _launch(product, out, Formula.on(program, arrays), arrays)
+
+
+def _launch(
+    product: matrices.Product,
+    out: np.ndarray,
+    formula: Formula | None,
+    arrays: Sequence[np.ndarray],
+) -> None:
+    (left, right, bias, rectifies), itemsize = product, out.itemsize
     left = left if itemsize in left.strides[-2:] else left.copy()
     right = right if itemsize in right.strides[-2:] else right.copy()
-    kernel, chunks, sizes = _plan(left.dtype, left.shape, width, right.strides[-1] != itemsize)
-    out = np.empty((*left.shape[:-1], width), left.dtype, like=left)
-    if kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies):
+    bias = _NO_BIAS[out.dtype] if bias is None else contiguous(bias)
+    is_flipped, types = right.strides[-1] != itemsize, [(x.dtype, 2) for x in arrays]
+    kernel, chunks, sizes = _plan(out.dtype, left.shape, out.shape[-1], is_flipped, formula, *types)
+    if kernel(pool.task(chunks, 1), *sizes, left, right, out, bias, rectifies, *arrays):
         raise MemoryError("there is no memory for the blocks of a product")
-    return out

@@ -10,22 +10,27 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from eagerflow.kernels import SMALL, Axes, ceil_divide, is_planned
+from eagerflow.kernels import SMALL, Axes, Shape, ceil_divide, is_planned
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
+from eagerflow.kernels.cpu.inner_formulas import Formula, source
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
 from eagerflow.kernels.expr import FLOAT64, FLOATS, Expr, apply, minimum, where
 from eagerflow.kernels.precision import accurate_sum
+from eagerflow.kernels.scalar import ScalarProgram
 
 _NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 _ROW_BLOCK, _COLUMN_BLOCK = 4096, 256  # terms of one block, along memory and across it
 _TILE = 512  # columns that a thread takes at a time
 _AT_ONCE = 8  # rows for each store
 _CHAINS = 4  # sums of one row, so that no addition waits for the last
+_SHORT = 8  # rows of fewer terms are added one by one
+_LEAST_TILES = 4  # for threads to share evenly
 _ONES = {dtype: np.ones(_COLUMN_BLOCK, dtype) for dtype in FLOATS}
 
 
@@ -37,9 +42,16 @@ def is_large(x: np.ndarray) -> bool:
 
 @vector_kernel
 def _reduce_rows(
-    code: Code, chunk: Chunk, x: Pointer, out: Pointer, *, function: str, most_lanes: int
+    code: Code,
+    chunk: Chunk,
+    out: Pointer,
+    *arrays: Pointer,
+    formula: Formula | None,
+    function: str,
+    most_lanes: int,
 ) -> None:
     """`out[row, block]` gets a block of `x[row]`. The chunk is of the elements of `out`."""
+    x = source(code, formula, arrays)
     code.lanes, neutral = min(code.lanes, most_lanes), _NEUTRAL[function]
     chains = _CHAINS if most_lanes > 8 else 1
     for row, block in code.grid(chunk.start, chunk.stop, out.shape[1]):
@@ -69,9 +81,16 @@ def _reduce_short_rows(
 
 @vector_kernel
 def _reduce_columns(
-    code: Code, chunk: Chunk, x: Pointer, out: Pointer, *, function: str, most_lanes: int
+    code: Code,
+    chunk: Chunk,
+    out: Pointer,
+    *arrays: Pointer,
+    formula: Formula | None,
+    function: str,
+    most_lanes: int,
 ) -> None:
     """`out[i, block]` gets a block of the rows of `x[i]`. The chunk is of tiles of those."""
+    x = source(code, formula, arrays)
     code.lanes, (_, blocks, width) = min(code.lanes, most_lanes), out.shape
     tiles = (width + _TILE - 1) // _TILE
     for matrix, item in code.grid(chunk.start, chunk.stop, blocks * tiles):
@@ -91,24 +110,56 @@ def _reduce_columns(
                 target.store(c, apply(function, before, total.value), count)
 
 
+def _in_blocks(
+    function: str, formula: Formula | None, arrays: Sequence[np.ndarray], dtype: np.dtype
+) -> np.ndarray:
+    """From `[outer, length]` or `[outer, length, inner]` to `[outer, blocks, inner]`."""
+    x = arrays[0]
+    outer, length, inner = (*x.shape, 1)[:3]
+    blocks = ceil_divide(length, _ROW_BLOCK if inner == 1 else _COLUMN_BLOCK)
+    out = np.empty((outer, blocks, inner), dtype, like=x)
+    if inner == 1:
+        task, lanes = pool.split(out.size, x.size), lanes_for(length)
+        _reduce_rows(
+            task, out[..., 0], *arrays, formula=formula, function=function, most_lanes=lanes
+        )
+    else:
+        task, lanes = (
+            pool.split(outer * blocks * ceil_divide(inner, _TILE), x.size),
+            lanes_for(inner),
+        )
+        _reduce_columns(task, out, *arrays, formula=formula, function=function, most_lanes=lanes)
+    return out
+
+
 def _reduce_axis(x: np.ndarray, function: str) -> np.ndarray:
     """From a contiguous `[outer, length, inner]` to `[outer, 1, inner]`."""
     while (length := x.shape[1]) > 1:
         outer, _, inner = x.shape
         if x.size < SMALL and not is_planned(x):
             return getattr(np, function).reduce(x, 1, keepdims=True)
-        blocks = ceil_divide(length, _ROW_BLOCK if inner == 1 else _COLUMN_BLOCK)
-        out = np.empty((outer, blocks, inner), x.dtype, like=x)
-        if inner == 1 and length < 8:
+        if inner == 1 and length < _SHORT:
+            out = np.empty((outer, 1, 1), x.dtype, like=x)
             _reduce_short_rows(pool.split(outer, x.size), x, out, function=function, length=length)
-        elif inner == 1:
-            task, lanes = pool.split(out.size, x.size), lanes_for(length)
-            _reduce_rows(task, x[..., 0], out[..., 0], function=function, most_lanes=lanes)
-        else:
-            task = pool.split(outer * blocks * ceil_divide(inner, _TILE), x.size)
-            _reduce_columns(task, x, out, function=function, most_lanes=lanes_for(inner))
-        x = out
+            return out
+        x = _in_blocks(function, None, [x[..., 0] if inner == 1 else x], x.dtype)
     return x
+
+
+def takes_formulas(shape: Shape) -> bool:
+    """Whether a formula runs as fast inside the reduction of `[outer, length, inner]` as alone."""
+    outer, length, inner = shape
+    if inner == 1:
+        return length >= 2 * _SHORT
+    tiles = outer * ceil_divide(length, _COLUMN_BLOCK) * ceil_divide(inner, _TILE)
+    return inner >= 2 * _SHORT and (tiles >= _LEAST_TILES or math.prod(shape) <= pool.CHUNK)
+
+
+def of_formula(
+    function: str, program: ScalarProgram, arrays: Sequence[np.ndarray], dtype: np.dtype
+) -> np.ndarray:
+    """Reduces a formula's last result along axis 1, to `[outer, 1, inner]`. See `Computed`."""
+    return _reduce_axis(_in_blocks(function, Formula.on(program, arrays), arrays, dtype), function)
 
 
 def reduced(function: str, x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
