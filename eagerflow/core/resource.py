@@ -15,8 +15,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
-from operator import attrgetter, methodcaller
+from itertools import compress, repeat, takewhile
+from operator import attrgetter
 from sys import getrefcount
 from typing import TypeAlias, TypeVar
 
@@ -32,7 +32,6 @@ _LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 _lock_of, _buffer_of = attrgetter("lock"), attrgetter("buffer")
-_acquire_if_free = methodcaller("acquire", False)
 # A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
 _Writer: TypeAlias = list[bool]
 
@@ -192,7 +191,8 @@ def with_locks(
         held: list[threading.RLock] = []
         releases = map(release, held)
         try:
-            held.extend(takewhile(_acquire_if_free, locks))  # one call takes each lock and notes it
+            were_free = takewhile(bool, map(acquire, locks, repeat(False)))
+            held.extend(compress(locks, were_free))  # one call takes each lock and notes it
             if len(held) == len(locks):
                 return function(*args)
         finally:
