@@ -10,6 +10,7 @@ from eagerflow import (
     config,
     debugging,
     dtypes,
+    einops_backend,  # noqa: F401 - makes itself known to einops
     errors,
     experimental,
     linalg,
@@ -23,6 +24,7 @@ from eagerflow import (
 )
 from eagerflow.array.casting import bitcast, cast, complex, ensure_shape, identity, stop_gradient
 from eagerflow.array.creation import (
+    broadcast_dynamic_shape,
     constant,
     eye,
     fill,
@@ -31,12 +33,13 @@ from eagerflow.array.creation import (
     range,
     rank,
     shape,
+    shape_n,
     size,
     zeros,
     zeros_like,
 )
 from eagerflow.array.gathering import boolean_mask, gather, gather_nd, scatter_nd
-from eagerflow.array.grids import linspace, meshgrid, sequence_mask
+from eagerflow.array.grids import linspace, meshgrid, sequence_mask, unravel_index
 from eagerflow.array.joining import concat, split, stack, unstack
 from eagerflow.array.scattering import (
     tensor_scatter_nd_add,
@@ -50,7 +53,7 @@ from eagerflow.array.shaping import broadcast_to, expand_dims, reshape, squeeze,
 from eagerflow.array.slicing import slice_by_size as slice
 from eagerflow.array.slicing import strided_slice
 from eagerflow.array.sorting import argsort, searchsorted, sort, unique, unique_with_counts
-from eagerflow.array.tiling import pad, repeat, reverse, roll, tile
+from eagerflow.array.tiling import pad, repeat, reverse, reverse_sequence, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
 from eagerflow.autodiff.mapping import vectorized_map
 from eagerflow.autodiff.recompute import recompute_grad
@@ -64,7 +67,7 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import executing_eagerly
 from eagerflow.core.placement import device
 from eagerflow.core.scopes import name_scope
-from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.shapes import TensorShape, TensorSpec, broadcast_static_shape
 from eagerflow.core.tensor import Tensor, is_tensor
 from eagerflow.debugging import (
     Assert,
@@ -73,6 +76,7 @@ from eagerflow.debugging import (
     assert_less,
     assert_rank,
 )
+from eagerflow.debugging.clock import timestamp
 from eagerflow.debugging.printing import print
 from eagerflow.dtypes import (
     DType,
@@ -96,6 +100,7 @@ from eagerflow.dtypes import (
     uint32,
     uint64,
 )
+from eagerflow.graph_idioms import control_dependencies, get_static_value, group, init_scope, no_op
 from eagerflow.linalg import einsum, matmul, norm, tensordot
 from eagerflow.math import (
     abs,
@@ -152,6 +157,7 @@ from eagerflow.math import (
     truediv,
 )
 from eagerflow.math.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
+from eagerflow.math.counts import histogram_fixed_width, histogram_fixed_width_bins
 from eagerflow.namespaces import explain_missing_names
 from eagerflow.tensor_array import TensorArray
 from eagerflow.tracing.functions import function
@@ -167,7 +173,18 @@ from eagerflow.variables.variable import (
 from eagerflow.variables.variable import Variable as ResourceVariable
 
 if TYPE_CHECKING:
-    from eagerflow import data, distributed, keras, summary, test, train
+    from eagerflow import (
+        data,
+        distributed,
+        export,
+        image,
+        keras,
+        signal,
+        sparse,
+        summary,
+        test,
+        train,
+    )
     from eagerflow.keras import initializers, losses, metrics
     from eagerflow.keras.initializers import Constant as constant_initializer
     from eagerflow.keras.initializers import Ones as ones_initializer
@@ -215,6 +232,8 @@ __all__ = [
     "bitcast",
     "bool",
     "boolean_mask",
+    "broadcast_dynamic_shape",
+    "broadcast_static_shape",
     "broadcast_to",
     "cast",
     "clip_by_global_norm",
@@ -228,6 +247,7 @@ __all__ = [
     "config",
     "constant",
     "constant_initializer",
+    "control_dependencies",
     "convert_to_tensor",
     "cos",
     "cosh",
@@ -249,6 +269,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "experimental",
+    "export",
     "eye",
     "fill",
     "float16",
@@ -260,11 +281,17 @@ __all__ = [
     "gather",
     "gather_nd",
     "get_logger",
+    "get_static_value",
     "grad_pass_through",
     "greater",
     "greater_equal",
+    "group",
     "half",
+    "histogram_fixed_width",
+    "histogram_fixed_width_bins",
     "identity",
+    "image",
+    "init_scope",
     "initializers",
     "int8",
     "int16",
@@ -294,6 +321,7 @@ __all__ = [
     "nest",
     "newaxis",
     "nn",
+    "no_op",
     "norm",
     "not_equal",
     "one_hot",
@@ -323,6 +351,7 @@ __all__ = [
     "reshape",
     "resource",
     "reverse",
+    "reverse_sequence",
     "roll",
     "round",
     "scalar_mul",
@@ -331,13 +360,16 @@ __all__ = [
     "searchsorted",
     "sequence_mask",
     "shape",
+    "shape_n",
     "sigmoid",
     "sign",
+    "signal",
     "sin",
     "sinh",
     "size",
     "slice",
     "sort",
+    "sparse",
     "split",
     "sqrt",
     "square",
@@ -358,6 +390,7 @@ __all__ = [
     "tensordot",
     "test",
     "tile",
+    "timestamp",
     "train",
     "transpose",
     "truediv",
@@ -367,6 +400,7 @@ __all__ = [
     "uint64",
     "unique",
     "unique_with_counts",
+    "unravel_index",
     "unstack",
     "vectorized_map",
     "where",
@@ -380,10 +414,15 @@ __all__ = [
 __version__ = "0.1.0"
 newaxis = None
 
+# The layer of `dtypes` lies below that of the ops that TensorFlow lists there.
+explain_missing_names("eagerflow.dtypes", {x: f"array.casting:{x}" for x in ("cast", "complex")})
 # These load at their first use, which keeps `import eagerflow` quick.
 explain_missing_names(
     __name__,
-    {name: name for name in ("data", "distributed", "keras", "summary", "test", "train")}
+    {name: name for name in "data distributed export image keras signal sparse".split()}
+    | {name: name for name in ("summary", "test", "train")}
+    | {"SparseTensor": "sparse:SparseTensor"}
+    | {name: f"control.python_functions:{name}" for name in ("numpy_function", "py_function")}
     | {name: f"keras:{name}" for name in ("initializers", "losses", "metrics")}
     | {
         f"{name}_initializer": f"keras:initializers.{name}"

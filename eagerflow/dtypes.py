@@ -14,6 +14,8 @@ __all__ = [
     "as_dtype",
     "bfloat16",
     "bool",
+    "cast",  # noqa: F822 - `eagerflow/__init__.py` adds it
+    "complex",
     "complex64",
     "complex128",
     "double",

@@ -10,6 +10,11 @@ from types import FunctionType, ModuleType
 from eagerflow.interrupts import imported
 
 SEE_ALSO = "docs/compatibility.md in eagerflow's repository lists what it has and leaves out."
+TO_ONNX = (
+    "To run a model elsewhere, write it with tf.export.to_onnx(model, input_signature, path). To "
+    "keep its weights, use tf.train.Checkpoint."
+)
+_INSTEAD = {"tf.saved_model": TO_ONNX}
 
 
 def _let_pickle_find(function: FunctionType, module: ModuleType, name: str) -> None:
@@ -25,8 +30,9 @@ def explain_missing_names(module_name: str, late: Mapping[str, str] | None = Non
 
     def find(name: str) -> object:
         if name not in places:
-            public_name = module.__name__.replace("eagerflow", "tf", 1)
-            raise AttributeError(f"eagerflow has no {public_name}.{name}. {SEE_ALSO}", name=name)
+            missing = f"{module.__name__.replace('eagerflow', 'tf', 1)}.{name}"
+            advice = _INSTEAD.get(missing, SEE_ALSO)
+            raise AttributeError(f"eagerflow has no {missing}. {advice}", name=name)
         source, _, path = places[name].partition(":")
         found = imported(f"eagerflow.{source}")
         value = operator.attrgetter(path)(found) if path else found

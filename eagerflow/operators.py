@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.array import gathering, joining, slicing
+from eagerflow.array import gathering, joining, subscripts
 from eagerflow.array.casting import cast
 from eagerflow.core import conversion
 from eagerflow.core.elementwise import operands
@@ -100,7 +100,7 @@ _OPERATORS: dict[str, Callable[..., object]] = {
     "ge": comparisons.greater_equal,
     "eq": _equality(comparisons.equal, False),
     "ne": _equality(comparisons.not_equal, True),
-    "getitem": slicing.getitem,
+    "getitem": subscripts.getitem,
     "iter": _iterate,
     "round": _round,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -197,3 +198,20 @@ def size(input: TensorLike, out_type: DTypeLike | None = None, name: str | None 
 def rank(input: TensorLike, name: str | None = None) -> Tensor:
     """The number of dimensions of `input`."""
     return constant(len(_dims(input)))
+
+
+def shape_n(
+    input: Sequence[TensorLike], out_type: DTypeLike = dtypes.int32, name: str | None = None
+) -> list[Tensor]:
+    """The shape of each tensor."""
+    return [shape(each, out_type) for each in input]
+
+
+def broadcast_dynamic_shape(shape_x: TensorLike, shape_y: TensorLike) -> Tensor:
+    """The shape to which two shapes broadcast, as a vector."""
+    sizes = as_ints(shape_x), as_ints(shape_y)
+    dtype = next((x.dtype for x in (shape_x, shape_y) if isinstance(x, Operand)), dtypes.int32)
+    try:
+        return constant(np.broadcast_shapes(*sizes), dtype)
+    except ValueError:
+        raise errors.InvalidArgumentError(f"The shapes {sizes} do not broadcast.") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array import creation
 from eagerflow.array.casting import cast
+from eagerflow.array.gathering import gather
+from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
-from eagerflow.core.conversion import as_axis, as_int, as_tensor, as_tensors
+from eagerflow.core.conversion import as_axis, as_int, as_ints, as_tensor, as_tensors
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
@@ -65,3 +68,17 @@ def sequence_mask(
     longest = int(lengths._escape().max(initial=0)) if maxlen is None else as_int(maxlen)
     wide = dtypes.float64 if lengths.dtype.is_floating else dtypes.int64
     return cast(creation.range(longest, dtype=wide) < cast(expand_dims(lengths, -1), wide), dtype)
+
+
+def unravel_index(indices: TensorLike, dims: TensorLike, name: str | None = None) -> Tensor:
+    """The coordinates, along a new first axis, of positions in a flattened tensor of this shape."""
+    flat, sizes = as_tensor(indices), as_ints(dims)
+    if flat.ndim > 1 or flat.dtype not in dtypes.INDEX or min(sizes, default=0) <= 0:
+        raise InvalidArgumentError(
+            f"UnravelIndex({flat._describe()}): it takes a vector of integers, and sizes above 0."
+        )
+    # Gathering the first coordinate checks that the position lies inside.
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    first = gather(creation.range(sizes[0], dtype=flat.dtype), flat // strides[0])
+    pairs = zip(strides[1:], sizes[1:], strict=True)
+    return stack([first, *[flat // stride % size for stride, size in pairs]])

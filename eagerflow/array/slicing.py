@@ -5,15 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from eagerflow.array.casting import cast
-from eagerflow.array.dynamic_slicing import SLICE_AT, Index, Key
-from eagerflow.array.gathering import boolean_mask, take
-from eagerflow.array.selecting import where
-from eagerflow.core.conversion import as_axis, as_ints, as_tensor
+from eagerflow.array.dynamic_slicing import Index, Key
+from eagerflow.array.gathering import take
+from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
 from eagerflow.core.examples import BatchedValueError, is_batched
 from eagerflow.core.interpreters import is_varying
@@ -108,6 +107,16 @@ SUM_OF_SLICES: Op[Tensor, tuple[Key, ...], Shape] = Op(
 )
 
 
+class NotASlice(TypeError):
+    """A key holds an array of indices, or an index that differs between the examples of `vmap`."""
+
+
+def picks_several(part: Subscript) -> bool:
+    """Whether one part of a key is such an array or index."""
+    has_axes = isinstance(part, list | tuple | range) or getattr(part, "ndim", 0) != 0
+    return has_axes or is_batched(part)
+
+
 def _bound(index: Any) -> int | None:
     if index is None or type(index) is int:
         return index
@@ -119,14 +128,14 @@ def _bound(index: Any) -> int | None:
     except TypeError:
         pass
     raise TypeError(
-        "Only integers, slices, `...`, None, scalar integer tensors and a boolean mask are valid "
-        f"indices, not {index!r:.80}. Use gather() to pick several."
+        "Only integers, slices, `...`, None, and arrays of integers or bools are valid indices, "
+        f"not {index!r:.80}."
     )
 
 
 def _as_index(part: Operand, indices: list[Tensor]) -> _Part:
     tensor = part._as_tensor()
-    if tensor.ndim or not tensor.dtype.is_integer or is_batched(tensor) or not is_varying(tensor):
+    if not tensor.dtype.is_integer or not is_varying(tensor):
         return _bound(tensor)
     if indices and indices[0].dtype is not tensor.dtype:
         indices[:] = [cast(each, int64) for each in indices]
@@ -143,46 +152,15 @@ def as_key(key: Subscript, indices: list[Tensor]) -> Key:
     for part in key if isinstance(key, tuple | list) else (key,):
         if isinstance(part, slice):
             parts.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
+        elif type(part) is int or part is None or part is Ellipsis:
+            parts.append(part)
+        elif picks_several(part):
+            raise NotASlice
         elif isinstance(part, Operand):
             parts.append(_as_index(part, indices))
         else:
-            parts.append(part if part is Ellipsis else _bound(part))
+            parts.append(_bound(part))
     return tuple(parts)
-
-
-def is_mask(key: Subscript) -> TypeGuard[TensorLike]:
-    """Whether an index is a boolean tensor or array."""
-    return getattr(key, "dtype", None) == np.bool_
-
-
-def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
-    """`tensor[key]`."""
-    if is_mask(key):
-        return boolean_mask(tensor, key)
-    indices: list[Tensor] = []
-    try:
-        plain = as_key(key, indices)
-    except BatchedValueError:
-        parts: list[Any] = list(key) if isinstance(key, tuple | list) else [key]
-        if {part.ndim for part in parts if is_batched(part)} != {0}:
-            raise
-        return _with_batched_indices(as_tensor(tensor), parts)
-    if indices:
-        return SLICE_AT.run((as_tensor(tensor), *indices), (plain,))
-    return STRIDED_SLICE.run((as_tensor(tensor),), (plain,))
-
-
-def _with_batched_indices(x: Tensor, parts: list[Any]) -> Tensor:
-    """`x[..., i]` inside `vmap`, where each example has its own `i`: that axis is gathered."""
-    position = next(place for place, part in enumerate(parts) if is_batched(part))
-    before, after = parts[:position], parts[position + 1 :]
-    if any(part is Ellipsis for part in before):
-        axis = x.ndim - 1 - sum([part is not None for part in after])
-    else:
-        axis = sum([part is not None for part in before])
-    length, index = x.shape[as_axis(axis, x.ndim, "StridedSlice")], parts[position]
-    index = cast(index, int64) if index.dtype.is_integer else index  # the length must fit
-    return getitem(take(x, where(index < 0, index + length, index), axis), (*before, *after))
 
 
 def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:

@@ -11,9 +11,9 @@ from eagerflow.array import creation
 from eagerflow.array.gathering import take
 from eagerflow.array.joining import axis_or_value_error, concat
 from eagerflow.array.selecting import where
-from eagerflow.array.shaping import broadcast_to, expand_dims, reshape
+from eagerflow.array.shaping import broadcast_to, expand_dims, reshape, transpose
 from eagerflow.array.slicing import STRIDED_SLICE_GRAD, slice_along
-from eagerflow.core.conversion import as_axis, as_ints, as_tensor
+from eagerflow.core.conversion import as_axis, as_indices, as_ints, as_tensor
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
@@ -93,6 +93,30 @@ def reverse(tensor: TensorLike, axis: TensorLike, name: str | None = None) -> Te
     if len(set(axes)) != len(axes):
         raise InvalidArgumentError(f"ReverseV2: the axes {axes} hold a duplicate.")
     return x[tuple([slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)])]
+
+
+def reverse_sequence(
+    input: TensorLike,
+    seq_lengths: TensorLike,
+    seq_axis: int | None = None,
+    batch_axis: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Each example with its first `seq_lengths[i]` steps reversed, and its padding left alone."""
+    x, lengths = as_tensor(input), as_indices(seq_lengths)
+    if seq_axis is None:
+        raise TypeError("reverse_sequence needs seq_axis.")
+    time, batch = (as_axis(axis, x.ndim, "ReverseSequence") for axis in (seq_axis, batch_axis or 0))
+    if time == batch or lengths.shape != [x.shape[batch]] or lengths.dtype not in dtypes.INDEX:
+        raise InvalidArgumentError(
+            f"ReverseSequence({x._describe()}, {lengths._describe()}): it takes two different "
+            f"axes, not {batch} and {time}, and an integer length for each example."
+        )
+    steps, lengths = as_tensor(np.arange(x.shape[time]), lengths.dtype), expand_dims(lengths, 1)
+    # A length that is negative or too large gives an index that is, so the gather raises.
+    sources = where((steps < lengths) | (lengths < 0), lengths - 1 - steps, steps)
+    order = [batch, time, *[axis for axis in range(x.ndim) if axis not in (batch, time)]]
+    return transpose(take(transpose(x, order), sources, 1, 1), np.argsort(order).tolist())
 
 
 def roll(input: TensorLike, shift: TensorLike, axis: TensorLike, name: str | None = None) -> Tensor:

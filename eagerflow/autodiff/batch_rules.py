@@ -67,12 +67,12 @@ def _at_indices(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Ou
     return op.run((*map(batcher.whole, inputs[:count]), *inputs[count:]), ((slice(None), *key),))
 
 
-def _shifted(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+def shifted(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     """For ops that take any further leading axis."""
     return op.run(tuple(map(batcher.whole, inputs)), _shifted_attrs(op, attrs, batcher.size))
 
 
-def _on_last_axes(count: int, rule: Rule = _shifted) -> Rule:
+def on_last_axes(count: int, rule: Rule = shifted) -> Rule:
     """An example with fewer axes must raise its own error, and not lend the op the batch's axis."""
 
     def checked(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -96,7 +96,7 @@ def _fill(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     return _broadcast(batcher, op, inputs, attrs)
 
 
-def _on_given(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+def on_given(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     """For ops whose other inputs broadcast against the first, or say nothing of its shape."""
     others = [batcher.aligned(x, inputs[0].ndim) for x in inputs[1:]]
     return op.run((batcher.whole(inputs[0]), *others), _shifted_attrs(op, attrs, batcher.size))
@@ -132,7 +132,7 @@ def _gather(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output
     if not batch_dims and not batcher.owns(indices):
         return op.run((batcher.whole(params), indices), (axis + 1, 0))
     params = resource_ops.READ.run((params,)) if is_handle(params) else params
-    return _shifted(batcher, gathering.GATHER, (params, indices), attrs)
+    return shifted(batcher, gathering.GATHER, (params, indices), attrs)
 
 
 def _with_index_vectors(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -175,7 +175,7 @@ def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
 
 def _normalize(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     if not any(map(batcher.owns, inputs[1:])):
-        return _on_given(batcher, op, inputs, attrs)
+        return on_given(batcher, op, inputs, attrs)
     return in_ops(_normalized_in_ops)(batcher, op, inputs, attrs)
 
 
@@ -210,33 +210,34 @@ def _each(rule: Rule, *ops: AnyOp) -> dict[AnyOp, Rule]:
     return dict.fromkeys(ops, rule)
 
 
+# A namespace that loads late, such as `signal`, adds the rules of its own ops.
 RULES: dict[AnyOp, Rule] = {
-    **_each(_shifted, shaping.RESHAPE, shaping.EXPAND_DIMS, shaping.SQUEEZE, shaping.TRANSPOSE),
+    **_each(shifted, shaping.RESHAPE, shaping.EXPAND_DIMS, shaping.SQUEEZE, shaping.TRANSPOSE),
     **_each(_at_indices, SLICE_AT, SET_AT, ADD_AT),
-    **_each(_shifted, slicing.STRIDED_SLICE, slicing.STRIDED_SLICE_GRAD, slicing.SUM_OF_SLICES),
-    **_each(_shifted, joining.CONCAT, joining.SPLIT, joining.STACK, joining.UNSTACK),
-    **_each(_shifted, casting.BITCAST, selecting.ONE_HOT, gathering.GATHER_GRAD),
-    **_each(_shifted, reductions.SUM, reductions.MEAN, reductions.SPREAD, reductions.PROD),
-    **_each(_shifted, reductions.MAX, reductions.MIN, reductions.ARG_MAX, reductions.ARG_MIN),
-    **_each(_shifted, reductions.ALL, reductions.ANY, lengths.EUCLIDEAN_NORM),
-    **_each(_shifted, scans.CUMSUM, scans.CUMPROD, scans.RECURRENCE),
+    **_each(shifted, slicing.STRIDED_SLICE, slicing.STRIDED_SLICE_GRAD, slicing.SUM_OF_SLICES),
+    **_each(shifted, joining.CONCAT, joining.SPLIT, joining.STACK, joining.UNSTACK),
+    **_each(shifted, casting.BITCAST, selecting.ONE_HOT, gathering.GATHER_GRAD),
+    **_each(shifted, reductions.SUM, reductions.MEAN, reductions.SPREAD, reductions.PROD),
+    **_each(shifted, reductions.MAX, reductions.MIN, reductions.ARG_MAX, reductions.ARG_MIN),
+    **_each(shifted, reductions.ALL, reductions.ANY, lengths.EUCLIDEAN_NORM),
+    **_each(shifted, scans.CUMSUM, scans.CUMPROD, scans.RECURRENCE),
     shaping.BROADCAST_TO: _broadcast,
     creation.FILL: _fill,
     **_each(
-        _on_last_axes(1),
+        on_last_axes(1),
         *(activations.SOFTMAX, activations.SOFTMAX_GRAD),
         *(activations.LOG_SOFTMAX, activations.LOG_SOFTMAX_GRAD),
         *(losses.SOFTMAX_CROSS_ENTROPY, losses.SPARSE_SOFTMAX_CROSS_ENTROPY),
         *(sorting.ARGSORT, sorting.SEARCH, matrices.DIAG),
     ),
     **_each(
-        _on_last_axes(2),
+        on_last_axes(2),
         *(solvers.CHOLESKY, solvers.INVERSE, solvers.COFACTORS, solvers.EXPM),
         *(solvers.DETERMINANT, solvers.SLOGDET, matrices.DIAG_PART),
         *(decompositions.EIGH, decompositions.SVD, decompositions.QR_OP),
     ),
     **_each(
-        _on_last_axes(2, pointwise), products.BATCH_MATMUL, solvers.SOLVE, solvers.TRIANGULAR_SOLVE
+        on_last_axes(2, pointwise), products.BATCH_MATMUL, solvers.SOLVE, solvers.TRIANGULAR_SOLVE
     ),
     **_each(_with_cutoff, solvers.PINV, solvers.PINV_TRUNCATION_GRAD),
     products.MATMUL: _matmul,
@@ -253,6 +254,6 @@ RULES: dict[AnyOp, Rule] = {
     lengths.GLOBAL_NORM: in_ops(_global_norm),
     clipping.L2_LOSS: in_ops(_half_sum_of_squares),
     recurrent.SEQUENCE: in_ops(_sequence),
-    placement.COPY: _on_given,
+    placement.COPY: on_given,
     **batch_windows.RULES,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -176,3 +177,17 @@ def known_shape(dims: tuple[int, ...]) -> TensorShape:
     shape = TensorShape.__new__(TensorShape)
     shape._dims = dims
     return shape
+
+
+def broadcast_static_shape(shape_x: TensorShape, shape_y: TensorShape) -> TensorShape:
+    """What is known of the shape to which two shapes broadcast."""
+    first, second = TensorShape(shape_x).dims, TensorShape(shape_y).dims
+    if first is None or second is None:
+        return TensorShape(None)
+    sizes = []
+    for pair in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
+        fixed = set(pair) - {1, None}
+        if len(fixed) > 1:
+            raise ValueError(f"The shapes {shape_x} and {shape_y} do not broadcast.")
+        sizes.append(fixed.pop() if fixed else None if None in pair else 1)
+    return TensorShape(sizes[::-1])

@@ -23,7 +23,7 @@ from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.weights import OwnList
 from eagerflow.keras.overview import overview
 from eagerflow.keras.symbols import KerasTensor
-from eagerflow.namespaces import SEE_ALSO
+from eagerflow.namespaces import SEE_ALSO, TO_ONNX
 from eagerflow.nest import Structure
 from eagerflow.train.atomic import PathLike
 from eagerflow.train.checkpoint import load_weights, save_object
@@ -176,10 +176,15 @@ class Model(Layer):
         """Left out: write the loop with a tape."""
         raise errors.UnimplementedError(
             "eagerflow has no compile, fit, evaluate or save. Write the training loop with a "
-            f"GradientTape, as its README shows, and use save_weights. {SEE_ALSO}"
+            f"GradientTape, as its README shows, and use save_weights, or "
+            f"tf.export.to_onnx for another runtime. {SEE_ALSO}"
         )
 
     compile = fit = evaluate = train_on_batch = save = _left_out
+
+    def export(self, *args: object, **kwargs: object) -> NoReturn:
+        """Left out: use `tf.export.to_onnx`."""
+        raise errors.UnimplementedError(f"eagerflow has no Model.export. {TO_ONNX}")
 
 
 class Sequential(Model):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 
 import numpy as np
 
 from eagerflow.core.tensor import TensorLike
+from eagerflow.keras.downloads import get_file
 from eagerflow.random import set_seed
 
-__all__ = ["set_random_seed", "to_categorical"]
+__all__ = ["get_file", "pad_sequences", "set_random_seed", "to_categorical"]
 
 
 def set_random_seed(seed: int) -> None:
@@ -25,4 +27,28 @@ def to_categorical(x: TensorLike, num_classes: int | None = None) -> np.ndarray:
     classes = classes[..., 0] if classes.ndim > 1 and classes.shape[-1] == 1 else classes
     result = np.zeros((*classes.shape, num_classes or classes.max() + 1))
     np.put_along_axis(result, classes[..., None], 1, -1)
+    return result
+
+
+def pad_sequences(
+    sequences: Sequence[TensorLike],
+    maxlen: int | None = None,
+    dtype: np.dtype | type | str = "int32",
+    padding: str = "pre",
+    truncating: str = "pre",
+    value: float = 0.0,
+) -> np.ndarray:
+    """Sequences as the rows of a NumPy array, each filled up or cut at its start, or at "post"."""
+    if not {padding, truncating} <= {"pre", "post"}:
+        raise ValueError(f"padding and truncating are 'pre' or 'post': {padding!r}, {truncating!r}")
+    rows = [np.asarray(each, dtype) for each in sequences]
+    inner = {row.shape[1:] for row in rows if row.size}
+    if len(inner) > 1 or not all(row.ndim for row in rows):
+        raise ValueError("pad_sequences takes sequences whose items all have one shape.")
+    length = max(map(len, rows), default=0) if maxlen is None else maxlen
+    result = np.full((len(rows), length, *next(iter(inner), ())), value, dtype)
+    for target, row in zip(result, rows, strict=True):
+        if count := min(len(row), length):
+            kept = row[-count:] if truncating == "pre" else row[:count]
+            target[slice(-count, None) if padding == "pre" else slice(count)] = kept
     return result

@@ -1,4 +1,4 @@
-"""How often integers, or pairs of them, occur."""
+"""How often integers, pairs of them, or values in a range occur."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import creation
-from eagerflow.array.casting import cast
+from eagerflow.array.casting import cast, stop_gradient
 from eagerflow.array.gathering import scatter_nd
 from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape
-from eagerflow.core.conversion import as_indices, as_int, as_tensor
+from eagerflow.core.conversion import as_indices, as_int, as_tensor, as_tensors
+from eagerflow.core.examples import is_batched
+from eagerflow.core.interpreters import is_varying
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.math.arithmetic import minimum
+from eagerflow.math.arithmetic import floor, maximum, minimum
 from eagerflow.math.segments import unsorted_segment_sum
 
 
@@ -61,3 +63,34 @@ def confusion_matrix(
     count = int(pairs._escape().max(initial=-1)) + 1 if num_classes is None else as_int(num_classes)
     terms = creation.ones([len(pairs)], dtype) if weights is None else cast(weights, dtype)
     return scatter_nd(pairs, reshape(terms, [-1]), (count, count))
+
+
+def histogram_fixed_width_bins(
+    values: TensorLike,
+    value_range: TensorLike,
+    nbins: TensorLike = 100,
+    dtype: DTypeLike = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """Each value's place among equal bins. Those outside the range get the first or the last."""
+    x, ends = as_tensors((values, value_range))
+    count = as_int(nbins)
+    if ends.shape != [2] or count <= 0:
+        raise InvalidArgumentError(f"A histogram takes two ends and some bins: {ends}, {count}.")
+    if not is_varying(ends) and not is_batched(ends) and not ends[0] < ends[1]:
+        raise InvalidArgumentError(f"The range of a histogram must rise: {ends.numpy()}.")
+    x, ends = (stop_gradient(cast(each, dtypes.float64)) for each in (x, ends))
+    places = floor((x - ends[0]) / ((ends[1] - ends[0]) / count))
+    return cast(minimum(maximum(where(places == places, places, -1), 0), count - 1), dtype)
+
+
+def histogram_fixed_width(
+    values: TensorLike,
+    value_range: TensorLike,
+    nbins: TensorLike = 100,
+    dtype: DTypeLike = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """How many values fall into each of those bins."""
+    places = reshape(histogram_fixed_width_bins(values, value_range, nbins), [-1])
+    return unsorted_segment_sum(creation.ones_like(places, dtype), places, nbins)

@@ -1,7 +1,14 @@
 """Checkpoints."""
 
 from eagerflow.namespaces import explain_missing_names
-from eagerflow.train.checkpoint import Checkpoint, list_variables, load_tensors, load_variable
+from eagerflow.train.by_name import (
+    list_variables,
+    load_checkpoint,
+    load_tensors,
+    load_variable,
+    save_tensors,
+)
+from eagerflow.train.checkpoint import Checkpoint
 from eagerflow.train.index import latest_checkpoint
 from eagerflow.train.manager import CheckpointManager
 
@@ -10,8 +17,10 @@ __all__ = [
     "CheckpointManager",
     "latest_checkpoint",
     "list_variables",
+    "load_checkpoint",
     "load_tensors",
     "load_variable",
+    "save_tensors",
 ]
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.interpreters import note_beyond_ops
-from eagerflow.core.tensor import Tensor, from_host
 from eagerflow.interrupts import uninterrupted
 from eagerflow.random import streams
 from eagerflow.train import files, graph, index
@@ -162,31 +161,3 @@ class Checkpoint:
         return Status(restore)
 
     read = restore
-
-
-def _file_in(place: PathLike) -> PathLike:
-    if os.path.isdir(place):
-        return index.latest_checkpoint(place) or place
-    return place
-
-
-def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
-    """The name and shape of each value in a checkpoint, or in the latest of a folder."""
-    with files.opened(_file_in(ckpt_dir_or_file)) as reader:
-        return [(name, list(shape)) for name, (_, shape) in sorted(reader.entries.items())]
-
-
-def load_variable(ckpt_dir_or_file: PathLike, name: str) -> np.ndarray:
-    """One value, by its name in `list_variables`."""
-    with files.opened(_file_in(ckpt_dir_or_file)) as reader:
-        if name not in reader.entries:
-            raise errors.NotFoundError(f"{reader.path} has no {name!r}. See train.list_variables.")
-        return reader.read(name)
-
-
-def load_tensors(path: PathLike) -> dict[str, Tensor]:
-    """All tensors of a safetensors file by name, whoever wrote it."""
-    with files.opened(_file_in(path)) as reader:
-        arrays = reader.read_all()
-    # Nobody else has these arrays, so the tensors need no copies of them.
-    return {name: from_host(arrays.pop(name)) for name in list(arrays)}

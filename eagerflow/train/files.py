@@ -41,10 +41,6 @@ def _bytes_checksum(array: np.ndarray) -> int:
 
 def write(path: Path, arrays: dict[str, np.ndarray], extras: dict[str, object]) -> None:
     """Saves named arrays, and further entries of the manifest, all at once or not at all."""
-    imported("safetensors.numpy")
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     entries = {
         name: {"dtype": array.dtype.name, "shape": array.shape, "crc32": _bytes_checksum(array)}
@@ -60,9 +56,20 @@ def write(path: Path, arrays: dict[str, np.ndarray], extras: dict[str, object]) 
         name: array[..., None].view(np.float64) if array.dtype == np.complex128 else array
         for name, array in arrays.items()
     }
+    write_plain(path, stored, metadata)
+
+
+def write_plain(
+    path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str] | None = None
+) -> None:
+    """Saves contiguous arrays as they are, all at once or not at all."""
+    imported("safetensors.numpy")
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
     with replacing(path) as draft:
         try:
-            save_file(stored, draft, metadata)
+            save_file(arrays, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"Could not write {path}: {error}") from None
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from eagerflow import dtypes, errors
-from eagerflow.array import gathering, slicing
+from eagerflow.array import gathering, slicing, subscripts
 from eagerflow.array.dynamic_slicing import SLICE_AT
 from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_indices, as_ints, convert_to_tensor
 from eagerflow.core.devices import Device, available, current_device
-from eagerflow.core.examples import BatchedValueError
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import note_beyond_ops, note_change, threads
 from eagerflow.core.op import AnyOp, Attrs, Inputs
@@ -359,13 +358,13 @@ class Variable(gathering.Gatherable):
     scatter_nd_max = _scatter_nd_method("Max", "Takes the maximum with")
 
     def __getitem__(self, key: Subscript) -> Usually[VariableSlice]:
-        if slicing.is_mask(key):
+        if subscripts.is_mask(key):
             return gathering.boolean_mask(self, key)
         indices: list[Tensor] = []
         try:
             plain = slicing.as_key(key, indices)
-        except BatchedValueError:
-            return slicing.getitem(self, key)
+        except slicing.NotASlice:
+            return subscripts.getitem(self, key)
         if indices:
             part = SLICE_AT.run((self._as_tensor(), *indices), (plain,))
         else:

@@ -2,12 +2,18 @@
 
 from tests.op_table import (  # noqa: F401
     arrays,
+    callbacks,
     elementwise,
+    images,
     linalg,
     losses,
     networks,
+    numerics,
     reductions,
+    signal,
+    sparse,
     state,
+    volumes,
     windows,
 )
 from tests.op_table.rows import ROWS

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import sys
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
+from eagerflow.keras.downloads import download, keras_home
 from eagerflow.kernels.cpu.cache import cache_folder
-from eagerflow.train.atomic import PathLike, replacing
+from eagerflow.train.atomic import PathLike
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 ORIGIN = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
-_TIMEOUT = 30  # seconds
 _MOST_BYTES = 2**27  # several times the largest file
 
 
@@ -25,8 +23,7 @@ def places(folder: PathLike | None, subfolder: str = "") -> list[Path]:
     named = (os.environ.get("EAGERFLOW_DATA_DIR") or None) if folder is None else folder
     found = [] if named is None else [Path(named, subfolder), Path(named)]
     if folder is None:
-        keras = os.environ.get("KERAS_HOME") or "~/.keras"
-        found += [Path(keras, "datasets", subfolder), cache_folder() / "datasets" / subfolder]
+        found += [keras_home() / "datasets" / subfolder, cache_folder() / "datasets" / subfolder]
     return [path.expanduser() for path in found]
 
 
@@ -36,42 +33,17 @@ def fetch(checksums: dict[str, str], folders: list[Path], alias: str | None = No
         paths = [folder / (alias or name) for name in checksums]
         if all(map(os.path.isfile, paths)):
             return paths
-    import http.client
-    import urllib.error
-
     for path, (name, checksum) in zip(paths, checksums.items(), strict=True):
         try:
             if not path.is_file():
-                _download(ORIGIN + name, checksum, path)
-        except (OSError, http.client.HTTPException) as error:
-            if isinstance(error, urllib.error.HTTPError):
-                error.close()  # it holds the connection
+                download(ORIGIN + name, path, checksum, most_bytes=_MOST_BYTES)
+        except OSError as error:
             raise OSError(
                 f"Could not download {ORIGIN}{name}: {error}\n"
                 f"To work offline, put {', '.join(each.name for each in paths)} in {path.parent}, "
                 "or name their folder with load_data(folder=...) or EAGERFLOW_DATA_DIR."
             ) from error
     return paths
-
-
-def _download(url: str, checksum: str, path: Path) -> None:
-    """`path` appears whole and checked, or not at all."""
-    import urllib.request
-
-    digest = hashlib.sha256()
-    with replacing(path) as draft:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as reply, open(draft, "wb") as file:
-            while block := reply.read(2**18):
-                digest.update(block)
-                file.write(block)
-                if (done := file.tell()) > _MOST_BYTES:
-                    raise OSError("the file is far larger than it should be.")
-                total = done + (reply.length or 0)
-                bar = f"[{'=' * (30 * done // total):30}] {done / 1e6:.1f}/{total / 1e6:.1f} MB"
-                print(f"\r{path.name} {bar}", end="", file=sys.stderr, flush=True)
-            print(file=sys.stderr)
-        if digest.hexdigest() != checksum:
-            raise OSError(f"its SHA-256 checksum is {digest.hexdigest()}, not {checksum}.")
 
 
 def damaged(path: Path, reason: object) -> ValueError:

@@ -1,0 +1,7 @@
+"""Writes a model for another runtime."""
+
+from eagerflow.namespaces import explain_missing_names
+
+__all__: list[str] = []
+
+explain_missing_names(__name__)

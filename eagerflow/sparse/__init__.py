@@ -1,0 +1,7 @@
+"""Sparse tensors, and their products with dense ones."""
+
+from eagerflow.namespaces import explain_missing_names
+
+__all__: list[str] = []
+
+explain_missing_names(__name__)
