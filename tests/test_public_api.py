@@ -17,11 +17,21 @@ from eagerflow.keras.symbols import KerasTensor
 from eagerflow.test.culprits import Culprit
 from eagerflow.test.report import Report
 from eagerflow.tracing.functions import Function
+from eagerflow.train.by_name import CheckpointReader
 from eagerflow.train.status import Status
 
 LISTING = Path(__file__).with_name("public_api.txt")
 # No namespace lists these, but public functions return them.
-RETURNED = (Culprit, DatasetIterator, Explanation, Function, KerasTensor, Report, Status)
+RETURNED = (
+    CheckpointReader,
+    Culprit,
+    DatasetIterator,
+    Explanation,
+    Function,
+    KerasTensor,
+    Report,
+    Status,
+)
 
 
 def is_private(base):

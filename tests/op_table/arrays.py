@@ -266,3 +266,20 @@ row(
     lambda x: x[1:] * x[:-1] + x[0, 1] + x[::-1][1:],
     real(4, 3),
 )
+moving(
+    "reverse_sequence",
+    lambda tf, x, lengths: tf.reverse_sequence(x, lengths, 0, 1),
+    lambda x, lengths: np.stack([x[[1, 0, 2], 0], x[::-1, 1]], 1),
+    real(3, 2),
+    ints(2, 3),
+    dtypes=["float64"],
+)
+moving(
+    "index arrays",
+    lambda tf, x, i: x[:, i, i[::-1]],
+    lambda x, i: x[:, i, i[::-1]],
+    real(2, 3, 2),
+    ints(1, -1, 0, 1),
+    dtypes=["float64"],
+    unlike_tensorflow="it takes no arrays as indices",
+)

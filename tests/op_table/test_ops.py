@@ -75,6 +75,6 @@ def test_every_op_has_a_row():
     # Copy is in tests/cuda, and the collectives are in tests/distributed. The rest of these matter
     # only to replays, and are in tests/tracing.
     elsewhere = {"Copy", "Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
-    elsewhere |= {"fused", "MarkLossesStale", "MutexLock", "ShapeGuard", "ValueGuard"}
+    elsewhere |= {"fused", "MarkLossesStale", "MutexLock", "ShapeGuard", "Timestamp", "ValueGuard"}
     elsewhere |= {"Uninterrupted"}  # in tests/interrupts
     assert set(OPS) - elsewhere - set(heard.names) == set()
