@@ -68,7 +68,7 @@ def test_a_nontrivial_match(tf, tmp_path):
 
 
 # TensorFlow hides their keywords behind **kwargs.
-WITH_KWARGS = {"nest.map_structure", "einsum", "linalg.einsum", "meshgrid", "print"}
+WITH_KWARGS = {"nest.map_structure", "einsum", "linalg.einsum", "meshgrid", "print", "group"}
 
 
 def shared_functions():
