@@ -32,7 +32,7 @@ from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import int64, uint8
 from eagerflow.kernels import Axes
-from eagerflow.linalg import decompositions, matrices, solvers
+from eagerflow.linalg import decompositions, elimination, matrices, solvers
 from eagerflow.math import clipping, lengths, products, reductions, scans, segments
 from eagerflow.math.arithmetic import square
 from eagerflow.nn import activations, affine, losses, normalization, recurrent
@@ -173,6 +173,14 @@ def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     return op.run((seed._array.source, *others), _shifted_attrs(op, attrs, batcher.size))
 
 
+def _draw_for_each(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """`_draw`, for ops that draw one number for each element of their parameter."""
+    seed, parameter = inputs
+    if not isinstance(seed._array, StreamSeed) or not batcher.owns(seed):
+        return batcher.fallback_for(op)(batcher, op, inputs, attrs)
+    return op.run((seed._array.source, batcher.whole(parameter)), attrs)
+
+
 def _normalize(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
     if not any(map(batcher.owns, inputs[1:])):
         return on_given(batcher, op, inputs, attrs)
@@ -228,16 +236,18 @@ RULES: dict[AnyOp, Rule] = {
         *(activations.SOFTMAX, activations.SOFTMAX_GRAD),
         *(activations.LOG_SOFTMAX, activations.LOG_SOFTMAX_GRAD),
         *(losses.SOFTMAX_CROSS_ENTROPY, losses.SPARSE_SOFTMAX_CROSS_ENTROPY),
-        *(sorting.ARGSORT, sorting.SEARCH, matrices.DIAG),
+        *(sorting.ARGSORT, sorting.SEARCH, matrices.DIAG, elimination.INVERSE_ORDER),
     ),
     **_each(
         on_last_axes(2),
         *(solvers.CHOLESKY, solvers.INVERSE, solvers.COFACTORS, solvers.EXPM),
         *(solvers.DETERMINANT, solvers.SLOGDET, matrices.DIAG_PART),
         *(decompositions.EIGH, decompositions.SVD, decompositions.QR_OP),
+        *(decompositions.EIG, elimination.LU, solvers.SQRTM),
     ),
     **_each(
-        on_last_axes(2, pointwise), products.BATCH_MATMUL, solvers.SOLVE, solvers.TRIANGULAR_SOLVE
+        on_last_axes(2, pointwise),
+        *(products.BATCH_MATMUL, solvers.SOLVE, solvers.TRIANGULAR_SOLVE, solvers.SYLVESTER),
     ),
     **_each(_with_cutoff, solvers.PINV, solvers.PINV_TRUNCATION_GRAD),
     products.MATMUL: _matmul,
@@ -250,6 +260,7 @@ RULES: dict[AnyOp, Rule] = {
     segments.OF_OWN_SEGMENT: _segments,
     **_each(_draw, draws.UNIFORM, draws.UNIFORM_INT, draws.NORMAL, draws.TRUNCATED_NORMAL),
     **_each(_draw, draws.CATEGORICAL, draws.PERMUTATION),
+    **_each(_draw_for_each, draws.GAMMA, draws.POISSON),
     normalization.NORMALIZE: _normalize,
     lengths.GLOBAL_NORM: in_ops(_global_norm),
     clipping.L2_LOSS: in_ops(_half_sum_of_squares),

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 import numpy as np
 
 from eagerflow.interrupts import imported
 from eagerflow.kernels import Array
+
+_LU_BLOCK = 32  # columns that are eliminated between two matrix products
+_MOST_FOR_KRONECKER = 6  # up to this size, a Sylvester equation is fastest as one linear system
 
 
 def require_square(matrix: Array) -> None:
@@ -79,6 +83,20 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return values.astype(matrix.dtype), vectors
 
 
+def eig(matrix: Array) -> tuple[Array, Array]:
+    """Each vector has length 1, and its largest element is real."""
+    require_square(matrix)
+    if not np.isfinite(matrix).all():
+        raise ValueError("the matrix holds NaN or infinity")
+    values, vectors = np.linalg.eig(matrix)
+    if matrix.dtype.kind == "c":  # TensorFlow sorts only these
+        order = abs(values).argsort(-1, stable=True)
+        values = np.take_along_axis(values, order, -1)
+        vectors = np.take_along_axis(vectors, order[..., None, :], -1)
+    dtype = np.result_type(matrix, np.complex64)
+    return values.astype(dtype, copy=False), vectors.astype(dtype, copy=False)
+
+
 def svd(matrix: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
     """A matrix that is not finite gives NaN, where LAPACK would fail or never return."""
     is_finite = np.isfinite(matrix).all((-2, -1), keepdims=True)
@@ -89,6 +107,44 @@ def svd(matrix: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
 
 def qr(matrix: Array, full_matrices: bool) -> tuple[Array, ...]:
     return tuple(np.linalg.qr(matrix, "complete" if full_matrices else "reduced"))
+
+
+def lu(matrix: Array, index_type: np.dtype) -> tuple[Array, Array]:
+    """Both triangles in one matrix, and the order of the rows that they factorise."""
+    require_square(matrix)
+    size, count = matrix.shape[-1], math.prod(matrix.shape[:-2])
+    factors = matrix.reshape(count, size, size).copy()
+    rows = np.tile(np.arange(size, dtype=index_type), (count, 1))
+    # Of complex numbers, LAPACK takes the largest `|re| + |im|` as its pivot, and TensorFlow the
+    # largest modulus. And many small matrices are faster all at once.
+    if matrix.dtype.kind == "c" or size * size < min(count, _LU_BLOCK**2):
+        _eliminate(factors, rows)
+    elif size:
+        factorise = imported("scipy.linalg").get_lapack_funcs("getrf", (matrix,))
+        for index in range(count):
+            factors[index], swaps, _ = factorise(factors[index])
+            order = list(range(size))
+            for row, other in enumerate(swaps.tolist()):
+                order[row], order[other] = order[other], order[row]
+            rows[index] = order
+    if not (abs(factors.diagonal(0, 1, 2)) > 0).all():
+        raise ValueError("the input is not invertible")
+    return factors.reshape(matrix.shape), rows.reshape(matrix.shape[:-1])
+
+
+def _eliminate(a: Array, rows: Array) -> None:
+    """Crout's method with partial pivoting, in place, on a stack of matrices."""
+    each, size = np.arange(len(a)), a.shape[-1]
+    for start in range(0, size, _LU_BLOCK):
+        stop = min(start + _LU_BLOCK, size)
+        for k in range(start, stop):
+            a[:, k:, k] -= (a[:, k:, start:k] @ a[:, start:k, k, None])[..., 0]
+            pivot = k + abs(a[:, k:, k]).argmax(1)
+            for x in (a, rows):
+                x[:, k], x[each, pivot] = x[each, pivot], x[:, k].copy()
+            a[:, k + 1 :, k] /= a[:, k, k, None]
+            a[:, k, k + 1 :] -= (a[:, k, None, start:k] @ a[:, start:k, k + 1 :])[:, 0]
+        a[:, stop:, stop:] -= a[:, stop:, start:stop] @ a[:, start:stop, stop:]
 
 
 def pinv(matrix: Array, rcond: Array) -> Array:
@@ -115,3 +171,54 @@ def pinv_turning(g: Array, matrix: Array, rcond: Array) -> Array:
 def expm(matrix: Array) -> Array:
     require_square(matrix)
     return imported("scipy.linalg").expm(matrix).astype(matrix.dtype, copy=False)
+
+
+def sqrtm(matrix: Array) -> Array:
+    """NaN for a matrix that is not finite, and for a real one whose principal root is not real."""
+    require_square(matrix)
+    linalg, axes = imported("scipy.linalg"), (-2, -1)
+    has_root = np.isfinite(matrix).all(axes, keepdims=True)
+    with warnings.catch_warnings(action="ignore", category=linalg.LinAlgWarning):  # if singular
+        root = linalg.sqrtm(np.where(has_root, matrix, 0))
+    if root.dtype.kind != matrix.dtype.kind:
+        # Rounding may have put an eigenvalue of 0 just below 0. The real part is a root then.
+        rounding = np.finfo(matrix.dtype).eps * abs(matrix).sum(-1).max(-1)[..., None, None]
+        has_root &= (root.imag**2 <= rounding).all(axes, keepdims=True)
+        root = root.real
+    return np.where(has_root, root, np.nan).astype(matrix.dtype, copy=False)
+
+
+def sylvester(a: Array, c: Array) -> Array:
+    """`x` with `a @ x + x @ a == c`, for batches that broadcast. NaN where `a` is not finite."""
+    size, is_finite = a.shape[-1], np.isfinite(a).all((-2, -1), keepdims=True)
+    if not a.size or not c.size:
+        return np.zeros(np.broadcast_shapes(a.shape, c.shape), c.dtype)
+    a = np.where(is_finite, a, np.eye(size))  # in double precision, as NumPy's solvers work
+    try:
+        x = _by_kronecker(a, c) if size <= _MOST_FOR_KRONECKER else _by_schur(a, c)
+    except np.linalg.LinAlgError:
+        raise ValueError("the square root of a singular matrix has no derivative") from None
+    return np.where(is_finite, x, np.nan).astype(c.dtype, copy=False)
+
+
+def _by_kronecker(a: Array, c: Array) -> Array:
+    size, one = a.shape[-1], np.eye(a.shape[-1])
+    system = np.einsum("...ik,jl->...ijkl", a, one) + np.einsum("ik,...lj->...ijkl", one, a)
+    system = system.reshape(*a.shape[:-2], size * size, size * size)
+    x = np.linalg.solve(system, c.reshape(*c.shape[:-2], size * size, 1))
+    return x.reshape(*x.shape[:-2], size, size)
+
+
+def _by_schur(a: Array, c: Array) -> Array:
+    """The method of Bartels and Stewart."""
+    linalg = imported("scipy.linalg")
+    triangle, basis = linalg.schur(a, check_finite=False)
+    x = basis.conj().mT @ c @ basis
+    substitute = linalg.get_lapack_funcs("trsyl", (x,))
+    triangle = np.broadcast_to(triangle, x.shape)
+    for index in np.ndindex(x.shape[:-2]):
+        solution, scale, is_singular = substitute(triangle[index], triangle[index], x[index])
+        if is_singular:
+            raise np.linalg.LinAlgError
+        x[index] = solution / scale
+    return basis @ x @ basis.conj().mT

@@ -1,7 +1,8 @@
 """Linear algebra."""
 
 from eagerflow.array.creation import eye
-from eagerflow.linalg.decompositions import eigh, eigvalsh, matrix_rank, qr, svd
+from eagerflow.linalg.decompositions import eig, eigh, eigvals, eigvalsh, matrix_rank, qr, svd
+from eagerflow.linalg.elimination import lu, lu_matrix_inverse, lu_reconstruct, lu_solve
 from eagerflow.linalg.matrices import (
     adjoint,
     band_part,
@@ -11,6 +12,8 @@ from eagerflow.linalg.matrices import (
     matrix_transpose,
     matvec,
     set_diag,
+    tensor_diag,
+    tensor_diag_part,
     trace,
 )
 from eagerflow.linalg.norms import norm, normalize
@@ -25,6 +28,7 @@ from eagerflow.linalg.solvers import (
     pinv,
     slogdet,
     solve,
+    sqrtm,
     triangular_solve,
 )
 from eagerflow.math.clipping import global_norm
@@ -41,7 +45,9 @@ __all__ = [
     "det",
     "diag",
     "diag_part",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "einsum",
     "expm",
@@ -51,6 +57,10 @@ __all__ = [
     "l2_normalize",
     "logdet",
     "lstsq",
+    "lu",
+    "lu_matrix_inverse",
+    "lu_reconstruct",
+    "lu_solve",
     "matmul",
     "matrix_rank",
     "matrix_transpose",
@@ -62,7 +72,10 @@ __all__ = [
     "set_diag",
     "slogdet",
     "solve",
+    "sqrtm",
     "svd",
+    "tensor_diag",
+    "tensor_diag_part",
     "tensordot",
     "trace",
     "triangular_solve",

@@ -13,18 +13,20 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.array import casting
-from eagerflow.array.casting import cast, imag
+from eagerflow.array.casting import cast, conj, imag, real
 from eagerflow.array.creation import zeros_like
 from eagerflow.array.joining import Gradients, concat
+from eagerflow.array.selecting import one_hot
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import keep_all, keep_output
 from eagerflow.core.op import Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import lapack
 from eagerflow.linalg.matrices import adjoint, diag, diag_part
-from eagerflow.linalg.solvers import lower_half, matrix_op, triangular_solve
+from eagerflow.linalg.solvers import lower_half, matrix_op, solve, triangular_solve
+from eagerflow.math.arithmetic import abs as magnitude
 from eagerflow.math.guarded import reciprocal_no_nan
-from eagerflow.math.reductions import reduce_max, reduce_sum
+from eagerflow.math.reductions import argmax, reduce_max, reduce_sum
 from eagerflow.nest import Structure
 
 
@@ -51,6 +53,32 @@ def _eigh_gradient(g: Gradients, outputs: tuple[Tensor, Tensor]) -> Tensor:
         inner = inner + _inverse_gaps(values) * (adjoint(vectors) @ g[1])
     whole, size = vectors @ inner @ adjoint(vectors), values.shape[-1]
     return (whole + adjoint(whole)) * lower_half(size)  # only this triangle is read
+
+
+def _keep_output_and_dtype(
+    inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor]
+) -> tuple[tuple[Tensor, Tensor], dtypes.DType]:
+    return outputs, inputs[0].dtype
+
+
+def _eig_gradient(g: Gradients, outputs: tuple[Tensor, Tensor], dtype: dtypes.DType) -> Tensor:
+    """The part for the values divides by no gap between them."""
+    values, vectors = outputs
+    rows = adjoint(vectors)
+    rhs = zeros_like(rows) if g[0] is None else g[0][..., None] * rows
+    if g[1] is not None and values.shape[-1]:
+        rhs += (conj(_inverse_gaps(values)) * (rows @ _before_scaling(g[1], vectors))) @ rows
+    gradient = solve(rows, rhs)
+    return gradient if dtype.is_complex else real(gradient)
+
+
+def _before_scaling(g: Tensor, vectors: Tensor) -> Tensor:
+    """The gradient through the step that gives each vector length 1, and a real largest element."""
+    along = reduce_sum(conj(vectors) * g, -2, keepdims=True)
+    largest = argmax(magnitude(real(vectors)), -2)
+    is_largest = one_hot(largest, vectors.shape[-1], axis=-2, dtype=vectors.dtype.real_dtype)
+    turn = imag(along) * is_largest / reduce_sum(real(vectors) * is_largest, -2, keepdims=True)
+    return g - cast(real(along), g.dtype) * vectors - casting.complex(0.0, turn)
 
 
 def _outside_span(g: Tensor, basis: Tensor, count: int) -> Tensor:
@@ -94,7 +122,7 @@ def _drops_terms(gradients: list[np.ndarray | None], outputs: list[np.ndarray]) 
     if for_values is not None:
         is_used |= for_values != 0
     epsilon = dtypes.epsilon(dtypes.float64 if values.real.itemsize == 8 else dtypes.float32)
-    values = values.real.astype(np.float64)
+    values = values.astype(np.complex128)
     if outputs[1].shape[-2] != outputs[-1].shape[-2]:  # the longer side of an SVD adds zeros
         values = np.concatenate([values, np.zeros_like(values[..., :1])], -1)
     tolerance = 4 * epsilon * abs(values).max(-1)[..., None, None]
@@ -130,6 +158,9 @@ EIGH: Op[tuple[Tensor, Tensor]] = matrix_op(
     reads_one_triangle=True,
     drops_terms=_drops_terms,
 )
+EIG: Op[tuple[Tensor, Tensor]] = matrix_op(
+    "Eig", lapack.eig, [_eig_gradient], _keep_output_and_dtype, drops_terms=_drops_terms
+)
 SVD: Op[tuple[Tensor, Tensor, Tensor], bool] = matrix_op(
     "Svd",
     lapack.svd,
@@ -141,6 +172,23 @@ SVD: Op[tuple[Tensor, Tensor, Tensor], bool] = matrix_op(
 QR_OP: Op[tuple[Tensor, Tensor], bool] = matrix_op(
     "Qr", lapack.qr, [_qr_gradient], keep_all, attrs=("full_matrices",)
 )
+
+
+def eig(tensor: TensorLike, name: str | None = None) -> tuple[Tensor, Tensor]:
+    """The complex eigenvalues of any square matrix, and its eigenvectors as columns of length 1.
+
+    The values of a complex matrix rise in magnitude. Those of a real one are not sorted, and each
+    with a positive imaginary part is followed by its conjugate.
+    """
+    x = as_tensor(tensor)
+    if x.dtype not in dtypes.INEXACT - dtypes.HALF:
+        raise ValueError(f"eig needs float32, float64 or complex numbers, not {x._describe()}.")
+    return EIG.run((x,))
+
+
+def eigvals(tensor: TensorLike, name: str | None = None) -> Tensor:
+    """The eigenvalues of `eig`."""
+    return eig(tensor)[0]
 
 
 def eigh(tensor: TensorLike, name: str | None = None) -> tuple[Tensor, Tensor]:

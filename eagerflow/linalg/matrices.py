@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from eagerflow import dtypes, errors
@@ -9,7 +11,7 @@ from eagerflow.array.casting import conj
 from eagerflow.array.creation import ones_like
 from eagerflow.array.joining import stack, unstack
 from eagerflow.array.selecting import keep_where, where
-from eagerflow.array.shaping import expand_dims, move_axis, squeeze
+from eagerflow.array.shaping import expand_dims, move_axis, reshape, squeeze
 from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.derivatives import keep_shape
 from eagerflow.core.elementwise import operands
@@ -89,6 +91,25 @@ def diag_part(
 ) -> Tensor:
     """Diagonal `k` of each matrix. One diagonal needs no padding or alignment."""
     return DIAG_PART.run((as_tensor(input),), (_one_offset(k),))
+
+
+def tensor_diag(diagonal: TensorLike, name: str | None = None) -> Tensor:
+    """A tensor of twice the rank, with `diagonal[i, j]` at `[i, j, i, j]` and zeros elsewhere."""
+    x = as_tensor(diagonal)
+    if not x.ndim:
+        raise errors.InvalidArgumentError("Diag: the diagonal must not be a scalar.")
+    return reshape(diag(reshape(x, [x._array.size])), 2 * x._array.shape)
+
+
+def tensor_diag_part(input: TensorLike, name: str | None = None) -> Tensor:
+    """The elements at `[i, j, i, j]`, for a tensor whose shape is some shape twice."""
+    x = as_tensor(input)
+    shape = x._array.shape[: x.ndim // 2]
+    if x._array.shape != 2 * shape:
+        raise errors.InvalidArgumentError(
+            f"DiagPart({x._describe()}): the two halves of the shape must be equal."
+        )
+    return reshape(diag_part(reshape(x, 2 * [math.prod(shape)])), shape)
 
 
 def set_diag(

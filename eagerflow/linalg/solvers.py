@@ -1,4 +1,4 @@
-"""Linear systems, inverses, determinants and the matrix exponential, on LAPACK."""
+"""Linear systems, inverses, determinants, and the matrix exponential and root, on LAPACK."""
 
 from __future__ import annotations
 
@@ -115,6 +115,13 @@ def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
     return expm(block)[..., :size, size:] * scale
 
 
+def _sylvester_gradients(
+    g: Tensor, wanted: list[bool], a: Tensor, x: Tensor
+) -> list[Tensor | None]:
+    for_rhs = SYLVESTER.run((dagger(a), g))
+    return [-(for_rhs @ dagger(x) + dagger(x) @ for_rhs) if wanted[0] else None, for_rhs]
+
+
 def matrix_op(
     name: str, kernel: Kernel, derivatives: Derivatives, keeps: Keeps, **traits: Any
 ) -> AnyOp:
@@ -171,6 +178,20 @@ PINV_TRUNCATION_GRAD: Op[Tensor] = matrix_op(
 )
 PINV: Op[Tensor] = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
 EXPM: Op[Tensor] = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
+# A root changes by the `x` with `root @ x + x @ root == change`. That needs no eigenvectors.
+SYLVESTER: Op[Tensor] = matrix_op(
+    "MatrixSquareRootGrad",
+    lapack.sylvester,
+    Joint(_sylvester_gradients),
+    _keep_matrix_and_solution,
+    broadcasts=True,
+)
+SQRTM: Op[Tensor] = matrix_op(
+    "MatrixSquareRoot",
+    lapack.sqrtm,
+    [lambda g, root: SYLVESTER.run((dagger(root), g))],
+    keep_output,
+)
 
 
 def solve(
@@ -278,3 +299,8 @@ def lstsq(
 def expm(input: TensorLike, name: str | None = None) -> Tensor:
     """The matrix exponential."""
     return EXPM.run((as_tensor(input),))
+
+
+def sqrtm(input: TensorLike, name: str | None = None) -> Tensor:
+    """The principal square root. For a real matrix with a negative eigenvalue, it is NaN."""
+    return SQRTM.run((as_tensor(input),))

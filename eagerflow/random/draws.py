@@ -14,6 +14,7 @@ from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
 from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
+from eagerflow.array.shaping import broadcast_to
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
 from eagerflow.core.devices import current_device
 from eagerflow.core.op import AnyOp, Kernels, Location, Op
@@ -23,6 +24,8 @@ from eagerflow.dtypes import DType, DTypeLike, Family, numpy_dtype
 from eagerflow.kernels import Kernel, Shape
 from eagerflow.kernels.cpu import seeds
 from eagerflow.kernels.cpu.uniform import uniform as fast_uniform
+from eagerflow.math.arithmetic import maximum
+from eagerflow.random.gamma_slope import GAMMA_SLOPE
 
 
 def digest(data: bytes, size: int) -> int:
@@ -32,6 +35,14 @@ def digest(data: bytes, size: int) -> int:
 
 _scratch = threading.local()
 _LARGE = 1 << 15  # from so many uniform numbers on, a compiled kernel draws them
+# NumPy's Poisson method loses digits as the rate grows. From here on a normal number is closer.
+_NORMAL_RATE = 1e10
+_SMALLEST_NORMAL = {
+    dtypes.float16: 2.0**-14,
+    dtypes.bfloat16: 2.0**-126,
+    dtypes.float32: 2.0**-126,
+    dtypes.float64: 2.0**-1022,
+}
 
 
 def _generator(seed: np.ndarray) -> np.random.Generator:
@@ -125,6 +136,40 @@ def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
     return np.array(rows, np.int64).reshape(points.shape)
 
 
+def _standard_gamma(seed: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    return _generator(seed).standard_gamma(np.where(alpha < 0, np.nan, abs(alpha)), alpha.shape)
+
+
+def _counts(seed: np.ndarray, rate: np.ndarray, dtype: DType) -> np.ndarray:
+    generator, rate = _generator(seed), np.asarray(np.maximum(rate, 0, dtype=np.float64))
+    is_usual = rate < _NORMAL_RATE
+    counts = generator.poisson(np.where(is_usual, rate, 0), rate.shape).astype(np.float64)
+    if not is_usual.all():
+        huge = rate[~is_usual]
+        noise = generator.standard_normal(huge.shape)
+        counts[~is_usual] = np.rint(huge * (1 + noise / np.sqrt(huge)))
+    if dtype.is_integer and not (counts < int(dtype.max) + 1.0).all():
+        raise ValueError(f"the counts for a rate of {rate.max()} do not fit in {dtype.name}")
+    return counts.astype(numpy_dtype(dtype), copy=False)
+
+
+def _keep_alpha_and_sample(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, Tensor]:
+    return inputs[1], output
+
+
+# These two draw one number for each element of their parameter.
+GAMMA: Op[Tensor] = _seeded(
+    "RandomGamma",
+    _standard_gamma,
+    (),
+    frozenset({dtypes.float64}),
+    derivatives=[None, lambda g, alpha, sample: g * GAMMA_SLOPE.run((alpha, sample))],
+    keeps=_keep_alpha_and_sample,
+    tangents=lambda tangents, alpha, sample: [tangents[1] * GAMMA_SLOPE.run((alpha, sample))],
+)
+POISSON: Op[Tensor, DType] = _seeded(
+    "RandomPoissonV2", _counts, ("dtype",), dtypes.REAL, may_fail=True
+)
 CATEGORICAL: Op[Tensor, int] = _seeded(
     "Multinomial", _categories, ("count",), dtypes.REAL, widens=True, may_fail=True
 )
@@ -216,6 +261,68 @@ def stateless_categorical(
         raise ValueError(f"Class numbers must be int32 or int64, not {dtype}.")
     classes = CATEGORICAL.run((as_tensor(seed), as_tensor(logits)), (as_int(num_samples),))
     return cast(classes, dtype)
+
+
+def gamma_parameters(
+    alpha: TensorLike, beta: TensorLike | None, dtype: DTypeLike
+) -> tuple[Tensor, Tensor]:
+    """Both as tensors. Without `beta`, the rate is 1."""
+    dtype = dtypes.as_dtype(dtype)
+    if not dtype.is_floating:
+        raise ValueError(f"Gamma-distributed numbers must be floats, not {dtype.name}.")
+    return convert_to_tensor(alpha, dtype), convert_to_tensor(1 if beta is None else beta, dtype)
+
+
+def joint_shape(*parameters: Tensor) -> Shape:
+    """The shape that the parameters of a distribution broadcast to."""
+    try:
+        return np.broadcast_shapes(*[x._array.shape for x in parameters])
+    except ValueError:
+        described = " and ".join(x._describe() for x in parameters)
+        raise errors.InvalidArgumentError(f"The parameters {described} do not broadcast.") from None
+
+
+def _shape_ending_in(shape: TensorLike, *parameters: Tensor) -> Shape:
+    dims, end = as_ints(shape), joint_shape(*parameters)
+    if min(dims, default=0) < 0 or dims[len(dims) - len(end) :] != end:
+        raise errors.InvalidArgumentError(
+            f"The shape {list(dims)} must have no negative size, and end with that of the "
+            f"parameters, {list(end)}."
+        )
+    return dims
+
+
+def stateless_gamma(
+    shape: TensorLike,
+    seed: TensorLike,
+    alpha: TensorLike,
+    beta: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.float32,
+    name: str | None = None,
+) -> Tensor:
+    """`gamma`, as a function of `seed`. `shape` is the result's, and ends with the parameters'."""
+    alpha, beta = gamma_parameters(alpha, beta, dtype)
+    # In float64 throughout, since the terms of the higher derivatives cancel.
+    alphas = broadcast_to(cast(alpha, dtypes.float64), _shape_ending_in(shape, alpha, beta))
+    scaled = GAMMA.run((as_tensor(seed), alphas)) / cast(beta, dtypes.float64)
+    return maximum(cast(scaled, alpha.dtype), _SMALLEST_NORMAL[alpha.dtype])
+
+
+def stateless_poisson(
+    shape: TensorLike,
+    seed: TensorLike,
+    lam: TensorLike,
+    dtype: DTypeLike = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    """`poisson`, as a function of `seed`. `shape` is the result's, and ends with that of `lam`."""
+    rate, dtype = as_tensor(lam), dtypes.as_dtype(dtype)
+    if dtype not in dtypes.FLOAT | dtypes.INDEX:
+        raise errors.InvalidArgumentError(
+            f"Poisson-distributed numbers must be floats, int32 or int64, not {dtype.name}."
+        )
+    rates = broadcast_to(rate, _shape_ending_in(shape, rate))
+    return POISSON.run((as_tensor(seed), rates), (dtype,))
 
 
 def shuffled(value: TensorLike, seed: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow import dtypes
-from eagerflow.core.conversion import as_int, as_tensor
+from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.interpreters import note_beyond_ops, only, unbatched
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
@@ -43,6 +43,7 @@ class _Streams(dict[_Key, Generator]):
 
 
 _streams = _Streams()
+_global_generator: list[Generator] = []  # if threads race to make it, all take the first
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_streams.reseed_after_fork)
 
@@ -52,6 +53,23 @@ def set_seed(seed: int | None) -> None:
     note_beyond_ops("it sets the global seed", "Do that outside the function.")
     _streams.global_seed = None if seed is None else as_int(seed)
     _streams.clear()
+    _streams.epoch += 1
+
+
+def get_global_generator() -> Generator:
+    """The process's own `Generator`. The system seeds it, and `set_seed` has no effect on it."""
+    if not _global_generator:
+        with only(()):  # as for a stream
+            _global_generator.append(Generator.from_non_deterministic_state())
+    return _global_generator[0]
+
+
+def set_global_generator(generator: Generator) -> None:
+    """Replaces what `get_global_generator` returns. Functions that draw are recorded again."""
+    if not isinstance(generator, Generator):
+        raise TypeError(f"Expected a random.Generator, not {generator!r:.80}.")
+    note_beyond_ops("it sets the global generator", "Do that outside the function.")
+    _global_generator[:] = [generator]
     _streams.epoch += 1
 
 
@@ -188,6 +206,37 @@ def categorical(
     dtype = dtype or dtypes.int64
     next_seed = _next_seed(seed, "classes", dtype)
     return draws.stateless_categorical(logits, num_samples, next_seed, dtype)
+
+
+def gamma(
+    shape: TensorLike,
+    alpha: TensorLike,
+    beta: TensorLike | None = None,
+    dtype: DTypeLike = dtypes.float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`shape` numbers for each gamma distribution of concentration `alpha` and rate `beta`.
+
+    The result's shape is `shape` and then the parameters'. It has derivatives for both. No number
+    is below the smallest normal float.
+    """
+    alpha, beta = draws.gamma_parameters(alpha, beta, dtype)
+    whole = as_ints(shape) + draws.joint_shape(alpha, beta)
+    return draws.stateless_gamma(whole, _next_seed(seed, "gamma", dtype), alpha, beta, dtype)
+
+
+def poisson(
+    shape: TensorLike,
+    lam: TensorLike,
+    dtype: DTypeLike = dtypes.float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`shape` counts for each Poisson distribution of mean `lam`, whose shape comes last."""
+    rate = as_tensor(lam)
+    whole = as_ints(shape) + rate._array.shape
+    return draws.stateless_poisson(whole, _next_seed(seed, "poisson", dtype), rate, dtype)
 
 
 def shuffle(value: TensorLike, seed: int | None = None, name: str | None = None) -> Tensor:
