@@ -18,7 +18,17 @@ from eagerflow.nn.activations import (
 )
 from eagerflow.nn.activations import silu as swish
 from eagerflow.nn.attention import dot_product_attention
-from eagerflow.nn.convolutions import conv1d, conv2d, conv2d_transpose, depthwise_conv2d
+from eagerflow.nn.convolutions import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+    conv_transpose,
+    convolution,
+    depthwise_conv2d,
+)
 from eagerflow.nn.dropouts import dropout
 from eagerflow.nn.embeddings import embedding_lookup
 from eagerflow.nn.losses import (
@@ -26,24 +36,40 @@ from eagerflow.nn.losses import (
     in_top_k,
     l2_loss,
     log_poisson_loss,
+    scale_regularization_loss,
     sigmoid_cross_entropy_with_logits,
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
     weighted_cross_entropy_with_logits,
 )
 from eagerflow.nn.normalization import batch_normalization, bias_add, moments
-from eagerflow.nn.pooling import avg_pool, avg_pool1d, avg_pool2d, max_pool, max_pool1d, max_pool2d
+from eagerflow.nn.pooling import (
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 
 __all__ = [
     "avg_pool",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_normalization",
     "bias_add",
     "compute_average_loss",
     "conv1d",
+    "conv1d_transpose",
     "conv2d",
     "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
+    "conv_transpose",
+    "convolution",
     "crelu",
     "depthwise_conv2d",
     "dot_product_attention",
@@ -60,9 +86,11 @@ __all__ = [
     "max_pool",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "moments",
     "relu",
     "relu6",
+    "scale_regularization_loss",
     "selu",
     "sigmoid",
     "sigmoid_cross_entropy_with_logits",

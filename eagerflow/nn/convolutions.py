@@ -21,6 +21,7 @@ from eagerflow.kernels.cpu import convolutions as cpu_convolutions
 from eagerflow.kernels.cpu import depthwise as cpu_depthwise
 from eagerflow.kernels.windows import Window
 from eagerflow.math.products import product_rule
+from eagerflow.nn import volumes
 from eagerflow.nn.windows import Layout, Padding
 
 # A portable kernel, and the CPU's own.
@@ -87,46 +88,96 @@ def _misfit(layout: Layout, x: Tensor, filters: Tensor, reason: str) -> InvalidA
     )
 
 
-def _window(
-    layout: Layout, image: Shape, filters: Tensor, strides: TensorLike, dilations: TensorLike | None
-) -> Window:
+def _windows(
+    layout: Layout,
+    lengths: Shape,
+    filters: Tensor,
+    strides: TensorLike | None,
+    padding: Padding,
+    dilations: TensorLike | None,
+) -> tuple[Window | None, Window]:
+    """The window across the planes, if these are volumes, and that over each image or plane."""
     if filters.ndim != layout.rank + 2:
         raise InvalidArgumentError(
             f"{layout.op_name}: the filters need rank {layout.rank + 2}, not {filters._describe()}."
         )
+    if layout.rank == 3:
+        size = filters._array.shape[:3]
+        return volumes.windows(layout, lengths, size, strides, padding, dilations)
     height, width = (1, *filters._array.shape)[-4:-2]  # a sequence is an image of height 1
     steps = layout.pair(strides, "strides"), layout.pair(dilations, "dilations")
-    return Window((image[0], image[1]), (height, width), *steps)
+    image = (1, lengths[-1]) if layout.rank == 1 else (lengths[0], lengths[1])
+    return None, layout.with_padding(Window(image, (height, width), *steps), padding)
+
+
+def _in_groups(images: Tensor, filters: Tensor, window: Window, groups: int) -> Tensor:
+    """Convolves each group of channels with its own share of the filters."""
+    per_group, count = images._array.shape[3] // groups, filters._array.shape[-1]
+    if per_group == 1 and groups > 1:
+        images = images if count == groups else repeat(images, count // groups, 3)
+        return DEPTHWISE.run((images, reshape(filters, (*window.size, count))), (window,))
+    if filters.ndim != 4:
+        filters = reshape(filters, (*window.size, per_group, count))
+    if groups == 1:
+        return CONV.run((images, filters), (window,))
+    pairs = zip(split(images, groups, 3), split(filters, groups, 3), strict=True)
+    return concat([CONV.run(pair, (window,)) for pair in pairs], 3)
 
 
 def _convolve(
     layout: Layout,
     input: TensorLike,
     filters: TensorLike,
-    strides: TensorLike,
+    strides: TensorLike | None,
     padding: Padding,
     dilations: TensorLike | None,
 ) -> Tensor:
     x, w = operands(layout.op_name, (input, filters))
     images = layout.images(x)
-    window = _window(layout, images._array.shape[1:3], w, strides, dilations)
-    attrs = (layout.with_padding(window, padding),)
-    depth, (per_group, count) = images._array.shape[3], w._array.shape[-2:]
+    across, window = _windows(layout, images._array.shape[1:-1], w, strides, padding, dilations)
+    depth, (per_group, count) = images._array.shape[-1], w._array.shape[-2:]
     if layout.op_name == DEPTHWISE.name:
         if per_group != depth:
             raise _misfit(layout, x, w, "the depths differ")
-        per_group, count = 1, depth * count
-    elif depth == per_group:
-        whole = w if layout.rank == 2 else reshape(w, (1, *w._array.shape))
-        return layout.restored(CONV.run((images, whole), attrs), x)
-    if not (depth and per_group) or depth % per_group or count % (depth // per_group):
+        if not depth:
+            raise _misfit(layout, x, w, "there are no channels")
+        images = images if count == 1 else repeat(images, count, 3)
+        flat = reshape(w, (*window.size, depth * count))
+        return layout.restored(DEPTHWISE.run((images, flat), (window,)), x)
+    groups = 1 if depth == per_group else depth // per_group if per_group else 0
+    if not groups or groups * per_group != depth or count % groups:
         raise _misfit(layout, x, w, "the depths do not make whole groups")
-    if per_group == 1:
-        images = images if count == depth else repeat(images, count // depth, 3)
-        return layout.restored(DEPTHWISE.run((images, reshape(w, (*window.size, count))), attrs), x)
-    groups, w = depth // per_group, reshape(w, (*window.size, per_group, count))
-    pairs = zip(split(images, groups, 3), split(w, groups, 3), strict=True)
-    return layout.restored(concat([CONV.run(pair, attrs) for pair in pairs], 3), x)
+    if across is None:
+        return layout.restored(_in_groups(images, w, window, groups), x)
+    y = _in_groups(volumes.unfolded(images, across, groups), volumes.for_planes(w), window, groups)
+    return layout.restored(reshape(y, (len(images), across.positions[0], *y._array.shape[1:])), x)
+
+
+def _transposed(
+    layout: Layout,
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: TensorLike,
+    strides: TensorLike,
+    padding: Padding,
+    dilations: TensorLike | None,
+) -> Tensor:
+    g, w = operands(layout.op_name, (input, filters))
+    shape, rank = as_ints(output_shape), layout.rank + 2
+    if g.ndim != rank or len(shape) != rank or min(shape) < 0:
+        reason = f"it needs an input of rank {rank}, and {rank} sizes as output_shape, not {shape}"
+        raise _misfit(layout, g, w, reason)
+    images, depth = layout.images(g), shape[1 if layout.channels_first else -1]
+    across, window = _windows(layout, layout.spatial(shape), w, strides, padding, dilations)
+    planes = () if across is None else across.positions[:1]
+    expected = (shape[0], *planes, *window.positions, w.shape[-1])
+    if images._array.shape != expected or w.shape[-2] != depth:
+        raise _misfit(layout, g, w, f"a convolution of {list(shape)} does not give that input")
+    if across is None:
+        w = w if layout.rank == 2 else reshape(w, (1, *w._array.shape))
+        return layout.restored(CONV_FOR_INPUT.run((images, w), (window,)), g)
+    y = CONV_FOR_INPUT.run((volumes.planes_of(images), volumes.for_planes(w)), (window,))
+    return layout.restored(volumes.folded(y, across, shape[0]), g)
 
 
 def conv1d(
@@ -161,6 +212,35 @@ def conv2d(
     return _convolve(layout, input, filters, strides, padding, dilations)
 
 
+def conv3d(
+    input: TensorLike,
+    filters: TensorLike,
+    strides: TensorLike,
+    padding: Padding,
+    data_format: str = "NDHWC",
+    dilations: TensorLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`conv2d` for volumes, with filters of `[planes, height, width, depth, count]`."""
+    layout = Layout.of("Conv3D", 3, data_format)
+    return _convolve(layout, input, filters, strides, padding, dilations)
+
+
+def convolution(
+    input: TensorLike,
+    filters: TensorLike,
+    strides: TensorLike | None = None,
+    padding: Padding = "VALID",
+    data_format: str | None = None,
+    dilations: TensorLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`conv1d`, `conv2d` or `conv3d`, by the rank of the filters."""
+    x, w = operands("Convolution", (input, filters))
+    layout = Layout.of("Convolution", w.ndim - 2, data_format)
+    return _convolve(layout, x, w, strides, padding, dilations)
+
+
 def depthwise_conv2d(
     input: TensorLike,
     filter: TensorLike,
@@ -175,6 +255,21 @@ def depthwise_conv2d(
     return _convolve(layout, input, filter, strides, padding, dilations)
 
 
+def conv1d_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: TensorLike,
+    strides: TensorLike,
+    padding: Padding = "SAME",
+    data_format: str = "NWC",
+    dilations: TensorLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`conv2d_transpose` for sequences."""
+    layout = Layout.of("Conv1DTranspose", 1, data_format)
+    return _transposed(layout, input, filters, output_shape, strides, padding, dilations)
+
+
 def conv2d_transpose(
     input: TensorLike,
     filters: TensorLike,
@@ -187,13 +282,34 @@ def conv2d_transpose(
 ) -> Tensor:
     """The gradient of `conv2d` for an input of `output_shape`, given `input` for its result."""
     layout = Layout.of("Conv2DTranspose", 2, data_format)
-    g, w = operands(layout.op_name, (input, filters))
-    shape = as_ints(output_shape)
-    if g.ndim != 4 or len(shape) != 4 or min(shape) < 0:
-        raise _misfit(layout, g, w, f"it needs images, and 4 sizes as output_shape, not {shape}")
-    images, depth = layout.images(g), shape[1 if layout.channels_first else 3]
-    window = _window(layout, layout.spatial(shape), w, strides, dilations)
-    window = layout.with_padding(window, padding)
-    if images._array.shape != (shape[0], *window.positions, w.shape[3]) or w.shape[2] != depth:
-        raise _misfit(layout, g, w, f"a convolution of {list(shape)} does not give that input")
-    return layout.restored(CONV_FOR_INPUT.run((images, w), (window,)), g)
+    return _transposed(layout, input, filters, output_shape, strides, padding, dilations)
+
+
+def conv3d_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: TensorLike,
+    strides: TensorLike,
+    padding: Padding = "SAME",
+    data_format: str = "NDHWC",
+    dilations: TensorLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`conv2d_transpose` for volumes."""
+    layout = Layout.of("Conv3DTranspose", 3, data_format)
+    return _transposed(layout, input, filters, output_shape, strides, padding, dilations)
+
+
+def conv_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: TensorLike,
+    strides: TensorLike,
+    padding: Padding = "SAME",
+    data_format: str | None = None,
+    dilations: TensorLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The gradient of `convolution` for an input of `output_shape`."""
+    layout = Layout.of("ConvTranspose", len(as_ints(output_shape)) - 2, data_format)
+    return _transposed(layout, input, filters, output_shape, strides, padding, dilations)

@@ -212,6 +212,11 @@ def compute_average_loss(
     return divide_no_nan(reduce_sum(losses), cast(size, losses.dtype))
 
 
+def scale_regularization_loss(regularization_loss: TensorLike) -> Tensor:
+    """The sum of the losses, over the number of replicas, which is 1 in each process."""
+    return reduce_sum(regularization_loss) / 1  # the division makes floats of integers
+
+
 def in_top_k(
     targets: TensorLike, predictions: TensorLike, k: TensorLike, name: str | None = None
 ) -> Tensor:

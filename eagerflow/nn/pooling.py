@@ -16,6 +16,7 @@ from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Kernel, windows
 from eagerflow.kernels.cpu import pooling as on_cpu
 from eagerflow.kernels.windows import Window
+from eagerflow.nn import volumes
 from eagerflow.nn.convolutions import DEPTHWISE
 from eagerflow.nn.windows import Layout, Padding
 
@@ -63,6 +64,23 @@ MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
 )
 
 
+def _maxima(images: Tensor, window: Window) -> Tensor:
+    return MAX_POOL.run((images,), (window,))[0]
+
+
+def _means(images: Tensor, window: Window) -> Tensor:
+    dtype, device = images.dtype, images._kind.device
+
+    def window_sums(each: Tensor) -> Tensor:
+        ones = filled((*window.size, each._array.shape[3]), 1, dtype, device)
+        return DEPTHWISE.run((each, ones), (window,))
+
+    counts: Tensor | int = math.prod(window.size)
+    if window.padded != window.image:
+        counts = window_sums(filled((1, *window.image, 1), 1, dtype, device))
+    return window_sums(images) / counts
+
+
 def _pool(
     op_name: str,
     rank: int | None,
@@ -74,23 +92,23 @@ def _pool(
 ) -> Tensor:
     x = as_tensor(input)
     layout = Layout.of(op_name, x.ndim - 2 if rank is None else rank, data_format)
-    images = layout.images(x)
-    sizes = layout.pair(ksize, "ksize"), layout.pair(strides, "strides")
-    window = layout.with_padding(Window(images._array.shape[1:3], *sizes, (1, 1)), padding)
-    if any(max(margin) >= size for margin, size in zip(window.margins, window.size, strict=True)):
-        raise InvalidArgumentError(f"{op_name}: the padding must be smaller than the window.")
-    if op_name == "MaxPool":
-        return layout.restored(MAX_POOL.run((images,), (window,))[0], x)
+    images = layout.images(x) if op_name == "MaxPool" else widened(layout.images(x))
 
-    def window_sums(each: Tensor) -> Tensor:
-        ones = filled((*window.size, each._array.shape[3]), 1, each.dtype, x._kind.device)
-        return DEPTHWISE.run((each, ones), (window,))
+    def pooled(images: Tensor, window: Window) -> Tensor:
+        if any(max(pair) >= size for pair, size in zip(window.margins, window.size, strict=True)):
+            raise InvalidArgumentError(f"{op_name}: the padding must be smaller than the window.")
+        return (_maxima if op_name == "MaxPool" else _means)(images, window)
 
-    images = widened(images)
-    counts: Tensor | int = math.prod(window.size)
-    if window.padded != window.image:
-        counts = window_sums(filled((1, *window.image, 1), 1, images.dtype, x._kind.device))
-    return layout.restored(cast(window_sums(images) / counts, x.dtype), x)
+    if layout.rank == 3:
+        lengths, size = images._array.shape[1:4], layout.per_axis(ksize, "ksize")
+        y = volumes.pooled(
+            images, *volumes.windows(layout, lengths, size, strides, padding), pooled
+        )
+    else:
+        sizes = layout.pair(ksize, "ksize"), layout.pair(strides, "strides")
+        window = Window(images._array.shape[1:3], *sizes, (1, 1))
+        y = pooled(images, layout.with_padding(window, padding))
+    return layout.restored(cast(y, x.dtype), x)
 
 
 def max_pool(
@@ -101,7 +119,7 @@ def max_pool(
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """The maximum of each window, over sequences or images. In a tie, the first one wins."""
+    """The maximum of each window, over sequences, images or volumes. In a tie, the first wins."""
     return _pool("MaxPool", None, input, ksize, strides, padding, data_format)
 
 
@@ -113,7 +131,7 @@ def avg_pool(
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """The mean of each window, over sequences or images. Padding does not count."""
+    """The mean of each window, over sequences, images or volumes. Padding does not count."""
     return _pool("AvgPool", None, input, ksize, strides, padding, data_format)
 
 
@@ -129,10 +147,11 @@ def _of_rank(op_name: str, rank: int, default_format: str) -> Callable[..., Tens
         return _pool(op_name, rank, input, ksize, strides, padding, data_format)
 
     general = f"{op_name[:3].lower()}_pool"
-    pool.__doc__ = f"`{general}` for {'sequences' if rank == 1 else 'images'}."
+    pool.__doc__ = f"`{general}` for {('sequences', 'images', 'volumes')[rank - 1]}."
     pool.__name__ = pool.__qualname__ = f"{general}{rank}d"
     return pool
 
 
 max_pool1d, max_pool2d = _of_rank("MaxPool", 1, "NWC"), _of_rank("MaxPool", 2, "NHWC")
 avg_pool1d, avg_pool2d = _of_rank("AvgPool", 1, "NWC"), _of_rank("AvgPool", 2, "NHWC")
+max_pool3d, avg_pool3d = _of_rank("MaxPool", 3, "NDHWC"), _of_rank("AvgPool", 3, "NDHWC")
