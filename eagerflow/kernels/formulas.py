@@ -2,7 +2,8 @@
 
 A formula takes the variable, its slots, `grad` and the hyperparameters, and returns the new
 variable and slots. Keyword-only flags choose between kernels. The names are those of TensorFlow's
-raw ops. What depends on hyperparameters alone is computed once, before the loop.
+raw ops. What depends on hyperparameters alone is computed once, before the loop. An optimizer runs
+the same formula for a complex variable, where `abs` is the magnitude and `np.sign` the phase.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from eagerflow.kernels.complex_scalars import squared_magnitude
 
 X: TypeAlias = Any  # a number, an array, or a symbolic `Scalar`
 New: TypeAlias = tuple[X, ...]
@@ -43,17 +46,17 @@ def adagrad(var: X, accum: X, grad: X, lr: X, *, update_slots: bool = True) -> N
 
 def adagrad_v2(var: X, accum: X, grad: X, lr: X, epsilon: X, *, update_slots: bool = True) -> New:
     if update_slots:
-        accum = accum + grad**2
+        accum = accum + squared_magnitude(grad)
     return var - lr * grad / (np.sqrt(accum) + epsilon), accum
 
 
 def keras_adagrad(var: X, accum: X, grad: X, lr: X, epsilon: X) -> New:
-    accum = accum + grad**2
+    accum = accum + squared_magnitude(grad)
     return var - lr * grad / np.sqrt(accum + epsilon), accum
 
 
 def proximal_adagrad(var: X, accum: X, grad: X, lr: X, l1: X, l2: X) -> New:
-    accum = accum + grad**2
+    accum = accum + squared_magnitude(grad)
     return *proximal_gradient_descent(var, grad, lr / np.sqrt(accum), l1, l2), accum
 
 
@@ -67,7 +70,10 @@ def adagrad_da(
     l2: X,
     global_step: X,
 ) -> New:
-    total, squares = gradient_accumulator + grad, gradient_squared_accumulator + grad**2
+    total, squares = (
+        gradient_accumulator + grad,
+        gradient_squared_accumulator + squared_magnitude(grad),
+    )
     shrunk = np.sign(total) * np.maximum(abs(total) - np.maximum(l1, 0) * global_step, 0)
     return -lr * shrunk / (l2 * global_step * lr + np.sqrt(squares)), total, squares
 
@@ -77,13 +83,13 @@ def _average(old: X, new: X, decay: X) -> X:
 
 
 def adadelta(var: X, accum: X, accum_update: X, grad: X, lr: X, rho: X, epsilon: X) -> New:
-    accum = _average(accum, grad**2, rho)
+    accum = _average(accum, squared_magnitude(grad), rho)
     update = np.sqrt((accum_update + epsilon) / (accum + epsilon)) * grad
-    return var - lr * update, accum, _average(accum_update, update**2, rho)
+    return var - lr * update, accum, _average(accum_update, squared_magnitude(update), rho)
 
 
 def rms_prop(var: X, ms: X, mom: X, grad: X, lr: X, rho: X, momentum: X, epsilon: X) -> New:
-    ms = _average(ms, grad**2, rho)
+    ms = _average(ms, squared_magnitude(grad), rho)
     mom = momentum * mom + lr * grad / np.sqrt(ms + epsilon)
     return var - mom, ms, mom
 
@@ -91,8 +97,8 @@ def rms_prop(var: X, ms: X, mom: X, grad: X, lr: X, rho: X, momentum: X, epsilon
 def centered_rms_prop(
     var: X, mg: X, ms: X, mom: X, grad: X, lr: X, rho: X, momentum: X, epsilon: X
 ) -> New:
-    mg, ms = _average(mg, grad, rho), _average(ms, grad**2, rho)
-    mom = momentum * mom + lr * grad / np.sqrt(ms - mg**2 + epsilon)
+    mg, ms = _average(mg, grad, rho), _average(ms, squared_magnitude(grad), rho)
+    mom = momentum * mom + lr * grad / np.sqrt(ms - squared_magnitude(mg) + epsilon)
     return var - mom, mg, ms, mom
 
 
@@ -125,7 +131,7 @@ def ftrl_v2(
     *,
     multiply_linear_by_lr: bool = False,
 ) -> New:
-    new_accum = accum + grad**2
+    new_accum = accum + squared_magnitude(grad)
     pull = grad + 2 * l2_shrinkage * var
     before, after = accum**-lr_power, new_accum**-lr_power
     if multiply_linear_by_lr:
@@ -155,7 +161,7 @@ def adam(
     *,
     use_nesterov: bool = False,
 ) -> New:
-    m, v = _average(m, grad, beta1), _average(v, grad**2, beta2)
+    m, v = _average(m, grad, beta1), _average(v, squared_magnitude(grad), beta2)
     direction = _average(m, grad, beta1) if use_nesterov else m
     rate = _adam_rate(lr, beta1_power, beta2_power)
     return var - rate * direction / (np.sqrt(v) + epsilon), m, v
@@ -174,7 +180,7 @@ def adam_with_amsgrad(
     beta2: X,
     epsilon: X,
 ) -> New:
-    m, v = _average(m, grad, beta1), _average(v, grad**2, beta2)
+    m, v = _average(m, grad, beta1), _average(v, squared_magnitude(grad), beta2)
     vhat = np.maximum(vhat, v)
     rate = _adam_rate(lr, beta1_power, beta2_power)
     return var - rate * m / (np.sqrt(vhat) + epsilon), m, v, vhat
@@ -197,7 +203,7 @@ def nadam(
 ) -> New:
     """`product` is that of the momenta of all earlier steps."""
     now, later = nadam_momentum(beta1, step), nadam_momentum(beta1, step + 1)
-    m, v = _average(m, grad, beta1), _average(v, grad**2, beta2)
+    m, v = _average(m, grad, beta1), _average(v, squared_magnitude(grad), beta2)
     direction = later / (1 - product * now * later) * m + (1 - now) / (1 - product * now) * grad
     return var - lr * direction / (np.sqrt(v * (1 / (1 - beta2**step))) + epsilon), m, v
 

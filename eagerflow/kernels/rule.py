@@ -7,6 +7,7 @@ import inspect
 from functools import lru_cache
 from typing import NamedTuple
 
+from eagerflow.kernels.complex_scalars import in_parts
 from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, trace
 
 
@@ -47,20 +48,30 @@ def parameters_of(formula: ScalarFormula) -> Parameters:
 
 
 class Rule:
-    """`formula(*states, grad, *scalars)` returns the new states, the variable first."""
+    """`formula(*states, grad, *scalars)` returns the new states, the variable first.
 
-    __slots__ = ("program",)
+    `are_complex` has a bool for each state and for the gradient. The program has two elements for a
+    complex one, and two results: the real part, and then the imaginary part.
+    """
 
-    def __init__(self, formula: ScalarFormula, num_states: int, num_scalars: int) -> None:
-        self.program: ScalarProgram = trace(formula, num_states + 1, num_scalars)
-        if len(self.program.results) != num_states:
+    __slots__ = ("are_complex", "program")
+
+    def __init__(
+        self, formula: ScalarFormula, num_states: int, num_scalars: int, is_complex: bool = False
+    ) -> None:
+        self.are_complex = (False,) * (num_states + 1)
+        if is_complex:
+            formula, self.are_complex = in_parts(formula, num_states, num_scalars)
+        num_elements = num_states + 1 + sum(self.are_complex)
+        self.program: ScalarProgram = trace(formula, num_elements, num_scalars)
+        if len(self.program.results) != num_states + sum(self.are_complex[:-1]):
             raise ValueError(
                 f"An update rule must return the variable and each of its slots: {num_states} "
                 f"values, not {len(self.program.results)}."
             )
 
     def rests_without_gradient(self) -> bool:
-        """Whether a gradient of zero provably changes nothing: absent rows can be skipped."""
+        """Whether a real gradient of zero provably changes nothing: absent rows can be skipped."""
         num_states = len(self.program.results)
         known: dict[str | float, str | float] = {f"x{num_states}": 0.0}
         for name, function, raw_args, _ in self.program.steps:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eagerflow.kernels.complex_scalars import ComplexScalar
 from eagerflow.kernels.formulas import New, X
 from eagerflow.kernels.rule import Rule, parameters_of
 
@@ -31,6 +32,7 @@ class RuleOptions(NamedTuple):
     overwrite: bool = False  # now and then, replace the variable with its average
     guarded: bool = False  # change nothing unless `proceed`
     lazy: bool = False
+    is_complex: bool = False  # the variable is
 
 
 _SCALARS = {
@@ -58,6 +60,13 @@ def _either(condition: X, new: New, old: New) -> New:
     return tuple([np.where(condition, a, b) for a, b in zip(new, old, strict=True)])
 
 
+def _clipped(grad: X, limit: X) -> X:
+    """No larger than `limit` in magnitude. A complex number keeps its phase."""
+    if isinstance(grad, ComplexScalar):
+        return np.where(abs(grad) > limit, limit * np.sign(grad), grad)
+    return np.clip(grad, -limit, limit)
+
+
 def _with_options(
     formula: Callable[..., X], options: RuleOptions, states: New, grad: X, given: dict[str, X]
 ) -> New:
@@ -77,7 +86,7 @@ def _with_options(
         norm, limit = given[NORM], given["clipnorm" if options.clip_norm else "global_clipnorm"]
         grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # NaN if infinite
     if options.clip_value:
-        grad = np.clip(grad, -given["clipvalue"], given["clipvalue"])
+        grad = _clipped(grad, given["clipvalue"])
     if options.decay:
         var = var - var * (given["weight_decay"] * given["learning_rate"])
 
@@ -120,4 +129,4 @@ def fuse(options: RuleOptions) -> Fused:
 
     changes_every_row = options.decay or options.accumulate or options.average
     skips = bare.rests_without_gradient() and not changes_every_row
-    return Fused(Rule(step, count, len(scalars)), slots, scalars, skips)
+    return Fused(Rule(step, count, len(scalars), options.is_complex), slots, scalars, skips)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from eagerflow import errors
+from eagerflow import dtypes, errors
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
@@ -15,7 +15,7 @@ from eagerflow.variables.variable import Variable
 
 
 def as_variables(variables: Iterable[Variable]) -> list[Variable]:
-    """The list of `variables`, which must all be variables of floats."""
+    """The list of `variables`, which must all be variables of floats or complex numbers."""
     listed = [variables] if isinstance(variables, Variable) else list(variables)
     for variable in listed:
         if not isinstance(variable, Variable):
@@ -23,9 +23,9 @@ def as_variables(variables: Iterable[Variable]) -> list[Variable]:
                 f"An optimizer updates variables, not {variable!r:.80}. Pairs go as (gradient, "
                 "variable), and arithmetic on a variable gives a tensor."
             )
-        if not variable._resource.dtype.is_floating:
+        if variable._resource.dtype not in dtypes.INEXACT:
             raise errors.InvalidArgumentError(
-                f"An optimizer needs real floats, not {variable._handle._describe()}."
+                f"An optimizer needs floats or complex numbers, not {variable._handle._describe()}."
             )
     return listed
 

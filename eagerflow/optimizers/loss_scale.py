@@ -41,6 +41,7 @@ _POLL_EVERY = 32
 
 
 def _all_finite(*arrays: Array) -> Array:
+    arrays = tuple([y for x in arrays for y in ((x.real, x.imag) if x.dtype.kind == "c" else [x])])
     # NaN and infinity show in the extremes, and finding those allocates nothing.
     arrays = tuple([x if x.size else np.zeros(1, like=x) for x in arrays])
     finite = [

@@ -64,7 +64,8 @@ class Optimizer(Stepper):
     `update_rule(var, *slots, grad, *hyperparameters)` is a formula over scalars that returns the
     new variable and slots. A hyperparameter is `learning_rate`, `step` (from 1), or the attribute
     of that name, which this constructor sets from its keywords or from the rule's defaults.
-    Keyword-only parameters are flags that the rule may branch on.
+    Keyword-only parameters are flags that the rule may branch on. For a complex variable, a slot is
+    real unless the rule stores a complex number in it.
 
     Args:
         learning_rate: A number, a variable, a schedule, or a function without arguments.
@@ -249,9 +250,10 @@ class Optimizer(Stepper):
         if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
             raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
         slots = self._slots or Slots(self.name, variables)
-        names = fuse(RuleOptions(*self._settings(False, False))).slots
+        options = RuleOptions(*self._settings(False, False))
         for variable in variables:
-            slots.handles(variable, names, self.initial_slot_values)
+            fused = fuse(options._replace(is_complex=variable.dtype.is_complex))
+            slots.handles(variable, fused, self.initial_slot_values)
         self._slots = slots
         new_state.announce()
 

@@ -11,7 +11,7 @@ from eagerflow.array.creation import fill
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.placement import device
 from eagerflow.core.tensor import Tensor
-from eagerflow.optimizers.fusion import AVERAGE
+from eagerflow.optimizers.fusion import AVERAGE, Fused
 from eagerflow.variables.variable import Variable, zero_initializer
 
 _Entry: TypeAlias = tuple[Variable, dict[str, Variable]]  # a variable and its slots
@@ -48,23 +48,24 @@ class Slots:
         return self._entries[variable._handle._id][1]
 
     def handles(
-        self, variable: Variable, names: tuple[str, ...], initial: Mapping[str, float]
+        self, variable: Variable, fused: Fused, initial: Mapping[str, float]
     ) -> list[Tensor]:
-        """The handles of the variable and of these slots, which are made on first need."""
+        """The handles of the variable and of a rule's slots, which are made on first need."""
         slots = self.of(variable)
-        for name in names:
+        for name, is_complex in zip(fused.slots, fused.rule.are_complex[1:-1], strict=True):
             if name not in slots:  # of racing threads, the first to finish wins
-                slots.setdefault(name, self._new(variable, name, initial.get(name, 0)))
-        return [each._handle for each in (variable, *[slots[name] for name in names])]
+                slots.setdefault(name, self._new(variable, name, is_complex, initial.get(name, 0)))
+        return [each._handle for each in (variable, *[slots[name] for name in fused.slots])]
 
-    def _new(self, variable: Variable, slot_name: str, value: float) -> Variable:
-        dtype = dtypes.float32 if variable.dtype in dtypes.HALF else variable.dtype
+    def _new(self, variable: Variable, slot_name: str, is_complex: bool, value: float) -> Variable:
+        dtype = variable.dtype if is_complex else variable.dtype.real_dtype
+        dtype = dtypes.float32 if dtype in dtypes.HALF else dtype
         name = f"{self._owner}/{variable.name.removesuffix(':0')}_{slot_name.replace(' ', '_')}"
         with device(variable.device):
             slot = Variable.uninitialized(variable._dims(), dtype, trainable=False, name=name)
             if slot_name == AVERAGE:  # it matters if averaging is turned on in the middle of a run
                 return slot.assign(cast(variable._master_copy(), dtype))
-            if value == 0:
+            if value == 0 and not is_complex:
                 return zero_initializer(slot)
             return slot.assign(fill(variable._dims(), as_tensor(value, dtype)))
 

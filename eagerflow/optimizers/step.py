@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any, Protocol, TypeAlias
 
 from eagerflow import dtypes, errors
-from eagerflow.array.casting import cast, widened
+from eagerflow.array.casting import cast, imag, real, widened
 from eagerflow.array.creation import filled, zeros
 from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
@@ -86,15 +86,19 @@ class Step:
         self._packers: dict[tuple[str, ...], Packer] = {}  # the last for each rule's scalars
         updates: list[Update] = []
 
+        def fused_for(variable: Variable, options: RuleOptions) -> Fused:
+            decay = options.decay and optimizer._decays(variable)
+            return fuse(options._replace(decay=decay, is_complex=variable.dtype.is_complex))
+
         def add(variable: Variable, fused: Fused, loop: Loop, grad_dtype: dtypes.DType) -> None:
-            handles = slots.handles(variable, fused.slots, optimizer.initial_slot_values)
+            handles = slots.handles(variable, fused, optimizer.initial_slot_values)
             states = list(map(resource_of, handles))
             updates.append(by_rule(op_name, fused.rule, loop, states, grad_dtype))
             self._handles += tuple(handles)
             self._rules.append(fused)
 
         for grad, variable in zip(grads, variables, strict=True):
-            fused = fuse(options._replace(decay=options.decay and optimizer._decays(variable)))
+            fused = fused_for(variable, options)
             loop = Loop.MERGED_ROWS if options.lazy or fused.skips_absent_rows else Loop.ALL_ROWS
             is_sparse = isinstance(grad, IndexedSlices)
             add(variable, fused, loop if is_sparse else Loop.DENSE, grad.dtype)
@@ -104,9 +108,9 @@ class Step:
         others = slots.trained if options.average or options.accumulate else []
         self._idle = [variable for variable in others if variable._handle._id not in updated]
         still_on = "accumulate", "average", "overwrite", "guarded"
-        kept = {name: getattr(options, name) for name in still_on}
+        idling = RuleOptions(_unchanged, (), **{name: getattr(options, name) for name in still_on})
         for variable in self._idle:
-            add(variable, fuse(RuleOptions(_unchanged, (), **kept)), Loop.DENSE, variable.dtype)
+            add(variable, fused_for(variable, idling), Loop.DENSE, variable.dtype)
         is_dense = not any(update.is_sparse for update in updates)
         self._is_uniform = is_dense and len(set(self._rules)) == 1 and not options.clip_norm
 
@@ -187,7 +191,8 @@ class Step:
             divisor = given[fusion.PERIOD]
         elif isinstance(grad, IndexedSlices):
             grad = summed_rows(widened(grad.values), grad.indices)
-        norm = GRADIENT_NORM.run((widened(grad),))
+        parts = stack([real(grad), imag(grad)]) if grad._kind.dtype.is_complex else widened(grad)
+        norm = GRADIENT_NORM.run((parts,))
         return norm if divisor is None else norm / cast(divisor, dtypes.float64)
 
     def _packed(self, optimizer: Owner, names: tuple[str, ...], given: _Given) -> Tensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from eagerflow import dtypes, math
-from eagerflow.array.casting import cast, identity, widened
+from eagerflow.array.casting import cast, complex, identity, imag, real, widened
 from eagerflow.array.creation import ones_like
 from eagerflow.array.gathering import GATHER_GRAD
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to, reshape
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor
+from eagerflow.kernels.complex_scalars import grouped
 from eagerflow.kernels.functions import FUNCTIONS
 from eagerflow.kernels.rule import Loop, Rule
 
@@ -53,10 +54,15 @@ def op_for(function: str) -> Callable[..., Tensor]:
     return _COMPOSED.get(function) or getattr(math, name)
 
 
-def _evaluated(rule: Rule, elements: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
+def _parts(x: Tensor) -> list[Tensor]:
+    return [real(x), imag(x)] if x.dtype.is_complex else [x]
+
+
+def _evaluated(rule: Rule, arrays: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
     """As in a kernel, steps on scalars alone compute in float64."""
+    elements = [part for x in arrays for part in _parts(x)]
     is_double = any(x.dtype is dtypes.float64 for x in elements)
-    real = dtypes.float64 if is_double else dtypes.float32
+    precision = dtypes.float64 if is_double else dtypes.float32
     values = {f"x{i}": x for i, x in enumerate(elements)}
     values |= {f"u{i}": scalars[i] for i in range(rule.program.num_uniforms)}
 
@@ -64,10 +70,14 @@ def _evaluated(rule: Rule, elements: Sequence[Tensor], scalars: Tensor) -> list[
         return cast(values[arg] if isinstance(arg, str) else arg, dtype)
 
     for name, function, args, is_uniform in rule.program.steps:
-        count, dtype = FUNCTIONS[function].conditions, dtypes.float64 if is_uniform else real
+        count, dtype = FUNCTIONS[function].conditions, dtypes.float64 if is_uniform else precision
         types = [dtypes.bool] * count + [dtype] * (len(args) - count)
         values[name] = op_for(function)(*map(operand, args, types))
-    return [operand(result, real) for result in rule.program.results]
+    results = [operand(result, precision) for result in rule.program.results]
+    return [
+        complex(x[0], x[1]) if len(x) == 2 else x[0]
+        for x in grouped(results, rule.are_complex[:-1])
+    ]
 
 
 def new_states(

@@ -36,10 +36,14 @@ def by_rule(
 ) -> Update:
     """The update that applies a rule to a variable and its slots."""
     types, device = (*[state.dtype for state in states], grad_dtype), states[0].device
-    if not dtypes.FLOAT.issuperset(types) or any(state.device is not device for state in states):
+    families = [dtypes.COMPLEX if each else dtypes.FLOAT for each in rule.are_complex]
+    fits = all(map(operator.contains, families, types))
+    if not fits or any(state.device is not device for state in states):
+        kinds = ", ".join(["complex" if each else "real" for each in rule.are_complex])
+        wanted = f"they must be {kinds}," if any(rule.are_complex) else "all must be real floats"
         raise errors.InvalidArgumentError(
             f"{op_name}({', '.join(state.describe() for state in states)}, gradient "
-            f"{grad_dtype.name}): all must be real floats on {device.short_name}."
+            f"{grad_dtype.name}): {wanted} on {device.short_name}."
         )
     prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
     in_ops = functools.partial(new_states, rule, loop)

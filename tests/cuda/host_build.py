@@ -33,8 +33,8 @@ extern "C" void launch(unsigned int blocks, unsigned int threads, {parameters}) 
 NUMPY_TYPES = {
     "bool": ["bool"],
     "unsigned short": ["float16", "bfloat16"],
-    "float": ["float32"],
-    "double": ["float64"],
+    "float": ["float32", "complex64"],
+    "double": ["float64", "complex128"],
     "long long": ["int64"],
 }
 

@@ -89,6 +89,24 @@ def test_elementwise_kernels_compile(dtype):
     assert compiled > 30
 
 
+@pytest.mark.parametrize("loop", [Loop.DENSE, Loop.MERGED_ROWS, Loop.ALL_ROWS])
+def test_a_complex_update_compiles_and_matches_the_cpu(loop):
+    options = RuleOptions(*table.make(tf, "Adam")._settings(False, False), is_complex=True)
+    rule, rng = fuse(options).rule, np.random.default_rng(0)
+    dtypes = tuple([np.dtype("complex64" if each else "float32") for each in rule.are_complex])
+    assert_compiles(source.update_source(rule.program, dtypes, loop).code)
+    scalars = np.array([3, 1, *rng.uniform(0.1, 0.4, rule.program.num_uniforms - 2)])
+    arrays = [rng.uniform(0.5, 0.7, (6, 10)).astype("float32").view(x)[:, :5] for x in dtypes]
+    results = []
+    for backend in (CPU.backend, available()["GPU:0"].backend):
+        *states, grad = [backend.from_host(array.copy()) for array in arrays]
+        rows = None if loop is Loop.DENSE else backend.from_host(np.array([4, 0, 4, 2, 4, 0]))
+        backend.updater(rule, loop, dtypes)(backend.from_host(scalars), states, grad, rows)()
+        results.append([backend.to_host(state) for state in states])
+    for on_cpu, on_gpu in zip(*results, strict=True):
+        assert_close(on_gpu, on_cpu, TOLERANCE["float32"])
+
+
 @pytest.mark.parametrize("name", UNARY_AND_BINARY)
 def test_each_function_compiles_and_agrees_with_numpy(name):
     function = of_two_operands(name)

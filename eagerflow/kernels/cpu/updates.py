@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from eagerflow.kernels import Array, Prepare, Write
+from eagerflow.kernels.complex_scalars import grouped, part_dtype
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
@@ -26,7 +27,45 @@ _ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
 _ROWS_AHEAD, _PREFETCHED, _PER_CACHE_LINE = 8, 128, 16
 _WIDE = 16  # a row of this many elements fills a vector of any processor
 # A span is a run of adjacent elements: its start, its length, and a loader of its gradient.
-_Spans: TypeAlias = Iterator[tuple[Expr, Expr, Callable[[Expr, Count], Expr]]]
+_Spans: TypeAlias = Iterator[tuple[Expr, Expr, Callable[[Expr, Count], list[Expr]]]]
+
+
+class _Numbers(NamedTuple):
+    """An array of real or complex numbers. Those have two parts, which alternate in memory."""
+
+    code: Code
+    floats: Pointer
+    parts: int
+
+    def at(self, index: Expr) -> _Numbers:
+        """The rest of it, from this number on."""
+        return self._replace(floats=self.floats + index * self.parts)
+
+    def load(self, index: Expr, count: Count) -> list[Expr]:
+        """A vector for each part."""
+        vectors = [self.floats.load(*place) for place in self._places(index, count)]
+        lanes = self.code.lanes
+        if self.parts == 1 or lanes == 1:
+            return vectors
+        first, second = vectors
+        return [self.code.shuffle(first, second, range(part, 2 * lanes, 2)) for part in (0, 1)]
+
+    def store(self, index: Expr, vectors: list[Expr], count: Count) -> None:
+        """The reverse of `load`."""
+        lanes = self.code.lanes
+        if self.parts == 2 and lanes > 1:
+            real, imag = map(self.code.vector, vectors)
+            order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+            vectors = [self.code.shuffle(real, imag, x) for x in (order[:lanes], order[lanes:])]
+        for vector, (start, used) in zip(vectors, self._places(index, count), strict=True):
+            self.floats.store(start, vector, used)
+
+    def _places(self, index: Expr, count: Count) -> list[tuple[Expr, Count]]:
+        """The start and the count of each vector of floats that these numbers fill."""
+        if self.parts == 1:
+            return [(index, count)]
+        offsets = 0, self.code.lanes
+        return [(2 * index + x, None if count is None else 2 * count - x) for x in offsets]
 
 
 @vector_kernel
@@ -36,56 +75,62 @@ def _update(
     scalars: Doubles,
     *arrays: Pointer,
     program: ScalarProgram,
+    are_complex: tuple[bool, ...],
     loop: Loop,
     most_lanes: int,
 ) -> None:
     """The arrays are the states, the gradient and, if that is sparse, its rows."""
     code.lanes = min(code.lanes, most_lanes)
     uniforms = code.run_uniform_steps(program, [scalars[i] for i in range(program.num_uniforms)])
-    states, (grad, *rows) = arrays[: len(program.results)], arrays[len(program.results) :]
+    *states, grad = [_Numbers(code, arrays[i], 1 + each) for i, each in enumerate(are_complex)]
+    rows = arrays[len(are_complex) :]
+    keeps_part = [result == f"x{i}" for i, result in enumerate(program.results)]
+    is_left_alone = list(map(all, grouped(keeps_part, are_complex[:-1])))
     if loop is Loop.DENSE:
-        spans: _Spans = iter([(chunk.start, chunk.stop - chunk.start, (grad + chunk.start).load)])
+        spans: _Spans = iter([(chunk.start, chunk.stop - chunk.start, grad.at(chunk.start).load)])
     elif loop is Loop.ALL_ROWS:
         spans = _all_rows(code, chunk, grad, *rows)
     else:
         spans = _given_rows(code, chunk, states, grad, *rows)
     for start, length, load_grad in spans:
         for index, count in code.vectors(0, length):
-            old = [state.load(start + index, count) for state in states]
-            new = code.run_program(program, [*old, load_grad(index, count)], uniforms)
-            for i, state in enumerate(states):
-                if program.results[i] != f"x{i}":  # or else the rule leaves this state alone
-                    state.store(start + index, new[i], count)
+            old = [part for state in states for part in state.load(start + index, count)]
+            new = code.run_program(program, [*old, *load_grad(index, count)], uniforms)
+            for i, parts in enumerate(grouped(new, are_complex[:-1])):
+                if not is_left_alone[i]:
+                    states[i].store(start + index, parts, count)
 
 
 def _given_rows(
-    code: Code, chunk: Chunk, tables: Sequence[Pointer], grad: Pointer, rows: Pointer
+    code: Code, chunk: Chunk, tables: Sequence[_Numbers], grad: _Numbers, rows: Pointer
 ) -> _Spans:
     """The chunk is of `rows`."""
-    width = grad.shape[1]
+    width = grad.floats.shape[1]
     for k in code.range(chunk.start, chunk.stop):
         ahead = rows[minimum(k + _ROWS_AHEAD, chunk.stop - 1)] * width
         for j in code.range(0, minimum(width, _PREFETCHED), _PER_CACHE_LINE):
             for table in tables:
-                table.prefetch(ahead + j, for_writing=True)
-        yield rows[k] * width, width, grad.row(k).load
+                table.at(ahead + j).floats.prefetch(0, for_writing=True)
+        yield rows[k] * width, width, grad.at(k * width).load
 
 
-def _all_rows(code: Code, chunk: Chunk, grad: Pointer, rows: Pointer, firsts: Pointer) -> _Spans:
+def _all_rows(code: Code, chunk: Chunk, grad: _Numbers, rows: Pointer, firsts: Pointer) -> _Spans:
     """The chunk is of the tables' rows. A span is a given row, or all those before the next one.
 
     `rows` is sorted, and ends with the tables' height. `firsts` has each chunk's first place in it.
     """
-    width, row, k = grad.shape[1], code.local(chunk.start), code.local(firsts[chunk.number])
+    width = grad.floats.shape[1]
+    row, k = code.local(chunk.start), code.local(firsts[chunk.number])
     with code.repeat_while(lambda: row.value < chunk.stop):
         is_given = rows[k.value] == row.value
         stop = where(is_given, row.value + 1, minimum(rows[k.value], chunk.stop))
 
-        def load_grad(index: Expr, count: Count) -> Expr:
-            loaded = code.local(code.vector(0.0))
+        def load_grad(index: Expr, count: Count) -> list[Expr]:
+            loaded = [code.local(code.vector(0.0)) for _ in range(grad.parts)]
             with code.when(is_given):
-                loaded.value = grad.row(k.value).load(index, count)
-            return loaded.value
+                for i, part in enumerate(grad.at(k.value * width).load(index, count)):
+                    loaded[i].value = part
+            return [part.value for part in loaded]
 
         yield row.value * width, (stop - row.value) * width, load_grad
         row.value, k.value = stop, k.value + is_given
@@ -125,12 +170,18 @@ def _compiled(rule: Rule, loop: Loop, width: int, *dtypes: np.dtype) -> Compiled
     most_lanes = 1 if is_scalar else 4 if width < _WIDE else _WIDE
     # A dense loop needs only the addresses of its arrays, which rank 0 gives.
     rank, index_arrays = {Loop.DENSE: (0, 0), Loop.ROWS: (2, 1), Loop.ALL_ROWS: (2, 2)}[loop]
-    types = [(FLOAT64, 1), *[(dtype, rank) for dtype in dtypes], *[(INT64, 1)] * index_arrays]
-    return _update.compiled(*types, program=rule.program, loop=loop, most_lanes=most_lanes)
+    types = [(FLOAT64, 1), *[(part_dtype(x), rank) for x in dtypes], *[(INT64, 1)] * index_arrays]
+    return _update.compiled(
+        *types, program=rule.program, are_complex=rule.are_complex, loop=loop, most_lanes=most_lanes
+    )
 
 
 def _merge(rows: np.ndarray, grad: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows, and the sum of the gradients of each, which is of `dtype` if new."""
+    if grad.dtype.kind == "c":  # each part is summed by itself
+        parts = grad.view(part_dtype(grad.dtype))
+        rows, parts = _merge(rows, parts, parts.dtype)
+        return rows, parts.view(grad.dtype)
     buckets = np.full(2 << len(rows).bit_length(), -1)
     distinct, numbers = np.empty_like(rows), np.empty_like(rows)
     count = _number_rows(rows, buckets, distinct, numbers)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from eagerflow.kernels import halves
+from eagerflow.kernels.complex_scalars import part_dtype
 from eagerflow.kernels.emitter import Emitter, precision_of
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, Expr
 from eagerflow.kernels.functions import FUNCTIONS
@@ -26,6 +27,8 @@ C_TYPES = {
     "bfloat16": "unsigned short",
     "float32": "float",
     "float64": "double",
+    "complex64": "float",  # two for each number
+    "complex128": "double",
     "uint16": "unsigned short",
     "int32": "int",
     "uint32": "unsigned int",
@@ -105,7 +108,7 @@ class _CudaEmitter(Emitter):
     """Writes a kernel for one program. Its arrays are `a0, a1, ...`, of these dtypes."""
 
     def __init__(self, program: ScalarProgram, dtypes: Sequence[np.dtype]) -> None:
-        super().__init__(precision_of(dtypes))
+        super().__init__(precision_of(map(part_dtype, dtypes)))
         self._program, self._dtypes, self._numbers = program, dtypes, itertools.count()
         self.lines: list[str] = []
         scalars = [Expr(self, f"scalars[{i}]", FLOAT64) for i in range(program.num_uniforms)]
@@ -132,25 +135,38 @@ class _CudaEmitter(Emitter):
     def primitive(self, function: str, operands: list[Expr], result: np.dtype) -> Expr:
         return self._compute(FUNCTIONS[function].cuda.format(*[x.name for x in operands]), result)
 
-    def load(self, array: int, index: str) -> Expr:
-        dtype, element = self._dtypes[array], f"a{array}[{index}]"
+    def parts(self, arrays: Iterable[int], index: str) -> list[tuple[int, str]]:
+        """Each array with its element at `index` in C, or with each part of a complex one."""
+        pair = f"2 * ({index})", f"2 * ({index}) + 1"
+        return [
+            (array, f"a{array}[{at}]")
+            for array in arrays
+            for at in (pair if self._dtypes[array].kind == "c" else [index])
+        ]
+
+    def load(self, arrays: Iterable[int], index: str) -> list[Expr]:
+        return [self._load(*each) for each in self.parts(arrays, index)]
+
+    def _load(self, array: int, element: str) -> Expr:
+        dtype = part_dtype(self._dtypes[array])
         if dtype == np.float16:
             return self._compute(f"from_float16({element})", FLOAT32)
         if dtype.name == "bfloat16":
             return halves.from_bfloat16(self._compute(element, _BITS))
         return self._compute(element, dtype)
 
-    def run_and_store(self, elements: Sequence[Expr], first_output: int, index: str) -> None:
+    def run_and_store(self, elements: Sequence[Expr], outputs: range, index: str) -> None:
         results = self.run_program(self._program, elements, self._uniforms)
-        for array, result in enumerate(results, first_output):
-            if self._program.results[array - first_output] == f"x{array}":
+        for i, (array, element) in enumerate(self.parts(outputs, index)):
+            result = results[i]
+            if self._program.results[i] == f"x{outputs.start + i}":
                 continue  # the rule leaves this state alone
             value = result.name
             if self._dtypes[array] == np.float16:
                 value = f"to_float16({value})"
             elif self._dtypes[array].name == "bfloat16":
                 value = halves.to_bfloat16(result.astype(FLOAT32)).name
-            self.lines.append(f"a{array}[{index}] = {value};")
+            self.lines.append(f"{element} = {value};")
 
     def source(self, leading: list[Parameter], outputs: range) -> Source:
         arrays = [
@@ -169,8 +185,9 @@ class _CudaEmitter(Emitter):
 def elementwise_source(program: ScalarProgram, dtypes: Sequence[np.dtype]) -> Source:
     """A kernel over flat arrays: the program's elements, then one for each result."""
     code, count = _CudaEmitter(program, dtypes), program.num_elements
-    code.run_and_store([code.load(array, "i") for array in range(count)], count, "i")
-    return code.source([], range(count, len(dtypes)))
+    outputs = range(count, len(dtypes))
+    code.run_and_store(code.load(range(count), "i"), outputs, "i")
+    return code.source([], outputs)
 
 
 def update_source(program: ScalarProgram, dtypes: Sequence[np.dtype], loop: Loop) -> Source:
@@ -178,19 +195,21 @@ def update_source(program: ScalarProgram, dtypes: Sequence[np.dtype], loop: Loop
     code, states = _CudaEmitter(program, dtypes), range(len(dtypes) - 1)
     leading = [Parameter("scalars", "float64")]
     if loop is Loop.DENSE:
-        code.run_and_store([code.load(array, "i") for array in range(len(dtypes))], 0, "i")
+        code.run_and_store(code.load(range(len(dtypes)), "i"), states, "i")
         return code.source(leading, states)
     leading += [Parameter(name, "int64", is_array=False) for name in ("width", "count")]
     leading += [Parameter(name, "int64") for name in ("rows", "order")]
     code.lines += _FIND_RUN if loop is Loop.ALL_ROWS else _FIRST_OF_RUN
+    totals = ["real_total", "imag_total"] if dtypes[-1].kind == "c" else ["total"]
     if loop is not Loop.ROWS:
-        code.lines.append("double total = 0;")
+        code.lines += [f"double {total} = 0;" for total in totals]
     code.lines.append(_EACH_OF_RUN + " {")
-    grad = code.load(len(states), "order[k] * width + j")
+    grad = code.load([len(states)], "order[k] * width + j")
     if loop is not Loop.ROWS:
-        code.lines += [f"total += {grad.name};", "}"]
-        grad = Expr(code, "total", FLOAT64)
-    code.run_and_store([*[code.load(array, "at") for array in states], grad], 0, "at")
+        code.lines += [f"{total} += {x.name};" for total, x in zip(totals, grad, strict=True)]
+        code.lines.append("}")
+        grad = [Expr(code, total, FLOAT64) for total in totals]
+    code.run_and_store([*code.load(states, "at"), *grad], states, "at")
     if loop is Loop.ROWS:
         code.lines.append("}")
     return code.source(leading, states)
