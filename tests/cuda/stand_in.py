@@ -93,6 +93,12 @@ def _wrapped_key(key, shape):
     return tuple(map(_inward, parts))
 
 
+def _check_hermitian(spectrum, length, axis, norm):
+    """NumPy ignores the imaginary parts of these bins. cuFFT's result would be undefined."""
+    real_bins = [k for k in range(spectrum.shape[axis]) if 2 * k in (0, length)]
+    assert not spectrum.imag.take(real_bins, axis).any()
+
+
 class ndarray:
     __array_priority__ = 100
     __hash__ = None
@@ -134,8 +140,12 @@ class ndarray:
         return kwargs["out"][0] if "out" in kwargs else result
 
     def __array_function__(self, function, classes, args, kwargs):
-        assert function.__module__ == "numpy", "CuPy's linalg raises no errors: it is not used"
-        _bind(getattr(real, function.__name__), args, kwargs)
+        home = {"numpy": real, "numpy.fft": real.fft}.get(function.__module__)
+        assert home, "CuPy's linalg raises no errors: it is not used"
+        _bind(getattr(home, function.__name__), args, kwargs)
+        assert function not in (np.fft.irfft2, np.fft.irfftn), "cuFFT needs a Hermitian spectrum"
+        if function is np.fft.irfft:
+            _check_hermitian(*_inward(args))
         if function is np.where:
             assert "bfloat16" not in [str(getattr(each, "dtype", "")) for each in args]
         counts["to host"] += function.__name__ in ("argwhere", "unique", "nonzero")
