@@ -9,9 +9,19 @@ import numpy as np
 
 from eagerflow.core.tensor import TensorLike
 from eagerflow.keras.downloads import get_file
+from eagerflow.keras.image_utils import array_to_img, img_to_array, load_img, save_img
 from eagerflow.random import set_seed
 
-__all__ = ["get_file", "pad_sequences", "set_random_seed", "to_categorical"]
+__all__ = [
+    "array_to_img",
+    "get_file",
+    "img_to_array",
+    "load_img",
+    "pad_sequences",
+    "save_img",
+    "set_random_seed",
+    "to_categorical",
+]
 
 
 def set_random_seed(seed: int) -> None:
