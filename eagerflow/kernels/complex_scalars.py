@@ -17,7 +17,7 @@ from eagerflow.kernels.scalar import Scalar, ScalarFormula
 _Item = TypeVar("_Item")
 Real: TypeAlias = Scalar | float
 Number: TypeAlias = "ComplexScalar | Real"
-_real_where: Callable[..., Scalar] = np.where  # its annotations know only arrays
+_real_where: ScalarFormula = np.where  # its annotations know only arrays
 _PART_DTYPES = {np.dtype("complex64"): np.dtype("float32"), np.dtype("complex128"): np.dtype(float)}
 
 
@@ -94,7 +94,7 @@ def _polar(x: ComplexScalar) -> tuple[Scalar, ComplexScalar]:
     largest = np.maximum(abs(x.real), abs(x.imag))
     is_zero = largest == 0
     scaled = _divide(x, _real_where(is_zero, 1, largest))
-    length = np.sqrt(_real_where(is_zero, 1, squared_magnitude(scaled)))
+    length: Scalar = np.sqrt(_real_where(is_zero, 1, squared_magnitude(scaled)))
     return largest * length, _divide(scaled, length)
 
 
