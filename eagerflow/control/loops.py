@@ -20,7 +20,7 @@ from eagerflow.control.batched import (
     holds_for_any,
 )
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
-from eagerflow.core.interpreters import threads
+from eagerflow.core.interpreters import is_for_any_size, threads
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
@@ -147,7 +147,7 @@ def _over_slices(
 ) -> Ended:
     """`state, row = step(state, slice)` along the first axis of the tensors, nested as `elems`."""
     count = len(tensors[0])
-    if count > 1 and can_record_bodies():
+    if (count > 1 or (count and is_for_any_size())) and can_record_bodies():
 
         def turn(number: Tensor, state: Structure) -> tuple[Tensor, Structure, Structure]:
             return number + 1 < count, *step(

@@ -34,6 +34,7 @@ class Interpreter(Block):
     is_barrier = False  # it changes what ops mean, so only a marker that comes later goes below it
     batches = False  # it runs ops for many examples
     takes_programs = False  # it is content with one op for a whole branch, loop or `function`
+    for_any_size = False  # the ops that it sees will also serve tensors of other sizes
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         """Returns the op's output. `op.run` passes it on to the interpreters below."""
@@ -237,6 +238,11 @@ def note_change(made_at: int = -1) -> None:
 def is_varying(tensor: Tensor) -> bool:
     """Whether Python should leave its value to ops, if it can: see `Interpreter.varies`."""
     return any(each.varies(tensor) for each in active())
+
+
+def is_for_any_size() -> bool:
+    """Whether to use ops that suit all sizes, and not the fastest for the present ones."""
+    return any(each.for_any_size for each in active())
 
 
 def executing_eagerly() -> bool:

@@ -12,6 +12,7 @@ from eagerflow.array.joining import split, stack, unstack
 from eagerflow.array.selecting import keep_where, where
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.core.devices import CPU
+from eagerflow.core.interpreters import is_for_any_size
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.keras import activations
 from eagerflow.keras.activations import ActivationLike
@@ -172,9 +173,10 @@ class _Recurrent(Layer):
         is_plain = self.recurrent_activation is sigmoid and self.activation is activations.get(
             "tanh"
         )
-        is_ours = projected._kind.device is CPU and not projected._kind.is_half
+        is_faster = projected._kind.device is CPU and projected._array.size >= SMALL
         is_whole = mask is None or mask.shape == projected.shape[:2]
-        return is_plain and is_ours and is_whole and projected._array.size >= SMALL
+        fits = is_plain and is_whole and not projected._kind.is_half
+        return fits and (is_faster or (is_for_any_size() and projected._array.size > 0))
 
     def _in_one_op(
         self, projected: Tensor, states: list[Tensor], mask: Tensor | None

@@ -1,0 +1,177 @@
+"""Chooses the sizes at which a function is recorded, and finds the axes that must be equal."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from eagerflow import dtypes, nest
+from eagerflow.export.graphs import Graph
+from eagerflow.export.merging import first_difference, other_ops_refusal
+from eagerflow.export.recording import example, record
+from eagerflow.export.refusals import Refusal, line_of_error
+from eagerflow.export.signatures import Axis, Signature, output_names
+from eagerflow.export.translation import Translator
+
+_FIRST_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256)
+# A power of two stays even through any number of strides, and the size after it stays odd.
+_SIZES = (1, 2, 3, 4, 5, 7, 12, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 1025, 2049)
+_ALWAYS_TRIED = 17  # larger sizes are tried while a call is cheap
+_LEAST_WORK = 1 << 22  # elements that a cheap call may compute; or twice those of the weights
+_LEAST_SIZES = 3
+_MIXED_CALLS = 6
+_MOST_SETS_TRIED = 64  # of axes, for each that cannot change alone
+
+_Sizes: TypeAlias = tuple[int, ...]  # one for each dynamic axis
+_Group: TypeAlias = tuple[int, ...]  # positions in that tuple
+
+
+class Sample(NamedTuple):
+    """The translation of one call."""
+
+    sizes: _Sizes
+    graph: Graph
+    output_names: list[str]
+    work: int
+    inputs: list[np.ndarray]  # these two are only kept for a call with a size of 1
+    outputs: list[np.ndarray]
+
+
+class Probe:
+    """Calls the function. Afterwards it has `samples`, and `groups` of axes that are equal."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._tried: dict[_Sizes, Sample | None] = {}
+        self._error: Exception | None = None  # of the latest call that failed
+        self._reference: Sample | None = None
+        self._base = self._first_sizes()
+        # The first call may have filled a cache, so it does not count.
+        self._reference = self._tried[self._base] = self._call(self._base)
+        groups = list(self._groups())
+        self.groups: list[list[Axis]] = [[signature.axes[i] for i in each] for each in groups]
+        self.accepted = [self._vary(group) for group in groups]
+        if len(groups) > 1:
+            self._mix(groups)
+        self.samples = [self._reference, self._call(self._base)]
+        self.samples += [x for sizes, x in self._tried.items() if x and sizes != self._base]
+
+    def _call(self, sizes: _Sizes) -> Sample:
+        shapes, specs = self._signature.shapes(sizes), self._signature.specs
+        kinds = [dtypes.numpy_dtype(spec.dtype) for spec in specs]
+        try:
+            inputs = list(map(example, shapes, kinds))
+            recorded = record(self._signature.call, inputs)
+        except Exception:
+            if not any(spec.dtype.is_integer for spec in specs):
+                raise
+            inputs = list(map(example, shapes, kinds, itertools.repeat(0)))  # 1 may be a bad index
+            recorded = record(self._signature.call, inputs)
+        translator = Translator(recorded)
+        outputs = [y._peek() for y in nest.flatten(recorded.result) if y is not None]
+        kept = (inputs, outputs) if 1 in sizes else ([], [])
+        sample = Sample(
+            sizes, translator.graph, output_names(recorded.result), translator.work, *kept
+        )
+        if 1 not in sizes:
+            self.require_same_ops(sample)
+        return sample
+
+    def require_same_ops(self, sample: Sample) -> None:
+        """Raises unless the sample differs from the first one only in its numbers."""
+        if (first := self._reference) is None:
+            return
+        nodes = first_difference(first.graph, sample.graph)
+        if nodes is not None or sample.output_names != first.output_names:
+            shown = [self._signature.described(each.sizes) for each in (sample, first)]
+            raise other_ops_refusal(nodes or [], f"for {shown[0]} than for {shown[1]}")
+
+    def _try(self, sizes: _Sizes) -> Sample | None:
+        """None if the function does not accept these sizes."""
+        if sizes not in self._tried:
+            try:
+                self._tried[sizes] = self._call(sizes)
+            except Exception as error:
+                self._tried[sizes], self._error = None, error
+        return self._tried[sizes]
+
+    def _first_sizes(self) -> _Sizes:
+        """The smallest that work. A leading axis is usually the batch, which can stay small."""
+        is_leading = [axis == 0 for _, axis in self._signature.axes]
+        first_error = None
+        for size in _FIRST_SIZES:
+            choices = [tuple([2 if leads else size for leads in is_leading])]
+            if size <= _ALWAYS_TRIED or all(is_leading):
+                choices.append((size,) * len(is_leading))
+            for sizes in choices:
+                if self._try(sizes):
+                    return sizes
+                first_error = first_error or self._error
+        assert first_error is not None
+        shown = self._signature.described(next(iter(self._tried)))
+        others = f", and for each None up to {_FIRST_SIZES[-1]}" if is_leading else ""
+        first_error.add_note(f"to_onnx called the function, which failed for {shown}{others}.")
+        raise first_error
+
+    def _with(self, group: _Group, size: int, others: Sequence[int] = ()) -> _Sizes:
+        return tuple([size if i in group else old for i, old in enumerate(others or self._base)])
+
+    def _groups(self) -> Iterator[_Group]:
+        """The smallest sets of axes that can change while the others do not."""
+        left, axes = list(range(len(self._base))), self._signature.axes
+        while left:
+            first, size = left[0], self._base[left[0]]
+            equal = [i for i in left[1:] if self._base[i] == size]
+            subsets = (x for n in range(len(equal) + 1) for x in itertools.combinations(equal, n))
+            in_same_place = [i for i in equal if axes[i][1] == axes[first][1]]
+            for others in [*itertools.islice(subsets, _MOST_SETS_TRIED), in_same_place, equal]:
+                group = (first, *others)
+                if self._try(self._with(group, size + 1)) or self._try(self._with(group, 2 * size)):
+                    break
+            else:
+                raise self._too_few_sizes((first,), [size])
+            left = [i for i in left if i not in group]
+            yield group
+
+    def _vary(self, group: _Group) -> list[int]:
+        """Records with one group at many sizes, and returns those that the function accepts."""
+        assert self._reference is not None
+        nodes = self._reference.graph.all_nodes()
+        weights = {
+            id(x.array): x.array.size for n in nodes for x in n.inputs if x.array is not None
+        }
+        budget, base = max(_LEAST_WORK, 2 * sum(weights.values())), self._base[group[0]]
+        accepted, work_for_one = [], 0.0
+        for size in sorted({*_SIZES, base, 2 * base, 3 * base}):  # it may take only multiples
+            if size > max(_ALWAYS_TRIED, 3 * base) and work_for_one * size > budget:
+                break
+            if sample := self._try(self._with(group, size)):
+                accepted.append(size)
+                work_for_one = sample.work / size
+        if len(accepted) < _LEAST_SIZES:
+            raise self._too_few_sizes(group, accepted)
+        return accepted
+
+    def _mix(self, groups: list[_Group]) -> None:
+        """Changes all groups at once, which tells a sum of sizes from a product or a maximum."""
+        chooser = random.Random(0)
+        choices = [[size for size in each if size > 1][:6] for each in self.accepted]
+        mixes = [[chooser.choice(each) for each in choices] for _ in range(_MIXED_CALLS)]
+        for mix in [[each[0] for each in self.accepted], *mixes]:
+            sizes = self._base
+            for group, size in zip(groups, mix, strict=True):
+                sizes = self._with(group, size, sizes)
+            self._try(sizes)
+
+    def _too_few_sizes(self, group: _Group, accepted: list[int]) -> Refusal:
+        which = self._signature.axis_name(self._signature.axes[group[0]])
+        reason = f"{which} is None, but of the sizes tried it works only for {accepted}"
+        return Refusal(
+            f"{reason}. Another gave {self._error!r}",
+            "Give that axis a size in the signature.",
+            line_of_error(self._error),
+        )

@@ -1,0 +1,145 @@
+"""Explains a number that differs between recordings as an expression of the dynamic sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from operator import mul
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from eagerflow.export.graphs import FLOAT64, INT64, Builder, Value
+from eagerflow.kernels import Shape
+
+_LEAST_POINTS = 3  # two fix a line, and the others confirm it
+_ROUNDINGS = 8  # how far a float may be from its expression, in units of the last place
+
+# One for each recording. None says that any number would do there.
+Numbers: TypeAlias = Sequence[float | None]
+_Lengths: TypeAlias = tuple[int, ...]
+
+
+class _Term(NamedTuple):
+    """An integer: what it was in each recording, and how the model computes it."""
+
+    seen: np.ndarray
+    build: Callable[[], Value]
+
+
+class Sizes:
+    """The axes whose length varies, of the tensors that a node can see.
+
+    Every value that this builds is a vector with one element.
+    """
+
+    def __init__(self, g: Builder) -> None:
+        self.g = g
+        self._axes: dict[_Lengths, tuple[Value, int]] = {}
+        self._built: dict[tuple[Value, int], Value] = {}
+
+    def for_body(self) -> Sizes:
+        """What a body adds to this copy is not visible outside it."""
+        inner = Sizes(self.g)
+        inner._axes, inner._built = dict(self._axes), dict(self._built)
+        return inner
+
+    def note(self, value: Value, shapes: Sequence[Shape], is_preferred: bool = False) -> None:
+        """Of axes that were always equal, the first stands for all, unless `is_preferred`."""
+        for axis, lengths in enumerate(zip(*shapes, strict=True)):
+            if len(set(lengths)) > 1 and (is_preferred or lengths not in self._axes):
+                self._axes[lengths] = value, axis
+
+    def _length(self, lengths: _Lengths) -> Value:
+        place = self._axes[lengths]
+        if place not in self._built:
+            self._built[place] = self.g.size_of(*place)
+        return self._built[place]
+
+    def _terms(self) -> Iterator[_Term]:
+        """The simplest come first."""
+        g, axes = self.g, [_Term(np.array(x), partial(self._length, x)) for x in self._axes]
+
+        def product(factors: Sequence[_Term]) -> Value:
+            return reduce(mul, [factor.build() for factor in factors])
+
+        def combined(a: _Term, b: _Term, op_type: str) -> Value:
+            return g.op(op_type, a.build(), b.build())
+
+        def divided(axis: _Term, op_type: str, shift: int, divisor: int) -> Value:
+            return g.op(op_type, axis.build() + shift, divisor)
+
+        yield from axes
+        for count in 2, 3:
+            for factors in itertools.combinations_with_replacement(axes, count):
+                yield _Term(reduce(mul, [x.seen for x in factors]), partial(product, factors))
+        for a, b in itertools.combinations(axes, 2):
+            yield _Term(a.seen + b.seen, partial(combined, a, b, "Add"))
+            yield _Term(a.seen - b.seen, partial(combined, a, b, "Sub"))
+        for axis in axes:
+            # Below a divisor's square, the next divisor may give the same quotients.
+            for divisor in range(2, math.isqrt(axis.seen.max()) + 1):
+                for shift in 0, divisor - 1:  # rounded down, and up
+                    quotient, rest = divmod(axis.seen + shift, divisor)
+                    yield _Term(quotient, partial(divided, axis, "Div", shift, divisor))
+                    yield _Term(rest, partial(divided, axis, "Mod", shift, divisor))
+
+    def explain(self, numbers: Numbers, dtype: np.dtype) -> Value | None:
+        """A value that is each of the numbers in its recording, if a simple expression is."""
+        known = [number for number in numbers if number is not None] or [0]
+        if all(number == known[0] for number in known):
+            return self.g.constant(known[:1], dtype)
+        if not all(map(math.isfinite, known)):
+            return None
+        is_known, target = np.array([x is not None for x in numbers]), np.array(known, float)
+        if (lengths := tuple(numbers)) in self._axes:
+            return self._length(lengths).cast(dtype)  # type: ignore[arg-type]
+        tolerance = _ROUNDINGS * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0.0
+        if np.allclose(target, np.median(target), tolerance, 0):
+            return self.g.constant([np.median(target)], dtype)
+        for seen, build in self._terms():
+            if len(set(seen[is_known])) >= _LEAST_POINTS:
+                term = _Term(seen[is_known], build)
+                found = _whole_line(term, target)
+                if found is None and tolerance:
+                    found = _curve(self.g, term, target, tolerance)
+                if found is not None:
+                    return found.cast(dtype)
+        return None
+
+    def explain_all(self, columns: Sequence[Numbers], dtype: np.dtype = INT64) -> Value | None:
+        """A vector with an element for each column."""
+        parts = [part for each in columns if (part := self.explain(each, dtype)) is not None]
+        return self.g.op("Concat", *parts, axis=0) if len(parts) == len(columns) else None
+
+
+def _line_through(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    low, high = x.argmin(), x.argmax()
+    slope = (y[high] - y[low]) / (x[high] - x[low])
+    return slope, y[low] - slope * x[low]
+
+
+def _whole_line(term: _Term, target: np.ndarray) -> Value | None:
+    """`slope * term + offset`, in integers."""
+    slope, offset = map(round, _line_through(term.seen, target))
+    if max(abs(slope), abs(offset)) >= 2**31 or (slope * term.seen + offset != target).any():
+        return None
+    value = term.build() if slope == 1 else term.build() * slope
+    return value + offset if offset else value
+
+
+def _curve(g: Builder, term: _Term, target: np.ndarray, tolerance: float) -> Value | None:
+    """A multiple of a power of the term, as `1 / (n - 1)` or `sqrt(n)` are; or any line."""
+    for power, shift in itertools.product((1.0, -1.0, 0.5, -0.5), (0, -1, 1)):
+        least = int(power < 0)
+        curve = np.maximum(term.seen + shift, least) ** power
+        factor = np.median(target[curve > 0] / curve[curve > 0]) if curve.any() else 0.0
+        if np.allclose(factor * curve, target, tolerance, 0):
+            base = g.op("Max", term.build() + shift, least).cast(FLOAT64)
+            return g.op("Pow", base, power) * factor
+    slope, offset = _line_through(term.seen, target)
+    if np.allclose(slope * term.seen + offset, target, tolerance, 0):
+        return term.build().cast(FLOAT64) * slope + offset
+    return None

@@ -1,0 +1,216 @@
+"""Turns the program of one call into an ONNX graph, which holds for the sizes of that call."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+from eagerflow import dtypes, errors
+from eagerflow.core.callers import Line
+from eagerflow.core.interpreters import only
+from eagerflow.core.op import Effect, outputs_of
+from eagerflow.core.program import Instruction, Program, Spec
+from eagerflow.core.resource import is_handle, resource_of
+from eagerflow.core.tensor import Tensor
+from eagerflow.export import arrays, elementwise, networks
+from eagerflow.export.graphs import BOOL, DTYPES, INT64, LARGEST_INDEX, Builder, Rule, Value
+from eagerflow.export.recording import Recorded, example, record
+from eagerflow.export.refusals import Origin, Refusal, Unsupported
+from eagerflow.nest import Structure
+from eagerflow.nn.recurrent import SEQUENCE, gru_cell, lstm_cell
+from eagerflow.tracing.guards import SHAPE_GUARD
+
+_RULES = elementwise.RULES | arrays.RULES | networks.RULES
+
+
+class Translator:
+    """For one recording. `graph` is the result."""
+
+    def __init__(self, recorded: Recorded) -> None:
+        self._g, self._recorded = Builder(), recorded
+        self._fixed: dict[Value, Tensor] = {}  # the values that no input affects
+        self.work = 0  # the elements of all the others
+        program = recorded.program
+        inputs = [self._like(program.specs[x]) for x in program.arguments]
+        with only(()):
+            self.graph = self._g.graph(inputs, lambda: self._run(program, inputs))
+        self._fixed.clear()
+        self.graph.prune()
+        for node in self.graph.all_nodes():
+            if node.refusal is not None:
+                raise node.refusal
+
+    def _like(self, spec: Spec) -> Value:
+        return Value(self._g, dtypes.numpy_dtype(spec.kind.dtype), spec.shape)
+
+    def _constant(self, tensor: Tensor) -> Value:
+        if is_handle(tensor):
+            resource = resource_of(tensor)
+            value = self._g.constant(resource.device.backend.to_host(resource.read()))
+            value.name = resource.name
+        else:
+            value = self._g.constant(tensor._peek())
+        self._fixed[value] = tensor
+        return value
+
+    def _run(self, program: Program, arguments: Sequence[Value]) -> list[Value]:
+        """Adds the nodes for a program, and returns its results."""
+        g, values = self._g, dict(zip(program.arguments, arguments, strict=True))
+        values |= {x: self._constant(c) for x, c in program.constants.items() if x not in values}
+        for instruction in program.instructions:
+            inputs = [values[x] for x in instruction.inputs]
+            if instruction.op.effect is Effect.GUARD:
+                self._check_guard(instruction, inputs[0])
+                continue
+            outer = g.origin, g.results
+            if (line := self._line_of(instruction)) is not None or not g.results:
+                g.origin = Origin(instruction.op.name, line)  # but not within a composite
+            g.results = [self._like(program.specs[y]) for y in instruction.outputs]
+            values.update(zip(instruction.outputs, self._outputs(instruction, inputs), strict=True))
+            g.origin, g.results = outer
+        return [values[x] for x in program.results]
+
+    def _line_of(self, instruction: Instruction) -> Line | None:
+        inner = [
+            y for body in instruction.bodies for each in body.instructions for y in each.outputs
+        ]
+        return next(
+            filter(None, map(self._recorded.lines.get, [*instruction.outputs, *inner])), None
+        )
+
+    def _check_guard(self, guard: Instruction, value: Value) -> None:
+        """Python may look at a weight, which is as fixed in the file as any constant."""
+        if value in self._fixed:
+            return
+        made_at = self._recorded.lines.get(guard.inputs[0])
+        if guard.op is SHAPE_GUARD:
+            reason = "a shape depends on the values of the inputs"
+            raise Refusal(reason, "Keep all elements, and mask some with tf.where.", made_at)
+        raise Refusal(
+            "Python depends on the value of a tensor, which other inputs would change",
+            "Use tf.where, or tf.cond and tf.while_loop with shapes that stay the same.",
+            self._recorded.escapes.get(guard.inputs[0], made_at),
+        )
+
+    def _outputs(self, instruction: Instruction, inputs: list[Value]) -> list[Value]:
+        results, fixed = self._g.results, self._evaluated(instruction, inputs)
+        problem = "ONNX gives only its first result"
+        try:
+            made = (
+                self._translated(instruction, inputs)
+                if results or instruction.op.has_effect
+                else []
+            )
+        except Unsupported as error:
+            made, problem = [], str(error)
+        outputs = [made] if isinstance(made, Value) else list(made[: len(results)])
+        for position in range(len(outputs), len(results)):
+            outputs.append(
+                self._constant(fixed[position])
+                if fixed
+                else self._missing(results[position], problem)
+            )
+        for output, result in zip(outputs, results, strict=True):
+            output.recorded_shape = result.shape
+            self.work += 0 if fixed else math.prod(result.shape)
+        for output, tensor in zip(outputs, fixed, strict=False):
+            self._fixed.setdefault(output, tensor)
+        return outputs
+
+    def _evaluated(self, instruction: Instruction, inputs: list[Value]) -> tuple[Tensor, ...]:
+        """The outputs of an op on constants and weights. They stand in, if ONNX lacks the op."""
+        if instruction.outputs and not instruction.bodies and all(x in self._fixed for x in inputs):
+            tensors = tuple([self._fixed[x] for x in inputs])
+            with contextlib.suppress(errors.OpError):  # it may be in a branch that is not taken
+                return outputs_of(instruction.op.run(tensors, instruction.attrs))
+        return ()
+
+    def _missing(self, result: Value, problem: str) -> Value:
+        (output,) = self._g.node("", [], [result.dtype], {})
+        assert output.node is not None
+        name, line = self._g.origin
+        fix = "docs/export.md lists the ops and dtypes that can be exported."
+        output.node.refusal = Refusal(f"it uses {name}, and {problem}", fix, line)
+        return output
+
+    def _translated(self, instruction: Instruction, inputs: list[Value]) -> Value | Sequence[Value]:
+        g, op, attrs = self._g, instruction.op, instruction.attrs
+        for value in inputs + g.results:
+            if value.dtype not in DTYPES:
+                raise Unsupported(f"{value.dtype} cannot be exported")
+        if (rule := self._rule_for(instruction, inputs)) is not None:
+            return rule(g, *inputs, *attrs)
+        if op.formula is not None and all(x.dtype.kind in "fb" for x in inputs):
+            return elementwise.by_formula(g, op.formula, inputs, attrs)
+        if (composite := op.composite) is not None:
+            return self._inlined(lambda *tensors: composite(*tensors, *attrs), inputs)
+        raise Unsupported("ONNX has no such op")
+
+    def _rule_for(self, instruction: Instruction, inputs: list[Value]) -> Rule | None:
+        op = instruction.op
+        if op is SEQUENCE:
+            return self._recurrent
+        if op.hides_ops and instruction.bodies:
+            return {"If": self._branch, "While": self._loop}.get(op.name)
+        if not op.is_builtin:  # a user's op may have any name
+            return None
+        if inputs and inputs[0].dtype.kind in "iu" and op.name in elementwise.INTEGER_RULES:
+            return elementwise.INTEGER_RULES[op.name]
+        return _RULES.get(op.name)
+
+    def _inlined(self, function: Callable[..., Structure], inputs: Sequence[Value]) -> list[Value]:
+        """The nodes for a function that is written in ops."""
+        try:
+            recorded = record(function, [example(x.shape, x.dtype, 0) for x in inputs])
+        except (errors.OpError, Refusal):
+            raise Unsupported("ONNX has no such op") from None
+        if (
+            recorded.escapes.keys()
+            & recorded.program.specs.keys() - recorded.program.constants.keys()
+        ):
+            raise Unsupported("its parts depend on its values")
+        return self._run(recorded.program, inputs)
+
+    def _branch(self, g: Builder, pred: Value, *args: Structure) -> list[Value]:
+        *captured, if_true, if_false, _ = args
+        attrs: dict[str, object] = {
+            "then_branch": self._g.graph([], lambda: self._run(if_true, captured)),
+            "else_branch": self._g.graph([], lambda: self._run(if_false, captured)),
+        }
+        return g.node("If", [pred], [y.dtype for y in g.results], attrs)
+
+    def _loop(self, g: Builder, begins: Value, *args: Structure) -> list[Value]:
+        *given, body, carried, _, _, backward = args
+        if backward is not None:
+            raise Unsupported("a loop under a tape cannot be exported")
+        state = [Value(g, x.dtype, x.shape) for x in given[:carried]]
+        inputs = [Value(g, INT64, ()), Value(g, BOOL, ()), *state]
+        graph = self._g.graph(inputs, lambda: self._run(body, state + given[carried:]))
+        operands = [g.constant(LARGEST_INDEX, INT64), begins, *given[:carried]]
+        return g.node("Loop", operands, [y.dtype for y in g.results], {"body": graph})
+
+    def _recurrent(
+        self, g: Builder, projected: Value, weights: Value, bias: Value, mask: Value, *firsts: Value
+    ) -> list[Value]:
+        """A scan over the cell. ONNX's own LSTM and GRU take no mask, and give fewer states."""
+        cell = lstm_cell if len(firsts) == 2 else gru_cell
+        batch, _, width = projected.shape
+        olds = [Value(g, x.dtype, x.shape) for x in firsts]
+        row, is_valid = Value(g, projected.dtype, (batch, width)), Value(g, BOOL, (batch,))
+
+        def new_states(x: Tensor, w: Tensor, b: Tensor, *states: Tensor) -> list[Tensor]:
+            return cell(x, states[0] @ w + b, states)
+
+        def step() -> list[Value]:
+            news = self._inlined(new_states, [row, weights, bias, *olds])
+            advances = g.op("Unsqueeze", is_valid, [1])
+            states = [advances.where(new, old) for new, old in zip(news, olds, strict=True)]
+            for state, old in zip(states, olds, strict=True):
+                state.recorded_shape = old.shape
+            return states * 2
+
+        attrs = {"body": self._g.graph([*olds, row, is_valid], step), "num_scan_inputs": 2}
+        by_time = [g.transpose(projected, [1, 0, 2]), g.transpose(mask, [1, 0])]
+        outputs = g.node("Scan", [*firsts, *by_time], [projected.dtype] * 2 * len(firsts), attrs)
+        return [g.transpose(history, [1, 0, 2]) for history in outputs[len(firsts) :]]
