@@ -11,10 +11,11 @@ import functools
 import importlib
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from types import FrameType, ModuleType, TracebackType
-from typing import Generic, ParamSpec, TypeVar, TypeVarTuple
+from typing import ClassVar, Generic, ParamSpec, TypeVar, TypeVarTuple
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -26,6 +27,33 @@ _RLock = type(threading.RLock())
 acquire, release = _RLock.acquire, _RLock.release
 
 
+_MOST_SECONDS_IN_A_LOOP = 1.0
+
+
+class _Holder:
+    """Takes the place of the handler of Ctrl-C, and passes the signal on later."""
+
+    waiting: ClassVar[dict[_Holder, tuple[float, FrameType | None]]] = {}  # when and where it came
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self._handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.waiting.setdefault(self, (time.monotonic(), frame))
+
+    def pass_on(self) -> None:
+        if self in self.waiting:
+            self._handler(signal.SIGINT, self.waiting.pop(self)[1])
+
+
+def let_overdue_interrupt_in() -> None:
+    """Between the turns of a replayed loop, which may never end: Ctrl-C does not wait for ever."""
+    if _Holder.waiting and threading.current_thread() is threading.main_thread():
+        for holder, (arrival, _) in list(_Holder.waiting.items()):
+            if time.monotonic() - arrival > _MOST_SECONDS_IN_A_LOOP:
+                holder.pass_on()
+
+
 def uninterrupted(
     function: Callable[_Parameters, _Result], *args: _Parameters.args, **kwargs: _Parameters.kwargs
 ) -> _Result:
@@ -33,14 +61,13 @@ def uninterrupted(
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         return function(*args, **kwargs)
-    arrived: list[FrameType | None] = []
+    holder = _Holder(handler)
     try:
-        signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+        signal.signal(signal.SIGINT, holder)
         return function(*args, **kwargs)
     finally:
         signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(signal.SIGINT, arrived[0])
+        holder.pass_on()
 
 
 @functools.cache

@@ -112,6 +112,9 @@ def walk_back(
         derivatives: Any = op.derivatives
         if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
+            if op.hides_ops and masks.can_infer_masks():
+                need_masks = masks.in_need_of_masks(records) if need_masks is None else need_masks
+                derivatives = _with_masks(derivatives, [each in need_masks for each in input_ids])
         elif args and op.elementwise and g._array.size >= SMALL:
             derivatives = _each_in_one_pass(op, len(args))
         position = -1  # `enumerate` or `zip` here shows in the profile of small ops
@@ -229,6 +232,14 @@ def _precomputed(op: AnyOp, g: Upstream, wanted: list[bool], args: Kept) -> list
     """Computes all gradients now, and returns derivatives that just hand them over."""
     gradients = _gradients_or_parts(op, g, wanted, args) if any(wanted) else ()
     return [None if each is None else lambda *_, each=each: each for each in gradients]
+
+
+def _with_masks(derivatives: list[Derivative | None], needs: list[bool]) -> list[Derivative | None]:
+    """Precomputed derivatives whose zeros, where needed, do not meet the slopes of earlier ops."""
+    return [
+        (lambda *_, each=each: masks.inferred(each()._as_tensor())) if each and is_needed else each
+        for each, is_needed in zip(derivatives, needs, strict=False)
+    ]
 
 
 def input_gradients(

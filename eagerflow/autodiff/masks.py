@@ -50,14 +50,25 @@ def in_need_of_masks(records: Sequence[Record]) -> set[object]:
     """
     found: set[object] = set()
     for op, input_ids, output_id, _ in records:
-        if op.pointwise and not (_has_finite_slopes(op) and found.isdisjoint(input_ids)):
+        if op.pointwise and not (has_finite_slopes(op) and found.isdisjoint(input_ids)):
             found.add(output_id)
     return found
 
 
-def _has_finite_slopes(op: AnyOp) -> bool:
+def has_finite_slopes(op: AnyOp) -> bool:
+    """Whether a gradient of zero stays zero, whatever the op's inputs were."""
     slopes = op.derivatives
     return op.linear or (not isinstance(slopes, Joint) and set(slopes) <= {passthrough})
+
+
+def can_infer_masks() -> bool:
+    """Whether zeros may count as masked. They may not if their own derivatives are wanted."""
+    return not any(each.differentiates for each in active())
+
+
+def inferred(g: Tensor) -> MaskedGradient:
+    """A mask ends at a branch, a loop or a replayed call. The zeros show where it was."""
+    return MaskedGradient(g, Mask(g != 0, True), goes_on=True)
 
 
 def _inverse(mask: Mask) -> Mask:

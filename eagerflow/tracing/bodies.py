@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeGuard
 from eagerflow import dtypes
 from eagerflow.array.creation import filled
 from eagerflow.autodiff.forward import ForwardAccumulator
+from eagerflow.autodiff.masks import has_finite_slopes
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.core.interpreters import active, find, only
 from eagerflow.core.no_value import take_value_from, twin
@@ -136,6 +137,7 @@ class Attempt:
         """Calls the code of a body."""
         tracer, before = self.tracer, self._state()
         start, made = len(tracer.instructions), len(tracer.made)
+        constants = len(tracer.computed_constants)
         entered = len(tracer.differentiators)
         outer, tracer.start_of_body = tracer.start_of_body, next(ids)
         try:
@@ -158,9 +160,10 @@ class Attempt:
         for tape, tape_start in zip(self._tapes, self._tape_starts, strict=True):
             let_go_of_tensors(tape, tape_start)
         # A tensor that Python has kept would lose its place in the program, and its gradient.
-        if _any_alive(tracer.made[made:]):
+        tensors = tracer.made[made:] + tracer.computed_constants[constants:]
+        if _any_alive(tensors):
             gc.collect(1)  # it may only be caught in a cycle
-        return Body(result, None if _any_alive(tracer.made[made:]) else instructions)
+        return Body(result, None if _any_alive(tensors) else instructions)
 
     def _can_be_in_a_body(self, instruction: Instruction) -> bool:
         op, _, outputs, *_ = instruction
@@ -172,6 +175,7 @@ class Attempt:
         """Calls code that is not due, so that it has no effect and raises nothing."""
         tracer = self.tracer
         start, made = len(tracer.instructions), len(tracer.made)
+        constants = len(tracer.computed_constants)
         tape_starts = [len(tape.records) for tape in self._tapes]
         try:
             with only([Speculation(tracer), *active()]):
@@ -183,6 +187,11 @@ class Attempt:
             del tape.records[tape_start:], tape.kept[tape_start:]
         for tensor in filter(_is_there, [reference() for reference in tracer.made[made:]]):
             take_value_from(tensor, _NEVER_RAN)
+        for tensor in filter(_is_there, [each() for each in tracer.computed_constants[constants:]]):
+            if any(tensor._id in tape.tracked for tape in self._tapes):
+                take_value_from(tensor, _NEVER_RAN)
+            else:  # such as a cached table. Its op is gone, so it is a constant like any other.
+                tracer.specs.pop(tensor._id, None)
         return None if body is None or body.instructions is None else body
 
     def take_back(self) -> None:
@@ -212,7 +221,7 @@ class Attempt:
         return Program(tuple(arguments), tuple(instructions), tuple(results), specs, handles)
 
     def hoist(
-        self, instructions: Sequence[Instruction], state: Collection[int]
+        self, instructions: Sequence[Instruction], state: Collection[int], has_run: bool
     ) -> list[Instruction]:
         """Records, before a loop, the ops that give the same in each turn. Returns the others."""
         program, changing, rest = self.program((), (), ()), set(state), []
@@ -221,10 +230,13 @@ class Attempt:
         for each in instructions:
             op, inputs, outputs, attrs, gives_tuple, _ = each
             stays = op.has_effect or not outputs or op.overrides_gradient or each.bodies
+            # Code that was not due may have failed, even for constants.
+            untried = self.tracer.varying if has_run and not self.is_speculating else inputs
             if (
                 stays
                 or not changing.isdisjoint(inputs)
-                or can_fail(program, each, self.tracer.varying)
+                or can_fail(program, each, untried)
+                or self._could_spoil_a_gradient(each)
             ):
                 changing.update(outputs)
                 rest.append(each)
@@ -234,6 +246,12 @@ class Attempt:
                     op, tuple(map(self.tensor, inputs)), made if gives_tuple else made[0], attrs
                 )
         return rest
+
+    def _could_spoil_a_gradient(self, instruction: Instruction) -> bool:
+        """Before a loop, it would get zeros for turns that skip it, and its slope may be NaN."""
+        op, inputs, *_ = instruction
+        is_harmless = not op.derivatives or op.effect is Effect.READ or has_finite_slopes(op)
+        return not is_harmless and self.is_differentiated(inputs)
 
 
 def _any_alive(references: Sequence[weakref.ref[Tensor]]) -> bool:

@@ -6,15 +6,19 @@ bits of a result depend on chance.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from eagerflow.core.float_errors import quietly
 from eagerflow.core.program import Program
+from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import Array
 from eagerflow.kernels.native.memory import Arenas
+from eagerflow.kernels.native.plan import NotNative
 from eagerflow.tracing import fusion, passes
 from eagerflow.tracing.joining import with_neighbours_joined
 from eagerflow.tracing.native import NativeReplay, can_be_native
@@ -70,6 +74,7 @@ class Account:
         self.savings = 0.0  # in seconds
         self.kernels: set[Hashable] = set()  # that have been paid for
         self.arenas = Arenas()
+        self.kept_by_python: list[weakref.ref[Tensor]] = []  # which any replay makes stale
 
 
 class Runner:
@@ -126,11 +131,10 @@ class Runner:
         program, costs = self._optimised
         self._account.kernels.update(costs)
         if can_be_native(program) and not fusion.rounds_as_eagerly():
-            native = NativeReplay(
-                with_memory_reused(with_neighbours_joined(program)), self._account.arenas
-            )
-            if native.pays:
-                return native
+            joined = with_memory_reused(with_neighbours_joined(program))
+            with contextlib.suppress(NotNative):  # as for the copy of a complex128 variable
+                if (native := NativeReplay(joined, self._account.arenas)).pays:
+                    return native
         return Replay(with_memory_reused(program))
 
     def __str__(self) -> str:

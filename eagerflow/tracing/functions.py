@@ -257,7 +257,10 @@ class Function:
         # The objects of this call will lose their values, so its tapes and its caller get others.
         for tape, start in tapes:
             let_go_of_tensors(tape, start)
-        return keys.refilled(result, twin) if tracer.made else result
+        result = keys.refilled(result, twin) if tracer.made else result
+        kept = self._account.kept_by_python
+        kept[:] = [each for each in kept + tracer.made if each() is not None]
+        return result
 
     def _is_kept(self, entry: _Entry, tracer: Tracer) -> bool:
         entry.calls_making_variables = (

@@ -16,6 +16,7 @@ from eagerflow.core.op import Effect, Kernels, Op
 from eagerflow.core.program import Program, Spec
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import numpy_dtype
+from eagerflow.interrupts import let_overdue_interrupt_in
 from eagerflow.kernels import Array, Kernel
 from eagerflow.nest import Structure
 from eagerflow.tracing.guards import GuardFailed
@@ -61,6 +62,7 @@ class Turns:
         for position in self._owned:
             state[position] = state[position].copy()
         while goes_on:
+            let_overdue_interrupt_in()
             goes_on, *results = self._replay.run(state + captured)
             state = results[:carried]
             if self._specs:

@@ -12,6 +12,7 @@ from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.float_errors import quietly
+from eagerflow.core.interpreters import note_beyond_ops
 from eagerflow.core.program import Program
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.kernels.precision import MOST_IN_ONE_SUM
@@ -115,7 +116,7 @@ class _Loop:
             attempt.tracer.note(x)
         state, results = [x._id for x in given], [x._id for x in body.result.tensors]
         attempt.take_back()
-        instructions = attempt.hoist(body.instructions or [], state)
+        instructions = attempt.hoist(body.instructions or [], state, begins)
         captured = [x for x in captured_by(instructions, results) if x not in state]
         program, backward = attempt.program(state + captured, instructions, results), None
         inputs = (goes_on, *starts, *map(attempt.tensor, captured))
@@ -133,7 +134,11 @@ class _Loop:
             more, *made = [attempt.tensor(value)._array for value in program.results]
             more = more if not attempt.is_speculating else False  # only the shapes matter there
             done = [made[len(state) :]] if has_stacks else []
-            arrays = quietly(turns, more, *made[: len(state)], *others, done=done)
+            try:
+                arrays = quietly(turns, more, *made[: len(state)], *others, done=done)
+            except Exception:  # if the user's code goes on, its recording would lack the loop
+                note_beyond_ops("it caught an error of a loop", "Test for the case with tf.cond.")
+                raise
         else:
             arrays = quietly(turns, False, *[x._array for x in starts], *others)
         outputs = [
@@ -143,6 +148,9 @@ class _Loop:
         rows = len(arrays[-1]) if has_stacks else 0
         op = loop_op(effect_of([program]), has_stacks and not is_bounded)
         announce(op, inputs, tuple(outputs), (program, len(state), rows, int(arrays[0]), backward))
+        if attempt.is_speculating:  # the values are those after one turn, so nothing may use them
+            for each in outputs:
+                attempt.tracer.let_vary(each)
         return outputs
 
     def _turns_vary(self, body: Program, inputs: Sequence[Tensor], carried: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from eagerflow.array.casting import cast
 from eagerflow.array.scattering import tensor_scatter_nd_add
-from eagerflow.array.selecting import Mask, MaskedGradient
+from eagerflow.array.selecting import MaskedGradient
 from eagerflow.autodiff import masks
 from eagerflow.autodiff.backward import depending_on, walk_back
 from eagerflow.autodiff.forward import ForwardAccumulator
@@ -15,7 +15,6 @@ from eagerflow.autodiff.records import Kept, Node
 from eagerflow.autodiff.sums import GradientSum
 from eagerflow.core.derivatives import Gradient, PartialGradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.interpreters import active
 from eagerflow.core.no_value import NoValue, twin
 from eagerflow.core.op import Inputs, Output
 from eagerflow.core.program import Instruction, Program
@@ -125,8 +124,7 @@ class Pullback:
     ) -> dict[int, Gradient]:
         """Runs the backward pass, given the residuals and the gradients of some values."""
         kept = [with_tensors_replaced(x, lambda y: known.get(y._id, y)) for x in self._tape.kept]
-        is_last = not any(each.differentiates for each in active())
-        # The mask of a `where` ends at a branch, a loop or a call. Its zeros show where it was.
+        is_last = masks.can_infer_masks()
         given = [
             (value, _masked(g) if is_last and value in self._need_masks else g)
             for value, g in seeds
@@ -158,5 +156,4 @@ def _operands(
 
 
 def _masked(seed: Tensor | RunningSum) -> MaskedGradient:
-    g = seed if isinstance(seed, Tensor) else seed.total()
-    return MaskedGradient(g, Mask(g != 0, True), goes_on=True)
+    return masks.inferred(seed if isinstance(seed, Tensor) else seed.total())

@@ -41,7 +41,7 @@ class Recording:
         self._resources = list(tracer.variable_shapes)
         self._shapes = list(tracer.variable_shapes.values())
         self._epoch = streams.epoch() if tracer.draws else None
-        self._kept_by_python = [each for each in tracer.made if each() is not None]
+        self._kept_by_python = account.kept_by_python
 
     def _is_reseeded(self) -> bool:
         return self._epoch is not None and self._epoch != streams.epoch()

@@ -33,6 +33,7 @@ class Tracer(ProgramRecorder):
         self._start = next(ids)
         self.varying: set[int] = set()  # the values that may differ in another call
         self.made: list[weakref.ref[Tensor]] = []  # the objects for those, which Python might keep
+        self.computed_constants: list[weakref.ref[Tensor]] = []  # the other results, in bodies
         self.seen: dict[int, Tensor] | None = None  # in a branch or a loop: each tensor, by id
         self.differentiators: list[weakref.ref[Interpreter]] = []
         self.variable_shapes: dict[Resource, Shape | None] = {}
@@ -73,6 +74,8 @@ class Tracer(ProgramRecorder):
                 self.let_vary(y)
                 if op.shape_varies and y._array.ndim:
                     self._guard(SHAPE_GUARD, y, y._array.shape, f"the shape that {op.name} gives")
+        elif self.seen is not None:
+            self.computed_constants += map(weakref.ref, outputs_of(output))
 
     def _note_shape(self, resource: Resource) -> None:
         if self.variable_shapes.setdefault(resource, resource.dims) != resource.dims:

@@ -1,7 +1,10 @@
 """Branches, loops and tensor indices stay in the replay, and give what Python's own give."""
 
+import functools
 import io
 import re
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -454,3 +457,120 @@ def test_a_gradient_over_very_many_turns_stays_accurate():
         return tape.gradient(y, w)
 
     assert_close([slope(), slope()], [2000, 2000], 1e-6)
+
+
+def repeated(n, body, start):
+    return tf.while_loop(lambda i, _: i < n, lambda i, s: (i + 1, body(s)), (0, start))[1]
+
+
+def slope_of(f):
+    def slope(x, *others):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = f(x, *others)
+        return tape.gradient(y, x, unconnected_gradients="zero")
+
+    return slope
+
+
+def test_an_error_that_is_caught_in_a_later_turn_is_not_frozen(function):
+    @function
+    def inverses(matrices):
+        try:
+            return tf.map_fn(tf.linalg.inv, matrices)
+        except tf.errors.InvalidArgumentError:
+            return tf.zeros_like(matrices)
+
+    with pytest.warns(UserWarning, match="caught an error of a loop"):
+        assert_equal(inverses(tf.constant([[[1.0]], [[0.0]]])), [[[0]], [[0]]])
+    assert_equal(inverses(tf.constant([[[1.0]], [[2.0]]])), [[[1]], [[0.5]]])
+
+
+@pytest.mark.parametrize("use", [lambda total: tf.range(20.0)[total], lambda total: float(total)])
+def test_a_constant_loop_in_a_branch_that_was_not_due_takes_all_its_turns(function, use):
+    def total():
+        return tf.convert_to_tensor(use(tf.foldl(tf.add, tf.constant([1, 2, 3, 4]))))
+
+    f = function(lambda p: tf.cond(p, total, lambda: tf.constant(-1.0)))
+    assert [float(f(tf.constant(p))) for p in (False, True, False, True)] == [-1, 10, -1, 10]
+
+
+def test_what_a_loop_of_no_turns_would_compute_spoils_nothing(function):
+    def mean(x, n):
+        count = tf.cast(n, tf.float32)
+        return repeated(n, lambda s: s + x / count, x)
+
+    calls = [(4.0, 2), (4.0, 0), (1.0, 0)]
+    assert_replayed(both_ways(function, lambda: (slope_of(mean), []), calls))
+    second = slope_of(slope_of(lambda x, n: mean(x * x, n)))
+    assert_replayed(both_ways(function, lambda: (second, []), calls))
+
+    def make():
+        count = tf.Variable(0.0)
+        return lambda n: repeated(n, lambda s: s + tf.gather(X, 5), count.assign_add(1) + 0), count
+
+    assert_replayed(both_ways(function, make, [(0,)] * 3))
+
+
+def test_the_mask_of_a_where_leaves_a_branch_a_loop_and_a_call(function):
+    x = tf.constant([-1.0, 0.0, 4.0])
+
+    def long_enough(x, y):
+        return sum([tf.where(x > 0, y, 0.0) for _ in range(8)]) / 8
+
+    def through_a_branch(x):
+        y = tf.math.log(x)
+        return tf.cond(x[2] > 0, lambda: tf.where(x > 0, y, 0.0), lambda: x)
+
+    def through_a_loop(x):
+        y = tf.math.log(x)
+        return repeated(1, lambda s: tf.where(x > 0, y, s), tf.zeros(3))
+
+    call = function(long_enough)
+    slopes = [function(slope_of(f)) for f in (through_a_branch, through_a_loop)]
+    for slope in [*slopes, slope_of(lambda x: call(x, tf.math.log(x)))]:
+        for _ in range(3):
+            assert_equal(slope(x), [0, 0, 0.25])
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("is_in_both", [False, True])
+def test_a_constant_that_a_branch_computes_and_python_caches(function, first, is_in_both):
+    def make():
+        scale, count = functools.cache(lambda: tf.ones(3) * 2), tf.Variable(0)
+
+        def f(x, p):
+            count.assign_add(1)
+            y = tf.cond(p, lambda: x * scale(), lambda: x + scale() if is_in_both else x)
+            return y + scale()
+
+        return f, count
+
+    both_ways(function, make, [(X, p) for p in (first, first, not first, not first, first)])
+
+
+def test_a_replay_of_any_recording_makes_a_kept_tensor_stale(function):
+    kept = {}
+    f = function(lambda x: kept.update(last=x * 2))
+    for x in ([1.0], [1.0, 2.0], [5.0]):
+        f(tf.constant(x))
+    with pytest.raises(TypeError, match="was kept from a call"):
+        kept["last"].numpy()
+
+
+def test_a_complex128_variable(function):
+    v = tf.Variable(np.array([1j]))
+    f = function(lambda x: (v.read_value(), v.assign_add(x)))
+    assert [complex(f(np.array([1j]))[0][0]) for _ in range(4)] == [1j, 2j, 3j, 4j]
+
+
+def test_ctrl_c_stops_a_loop_beside_writes_that_belong_together(function, monkeypatch):
+    monkeypatch.setattr("eagerflow.interrupts._MOST_SECONDS_IN_A_LOOP", 0.01)
+    w, optimizer = tf.Variable(1.0, constraint=tf.abs), tf.optimizers.SGD(0.1)
+    f = function(lambda n: optimizer.apply([repeated(n, tf.sin, 1.0)], [w]))
+    for _ in range(4):
+        f(tf.constant(2))
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        f(tf.constant(2**31 - 1))
+    assert int(optimizer.iterations) == 4

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from eagerflow.interrupts import let_overdue_interrupt_in
 from eagerflow.kernels import Shape
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.native import machine
@@ -87,9 +88,10 @@ class Executable:
             position = self._run(self._words, position, queue, arena, id(arrays), len(arrays))
             if position == self._end:
                 break
-            if position in self._in_python:  # or else it has only paused, for Ctrl-C
+            if position in self._in_python:
                 step, position = self._in_python[position]
                 self._run_in_python(step, arena, arrays)
+            let_overdue_interrupt_in()  # a long loop pauses for Ctrl-C
         results = [
             arrays[each] if isinstance(each, int) else self._array(each, arena, arrays)
             for each in self._results
