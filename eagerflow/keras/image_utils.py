@@ -37,14 +37,10 @@ def _pillow() -> ModuleType:
 
 
 def _is_channels_first(data_format: str | None) -> bool:
-    if data_format is not None and str(data_format).lower() not in (
-        "channels_first",
-        "channels_last",
-    ):
-        raise ValueError(
-            f"data_format is 'channels_first' or 'channels_last', not {data_format!r}."
-        )
-    return str(data_format).lower() == "channels_first"
+    name = "channels_last" if data_format is None else str(data_format).lower()
+    if name not in ("channels_first", "channels_last"):
+        raise ValueError(f"data_format must be 'channels_first' or 'channels_last', not {name!r}.")
+    return name == "channels_first"
 
 
 def _as_array(x: TensorLike | Image, dtype: DTypeLike | None) -> np.ndarray:
@@ -62,11 +58,12 @@ def array_to_img(
     With `scale`, its least value becomes 0 and its greatest 255. `dtype` is that to scale in.
     """
     pillow, pixels = _pillow(), _as_array(x, dtype)
+    shape = pixels.shape
     if pixels.ndim == 3 and _is_channels_first(data_format):
         pixels = np.moveaxis(pixels, 0, -1)
     if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
         raise ValueError(
-            f"array_to_img takes one image of 3 axes, with 1, 3 or 4 channels, not {np.shape(x)}."
+            f"array_to_img takes one image of 3 axes, with 1, 3 or 4 channels, not {shape}."
         )
     if scale:
         pixels = pixels - pixels.min()
