@@ -15,6 +15,7 @@ from eagerflow.optimizers.builtin import (
 from eagerflow.optimizers.loss_scale import LossScaleOptimizer
 from eagerflow.optimizers.optimizer import Optimizer
 from eagerflow.optimizers.proximal import AdagradDA, Ftrl, ProximalAdagrad, ProximalGradientDescent
+from eagerflow.optimizers.with_scipy import minimize_with_scipy
 
 __all__ = [
     "SGD",
@@ -32,5 +33,6 @@ __all__ = [
     "ProximalAdagrad",
     "ProximalGradientDescent",
     "RMSprop",
+    "minimize_with_scipy",
     "schedules",
 ]
