@@ -6,17 +6,17 @@ import copy
 
 from eagerflow import dtypes
 from eagerflow.core.conversion import as_indices, as_ints, as_tensor
-from eagerflow.core.shapes import TensorShape
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 
 
-class IndexedSlices(Convertible):
+class IndexedSlices(SparseForm):
     """Some rows of a tensor that is zero elsewhere. Rows with the same index add up.
 
     An op that needs a dense tensor converts it to one, which needs `dense_shape`.
     """
 
-    __slots__ = ("_dense_shape", "_indices", "_values")
+    __slots__ = ()
 
     def __init__(
         self, values: TensorLike, indices: TensorLike, dense_shape: TensorLike | None = None
@@ -27,45 +27,14 @@ class IndexedSlices(Convertible):
         self._dense_shape = None if dense_shape is None else as_ints(dense_shape)
 
     @property
-    def values(self) -> Tensor:
-        """The rows."""
-        return as_tensor(self._values)
-
-    @property
-    def indices(self) -> Tensor:
-        """Where each row belongs."""
-        return self._indices
-
-    @property
     def dense_shape(self) -> Tensor | None:
         """The shape of the whole tensor, as a tensor, or None."""
         return None if self._dense_shape is None else as_tensor(self._dense_shape, dtypes.int32)
-
-    @property
-    def shape(self) -> TensorShape:
-        """The shape of the whole tensor."""
-        return TensorShape(self._dense_shape)
-
-    @property
-    def dtype(self) -> dtypes.DType:
-        """The type of the elements."""
-        return self.values.dtype
-
-    @property
-    def device(self) -> str:
-        """The name of the device that holds the rows."""
-        return self.values.device
-
-    def _with_values(self, values: Tensor) -> IndexedSlices:
-        return IndexedSlices(values, self._indices, self._dense_shape)
 
     def _components(self) -> list[Tensor]:
         if (dense_shape := self.dense_shape) is None:
             return [self.values, self._indices]
         return [self.values, self._indices, dense_shape]
-
-    def __neg__(self) -> IndexedSlices:
-        return self._with_values(-self.values)
 
     def __repr__(self) -> str:
         return (

@@ -14,8 +14,8 @@ from eagerflow import dtypes, nest
 from eagerflow.core.callers import Line
 from eagerflow.core.conversion import as_tensor, dtype_of
 from eagerflow.core.devices import Kind
-from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Tensor
 from eagerflow.nest import Structure
 from eagerflow.tensor_array import TensorArray
@@ -45,6 +45,17 @@ def _identity(value: object, objects: list[object]) -> CallKey:
     return _Identity, type(value), id(value)
 
 
+def _held_by(value: object) -> list[Hashable]:
+    """Names the tensors among an object's attributes, which a recording takes for constants."""
+    held: list[Hashable] = []
+    for x in getattr(value, "__dict__", {}).values():
+        if type(x) is Tensor:
+            held.append(x._id)
+        elif isinstance(x, SparseForm) and type(x._values) is Tensor:
+            held += x._values._id, x._indices._id, repr(x._dense_shape)
+    return held
+
+
 def with_tensors(value: Structure) -> Structure:
     """The arguments with NumPy's arrays as tensors, as TensorFlow passes them."""
     if isinstance(value, np.ndarray | np.generic):
@@ -72,9 +83,9 @@ def key_of(value: Structure, tensors: list[Tensor], objects: list[object]) -> Ca
     if isinstance(value, Variable):
         objects.append(value)
         return Variable, value.name, value._handle._id, dtype_of(value), value.trainable
-    if isinstance(value, IndexedSlices):
+    if isinstance(value, SparseForm):
         return (
-            IndexedSlices,
+            type(value),
             value._dense_shape,
             key_of([value.values, value.indices], tensors, objects),
         )
@@ -93,8 +104,7 @@ def key_of(value: Structure, tensors: list[Tensor], objects: list[object]) -> Ca
     elif isinstance(value, set | frozenset):
         return type(value), frozenset(value)
     hidden: list[Tensor] = []
-    held = [x._id for x in getattr(value, "__dict__", {}).values() if type(x) is Tensor]
-    key = _identity(value, objects), key_of(parts, hidden, objects), *held
+    key = _identity(value, objects), key_of(parts, hidden, objects), *_held_by(value)
     if hidden or any(isinstance(part, np.ndarray) for part in parts):
         raise Unrecordable(
             f"an argument is a {type(value).__name__} with tensors or arrays in it",
@@ -107,8 +117,8 @@ def refilled(value: Structure, take: Callable[[Tensor], Tensor]) -> Structure:
     """The value with `take(tensor)` for each tensor that `key_of` finds, in that order."""
     if isinstance(value, Tensor) and value._kind.dtype is not dtypes.resource:
         return take(value)
-    if isinstance(value, IndexedSlices):
-        return IndexedSlices(take(value.values), take(value.indices), value._dense_shape)
+    if isinstance(value, SparseForm):
+        return value._with_parts(take(value.values), take(value.indices))
     if nest.is_nested(value) and not isinstance(value, range):
         return nest._rebuild(value, [refilled(child, take) for child in nest._children(value)])
     return value
