@@ -178,6 +178,7 @@ def test_a_function_takes_one(jit_compile, sorts):
         assert_close(layers(matrix, x), expected(as_dense(indices, step * values), x))
     assert layers.experimental_get_tracing_count() == 1 and sorts == [0, 1, 0, 1]
     assert ("one native call" in layers.explain()) == jit_compile
+    assert "SparseTensor of shape (300, 200) with (float64[500], int64[500, 2])" in layers.explain()
     with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
         layers(tf.SparseTensor(indices + 1, values, SHAPE), x)
     assert_close(layers(tf.SparseTensor(indices, values, [301, 200]), x), layers(matrices[1], x))

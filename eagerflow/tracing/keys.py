@@ -162,6 +162,8 @@ def described(key: Structure) -> str:
     if isinstance(key[0], type) and nest._nests(key[0], False) and key[0] is not range:
         labels = [f"{name}=" for name in sorted(key[1])] if key[1] else [""] * len(key)
         return f"({', '.join(a + described(b) for a, b in zip(labels, key[2:], strict=False))})"
+    if isinstance(key[0], type) and issubclass(key[0], SparseForm):
+        return f"{key[0].__name__} of shape {key[1]} with {described(key[2])}"
     if isinstance(key[0], type):
         return f"{key[1]!r:.40}" if key[0] is str else f"{key[1]!s:.40}"
     return described(key[0])
