@@ -154,7 +154,8 @@ def _over_slices(
                 state, nest.pack_sequence_as(elems, [x[number] for x in tensors])
             )
 
-        return loop(as_tensor(True), turn, state, count)
+        begins = as_tensor(count) > 0 if is_for_any_size() else as_tensor(True)
+        return loop(begins, turn, state, count)
     rows = []
     for parts in zip(*map(unstack, tensors), strict=True):
         state, row = step(state, nest.pack_sequence_as(elems, parts))

@@ -162,6 +162,16 @@ def _segments(reduction: str) -> Rule:
     return rule
 
 
+def _sparse_product(
+    g: Builder, values: Value, dense: Value, indices: Value, *args: Structure
+) -> Value:
+    """Each entry adds its multiple of a row of `dense` to a row of the result."""
+    row_axis = args[-1]
+    rows, columns = (_sliced(g, indices, (..., axis)) for axis in (row_axis, 1 - row_axis))
+    terms = g.op("Gather", dense, columns) * g.op("Unsqueeze", values, [1])
+    return _scattered_rows(g, g.full(g.results[0].shape, 0, dense.dtype), rows, terms, "add")
+
+
 def one_hot(g: Builder, indices: Value, depth: int, axis: int, dtype: np.dtype) -> Value:
     classes = g.reshape(g.range(depth), (depth, *[1] * (indices.rank - axis)))
     return g.op("Unsqueeze", indices.cast(INT64), [axis]).equals(classes).cast(dtype)
@@ -231,6 +241,7 @@ RULES: dict[str, Rule] = {
     "UnsortedSegmentProd": _segments("mul"),
     "UnsortedSegmentMax": _segments("max"),
     "UnsortedSegmentMin": _segments("min"),
+    "SparseTensorDenseMatMul": _sparse_product,
     "OneHot": one_hot,
     "ArgSort": _argsort,
     "SearchSorted": _search,

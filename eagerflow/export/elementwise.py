@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from eagerflow.dtypes import DType, numpy_dtype
 from eagerflow.export.graphs import BOOL, FLOAT32, Builder, Rule, Value
 from eagerflow.export.refusals import Unsupported
 from eagerflow.kernels.functions import FUNCTIONS
@@ -132,6 +133,18 @@ def _relu(g: Builder, x: Value) -> Value:
     return g.op("Relu", x) if source is None else g.reshape(g.op("Relu", source), x.shape)
 
 
+def _silu(g: Builder, x: Value) -> Value:
+    return x * g.op("Sigmoid", x)
+
+
+def _gelu(g: Builder, x: Value) -> Value:
+    return x * (g.op("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+def _cast(g: Builder, x: Value, dtype: DType) -> Value:
+    return x.cast(numpy_dtype(dtype))
+
+
 def _check_numerics(g: Builder, x: Value, message: str) -> Value:
     g.require(abs(x) < math.inf, f"A tensor has NaN or infinity: {message}")
     return x
@@ -143,11 +156,9 @@ def _assert(g: Builder, holds: Value, *args: object) -> list[Value]:
 
 
 RULES: dict[str, Rule] = {
-    "Identity": lambda g, x: x,
-    "StopGradient": lambda g, x: x,
-    "Copy": lambda g, *inputs: inputs[0],
+    **dict.fromkeys(["Identity", "StopGradient", "Copy"], lambda g, *inputs: inputs[0]),
     "CustomGradient": lambda g, *args: args[args[-1].num_inputs : -1],
-    "Cast": lambda g, x, dtype: x.cast(g.results[0].dtype),
+    "Cast": _cast,
     "SelectV2": _plain("Where"),
     "AddV2": _add,
     "AddN": lambda g, *terms: functools.reduce(operator.add, terms),
@@ -156,8 +167,8 @@ RULES: dict[str, Rule] = {
     "Assert": _assert,
     # These have formulas, but runtimes know the shorter forms.
     "Sigmoid": _plain("Sigmoid"),
-    "Silu": lambda g, x: x * g.op("Sigmoid", x),
-    "Gelu": lambda g, x: x * (g.op("Erf", x / math.sqrt(2)) + 1) * 0.5,
+    "Silu": _silu,
+    "Gelu": _gelu,
 }
 
 # A formula is only for floats.

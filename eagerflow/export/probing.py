@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from eagerflow import dtypes, nest
+from eagerflow.core.callers import Line, user_line
 from eagerflow.export.graphs import Graph
 from eagerflow.export.merging import first_difference, other_ops_refusal
 from eagerflow.export.recording import example, record
 from eagerflow.export.refusals import Refusal, line_of_error
 from eagerflow.export.signatures import Axis, Signature, output_names
-from eagerflow.export.translation import Translator
+from eagerflow.export.translation import ArrayPool, Translator
 
 _FIRST_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256)
 # A power of two stays even through any number of strides, and the size after it stays odd.
 _SIZES = (1, 2, 3, 4, 5, 7, 12, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 1025, 2049)
 _ALWAYS_TRIED = 17  # larger sizes are tried while a call is cheap
 _LEAST_WORK = 1 << 22  # elements that a cheap call may compute; or twice those of the weights
+_MOST_LITERALS, _LARGEST_LITERAL = 8, 10_000
 _LEAST_SIZES = 3
 _MIXED_CALLS = 6
 _MOST_SETS_TRIED = 64  # of axes, for each that cannot change alone
@@ -41,11 +43,21 @@ class Sample(NamedTuple):
     outputs: list[np.ndarray]
 
 
+def _literals_near(lines: Iterable[Line | None]) -> list[int]:
+    """Sizes at which `n == 100` or `n > 3000` would show, in the functions with these lines."""
+    caller = user_line()
+    codes = {line.code for line in lines if line and not (caller and line.code is caller.code)}
+    numbers = {x for code in codes for x in code.co_consts if type(x) is int}
+    chosen = sorted([x for x in numbers if 1 < x <= _LARGEST_LITERAL])[-_MOST_LITERALS:]
+    return [size for number in chosen for size in (number, number + 1)]
+
+
 class Probe:
     """Calls the function. Afterwards it has `samples`, and `groups` of axes that are equal."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+        self._signature, self._pool = signature, ArrayPool()
+        self._literals: list[int] = []
         self._tried: dict[_Sizes, Sample | None] = {}
         self._error: Exception | None = None  # of the latest call that failed
         self._reference: Sample | None = None
@@ -71,7 +83,9 @@ class Probe:
                 raise
             inputs = list(map(example, shapes, kinds, itertools.repeat(0)))  # 1 may be a bad index
             recorded = record(self._signature.call, inputs)
-        translator = Translator(recorded)
+        translator = Translator(recorded, self._pool)
+        if self._reference is None:
+            self._literals = _literals_near(recorded.lines.values())
         outputs = [y._peek() for y in nest.flatten(recorded.result) if y is not None]
         kept = (inputs, outputs) if 1 in sizes else ([], [])
         sample = Sample(
@@ -114,7 +128,7 @@ class Probe:
         assert first_error is not None
         shown = self._signature.described(next(iter(self._tried)))
         others = f", and for each None up to {_FIRST_SIZES[-1]}" if is_leading else ""
-        first_error.add_note(f"to_onnx called the function, which failed for {shown}{others}.")
+        first_error.add_note(f"to_onnx called it on made-up inputs. It failed for {shown}{others}.")
         raise first_error
 
     def _with(self, group: _Group, size: int, others: Sequence[int] = ()) -> _Sizes:
@@ -146,7 +160,8 @@ class Probe:
         }
         budget, base = max(_LEAST_WORK, 2 * sum(weights.values())), self._base[group[0]]
         accepted, work_for_one = [], 0.0
-        for size in sorted({*_SIZES, base, 2 * base, 3 * base}):  # it may take only multiples
+        multiples = base, 2 * base, 3 * base  # it may take no others
+        for size in sorted({*_SIZES, *multiples, *self._literals}):
             if size > max(_ALWAYS_TRIED, 3 * base) and work_for_one * size > budget:
                 break
             if sample := self._try(self._with(group, size)):

@@ -45,17 +45,17 @@ def _key(array: np.ndarray) -> Hashable:
 
 def model_of(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> ModelProto:
     """The model, with each constant as an initializer."""
-    arrays = [x.array for node in graph.all_nodes() for x in node.inputs if x.array is not None]
-    size = sum({_key(array): array.nbytes for array in arrays}.values())
+    ports = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
+    writer, helper = _Writer(ports), onnx_package().helper
+    message = writer.graph(graph, "eagerflow")
+    size = sum(array.nbytes for _, array in writer.initializers.values())
     if size > MOST_BYTES:
         raise errors.ResourceExhaustedError(
             f"The weights take {size / 2**30:.2f} GiB, and an ONNX file holds at most 2 GiB. "
             "Export the model in parts, or take the largest weights as inputs."
         )
-    ports = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
-    writer, helper = _Writer(ports), onnx_package().helper
     model = helper.make_model(
-        writer.graph(graph, "eagerflow"),
+        message,
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="eagerflow",

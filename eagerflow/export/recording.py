@@ -15,7 +15,7 @@ from eagerflow.core.program import Program
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor, from_host, ids
 from eagerflow.debugging.asserts import ASSERT
-from eagerflow.export.refusals import Refusal
+from eagerflow.export.refusals import Refusal, value_refusal
 from eagerflow.kernels import Shape
 from eagerflow.nest import Structure
 from eagerflow.tracing.tracer import Tracer
@@ -78,6 +78,17 @@ def example(shape: Shape, dtype: np.dtype, integer: int = 1) -> np.ndarray:
     return np.full(shape, 1 if dtype.kind == "b" else integer, dtype)
 
 
+def _require_unseen(arguments: Sequence[Tensor], tracer: Tracer, gate: _Gate) -> None:
+    """Raises if Python has looked at a value that follows from the arguments."""
+    following = {x._id for x in arguments}
+    for instruction in tracer.instructions:
+        if not following.isdisjoint(instruction.inputs):
+            following.update(instruction.outputs)
+    for value, line in gate.escapes.items():
+        if value in following:
+            raise value_refusal(line)
+
+
 def record(function: Callable[..., Structure], arrays: Sequence[np.ndarray]) -> Recorded:
     """Calls a function of tensors as `tf.function` would, out of sight of the caller's tapes."""
     gate, tracer, thread = _Gate(), Tracer(is_differentiated=False), threads.state
@@ -87,6 +98,9 @@ def record(function: Callable[..., Structure], arrays: Sequence[np.ndarray]) -> 
         thread.is_in_function = True
         with only([gate, tracer]):
             result = as_results(function(*arguments))
+    except Exception:
+        _require_unseen(arguments, tracer, gate)  # or our made-up values may be why it failed
+        raise
     finally:
         thread.is_in_function = outer
     leaves = [leaf for leaf in nest.flatten(result) if leaf is not None]

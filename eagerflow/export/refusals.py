@@ -18,13 +18,22 @@ class Refusal(BaseException):
     """Ends an export. Like Ctrl-C, it passes any `except Exception` in the user's function."""
 
     def __init__(self, reason: str, fix: str, *lines: Line | None) -> None:
-        known = [line for line in lines if line is not None] or [user_line()]
+        known = lines if any(lines) else (user_line(),)
         places = dict.fromkeys(f"  {line.quoted()}" for line in known if line is not None)
         super().__init__("\n".join([f"{reason}.", *places, fix]))
 
 
 class Unsupported(Exception):
     """ONNX cannot do what an op does. That ends an export only if a result needs the op."""
+
+
+def value_refusal(line: Line | None) -> Refusal:
+    """For a line at which the value of a tensor went to Python."""
+    return Refusal(
+        "Python depends on the value of a tensor, which other inputs would change",
+        "Use tf.where, or tf.cond and tf.while_loop with shapes that stay the same.",
+        line,
+    )
 
 
 def line_of_error(error: BaseException | None) -> Line | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.core.callers import Line
@@ -16,19 +18,35 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.export import arrays, elementwise, networks
 from eagerflow.export.graphs import BOOL, DTYPES, INT64, LARGEST_INDEX, Builder, Rule, Value
 from eagerflow.export.recording import Recorded, example, record
-from eagerflow.export.refusals import Origin, Refusal, Unsupported
+from eagerflow.export.refusals import Origin, Refusal, Unsupported, value_refusal
 from eagerflow.nest import Structure
 from eagerflow.nn.recurrent import SEQUENCE, gru_cell, lstm_cell
 from eagerflow.tracing.guards import SHAPE_GUARD
 
 _RULES = elementwise.RULES | arrays.RULES | networks.RULES
+_ELEMENTS_IN_A_KEY = 32
+
+
+class ArrayPool:
+    """Lets all recordings share a constant that each call copies anew, from NumPy or a GPU."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Hashable, np.ndarray] = {}
+
+    def shared(self, array: np.ndarray) -> np.ndarray:
+        """An earlier array that is equal, or else this one."""
+        if array.size <= _ELEMENTS_IN_A_KEY:
+            return array
+        some = array.flat[:: array.size // _ELEMENTS_IN_A_KEY]
+        first = self._arrays.setdefault((array.shape, array.dtype, some.tobytes()), array)
+        return first if first is array or np.array_equal(first, array) else array
 
 
 class Translator:
     """For one recording. `graph` is the result."""
 
-    def __init__(self, recorded: Recorded) -> None:
-        self._g, self._recorded = Builder(), recorded
+    def __init__(self, recorded: Recorded, pool: ArrayPool) -> None:
+        self._g, self._recorded, self._pool = Builder(), recorded, pool
         self._fixed: dict[Value, Tensor] = {}  # the values that no input affects
         self.work = 0  # the elements of all the others
         program = recorded.program
@@ -47,11 +65,11 @@ class Translator:
     def _constant(self, tensor: Tensor) -> Value:
         if is_handle(tensor):
             resource = resource_of(tensor)
-            value = self._g.constant(resource.device.backend.to_host(resource.read()))
-            value.name = resource.name
+            array, name = resource.device.backend.to_host(resource.read()), resource.name
         else:
-            value = self._g.constant(tensor._peek())
-        self._fixed[value] = tensor
+            array, name = tensor._peek(), ""
+        value = self._g.constant(self._pool.shared(array))
+        value.name, self._fixed[value] = name, tensor
         return value
 
     def _run(self, program: Program, arguments: Sequence[Value]) -> list[Value]:
@@ -87,11 +105,7 @@ class Translator:
         if guard.op is SHAPE_GUARD:
             reason = "a shape depends on the values of the inputs"
             raise Refusal(reason, "Keep all elements, and mask some with tf.where.", made_at)
-        raise Refusal(
-            "Python depends on the value of a tensor, which other inputs would change",
-            "Use tf.where, or tf.cond and tf.while_loop with shapes that stay the same.",
-            self._recorded.escapes.get(guard.inputs[0], made_at),
-        )
+        raise value_refusal(self._recorded.escapes.get(guard.inputs[0], made_at))
 
     def _outputs(self, instruction: Instruction, inputs: list[Value]) -> list[Value]:
         results, fixed = self._g.results, self._evaluated(instruction, inputs)

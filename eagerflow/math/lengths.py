@@ -13,10 +13,13 @@ from eagerflow.array.shaping import reshape
 from eagerflow.core.composites import in_one_pass
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Joint, keep_all
+from eagerflow.core.interpreters import is_for_any_size
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import FLOAT
 from eagerflow.kernels import Axes, norms
+
+_MOST_ELEMENTS = 1 << 32  # that an exported model expects in one norm
 
 
 @in_one_pass("EuclideanNormGrad")
@@ -73,6 +76,8 @@ def safe_scale(count: int) -> float:
 
     It is a power of two, so it changes no digit.
     """
+    if is_for_any_size():
+        count = _MOST_ELEMENTS
     return 0.5 ** (count.bit_length() // 2 + 1)
 
 

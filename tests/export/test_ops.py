@@ -19,8 +19,8 @@ def is_exported(row, dtype, path):
     except tf.errors.UnimplementedError as error:
         assert "cannot be exported, because" in str(error) and ".py:" in str(error)
         return False
-    except (tf.errors.OpError, ValueError) as error:  # such as a matrix that is not definite
-        assert "to_onnx called the function" in error.__notes__[0]
+    except tf.errors.InvalidArgumentError as error:  # such as for indices that must not repeat
+        assert "made-up inputs" in error.__notes__[0]
         return False
     assert_same(session_of(path), function, *arrays, tolerance=2e-5 if dtype == "float32" else 1e-9)
     return True

@@ -8,6 +8,7 @@ import pytest
 import eagerflow as tf
 from tests.export.runtime import check, normal, run, spec
 
+WEIGHT = tf.Variable(0.5)
 OF_A_LENGTH = {
     "numbers": lambda x, n: [x / n, x * (1 / n), x * n**-0.5, x * math.sqrt(3 * n), 2 * n + 1],
     "shapes": lambda x, n: [tf.shape(x), tf.size(x), tf.zeros([n, 2 * n]), tf.fill([n], n)],
@@ -28,6 +29,8 @@ OF_A_LENGTH = {
         tf.tile(x, [2, n]),
         tf.sort(x, 0),
         tf.one_hot(tf.argmax(x), n),
+        tf.math.l2_normalize(x, 1),
+        tf.clip_by_norm(x, 2.0),
         tf.math.reduce_std(x, 0),
         tf.einsum("ij,kj->ik", x, x),
         tf.math.unsorted_segment_sum(x, tf.range(n) // 2, n),
@@ -35,7 +38,7 @@ OF_A_LENGTH = {
     "loops": lambda x, n: [
         tf.map_fn(tf.sort, x),
         tf.scan(lambda total, row: 0.5 * total + row, x, tf.zeros(3)),
-        tf.cond(tf.shape(x)[0] > 8, lambda: x + n, lambda: -x),
+        tf.cond(tf.shape(x)[0] > 8, lambda: x + n * WEIGHT, lambda: -x),
     ],
 }
 
@@ -79,10 +82,10 @@ def test_a_function_that_takes_only_multiples(tmp_path):
 
 def test_a_cut_beyond_all_recorded_sizes(tmp_path):
     def f(x):
-        last = x[-5000:]
+        last = x[-20_000:]
         return last / len(last) + tf.range(len(last), dtype=tf.float32)
 
-    check(tmp_path, f, [spec(None)], normal(9), normal(6000))
+    check(tmp_path, f, [spec(None)], normal(9), normal(20_500))
 
 
 def test_a_harmless_short_cut_for_a_length_of_one(tmp_path):
@@ -92,13 +95,18 @@ def test_a_harmless_short_cut_for_a_length_of_one(tmp_path):
     check(tmp_path, f, [spec(None, 2)], normal(1, 2), normal(9, 2))
 
 
-def test_branches_and_loops_follow_the_values(tmp_path):
-    three = tf.Variable(3)
+def test_a_fold_that_starts_from_the_first_row(tmp_path):
+    def f(x):
+        return tf.foldl(lambda total, row: 0.5 * total + row, x)
 
+    check(tmp_path, f, [spec(None, 2)], normal(1, 2), normal(9, 2))
+
+
+def test_branches_and_loops_follow_the_values(tmp_path):
     @tf.function
     def collatz_steps(n):
         def turn(n, steps):
-            return tf.cond(n % 2 == 0, lambda: n // 2, lambda: three * n + 1), steps + 1
+            return tf.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), steps + 1
 
         return tf.while_loop(lambda n, steps: n > 1, turn, (n, 0))[1]
 
@@ -115,6 +123,15 @@ def test_a_tensor_array_of_dynamic_length(tmp_path):
         return tf.while_loop(lambda i, *_: i < tf.shape(x)[0], turn, start)[2].stack()
 
     check(tmp_path, f, [spec(None, 2)], normal(9, 2), normal(1, 2))
+
+
+def test_a_graph_with_any_number_of_edges(tmp_path):
+    def f(edges, weights, features):
+        matrix = tf.SparseTensor(edges, weights, [len(features)] * 2)
+        return tf.sparse.sparse_dense_matmul(matrix, features)
+
+    call = np.array([[0, 5], [0, 1], [4, 4], [5, 0], [5, 2], [5, 3]]), normal(6), normal(9, 2)
+    check(tmp_path, f, [spec(None, 2, dtype=tf.int64), spec(None), spec(None, 2)], call)
 
 
 def test_a_gradient_as_an_output(tmp_path):
