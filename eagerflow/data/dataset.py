@@ -1,33 +1,30 @@
-"""`Dataset` and its iterators: the arguments are checked here, and the stages do the work."""
+"""`Dataset`: the arguments are checked here, and the stages do the work."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from eagerflow import dtypes, errors, nest
 from eagerflow.core.conversion import as_int, as_tensor
 from eagerflow.core.devices import CPU
-from eagerflow.core.interpreters import note_beyond_ops, unrecorded
+from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.placement import device
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Tensor, TensorLike
-from eagerflow.data import ordering, saving, sources, transforms
+from eagerflow.data import grouping, interleaving, ordering, padding, saving, sources, transforms
 from eagerflow.data.closures import frozen
-from eagerflow.data.elements import as_element, map_leaves
+from eagerflow.data.elements import DatasetBase, as_element, map_leaves, next_state
+from eagerflow.data.iterator import DatasetIterator
 from eagerflow.data.saving import PipelineState
-from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Cursor, Stage
-from eagerflow.data.undo import UndoLog
+from eagerflow.data.stage import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Stage
 from eagerflow.dtypes import DTypeLike
-from eagerflow.interrupts import uninterrupted
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
-from eagerflow.random import streams
 
 AUTOTUNE = -1
+_WHOLE_BLOCK = 2**40  # for an interleave with a cycle of one, where any length gives the same order
 
 
 def _at_least(lowest: int, value: TensorLike, name: str) -> int:
@@ -59,7 +56,7 @@ def _stage_of(dataset: object) -> Stage:
     return dataset._stage
 
 
-class Dataset:
+class Dataset(DatasetBase):
     """A sequence of elements that can be iterated many times. Each method returns a new one.
 
     An element is a tensor, or tuples and dicts of them. Everything runs in the thread that
@@ -151,6 +148,52 @@ class Dataset:
         """
         return Dataset(transforms.Map(self._stage, frozen(_callable(map_func, "map_func"))))
 
+    def flat_map(self, map_func: Callable[..., Dataset], name: str | None = None) -> Dataset:
+        """The elements of each dataset that `map_func`, called as by `map`, returns."""
+        return self.interleave(map_func, 1, _WHOLE_BLOCK)
+
+    def interleave(
+        self,
+        map_func: Callable[..., Dataset],
+        cycle_length: TensorLike | None = None,
+        block_length: TensorLike | None = None,
+        num_parallel_calls: TensorLike | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+    ) -> Dataset:
+        """As `flat_map`, but takes `block_length` elements from each of `cycle_length` in turn.
+
+        By default the block is 1, and the cycle depends on the number of cores, as in TensorFlow.
+        """
+
+        def tunable(value: TensorLike | None, name: str) -> int:
+            if value is None or as_int(value) == AUTOTUNE:
+                return AUTOTUNE
+            return _at_least(1, value, name)
+
+        function = frozen(_callable(map_func, "map_func"))
+        given = cycle = tunable(cycle_length, "cycle_length")
+        calls = tunable(num_parallel_calls, "num_parallel_calls")
+        block = 1 if block_length is None else _at_least(1, block_length, "block_length")
+        if cycle == AUTOTUNE:
+            cycle = interleaving.default_cycle_length(None if num_parallel_calls is None else calls)
+        elif calls > cycle:
+            raise errors.InvalidArgumentError(
+                f"num_parallel_calls is {calls}, which is more than the cycle_length of {cycle}."
+            )
+        return Dataset(interleaving.Interleave(self._stage, function, cycle, block, given))
+
+    def scan(
+        self, initial_state: Structure, scan_func: Callable[..., Structure], name: str | None = None
+    ) -> Dataset:
+        """A `map` with a state: `scan_func(state, element)` gives the next state and a result."""
+        function = frozen(_callable(scan_func, "scan_func"))
+        return Dataset(transforms.Scan(self._stage, as_element(initial_state), function))
+
+    def take_while(self, predicate: Callable[..., Structure], name: str | None = None) -> Dataset:
+        """The elements before the first for which `predicate`, called as by `map`, is false."""
+        return Dataset(transforms.TakeWhile(self._stage, frozen(_callable(predicate, "predicate"))))
+
     def filter(self, predicate: Callable[..., Structure], name: str | None = None) -> Dataset:
         """The elements for which `predicate`, called as by `map`, is true."""
         return Dataset(transforms.Filter(self._stage, frozen(_callable(predicate, "predicate"))))
@@ -172,7 +215,7 @@ class Dataset:
             raise errors.InvalidArgumentError("Cannot shuffle the whole of an infinite dataset.")
         else:
             size = sources.ENDLESS
-        key = streams.key_for_shuffle(seed)
+        key = interleaving.new_key(seed)
         reshuffles = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         return Dataset(ordering.Shuffle(self._stage, size, key, reshuffles))
 
@@ -187,6 +230,96 @@ class Dataset:
         """Stacks consecutive elements. The last batch may be smaller, unless it is dropped."""
         size = _at_least(1, batch_size, "batch_size")
         return Dataset(transforms.Batch(self._stage, size, bool(drop_remainder)))
+
+    def padded_batch(
+        self,
+        batch_size: TensorLike,
+        padded_shapes: Structure = None,
+        padding_values: Structure = None,
+        drop_remainder: TensorLike = False,
+        name: str | None = None,
+    ) -> Dataset:
+        """As `batch`, but each tensor is first padded at the end of each axis.
+
+        `padded_shapes` has a shape for each tensor, with None or -1 for the largest size in the
+        batch, which is the default. `padding_values` has a scalar for each, or one for all.
+        """
+        size = _at_least(1, batch_size, "batch_size")
+        rules = padding.Padding(self._stage, padded_shapes, padding_values)
+        return Dataset(padding.PaddedBatch(rules, size, bool(drop_remainder)))
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., TensorLike],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Structure = None,
+        padding_values: Structure = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> Dataset:
+        """Padded batches of elements with similar lengths.
+
+        Bucket `i` takes the lengths from boundary `i - 1` to just below boundary `i`, and is
+        yielded when it has its batch size. `pad_to_bucket_boundary` pads to the longest length
+        that it takes, and not to the longest that it has.
+        """
+        if len(bucket_batch_sizes) != len(bucket_boundaries) + 1:
+            raise ValueError(
+                f"{len(bucket_boundaries)} boundaries make {len(bucket_boundaries) + 1} buckets, "
+                f"but there are {len(bucket_batch_sizes)} batch sizes."
+            )
+        transforms.require_tensors(self._stage, "bucket_by_sequence_length")
+        stage = padding.Buckets(
+            self._stage,
+            frozen(_callable(element_length_func, "element_length_func")),
+            list(map(as_int, bucket_boundaries)),
+            [_at_least(1, size, "A batch size") for size in bucket_batch_sizes],
+            None if no_padding else padding.Padding(self._stage, padded_shapes, padding_values),
+            bool(pad_to_bucket_boundary) and not no_padding,
+            bool(drop_remainder),
+        )
+        return Dataset(stage)
+
+    def window(
+        self,
+        size: TensorLike,
+        shift: TensorLike | None = None,
+        stride: TensorLike = 1,
+        drop_remainder: TensorLike = False,
+        name: str | None = None,
+    ) -> Dataset:
+        """Datasets of `size` elements that are `stride` apart. One starts every `shift` elements.
+
+        By default `shift` is `size`. Tuples and dicts of tensors give tuples and dicts of datasets.
+        """
+        size, stride = _at_least(1, size, "size"), _at_least(1, stride, "stride")
+        shift = size if shift is None else _at_least(1, shift, "shift")
+        return Dataset(grouping.Window(self._stage, size, shift, stride, bool(drop_remainder)))
+
+    def group_by_window(
+        self,
+        key_func: Callable[..., TensorLike],
+        reduce_func: Callable[[Tensor, Dataset], Dataset],
+        window_size: TensorLike | None = None,
+        window_size_func: Callable[[Tensor], TensorLike] | None = None,
+        name: str | None = None,
+    ) -> Dataset:
+        """The elements of `reduce_func(key, group)`, for groups of elements with one integer key.
+
+        A group is complete with `window_size` elements, or with `window_size_func(key)`.
+        """
+        if window_size is not None and window_size_func is None:
+            size = _at_least(1, window_size, "window_size")
+            size_for: Callable[[Tensor], TensorLike] = lambda key: size  # noqa: E731
+        elif window_size is None and window_size_func is not None:
+            size_for = frozen(_callable(window_size_func, "window_size_func"))
+        else:
+            raise ValueError("group_by_window takes either window_size or window_size_func.")
+        groups = grouping.Groups(self._stage, frozen(_callable(key_func, "key_func")), size_for)
+        return Dataset(groups).flat_map(_callable(reduce_func, "reduce_func"))
 
     def unbatch(self, name: str | None = None) -> Dataset:
         """The rows of each element in turn."""
@@ -239,18 +372,17 @@ class Dataset:
         name: str | None = None,
     ) -> Structure:
         """The last of the states that `reduce_func(state, element)` gives, element by element."""
-
-        def like(old: Tensor, new: TensorLike) -> Tensor:
-            if (new := as_tensor(new, old.dtype)).dtype is not old.dtype:
-                raise TypeError(f"The state is {old.dtype.name}, but became {new.dtype.name}.")
-            return new
-
         state = as_element(initial_state)
         for element in self:
-            result = unrecorded(reduce_func, state, element)
-            is_listed = isinstance(result, list) and isinstance(state, tuple)
-            state = map_leaves(like, state, tuple(result) if is_listed else result)
+            state = next_state(state, unrecorded(reduce_func, state, element))
         return state
+
+    def get_single_element(self, name: str | None = None) -> Structure:
+        """The only element. Raises `InvalidArgumentError` if there are none, or several."""
+        if len(elements := list(self.take(2))) != 1:
+            found = "more than one element" if elements else "no element"
+            raise errors.InvalidArgumentError(f"get_single_element: the dataset has {found}.")
+        return elements[0]
 
     def cardinality(self) -> Tensor:
         """The number of elements, or `INFINITE_CARDINALITY`, or `UNKNOWN_CARDINALITY`."""
@@ -263,6 +395,7 @@ class Dataset:
 
     def as_numpy_iterator(self) -> DatasetIterator:
         """An iterator whose elements hold NumPy values."""
+        transforms.require_tensors(self._stage, "as_numpy_iterator")
         return DatasetIterator(self._stage, as_numpy=True)
 
     def __iter__(self) -> DatasetIterator:
@@ -292,77 +425,3 @@ class Dataset:
     def _restorer(self, state: PipelineState) -> Callable[[], None]:
         """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
         return saving.restorer(state, self._stage)
-
-
-class DatasetIterator:
-    """One pass over a dataset. Threads may share it: each element goes to one of them."""
-
-    def __init__(self, stage: Stage, as_numpy: bool = False) -> None:
-        self._cursor, self._as_numpy = Cursor.start(stage, UndoLog()), as_numpy
-        self._lock = threading.RLock()
-
-    def __getstate__(self) -> tuple[Cursor, bool]:
-        return self._cursor, self._as_numpy  # a lock cannot be copied
-
-    def __setstate__(self, state: tuple[Cursor, bool]) -> None:
-        self._cursor, self._as_numpy = state
-        self._lock = threading.RLock()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Structure:
-        note_beyond_ops(
-            "it takes elements from a dataset",
-            "Loop over the dataset outside, and pass each element in.",
-        )
-        with self._lock:
-            log = self._cursor.log
-            if log.is_broken:
-                raise errors.FailedPreconditionError(
-                    "Ctrl-C cost this iterator values of a generator, which its zip or cache "
-                    "needs. Start a new pass with iter(dataset)."
-                )
-            log.turn += 1
-            try:
-                for element in unrecorded(self._cursor.elements, 1):
-                    # This copies the dicts, which a cache may hold and the caller may change.
-                    return map_leaves(Tensor.numpy if self._as_numpy else as_tensor, element)
-            except KeyboardInterrupt:
-                uninterrupted(log.undo)
-                raise
-            finally:
-                log.bookmarks, log.repairs = {}, []  # no call, which Ctrl-C could prevent
-        raise StopIteration
-
-    def next(self) -> Structure:
-        """The same as `next(iterator)`."""
-        return self.__next__()
-
-    def get_next(self) -> Structure:
-        """The next element. Raises `OutOfRangeError` at the end."""
-        for element in self:
-            return element
-        raise errors.OutOfRangeError("End of sequence")
-
-    @property
-    def element_spec(self) -> Structure:
-        """See `Dataset.element_spec`."""
-        return self._cursor.stage.spec()
-
-    def _saved_state(self) -> PipelineState:
-        """The state of the dataset, and the position in it."""
-        with self._lock:
-            return saving.saved(self._cursor.stage, self._cursor)
-
-    def _restorer(self, state: PipelineState) -> Callable[[], None]:
-        """Raises `ValueError` unless `state` fits. Only calling the result changes anything."""
-        cursor = Cursor.start(self._cursor.stage, UndoLog())
-        set_stages = saving.restorer(state, cursor.stage, cursor)
-
-        def commit() -> None:
-            with self._lock:
-                set_stages()
-                self._cursor = cursor
-
-        return commit

@@ -13,7 +13,7 @@ from eagerflow.data.stage import INFINITE_CARDINALITY, Cursor, Items, Reading, R
 FRESH, FILLING, EMPTYING = range(3)
 
 
-def _discard(source: Cursor, count: int) -> Generator[Request, Items, None]:
+def discard(source: Cursor, count: int) -> Generator[Request, Items, None]:
     """Reads past `count` items, without holding many at once."""
     most = 65536 if source.stage.tables else 1
     while count > 0 and not source.ended:
@@ -46,7 +46,7 @@ class Skip(Stage):
     def read(self, cursor: Cursor, count: int) -> Reading:
         if self.skipped < 0:
             return self.nothing()
-        yield from _discard(cursor.inputs[0], self.skipped - cursor.position)
+        yield from discard(cursor.inputs[0], self.skipped - cursor.position)
         cursor.position = self.skipped
         return (yield cursor.inputs[0], count)
 
@@ -106,6 +106,11 @@ def _random(seed: int, start: int, count: int) -> np.ndarray:
     return ((x ^ (x >> 31)) >> 1).astype(np.int64)
 
 
+def nth_random(seed: int, index: int) -> int:
+    """One of those numbers."""
+    return int(_random(seed, index, 1)[0])
+
+
 def _exchange(buffer: Items, slots: np.ndarray, incoming: Items) -> Items:
     """Puts each incoming item into its slot, in turn, and returns the items that they displace."""
     order = slots.argsort(kind="stable")
@@ -134,7 +139,7 @@ class Shuffle(Stage):
         if cursor.phase == FRESH:
             cursor.held = [(yield source, self.size).copy()]  # a cache may own what we are given
             cursor.log.repairs.append(functools.partial(setattr, self, "passes", self.passes))
-            cursor.seed = int(_random(self.key, self.passes if self.reshuffles else 0, 1)[0])
+            cursor.seed = nth_random(self.key, self.passes if self.reshuffles else 0)
             cursor.phase, self.passes = FILLING, self.passes + 1
         buffer = cursor.held[0]
         if cursor.phase == FILLING:

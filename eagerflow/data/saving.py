@@ -11,11 +11,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from eagerflow import errors
-from eagerflow.core.tensor import from_host
+from eagerflow import dtypes, errors
+from eagerflow.core.conversion import as_tensor
+from eagerflow.core.tensor import Tensor, from_host
+from eagerflow.data.elements import DatasetBase, as_dataset
+from eagerflow.data.grouping import Groups, Listed, Window
+from eagerflow.data.interleaving import Interleave
 from eagerflow.data.ordering import EMPTYING, FILLING, Cache, Shuffle
 from eagerflow.data.sources import Generated
 from eagerflow.data.stage import Cursor, Items, Stage, boxed
+from eagerflow.data.transforms import Scan
+from eagerflow.data.undo import Bucket
 from eagerflow.nest import Structure
 
 PipelineState: TypeAlias = dict[str, np.ndarray]
@@ -29,6 +35,11 @@ def saved(root: Stage, root_cursor: Cursor | None = None) -> PipelineState:
             state[f"{number}/shuffle"] = np.array([stage.key, stage.passes], np.int64)
         elif isinstance(stage, Cache) and stage.items is not None:
             state |= _stored(f"{number}/cache", stage.items)
+        elif isinstance(stage, Interleave):
+            fields = [stage.key, stage.passes, stage.cycle]
+            state[f"{number}/interleave"] = np.array(fields, np.int64)
+            for place, other in enumerate(stage.captured):
+                state |= _under(f"{number}/captured/{place}", saved(other))
     for number, cursor in enumerate(root_cursor.walk() if root_cursor else ()):
         if isinstance(cursor.stage, Generated):
             raise errors.FailedPreconditionError(
@@ -39,7 +50,32 @@ def saved(root: Stage, root_cursor: Cursor | None = None) -> PipelineState:
         state[f"{number}/cursor"] = np.array(fields, np.int64)
         if len(held := np.concatenate(cursor.held)):
             state |= _stored(f"{number}/held", held)
+        if cursor.buckets:
+            state |= _stored_buckets(f"{number}/buckets", cursor)
+        if cursor.inners:
+            state |= _stored_inners(str(number), cursor)
     return state
+
+
+def _under(prefix: str, state: PipelineState) -> PipelineState:
+    return {f"{prefix}/{name}": array for name, array in state.items()}
+
+
+def _stored_buckets(prefix: str, cursor: Cursor) -> PipelineState:
+    buckets = [
+        (as_tensor([key, size], dtypes.int64), tuple(elements))
+        for key, (size, elements) in sorted(cursor.buckets.items())
+    ]
+    return _stored(prefix, boxed(buckets))
+
+
+def _stored_inners(prefix: str, cursor: Cursor) -> PipelineState:
+    state: PipelineState = {}
+    calls = []
+    for slot, (number, element, results, inner) in sorted(cursor.inners.items()):
+        calls.append((as_tensor([slot, number], dtypes.int64), element, results))
+        state |= _under(f"{prefix}/inner/{slot}", saved(inner.stage, inner))
+    return state | _stored(f"{prefix}/calls", boxed(calls))
 
 
 def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> Callable[[], None]:
@@ -48,19 +84,32 @@ def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> 
     if (found := reader.text("pipeline")) != str(root):
         raise ValueError(f"The state is of the pipeline {found:.2000}, but this one is {root}.")
     changes: list[tuple[Stage, dict[str, object]]] = []
+    nested_commits: list[Callable[[], None]] = []
+    cycles: dict[int, int] = {}
     for number, stage in enumerate(root.walk()):
         if isinstance(stage, Shuffle):
             key, passes = reader.integers(f"{number}/shuffle", 2).tolist()
             changes.append((stage, {"key": key, "passes": passes}))
         elif isinstance(stage, Cache):
             changes.append((stage, {"items": reader.items(f"{number}/cache", stage)}))
+        elif isinstance(stage, Interleave):
+            key, passes, cycles[number] = reader.integers(f"{number}/interleave", 3).tolist()
+            if not cycles[number]:
+                raise ValueError(f"The saved cycle length of {stage} is 0.")
+            changes.append((stage, {"key": key, "passes": passes, "cycle": cycles[number]}))
+            for place, other in enumerate(stage.captured):
+                nested_commits.append(restorer(reader.under(f"{number}/captured/{place}"), other))
     full_caches = {name.partition("/")[0] for name in state if "/cache/" in name}
     for number, cursor in enumerate(fresh.walk() if fresh else ()):
         fields = reader.integers(f"{number}/cursor", 4).tolist()
         cursor.ended, cursor.position, cursor.phase, cursor.seed = fields
         if (held := reader.items(f"{number}/held", cursor.stage)) is not None:
             cursor.held = [held]
-        if not _is_possible(cursor, str(number) in full_caches):
+        if isinstance(cursor.stage, Groups):
+            _load_buckets(reader, f"{number}/buckets", cursor)
+        elif isinstance(cursor.stage, Interleave):
+            nested_commits += _load_inners(reader, str(number), cursor, cursor.stage)
+        if not _is_possible(cursor, str(number) in full_caches, cycles.get(number, 0)):
             raise ValueError(f"The saved position in {cursor.stage} is impossible.")
     if reader.unread:
         raise ValueError(f"The state has entries that do not belong: {sorted(reader.unread)[:8]}.")
@@ -68,11 +117,36 @@ def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> 
     def commit() -> None:
         for stage, attributes in changes:
             vars(stage).update(attributes)
+        for each in nested_commits:
+            each()
 
     return commit
 
 
-def _is_possible(cursor: Cursor, is_cached: bool) -> bool:
+def _load_buckets(reader: _StateReader, prefix: str, cursor: Cursor) -> None:
+    for (key, size), elements in reader.records(prefix, cursor.stage, tuple):
+        cursor.buckets[key] = Bucket(size, list(elements))
+
+
+def _load_inners(
+    reader: _StateReader, prefix: str, cursor: Cursor, stage: Interleave
+) -> list[Callable[[], None]]:
+    """Makes each open inner dataset again. The results set their stages."""
+    commits = []
+    for (slot, number), element, results in reader.records(f"{prefix}/calls", stage, object, dict):
+        inner = cursor.inners[slot] = stage.reopened(cursor, number, element, results)
+        state = reader.under(f"{prefix}/inner/{slot}")
+        try:
+            commits.append(restorer(state, inner.cursor.stage, inner.cursor))
+        except ValueError as error:
+            raise ValueError(
+                f"An inner dataset cannot be resumed. {error} The function given to flat_map or "
+                "interleave must make the same dataset for the same element."
+            ) from None
+    return commits
+
+
+def _is_possible(cursor: Cursor, is_cached: bool, cycle: int) -> bool:
     stage, held = cursor.stage, len(cursor.held[0])
     if isinstance(stage, Shuffle):
         is_whole = cursor.phase != FILLING or held == stage.size
@@ -83,6 +157,16 @@ def _is_possible(cursor: Cursor, is_cached: bool) -> bool:
         return cursor.phase < EMPTYING and held == cursor.position
     if isinstance(stage, Generated):
         return False
+    if isinstance(stage, Interleave):
+        return max([cursor.phase // stage.block, *cursor.inners]) < cycle
+    if isinstance(stage, Groups):
+        return all(0 < len(elements) < size for size, elements in cursor.buckets.values())
+    if isinstance(stage, Window):
+        return held < stage.span and cursor.position < stage.shift
+    if isinstance(stage, Scan):
+        return held == min(cursor.position, 1)
+    if isinstance(stage, Listed):
+        return cursor.position <= stage.cardinality
     return bool(cursor.inputs) or cursor.position <= stage.tables[0]
 
 
@@ -105,6 +189,13 @@ def _stored(prefix: str, items: Items) -> PipelineState:
             return ["tuple", names, [layout(value) for value in part]]
         if part is None:
             return None
+        if isinstance(part, DatasetBase):
+            if not isinstance(part._stage, Listed):
+                raise errors.FailedPreconditionError(
+                    "Of the datasets that are elements, only windows can be saved, not "
+                    f"{part!r:.200}. Make it in the function of flat_map or interleave, not of map."
+                )
+            return ["dataset", [], [layout(element) for element in part._stage.items]]
         values[part.dtype.name].append(np.asarray(part).ravel())
         return ["tensor", part.dtype.name, part.shape.as_list()]
 
@@ -140,6 +231,25 @@ class _StateReader:
             raise ValueError(f"The entry {name!r} holds a negative number.")
         return array.copy()
 
+    def under(self, prefix: str) -> PipelineState:
+        """The state of another pipeline, which its own reader will check."""
+        names = [name for name in self.state if name.startswith(f"{prefix}/")]
+        self.unread.difference_update(names)
+        return {name[len(prefix) + 1 :]: self.state[name] for name in names}
+
+    def records(self, prefix: str, stage: Stage, *classes: type) -> Iterator[Structure]:
+        """Saved tuples of a pair of integers and of values of these classes."""
+        for record in () if (items := self.items(prefix, stage)) is None else items:
+            match record:
+                case (Tensor() as pair, *rest) if (
+                    pair._describe() == "int64[2]"
+                    and len(rest) == len(classes)
+                    and all(map(isinstance, rest, classes))
+                ):
+                    yield pair.numpy().tolist(), *rest
+                case _:
+                    raise ValueError(f"The entries under {prefix!r} are damaged.")
+
     def items(self, prefix: str, stage: Stage) -> Items | None:
         if f"{prefix}/{'rows' if stage.tables else 'layout'}" not in self.state:
             return None
@@ -165,6 +275,8 @@ class _StateReader:
                 used[names] += math.prod(map(abs, parts))
                 return from_host(flat[start : used[names]].reshape(parts).copy())
             values = [built(part) for part in parts]
+            if kind == "dataset" and values:
+                return as_dataset(Listed(values))
             if kind == "dict":
                 return dict(zip(names, values, strict=True))
             if kind == "tuple":

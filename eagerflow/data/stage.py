@@ -11,14 +11,17 @@ it yields a request, as in `items = yield cursor.inputs[0], count`, and `Cursor.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from eagerflow.data.elements import map_leaves
-from eagerflow.data.undo import Bookmark, UndoLog
+from eagerflow.data.undo import Bookmark, Bucket, UndoLog
 from eagerflow.nest import Structure
+
+if TYPE_CHECKING:
+    from eagerflow.data.interleaving import Inner
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
@@ -39,6 +42,7 @@ class Stage:
     name: str  # with `settings`, part of the checkpoint format
     runs_user_code = False  # then `spec` has to run that code too
     needs_every_item = False  # whether a gap in its input would spoil more than that element
+    captured: Sequence[Stage] = ()  # the datasets that its function names, and may read from
 
     def __init__(self, inputs: list[Stage], *settings: int | str) -> None:
         self.inputs = inputs
@@ -49,6 +53,9 @@ class Stage:
         self.has_static_spec: bool = not self.runs_user_code and all(
             source.has_static_spec for source in inputs
         )
+        self.has_datasets: bool = not self.runs_user_code and any(
+            source.has_datasets for source in inputs
+        )  # in its elements, as far as that is known
         self._spec: Structure = None
         # The nearest stage that has a `gather` of its own, unless this is one.
         self._gatherer: Stage | None = (inputs[0]._gatherer or inputs[0]) if inputs else None
@@ -115,8 +122,8 @@ class Cursor:
     """The position of one pass in a stage. `start` makes them, with no effect on the pipeline."""
 
     __slots__ = (
-        "ended", "generator", "held", "inputs", "log", "parts", "phase", "position", "seed",
-        "stage", "turn",
+        "buckets", "ended", "generator", "held", "inners", "inputs", "log", "parts", "phase",
+        "position", "seed", "stage", "turn",
     )  # fmt: skip
 
     def __init__(self, stage: Stage, log: UndoLog) -> None:
@@ -128,6 +135,8 @@ class Cursor:
         self.held = [stage.nothing()]  # in pieces, so that adding to it is cheap
         self.generator: Iterator[Structure] | None = None
         self.parts: list[Cursor] = []  # of a concatenation
+        self.inners: dict[int, Inner] = {}  # of an interleave, by slot; replaced, never changed
+        self.buckets: dict[int, Bucket] = {}  # of groups, by key
 
     @staticmethod
     def start(stage: Stage, log: UndoLog) -> Cursor:

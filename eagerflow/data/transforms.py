@@ -13,7 +13,22 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.interpreters import unrecorded
 from eagerflow.core.shapes import TensorShape, TensorSpec
 from eagerflow.core.tensor import Tensor
-from eagerflow.data.elements import as_element, call, leaves, map_leaves
+from eagerflow.data.elements import (
+    DatasetBase,
+    as_element,
+    call,
+    leaves,
+    map_leaves,
+    next_state,
+)
+from eagerflow.data.specs import (
+    NoElementsError,
+    common_spec,
+    first_inputs,
+    spec_of,
+    trial,
+    unknown_sizes,
+)
 from eagerflow.data.stage import (
     INFINITE_CARDINALITY,
     UNKNOWN_CARDINALITY,
@@ -23,9 +38,7 @@ from eagerflow.data.stage import (
     Stage,
     boxed,
 )
-from eagerflow.data.undo import UndoLog
 from eagerflow.nest import Structure
-from eagerflow.random import streams
 
 
 class Map(Stage):
@@ -52,34 +65,57 @@ class Map(Stage):
     def infer_spec(self) -> Structure:
         before, after = unrecorded(self._try_first)
         # A size that came from an unknown one, as a batch's does, is taken to be unknown too.
-        unknown = {
-            (axis, size)
-            for spec, x in zip(leaves(self.inputs[0].spec()), leaves(before), strict=False)
-            for axis, size in enumerate(x.shape)
-            if spec.shape[axis] is None
-        }
+        unknown = unknown_sizes(self.inputs[0].spec(), before)
 
-        def spec_of(x: Tensor) -> TensorSpec:
+        def loose_spec_of(x: Tensor | DatasetBase) -> Structure:
+            if isinstance(x, DatasetBase):
+                return spec_of(x)
             sizes = [None if (axis, n) in unknown else n for axis, n in enumerate(x.shape)]
             return TensorSpec(sizes, x.dtype)
 
-        return map_leaves(spec_of, after)
+        return map_leaves(loose_spec_of, after)
 
     def _try_first(self) -> tuple[Structure, Structure]:
-        """The first input and its result. Shuffles, caches and random streams stay as they were."""
-        stages = [(stage, dict(vars(stage))) for stage in self.walk()]
-        try:
-            with streams.set_aside():
-                for element in Cursor.start(self.inputs[0], UndoLog()).elements(1):
-                    return element, self._apply(element)
-            raise ValueError("The element_spec of a map is unknown when it has no elements.")
-        finally:
-            for stage, attributes in stages:
-                vars(stage).update(attributes)
+        """The first input and its result."""
+        with trial(self):
+            for element in first_inputs(self, 1):
+                return element, self._apply(element)
+        raise NoElementsError(
+            f"The element_spec of a {self.name} is unknown when it has no elements."
+        )
+
+
+class Scan(Map):
+    name = "scan"
+    needs_every_item = True
+
+    def __init__(self, source: Stage, state: Structure, function: Callable[..., Structure]) -> None:
+        super().__init__(source, function)
+        self.first_state = state
+
+    def read(self, cursor: Cursor, count: int) -> Reading:
+        results: list[Structure] = []
+        while len(results) < count and len(item := (yield cursor.inputs[0], 1)):
+            state = cursor.held[0][0] if cursor.position else self.first_state
+            state, result = self._step(state, self.inputs[0].elements(item)[0])
+            cursor.held, cursor.position = [boxed([state])], cursor.position + 1
+            results.append(result)
+        return boxed(results)
+
+    def _step(self, state: Structure, element: Structure) -> tuple[Structure, Structure]:
+        pair = call(self.function, (state, element))
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(f"scan_func must return a state and an element, not {pair!r:.80}.")
+        result = tuple(pair[1]) if isinstance(pair[1], list) else pair[1]
+        return as_element((next_state(state, pair[0]), result))
+
+    def _apply(self, element: Structure) -> Structure:
+        return self._step(self.first_state, element)[1]
 
 
 class Filter(Stage):
     name = "filter"
+    ends_at_false = False
 
     def __init__(self, source: Stage, predicate: Callable[..., Structure]) -> None:
         super().__init__([source])
@@ -93,13 +129,30 @@ class Filter(Stage):
                 raise ValueError(f"A predicate must return one bool, not {verdict._describe()}.")
             if verdict:
                 pieces.append(item)
+            elif self.ends_at_false:
+                break
         return np.concatenate(pieces)
+
+
+class TakeWhile(Filter):
+    name = "take_while"
+    ends_at_false = True
+
+
+def require_tensors(source: Stage, method: str) -> None:
+    """Raises if the elements are known to hold datasets."""
+    if source.has_datasets:
+        raise TypeError(
+            f"{method} needs tensors, but these elements hold datasets. Turn windows into tensors "
+            "with flat_map(lambda window: window.batch(size))."
+        )
 
 
 class Batch(Stage):
     name = "batch"
 
     def __init__(self, source: Stage, size: int, drops: bool) -> None:
+        require_tensors(source, self.name)
         super().__init__([source], size, int(drops))
         self.size, self.drops, self.tables = size, drops, ()
         if self.cardinality > 0:
@@ -107,17 +160,19 @@ class Batch(Stage):
             self.cardinality = full + 1 if remainder and not drops else full
 
     def read(self, cursor: Cursor, count: int) -> Reading:
-        source, fewest = self.inputs[0], self.size if self.drops else 1
+        fewest = self.size if self.drops else 1
         batches: list[Structure] = []
         while len(batches) < count:
             items = yield cursor.inputs[0], self.size
             if len(items) < fewest:
                 break
-            if source.tables:
-                batches.append(source.gather(items))
-            else:
-                batches.append(map_leaves(lambda *parts: stack(parts), *items))
+            batches.append(self._batch_of(items))
         return boxed(batches)
+
+    def _batch_of(self, items: Items) -> Structure:
+        if self.inputs[0].tables:
+            return self.inputs[0].gather(items)
+        return map_leaves(lambda *parts: stack(parts), *items)
 
     def infer_spec(self) -> Structure:
         first = TensorShape([self.size if self.drops else None])
@@ -130,6 +185,7 @@ class Unbatch(Stage):
     name = "unbatch"
 
     def __init__(self, source: Stage) -> None:
+        require_tensors(source, self.name)
         super().__init__([source])
         shapes = [spec.shape for spec in leaves(source.spec())] if source.has_static_spec else []
         if any(shape.rank == 0 for shape in shapes):
@@ -235,12 +291,4 @@ class Concatenation(Stage):
         return boxed(elements)
 
     def infer_spec(self) -> Structure:
-        def common(a: TensorSpec, b: object) -> TensorSpec:
-            if not isinstance(b, TensorSpec) or a.dtype is not b.dtype:
-                raise TypeError(f"Cannot concatenate datasets of {a} and of {b}.")
-            if a.shape.rank is None or a.shape.rank != b.shape.rank:
-                return TensorSpec(None, a.dtype)
-            sizes = zip(a.shape, b.shape, strict=True)
-            return TensorSpec([m if m == n else None for m, n in sizes], a.dtype)
-
-        return map_leaves(common, *[source.spec() for source in self.inputs])
+        return common_spec(*[source.spec() for source in self.inputs])

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from eagerflow.nest import Structure
+
+if TYPE_CHECKING:
+    from eagerflow.data.interleaving import Inner
+
+
+class Bucket(NamedTuple):
+    """The elements so far of a group that is complete at `size`."""
+
+    size: int
+    elements: list[Structure]
 
 
 class Position(Protocol):
@@ -20,6 +30,8 @@ class Position(Protocol):
     generator: Iterator[Structure] | None
     held: list[np.ndarray]
     inputs: tuple[Self, ...]
+    inners: dict[int, Inner]
+    buckets: dict[int, Bucket]
 
     @property
     def needs_every_item(self) -> bool: ...
@@ -28,11 +40,16 @@ class Position(Protocol):
 class Bookmark:
     """Where a cursor was before the present `next`."""
 
-    __slots__ = ("cursor", "fields", "held", "inputs", "overwritten", "pieces", "room")
+    __slots__ = (
+        "buckets", "changed_buckets", "cursor", "fields", "held", "inners", "inputs",
+        "overwritten", "pieces", "room",
+    )  # fmt: skip
 
     def __init__(self, cursor: Position) -> None:
         self.cursor, self.inputs = cursor, cursor.inputs
         self.fields = cursor.ended, cursor.position, cursor.phase, cursor.seed, cursor.generator
+        self.inners, self.buckets = cursor.inners, cursor.buckets
+        self.changed_buckets: dict[int, tuple[Bucket | None, int]] = {}  # each with its length
         self.held, self.pieces = cursor.held, len(cursor.held)
         self.overwritten: list[tuple[np.ndarray, np.ndarray]] = []  # slots, and what they held
         self.room = len(cursor.held[0])  # to note more items than that would cost more than a copy
@@ -41,6 +58,12 @@ class Bookmark:
         cursor = self.cursor
         cursor.ended, cursor.position, cursor.phase, cursor.seed, cursor.generator = self.fields
         cursor.inputs, cursor.held = self.inputs, self.held
+        cursor.inners, cursor.buckets = self.inners, self.buckets
+        for key, (bucket, length) in self.changed_buckets.items():
+            self.buckets.pop(key, None)
+            if bucket is not None:
+                del bucket.elements[length:]
+                self.buckets[key] = bucket
         del self.held[self.pieces :]
         for slots, items in reversed(self.overwritten):
             self.held[0][slots] = items
@@ -65,6 +88,13 @@ class UndoLog:
             cursor.held = [cursor.held[0].copy()]
         else:
             bookmark.overwritten.append((slots, cursor.held[0][slots]))
+
+    def before_changing_bucket(self, cursor: Position, key: int) -> None:
+        """Call it before this bucket of the cursor is made, added to or removed."""
+        bookmark = self.bookmarks.get(cursor)
+        if bookmark is not None and key not in bookmark.changed_buckets:
+            bucket = cursor.buckets.get(key)
+            bookmark.changed_buckets[key] = bucket, 0 if bucket is None else len(bucket.elements)
 
     def undo(self) -> None:
         """Puts everything back, except for a running generator, which cannot be rewound."""

@@ -75,16 +75,85 @@ G(lambda: [1.5], output_signature=tf.TensorSpec([], tf.int32))
 G(lambda: [[1, 2]], output_signature=[tf.TensorSpec([]), tf.TensorSpec([])])
 R(3).reduce(0, lambda a, b: a + 1)
 R(3).reduce(0, lambda a, b: b)
+R(1).get_single_element()
+R(0).get_single_element()
+R(1).repeat().get_single_element()
+R(3).window(2)
+R(3).window(0)
+R(3).window(2, 0)
+R(3).window(2, 1, 0)
+R(3).repeat().window(2).cardinality()
+S({"a": [1, 2], "b": ([[1.0], [2.0]],)}).window(2).element_spec["b"][0].element_spec.shape
+[len(w) for w in R(5).window(2)]
+R(5).window(2).map(lambda w: w.reduce(np.int64(0), tf.add))
+R(5).window(2).map(lambda w: w.batch(2)).flat_map(lambda d: d)
+R(5).window(2).concatenate(R(2).window(2)).flat_map(lambda w: w)
+R(7).window(2).window(2).flat_map(lambda ws: ws.flat_map(lambda w: w.batch(2)))
+R(5).enumerate().window(3, 1, 1, True).flat_map(lambda a, b: D.zip(a, b).batch(3, True))
+S({"a": [1, 2, 3], "b": np.eye(3)}).window(2).flat_map(lambda w: D.zip(w).batch(2))
+S(np.ones((2, 3, 4))).flat_map(S)
+V.flat_map(S)
+V.window(2).flat_map(lambda w: w.padded_batch(2))
+R(5).interleave(lambda x: D.from_tensors(x).repeat(2))
+R(5).interleave(R, 0)
+R(5).interleave(R, 2, 0)
+R(5).interleave(R, 2, num_parallel_calls=3)
+R(5).interleave(R, 2, num_parallel_calls=0)
+V.padded_batch(3)
+V.padded_batch(3, 5, -1, True)
+V.padded_batch(3, tf.TensorShape([None]), tf.constant(7))
+V.padded_batch(3, tf.constant([-1], tf.int64))
+V.padded_batch(2, 2)
+V.padded_batch(2, [2, 2])
+V.padded_batch(2, [-2])
+V.padded_batch(2, [1.5])
+V.padded_batch(2, padding_values=[1])
+V.padded_batch(2, padding_values=1.5)
+V.padded_batch(2, padding_values=np.int64(1))
+V.padded_batch(0)
+D.zip(V, {"a": V, "b": R(9)}).padded_batch(3, ([6], {"a": (None,), "b": []}))
+D.zip(V, V).padded_batch(3, padding_values=9)
+D.zip(V, V).padded_batch(2, [[None], [None]])
+D.zip(V, V).padded_batch(2, ([None],))
+R(1, 4).map(lambda n: tf.ones([n, 4 - n])).padded_batch(2)
+S(np.ones((3, 2))).padded_batch(2)
+S(np.ones((3, 2))).padded_batch(2, [3])
+S(np.ones((3, 2))).padded_batch(2, [1])
+G(lambda: [[1]], tf.int32).padded_batch(2)
+R(3).window(2).padded_batch(2)
+V.bucket_by_sequence_length(tf.size, [2, 4], [2, 3, 1])
+V.bucket_by_sequence_length(tf.size, [2, 4], [2, 3, 1], drop_remainder=True)
+V.bucket_by_sequence_length(tf.size, [3, 7], [2, 2, 2], None, -1, True)
+V.bucket_by_sequence_length(tf.size, [3, 7], [2, 2, 2], [8], None, True)
+V.bucket_by_sequence_length(tf.size, [1, 2, 3, 4], [2] * 5, no_padding=True)
+V.bucket_by_sequence_length(tf.size, [3], [2, 2], no_padding=True)
+V.bucket_by_sequence_length(tf.size, [3], [2])
+R(11).group_by_window(lambda x: -x % 3, lambda k, w: w.batch(9), 3)
+R(11).group_by_window(lambda x: x % 3, lambda k, w: w.map(lambda x: (k, x)), None, lambda k: k + 1)
+R(3).group_by_window(lambda x: x, lambda k, w: w)
+R(3).group_by_window(lambda x: x, lambda k, w: w, 0)
+R(3).group_by_window(lambda x: x, lambda k, w: k, 2)
+R(4).scan(np.int64(1), lambda s, x: (s + x, (s, x)))
+R(3).scan(0, lambda s, x: (x, x))
+R(3).scan(0, lambda s, x: s)
+R(3).repeat().take_while(lambda x: x < 2)
+R(3).take_while(lambda x: x)
 """.strip().splitlines()
+
+
+def describe(spec):
+    return "a dataset" if hasattr(spec, "element_spec") else f"{spec.shape} {spec.dtype}"
 
 
 def outcome(tf, dataset, expression):
     names = {"tf": tf, "np": np, "D": dataset, "R": dataset.range}
     names |= {"S": dataset.from_tensor_slices, "G": dataset.from_generator}
+    lengths = [3, 1, 4, 0, 2, 3, 1]
+    names["V"] = dataset.from_generator(lambda: ([n] * n for n in lengths), tf.int32, [None])
     try:
         result = eval(expression, names)
         if isinstance(result, dataset):
-            specs = tf.nest.map_structure(lambda s: f"{s.shape} {s.dtype}", result.element_spec)
+            specs = tf.nest.map_structure(describe, result.element_spec)
             result = specs, int(result.cardinality()), list(result.as_numpy_iterator())
         return tf.nest.map_structure(repr, result)
     except Exception as error:
@@ -96,6 +165,21 @@ def outcome(tf, dataset, expression):
 def test_expression(expression):
     theirs = outcome(tensorflow, tensorflow.data.Dataset, expression)
     assert outcome(eagerflow, data.Dataset, expression) == theirs
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_order_of_windows_and_cycles():
+    for size, shift, stride, drops in np.random.default_rng(0).integers(1, 5, (8, 4)).tolist():
+        windows = f"R(9).window({size}, {shift}, {stride}, {drops > 2})"
+        cycle = f"lambda x: R(x * 10, x * 10 + x * 3 % 5), {size}, {shift}, {[None, 1][drops % 2]}"
+        for expression in (
+            f"{windows}.cardinality(), list({windows}.flat_map(lambda w: w.batch(9)).map(tf.square)"
+            ".as_numpy_iterator())",
+            f"R(9).interleave({cycle}).batch({stride})",
+        ):
+            theirs = outcome(tensorflow, tensorflow.data.Dataset, expression)
+            assert not isinstance(theirs, str)
+            assert outcome(eagerflow, data.Dataset, expression) == theirs
 
 
 def test_signatures():
