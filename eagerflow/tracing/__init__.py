@@ -7,6 +7,7 @@ tracer.py      a call becomes a `Program`
 guards.py      whether that program fits another call
 recordings.py  a program stands in for a call
 calls.py       the same under a tape or an accumulator
+callbacks.py   a replay calls the user's Python
 pullbacks.py   the derivatives of a program
 
 bodies.py      a branch or a loop becomes one op, with `speculation.py` and `values.py`

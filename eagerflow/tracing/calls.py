@@ -131,7 +131,8 @@ class DifferentiatedRecording(Recording):
     ) -> None:
         if any(each.op.overrides_gradient for each in program.instructions):
             raise Unrecordable(
-                "it has a custom or recomputed gradient, under a tape or an accumulator",
+                "it has a py_function or a custom or recomputed gradient, under a tape or an "
+                "accumulator",
                 "Move the tape into the function.",
             )
         # An accumulator has added ops for its tangents.

@@ -19,17 +19,18 @@ from eagerflow.autodiff.forward import ForwardAccumulator
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.config import functions_run_eagerly
 from eagerflow.core.callers import warn_user
-from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import active, threads
 from eagerflow.core.no_value import twin
 from eagerflow.core.program import Program
 from eagerflow.core.shapes import TensorShape, TensorSpec
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.debugging.printing import Verbatim
 from eagerflow.interrupts import entry_ref, with_lock
 from eagerflow.namespaces import SEE_ALSO
 from eagerflow.nest import Structure
 from eagerflow.tracing import keys
+from eagerflow.tracing.callbacks import Diverged
 from eagerflow.tracing.calls import DifferentiatedRecording
 from eagerflow.tracing.compiling import Account
 from eagerflow.tracing.guards import GuardFailed
@@ -47,7 +48,7 @@ _MOST_BRANCHES = 8  # recordings for one key, which differ in their guards
 _MOST_CALLS_MAKING_VARIABLES = 3  # TensorFlow refuses a second call that makes variables
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
 _LEAST_OPS_UNDER_A_TAPE = 16  # fewer run faster as they are
-_PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, IndexedSlices)
+_PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, SparseForm)
 _Arguments: TypeAlias = tuple[tuple[Structure, ...], dict[str, Structure]]
 _FIX_FOR_GUARDS = (
     "Use tf.cond, tf.where or tf.while_loop with fixed shapes, or tf.print; or return the value, "
@@ -149,6 +150,10 @@ class Function:
             for recording in entry.recordings:
                 try:
                     result = recording(tensors)
+                except Diverged as diverged:
+                    self._note_divergence(entry, recording, diverged)
+                    with diverged.catching_up():
+                        return self._eagerly(args, kwargs)
                 except GuardFailed:
                     continue
                 except EarlyError:
@@ -159,6 +164,14 @@ class Function:
             if self._is_worth_recording(entry):
                 return with_lock(self._lock, self._record, entry, (args, kwargs), is_differentiated)
         return self._eagerly(args, kwargs)
+
+    def _note_divergence(self, entry: _Entry, recording: Recording, diverged: Diverged) -> None:
+        """A recording that mostly does not fit is dropped. New ones are made ever more rarely."""
+        self._note(f"finished eagerly: {diverged}")
+        recording.divergences += 1
+        if recording.divergences > recording.replays:
+            entry.recordings = tuple([each for each in entry.recordings if each is not recording])
+            entry.reason = str(diverged)
 
     def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
         """As in a recording, a tensor that is passed twice is two, to a tape inside."""

@@ -13,6 +13,7 @@ from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.kernels import Array
 from eagerflow.random import streams
 from eagerflow.tracing import keys
+from eagerflow.tracing.callbacks import Callbacks
 from eagerflow.tracing.compiling import Account, Runner
 from eagerflow.tracing.guards import GuardFailed, with_guards_first
 from eagerflow.tracing.tracer import Tracer
@@ -31,7 +32,8 @@ class Recording:
     """A program, and what must still hold for it to be replayed."""
 
     def __init__(self, tracer: Tracer, program: Program, result: object, account: Account) -> None:
-        self.program, self.replays = program, 0
+        self.program, self.replays, self.divergences = program, 0, 0
+        self._callbacks = Callbacks.of(program)
         guards = [x for x in program.instructions if x.op.effect is Effect.GUARD]
         self.expectations = [each.attrs for each in guards]
         self.guards = [str(each.attrs[-1]) for each in guards]  # what each is for
@@ -61,12 +63,21 @@ class Recording:
     def _replayed(self, runner: Runner, tensors: Sequence[Tensor]) -> list[Array]:
         if self._is_reseeded() or (not runner.is_native and self.staleness()):  # that checks shapes
             raise GuardFailed
-        arrays = runner([tensor._array for tensor in tensors])
+        arrays = [tensor._array for tensor in tensors]
+        if self._callbacks is None:
+            arrays = runner(arrays)
+        else:
+            self._expire_kept_tensors()  # first, since a callback might use one
+            arrays = self._callbacks.replay(runner, arrays)
         self.replays += 1
+        if self._kept_by_python:
+            self._expire_kept_tensors()
+        return arrays
+
+    def _expire_kept_tensors(self) -> None:
         while self._kept_by_python:
             if (tensor := self._kept_by_python.pop()()) is not None:
                 take_value_from(tensor, _STALE)
-        return arrays
 
     def _packed(self, results: Sequence[Tensor]) -> object:
         if type(self._template) is Tensor:

@@ -72,7 +72,7 @@ class Tracer(ProgramRecorder):
         if op.has_effect or handles or not self.varying.isdisjoint(self.instructions[-1].inputs):
             for y in outputs_of(output):
                 self.let_vary(y)
-                if op.shape_varies and y._array.ndim:
+                if op.shape_varies and (y._array.ndim or not op.hides_ops):  # a rank may vary too
                     self._guard(SHAPE_GUARD, y, y._array.shape, f"the shape that {op.name} gives")
         elif self.seen is not None:
             self.computed_constants += map(weakref.ref, outputs_of(output))

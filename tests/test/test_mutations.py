@@ -36,4 +36,6 @@ def test_no_false_alarm_on_the_op_table(name, dtype):
         if row.has_gradient:
             assert report.verdict == "correct", report
         elif report.verdict == "wrong":  # the value does depend on the input, and has no gradient
-            assert not OPS[report.culprit.name].derivatives, report
+            assert report.culprit.name == "PyFunc" or not OPS[report.culprit.name].derivatives, (
+                report
+            )
