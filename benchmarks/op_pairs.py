@@ -220,8 +220,72 @@ _OTHERS = {
         "F.avg_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)",
         ("image",),
     ),
+    "conv3d": Pair(
+        "tf.nn.conv3d(x[None], tf.stack([y[:3, :3]] * 3), [1] * 5, 'SAME')",
+        "F.conv3d(x[None].movedim(4, 1), torch.stack([y[:3, :3]] * 3).permute(4, 3, 0, 1, 2), "
+        "padding=1).movedim(1, 4)",
+        ("image",),
+    ),
+    **{
+        f"{kind}_pool3d": Pair(
+            f"tf.nn.{kind}_pool3d(x[None], 2, 2, 'VALID')",
+            f"F.{kind}_pool3d(x[None].movedim(4, 1), 2).movedim(1, 4)",
+            ("image",),
+        )
+        for kind in ("max", "avg")
+    },
+    **{
+        f"image.resize, {method}": Pair(
+            f"tf.image.resize(x, (50, 20), '{method}', antialias={antialias})",
+            f"F.interpolate(x.movedim(3, 1), (50, 20), mode='{mode}', antialias={antialias})"
+            ".movedim(1, 3)",
+            ("image",),
+        )
+        for method, mode, antialias in [
+            ("nearest", "nearest-exact", False),
+            ("bilinear", "bilinear", False),
+            ("bicubic", "bicubic", True),
+        ]
+    },
+    "image.extract_patches": Pair(
+        "tf.image.extract_patches(x, [1, 3, 3, 1], [1] * 4, [1] * 4, 'VALID')",
+        "x.unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, 5).flatten(3)",
+        ("image",),
+    ),
+    "rfft and irfft": Pair(
+        "tf.signal.irfft(tf.signal.rfft(x))", "torch.fft.irfft(torch.fft.rfft(x))", _FLAT
+    ),
+    "rfft2d and irfft2d": Pair(
+        "tf.signal.irfft2d(tf.signal.rfft2d(x))",
+        "torch.fft.irfft2(torch.fft.rfft2(x))",
+        ("small", "wide", "image"),
+    ),
+    "fft2d": Pair(
+        "tf.math.real(tf.signal.fft2d(tf.complex(x, y)))",
+        "torch.fft.fft2(torch.complex(x, y)).real",
+        ("small", "wide", "image"),
+    ),
+    "stft": Pair(
+        "tf.abs(tf.signal.stft(x, 256, 64))",
+        "torch.stft(x, 256, 64, window=torch.hann_window(256), center=False, return_complex=True)"
+        ".abs().mT",
+        ("wide",),
+    ),
+    "eigvals": Pair(
+        "tf.reduce_sum(tf.abs(tf.linalg.eigvals(x[:, : len(x)])))",
+        "torch.linalg.eigvals(x[:, : len(x)]).abs().sum()",
+        _FLAT,
+    ),
+    "lu": Pair(
+        "tf.linalg.lu(x[:, : len(x)])[0]", "torch.linalg.lu_factor(x[:, : len(x)])[0]", _FLAT
+    ),
+    "random.gamma": Pair(
+        "tf.random.gamma([], x * x + 0.5)", "torch._standard_gamma(x * x + 0.5)", _FLAT
+    ),
+    "rows by an array": Pair("x[ids]", "x[ids]"),
+    "elements by two arrays": Pair("x[ids, labels]", "x[ids, labels]", _MATRICES),
 }
-RANDOM = ("dropout", "random.normal", "random.uniform")  # their results cannot be compared
+RANDOM = ("dropout", "random.")  # their results cannot be compared
 
 
 def pairs(torch_names: set[str]) -> dict[str, Pair]:

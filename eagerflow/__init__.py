@@ -101,7 +101,8 @@ from eagerflow.dtypes import (
     uint64,
 )
 from eagerflow.graph_idioms import control_dependencies, get_static_value, group, init_scope, no_op
-from eagerflow.linalg import einsum, matmul, norm, tensordot
+from eagerflow.linalg import eig, eigvals, einsum, matmul, norm, tensordot
+from eagerflow.linalg import sqrtm as matrix_square_root
 from eagerflow.math import (
     abs,
     acos,
@@ -185,12 +186,14 @@ if TYPE_CHECKING:
         test,
         train,
     )
+    from eagerflow.control.python_functions import numpy_function, py_function
     from eagerflow.keras import initializers, losses, metrics
     from eagerflow.keras.initializers import Constant as constant_initializer
     from eagerflow.keras.initializers import Ones as ones_initializer
     from eagerflow.keras.initializers import RandomNormal as random_normal_initializer
     from eagerflow.keras.initializers import RandomUniform as random_uniform_initializer
     from eagerflow.keras.initializers import Zeros as zeros_initializer
+    from eagerflow.sparse import SparseTensor
 
 __all__ = [
     "Assert",
@@ -200,6 +203,7 @@ __all__ = [
     "MixedPrecisionVariable",
     "Module",
     "ResourceVariable",
+    "SparseTensor",
     "Tensor",
     "TensorArray",
     "TensorShape",
@@ -261,6 +265,8 @@ __all__ = [
     "divide",
     "double",
     "dtypes",
+    "eig",
+    "eigvals",
     "einsum",
     "ensure_shape",
     "equal",
@@ -311,6 +317,7 @@ __all__ = [
     "map_fn",
     "math",
     "matmul",
+    "matrix_square_root",
     "maximum",
     "meshgrid",
     "metrics",
@@ -324,6 +331,7 @@ __all__ = [
     "no_op",
     "norm",
     "not_equal",
+    "numpy_function",
     "one_hot",
     "ones",
     "ones_initializer",
@@ -332,6 +340,7 @@ __all__ = [
     "pad",
     "pow",
     "print",
+    "py_function",
     "random",
     "random_normal_initializer",
     "random_uniform_initializer",

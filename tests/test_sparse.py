@@ -184,12 +184,28 @@ def test_a_function_takes_one(jit_compile, sorts):
     assert_close(layers(tf.SparseTensor(indices, values, [301, 200]), x), layers(matrices[1], x))
 
 
-@pytest.mark.filterwarnings("ignore:.*it returns a SparseTensor")
 def test_a_function_returns_one():
     doubled = tf.function(lambda x: {"sum": tf.sparse.add(x, tf.sparse.reorder(x))})
     for seed in (0, 1, 2, 0):
         result = doubled(tf.SparseTensor(*entries(400, seed), SHAPE))["sum"]
         assert_close(tf.sparse.to_dense(result), 2 * as_dense(*entries(400, seed)))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_replay_returns_one(jit_compile):
+    scaled = tf.function(lambda x, scale: [tf.sparse.transpose(x) * scale], jit_compile=jit_compile)
+    results = [scaled(tf.SparseTensor(*entries(50, i), SHAPE), np.float64(i)) for i in range(4)]
+    for i, (result,) in enumerate(results):
+        assert_close(matmul(result, np.eye(300)), i * as_dense(*entries(50, i)).T)
+    assert "replayed 3 times" in scaled.explain()
+
+
+def test_ops_that_keep_it_sparse():
+    matrix = tf.sparse.eye(2, 3)
+    assert tf.shape(matrix).numpy().tolist() == [2, 3] and tf.rank(matrix) == 2
+    assert tf.cast(matrix, tf.int32).dtype == tf.int32
+    for other in (tf.cast(matrix, tf.int32), tf.identity(matrix), tf.stop_gradient(matrix)):
+        assert_equal(tf.sparse.to_dense(other), np.eye(2, 3))
 
 
 def test_an_argument_whose_attribute_changes():

@@ -9,9 +9,9 @@ from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Derivative, passthrough
 from eagerflow.core.elementwise import operands
-from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.shapes import ShapeLike
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType, DTypeLike
 from eagerflow.kernels import Array, Kernel
@@ -94,7 +94,7 @@ def cast(x: TensorLike, dtype: DTypeLike, name: str | None = None) -> Usually[Te
     """`x` with another dtype. Floats are truncated to integers; complex to real drops a part."""
     dtype = dtypes.as_dtype(dtype)
     if type(x) is not Tensor:
-        if isinstance(x, IndexedSlices):
+        if isinstance(x, SparseForm):
             return x._with_values(cast(x.values, dtype))
         if dtype.real_dtype is dtypes.float64 and not isinstance(x, Convertible):
             try:
@@ -106,9 +106,9 @@ def cast(x: TensorLike, dtype: DTypeLike, name: str | None = None) -> Usually[Te
 
 
 def _each_tensor(op: Op[Tensor], value: TensorLike) -> Usually[Tensor]:
-    if isinstance(value, IndexedSlices):
+    if isinstance(value, SparseForm):
         return value._with_values(op.run((value.values,)))
-    if nest.is_nested(value) and any(isinstance(x, IndexedSlices) for x in nest.flatten(value)):
+    if nest.is_nested(value) and any(isinstance(x, SparseForm) for x in nest.flatten(value)):
         return nest.map_structure(lambda leaf: _each_tensor(op, leaf), value)
     return op.run((convert_to_tensor(value),))
 

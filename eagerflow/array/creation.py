@@ -14,10 +14,10 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.derivatives import passthrough
 from eagerflow.core.devices import Device, current_device
 from eagerflow.core.float_errors import quietly
-from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import threads
 from eagerflow.core.op import Op
 from eagerflow.core.placement import off_the_host
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Operand, Tensor, TensorLike, from_host, wrap
 from eagerflow.dtypes import DType, DTypeLike, numpy_dtype
 from eagerflow.kernels import Array, Shape
@@ -180,7 +180,7 @@ def eye(
 
 
 def _dims(value: TensorLike) -> tuple[int, ...]:
-    if isinstance(value, Operand | IndexedSlices) and value.shape.is_fully_defined():
+    if isinstance(value, Operand | SparseForm) and value.shape.is_fully_defined():
         return tuple(value.shape)  # without reading a variable or building a dense tensor
     return as_tensor(value)._array.shape
 

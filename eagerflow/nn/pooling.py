@@ -9,6 +9,7 @@ from eagerflow.array.casting import cast, widened
 from eagerflow.array.creation import filled
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Derivative
+from eagerflow.core.interpreters import is_for_any_size
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
@@ -76,7 +77,7 @@ def _means(images: Tensor, window: Window) -> Tensor:
         return DEPTHWISE.run((each, ones), (window,))
 
     counts: Tensor | int = math.prod(window.size)
-    if window.padded != window.image:
+    if window.padded != window.image or is_for_any_size():
         counts = window_sums(filled((1, *window.image, 1), 1, dtype, device))
     return window_sums(images) / counts
 

@@ -190,7 +190,7 @@ class Function:
             thread.is_in_function = outer
 
     def get_concrete_function(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out: a recording is no graph, and cannot be exported."""
+        """Left out: a recording is no graph. `tf.export.to_onnx` writes one."""
         raise errors.UnimplementedError(f"There are no concrete functions. Call it. {SEE_ALSO}")
 
     def _note(self, event: str) -> None:
