@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeGuard
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from eagerflow.errors import InvalidArgumentError
 _WHOLE = slice(None)
 
 
-def is_mask(key: Subscript) -> TypeGuard[TensorLike]:
+def is_mask(key: Subscript) -> bool:
     """Whether an index is a boolean tensor or array."""
     return getattr(key, "dtype", None) == np.bool_
 
@@ -30,7 +29,7 @@ def is_mask(key: Subscript) -> TypeGuard[TensorLike]:
 def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
     """`tensor[key]`."""
     if is_mask(key):
-        return boolean_mask(tensor, key)
+        return boolean_mask(tensor, _as_array(key))
     indices: list[Tensor] = []
     try:
         plain = as_key(key, indices)
@@ -65,9 +64,10 @@ def _by_arrays(source: TensorLike, given: list[Subscript]) -> Tensor:
     are_picks = [not (part is None or part is ... or isinstance(part, slice)) for part in given]
     first, count = are_picks.index(True), sum(are_picks)
     place = min(arrays) if all(are_picks[first : first + count]) else 0
-    if list(arrays) == [place]:  # from a variable, this reads only those rows
-        pick = gather if isinstance(x, Gatherable) else take
-        return pick(x, arrays[place], axis=place)  # type: ignore[arg-type]
+    if list(arrays) == [place]:
+        if isinstance(x, Gatherable):  # of a variable, this reads only those rows
+            return gather(x, arrays[place], axis=place)
+        return take(x, arrays[place], place)
     return _gathered(as_tensor(x), arrays, place)
 
 

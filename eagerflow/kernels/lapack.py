@@ -10,7 +10,6 @@ import numpy as np
 from eagerflow.interrupts import imported
 from eagerflow.kernels import Array
 
-_LEAST_FOR_SCIPY_EIG = 64  # NumPy loops over a batch faster, but always in double precision
 _LU_BLOCK = 32  # columns that are eliminated between two matrix products
 _MOST_FOR_KRONECKER = 6  # up to this size, a Sylvester equation is fastest as one linear system
 
@@ -89,10 +88,8 @@ def eig(matrix: Array) -> tuple[Array, Array]:
     require_square(matrix)
     if not np.isfinite(matrix).all():
         raise ValueError("the matrix holds NaN or infinity")
-    if matrix.shape[-1] >= _LEAST_FOR_SCIPY_EIG and matrix.size and matrix.real.itemsize == 4:
-        values, vectors = imported("scipy.linalg").eig(matrix, check_finite=False)
-    else:
-        values, vectors = np.linalg.eig(matrix)
+    # SciPy's would keep single precision, but its threads and NumPy's then fight for the cores.
+    values, vectors = np.linalg.eig(matrix)
     if matrix.dtype.kind == "c":  # TensorFlow sorts only these
         order = abs(values).argsort(-1, stable=True)
         values = np.take_along_axis(values, order, -1)

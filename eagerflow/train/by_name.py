@@ -81,7 +81,7 @@ def save_tensors(path: PathLike, tensors: Mapping[str, TensorLike]) -> None:
     note_beyond_ops("it saves tensors", "Do that outside the function.")
     arrays = {}
     for name, value in tensors.items():
-        tensor = value._master_copy() if isinstance(value, Variable) else as_tensor(value)
+        tensor = as_tensor(value._master_copy() if isinstance(value, Variable) else value)
         if tensor.dtype is dtypes.complex128 or name == "__metadata__":
             raise ValueError(f"safetensors cannot hold {name!r}, a {tensor._describe()}.")
         arrays[name] = np.asarray(tensor._escape(), order="C")

@@ -359,7 +359,7 @@ class Variable(gathering.Gatherable):
 
     def __getitem__(self, key: Subscript) -> Usually[VariableSlice]:
         if subscripts.is_mask(key):
-            return gathering.boolean_mask(self, key)
+            return subscripts.getitem(self, key)
         indices: list[Tensor] = []
         try:
             plain = slicing.as_key(key, indices)

@@ -71,8 +71,8 @@ def _sorted(indices: np.ndarray, shape: Shape, axis: int) -> RowOrder:
     columns, places = np.empty(count, dtype), np.empty(count, dtype)
     if count < SMALL:
         sparse.check_matrix_indices(indices, shape)
-        places[:] = np.argsort(rows, kind="stable")
-        columns[:] = others[places]
+        order = np.argsort(rows, kind="stable")
+        places[:], columns[:] = order, others[order]
         bounds[1:-1] = np.bincount(rows, minlength=shape[axis]).cumsum()
     elif _counting_sort(rows, others, shape[1 - axis], bounds, columns, places):
         sparse.check_matrix_indices(indices, shape)  # which says what is wrong
