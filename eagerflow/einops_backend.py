@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
+import numpy as np
+
 from eagerflow.array import creation, joining, shaping, tiling
 from eagerflow.core.tensor import Operand, Tensor
 from eagerflow.math import contractions, reductions
@@ -35,6 +37,9 @@ class _Methods:
 
     def is_appropriate_type(self, tensor: object) -> bool:
         return isinstance(tensor, Operand)
+
+    def to_numpy(self, x: Operand) -> np.ndarray:
+        return x.numpy()
 
     def shape(self, x: Operand) -> tuple[int, ...]:
         return tuple(x.shape)

@@ -31,7 +31,8 @@ def test_values_and_gradients(name):
     assert tf.test.check_gradients(CALLS[name], (X,))
 
 
-def test_parse_shape():
+def test_parse_shape_and_asnumpy():
+    np.testing.assert_array_equal(einops.asnumpy(tf.constant(X)), X, strict=True)
     assert einops.parse_shape(tf.constant(X), "b _ c") == {"b": 2, "c": 4}
 
 

@@ -288,3 +288,14 @@ def test_pillow_is_loaded_at_first_use():
             print(error)
     """
     assert "pip install 'eagerflow[images]'" in run_python(source)
+
+
+def test_a_round_trip_through_hues_has_the_identity_as_its_slope_at_equal_channels():
+    colors = [rgb for rgb in itertools.product([0.2, 0.8], repeat=3) if len(set(rgb)) > 1]
+    for round_trip in (
+        lambda x: tf.image.adjust_hue(x, 0.0),
+        lambda x: tf.image.adjust_saturation(x, 1.0),
+        lambda x: tf.image.hsv_to_rgb(tf.image.rgb_to_hsv(x)),
+    ):
+        jacobian = tf.autodiff.jacobian(round_trip)(np.array([colors]))
+        np.testing.assert_allclose(np.reshape(jacobian, (18, 18)), np.eye(18), atol=1e-12)

@@ -305,3 +305,26 @@ def test_threads_replay_one_function():
         return [float(f(tf.constant(float(i)))) for i in range(40)]
 
     assert_close(np.array(in_threads(*[slopes] * 3)), [3 * np.arange(40) ** 2] * 3)
+
+
+@pytest.mark.parametrize(("uses_both", "expected"), [(True, [-3, -300]), (False, [-3, 0])])
+def test_gradients_reach_their_variables_when_a_later_callback_stops_the_replay(
+    uses_both, expected
+):
+    v, u = tf.Variable(2.0), tf.Variable(3.0)
+
+    def callback(a):
+        if a[0] > 0:
+            return a * v + 100 * a * u
+        return 100 * a * u + a * v if uses_both else a * v
+
+    @tf.function
+    def f(x):
+        with tf.GradientTape() as tape:
+            y = tf.py_function(callback, [x], tf.float32)
+        gradients = tape.gradient(y, [v, u], unconnected_gradients="zero")
+        tf.numpy_function(np.unique, [x], tf.float32)
+        return gradients
+
+    assert f(tf.constant([1.0, 1.0])) == [2, 200]
+    assert f(tf.constant([-1.0, -2.0])) == expected

@@ -342,3 +342,11 @@ def test_clear_errors():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_watching_a_sparse_tensor_watches_its_values():
+    x = tf.SparseTensor([[0, 1], [1, 0]], [2.0, 3.0], [2, 2])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.sparse.sparse_dense_matmul(x, [[5.0], [7.0]])
+    assert tape.gradient(y, x.values).numpy().tolist() == [7, 5]

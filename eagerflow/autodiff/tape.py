@@ -19,7 +19,6 @@ from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.autodiff.records import Kept, Node, Record, output_shapes
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.examples import is_batched
-from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.interpreters import (
     Interpreter,
     ThreadState,
@@ -28,6 +27,7 @@ from eagerflow.core.interpreters import (
     note_change,
     threads,
 )
+from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Tensor, ids
 from eagerflow.interrupts import Block, block
 from eagerflow.kernels import Shape
@@ -118,7 +118,7 @@ class GradientTape(Block):
     def watch(self, tensor: Structure) -> None:
         """Follows a tensor or variable, or a nested structure of them, from now on."""
         for each in nest.flatten(tensor):
-            each = each.values if isinstance(each, IndexedSlices) else each
+            each = each.values if isinstance(each, SparseForm) else each
             if isinstance(each, Variable):
                 self._recorder.variables[each._handle._id], each = each, each._handle
             if not isinstance(each, Tensor):

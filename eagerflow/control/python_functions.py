@@ -199,7 +199,8 @@ def _differentiably(
         for interpreter in active():
             interpreter.variable_accessed(variable)
     own = [*earlier_inputs, *inputs]
-    captured = list({key: x for tape in tapes for key, x in tape.captured.items()}.values())
+    by_id = {key: x for tape in tapes for key, x in tape.captured.items()}
+    captured = [by_id[key] for key in sorted(by_id)]  # in whatever order a run has used them
 
     def backward(g: list[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
         _ = tapes  # this closure keeps them alive, for their tokens

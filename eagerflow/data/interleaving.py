@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from eagerflow.core.conversion import as_int
 from eagerflow.core.interpreters import Interpreter, Marker, find, unrecorded
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.shapes import TensorSpec
@@ -49,9 +50,13 @@ class InnerCall(Marker):
 
 
 def new_key(seed: int | None) -> int:
-    """A shuffle's key. That of an inner dataset follows from the outer's, which is saved."""
-    inner_call = find(InnerCall) if seed is None else None
-    return streams.key_for_shuffle(seed) if inner_call is None else inner_call.next_key()
+    """A shuffle's key. That of an inner dataset follows from its seed or from the outer's key.
+
+    The global seed has no part there, since a resumed pass may find another.
+    """
+    if (inner_call := find(InnerCall)) is None:
+        return streams.key_for_shuffle(seed)
+    return inner_call.next_key() if seed is None else nth_random(as_int(seed) % 2**63, 0)
 
 
 class _Repeating(Interpreter):

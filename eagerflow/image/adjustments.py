@@ -69,7 +69,7 @@ def adjust_hue(image: TensorLike, delta: TensorLike, name: str | None = None) ->
     x = as_tensor(image)
     red, green, blue = _colors_of(x, "adjust_hue")
     value, chroma = value_and_chroma(red, green, blue)
-    hue = hue_of(red, green, blue, value, chroma) + _scalar(delta, red.dtype, "delta")
+    hue = hue_of(red, green, blue, chroma) + _scalar(delta, red.dtype, "delta")
     return _like(x, with_hue(hue - floor(hue), value, chroma))
 
 
@@ -84,7 +84,7 @@ def adjust_saturation(
     # Each channel moves away from the largest, until the least one is 0.
     is_limited = factor * chroma > value
     limit = value / where(is_limited & (chroma > 0.0), chroma, 1.0)
-    factor = keep_where(value > 0.0, where(is_limited, limit, factor))
+    factor = keep_where(value >= 0.0, where(is_limited, limit, factor))
     return _like(x, stack([value - (value - each) * factor for each in channels], -1))
 
 

@@ -13,8 +13,6 @@ from eagerflow.core.conversion import as_tensor
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.image.conversion import as_floats, convert_image_dtype
-from eagerflow.math.arithmetic import maximum, minimum
-from eagerflow.math.clipping import clip_by_value
 
 # A row for each channel that goes in, and a column for each that comes out.
 _GRAY = [[0.2989], [0.587], [0.114]]
@@ -85,26 +83,43 @@ def yiq_to_rgb(images: TensorLike) -> Tensor:
     return _mixed(images, _FROM_YIQ, "yiq_to_rgb")
 
 
+# A colour with two equal channels lies between two sixths of the circle of hues. All functions here
+# take the later sixth, so that their one-sided slopes fit together.
+
+
+def _is_largest(channel: Tensor, next_one: Tensor, previous: Tensor) -> Tensor:
+    return (channel > next_one) & (channel >= previous)
+
+
 def value_and_chroma(red: Tensor, green: Tensor, blue: Tensor) -> tuple[Tensor, Tensor]:
     """The largest channel, and how far the least lies below it."""
-    value = maximum(maximum(red, green), blue)
-    return value, value - minimum(minimum(red, green), blue)
+
+    def largest(r: Tensor, g: Tensor, b: Tensor) -> Tensor:
+        return where(_is_largest(g, b, r), g, where(_is_largest(b, r, g), b, r))
+
+    value = largest(red, green, blue)
+    return value, value + largest(-red, -green, -blue)
 
 
-def hue_of(red: Tensor, green: Tensor, blue: Tensor, value: Tensor, chroma: Tensor) -> Tensor:
-    """The angle from red, in turns from -1/6 to 5/6. It is 0 for grey."""
-    is_red, is_green = red >= value, green >= value
-    difference = where(is_red, green - blue, where(is_green, blue - red, red - green))
+def hue_of(red: Tensor, green: Tensor, blue: Tensor, chroma: Tensor) -> Tensor:
+    """The angle from red, in turns from 0 to 1. It is 0 for grey."""
+    is_green, is_blue = _is_largest(green, blue, red), _is_largest(blue, red, green)
+    difference = where(is_green, blue - red, where(is_blue, red - green, green - blue))
     sixths = difference / where(chroma > 0.0, chroma, 1.0)
-    return where(is_red, sixths, where(is_green, sixths + 2.0, sixths + 4.0)) / 6.0
+    reddish = where(sixths < 0.0, sixths + 6.0, sixths)
+    return where(is_green, sixths + 2.0, where(is_blue, sixths + 4.0, reddish)) / 6.0
 
 
 def with_hue(hue: Tensor, value: Tensor, chroma: Tensor) -> Tensor:
     """The RGB colours of these hues from 0 to 1."""
     sixths = hue * 6.0
+
+    def rise(start: float) -> Tensor:
+        return where(sixths < start, 0.0, where(sixths >= start + 1, 1.0, sixths - start))
+
     # How far each channel lies below the largest, as a share of the chroma.
-    ramps = 2.0 - abs(sixths - 3.0), abs(sixths - 2.0) - 1.0, abs(sixths - 4.0) - 1.0
-    return stack([value - chroma * clip_by_value(ramp, 0.0, 1.0) for ramp in ramps], -1)
+    shares = rise(1.0) - rise(4.0), 1.0 - rise(0.0) + rise(3.0), 1.0 - rise(2.0) + rise(5.0)
+    return stack([value - chroma * share for share in shares], -1)
 
 
 def rgb_to_hsv(images: TensorLike, name: str | None = None) -> Tensor:
@@ -113,9 +128,9 @@ def rgb_to_hsv(images: TensorLike, name: str | None = None) -> Tensor:
     check_colors(x, "rgb_to_hsv", InvalidArgumentError)
     red, green, blue = unstack(widened(x), axis=-1)
     value, chroma = value_and_chroma(red, green, blue)
-    hue, is_lit = hue_of(red, green, blue, value, chroma), value > 0.0
+    hue, is_lit = hue_of(red, green, blue, chroma), value > 0.0
     saturation = keep_where(is_lit, chroma / where(is_lit, value, 1.0))
-    return cast(stack([where(hue < 0.0, hue + 1.0, hue), saturation, value], -1), x.dtype)
+    return cast(stack([hue, saturation, value], -1), x.dtype)
 
 
 def hsv_to_rgb(images: TensorLike, name: str | None = None) -> Tensor:

@@ -93,11 +93,11 @@ def pad_to_bounding_box(
 def central_crop(image: TensorLike, central_fraction: TensorLike) -> Tensor:
     """The middle of the image: at least this fraction of its height, and of its width."""
     x = as_images(image, "central_crop")
-    fraction = as_tensor(central_fraction, dtypes.float64)._escape().item()
+    fraction = as_tensor(central_fraction, dtypes.float64)._escape()
     if not 0 < fraction <= 1:
         raise ValueError(f"central_fraction must be within (0, 1], not {fraction}.")
     for axis, length in zip((HEIGHT, WIDTH), size_of(x), strict=True):
-        margin = int((length - length * fraction) / 2)
+        margin = int((length - length * fraction) / 2)  # in the fraction's own precision
         x = crop_along(x, axis, margin, length - 2 * margin)
     return x
 

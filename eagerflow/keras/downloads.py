@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 
 from eagerflow.train.atomic import PathLike, replacing
@@ -67,15 +68,14 @@ def _show_progress(name: str, done: int, total: int) -> None:
     print(f"\r{name} {bar}", end="", file=sys.stderr, flush=True)
 
 
-def _unpack(archive: Path, folder: Path, archive_format: str) -> None:
+def _unpack(archive: Path, folder: Path, formats: Sequence[str]) -> None:
     """A damaged archive changes nothing, and no member lands outside the folder."""
     import tarfile
     import zipfile
 
-    is_tar = archive_format != "zip" and tarfile.is_tarfile(archive)
-    if not is_tar and not (archive_format != "tar" and zipfile.is_zipfile(archive)):
-        kinds = "tar or zip" if archive_format == "auto" else archive_format
-        raise ValueError(f"{archive} is not a {kinds} archive.")
+    is_tar = "tar" in formats and tarfile.is_tarfile(archive)
+    if not is_tar and not ("zip" in formats and zipfile.is_zipfile(archive)):
+        raise ValueError(f"{archive} is not an archive of the formats {formats}.")
     with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
         draft = Path(parent, "contents")
         draft.mkdir()
@@ -98,7 +98,7 @@ def get_file(
     cache_subdir: PathLike = "datasets",
     hash_algorithm: str = "auto",
     extract: bool = False,
-    archive_format: str = "auto",
+    archive_format: str | Sequence[str] | None = "auto",
     cache_dir: PathLike | None = None,
     force_download: bool = False,
 ) -> str:
@@ -113,8 +113,10 @@ def get_file(
         raise ValueError(f"fname must name a file, not {name!r}. Its folder is cache_dir.")
     if hash_algorithm not in ("auto", "md5", "sha256"):
         raise ValueError(f"hash_algorithm must be auto, md5 or sha256, not {hash_algorithm!r}.")
-    if archive_format not in ("auto", "tar", "zip"):
-        raise ValueError(f"archive_format must be auto, tar or zip, not {archive_format!r}.")
+    formats = [archive_format] if isinstance(archive_format, str) else archive_format or []
+    if not {"auto", "tar", "zip"}.issuperset(formats):
+        raise ValueError(f"archive_format takes auto, tar or zip, not {archive_format!r}.")
+    formats = ["tar"] if untar else ["tar", "zip"] if "auto" in formats else formats
     checksum = file_hash or md5_hash
     if hash_algorithm == "auto" or not file_hash:
         hash_algorithm = "sha256" if len(checksum or "") == 64 else "md5"
@@ -136,5 +138,5 @@ def get_file(
                 f"Could not download {origin}: {error}\nTo work offline, put the file at {path}."
             ) from error
     if extract or untar:
-        _unpack(path, contents, "tar" if untar else archive_format)
+        _unpack(path, contents, formats)
     return str(contents)

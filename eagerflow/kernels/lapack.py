@@ -175,18 +175,35 @@ def expm(matrix: Array) -> Array:
 
 
 def sqrtm(matrix: Array) -> Array:
-    """NaN for a matrix that is not finite, and for a real one whose principal root is not real."""
+    """NaN for a matrix that is not finite, has no root, or is real and has no real one."""
     require_square(matrix)
+    axes, eps = (-2, -1), np.finfo(matrix.dtype).eps
+    wide = matrix.astype(np.result_type(matrix, np.float64))
+    is_finite = np.isfinite(matrix).all(axes)
+    is_hermitian = is_finite & (matrix == matrix.conj().mT).all(axes)
+    root = np.full_like(wide, np.nan)
+    for chosen, method in (is_hermitian, _hermitian_root), (is_finite & ~is_hermitian, _any_root):
+        if matrix.size and chosen.any():
+            root[chosen] = method(wide[chosen], eps)
+    return root.astype(matrix.dtype, copy=False)
+
+
+def _hermitian_root(matrices: Array, eps: float) -> Array:
+    """By eigenvectors, since the Schur method is unstable where the eigenvalue 0 repeats."""
+    values, vectors = np.linalg.eigh(matrices)
+    rounding = matrices.shape[-1] * eps * abs(values).max(-1, keepdims=True)
+    values = np.where((-rounding <= values) & (values < 0), 0, values).astype(matrices.dtype)
+    return (vectors * np.sqrt(values)[:, None]) @ vectors.conj().mT
+
+
+def _any_root(matrices: Array, eps: float) -> Array:
     linalg, axes = imported("scipy.linalg"), (-2, -1)
-    has_root = np.isfinite(matrix).all(axes, keepdims=True)
     with warnings.catch_warnings(action="ignore", category=linalg.LinAlgWarning):  # if singular
-        root = linalg.sqrtm(np.where(has_root, matrix, 0))
-    if root.dtype.kind != matrix.dtype.kind:
-        # Rounding may have put an eigenvalue of 0 just below 0. The real part is a root then.
-        rounding = np.finfo(matrix.dtype).eps * abs(matrix).sum(-1).max(-1)[..., None, None]
-        has_root &= (root.imag**2 <= rounding).all(axes, keepdims=True)
-        root = root.real
-    return np.where(has_root, root, np.nan).astype(matrix.dtype, copy=False)
+        roots = linalg.sqrtm(matrices)
+    # Rounding may have put an eigenvalue of 0 just below 0. The real part is a root then.
+    roots = roots if matrices.dtype.kind == "c" else roots.real
+    errors = abs(roots @ roots - matrices).max(axes, keepdims=True)
+    return np.where(errors <= eps**0.5 * abs(matrices).max(axes, keepdims=True), roots, np.nan)
 
 
 def sylvester(a: Array, c: Array) -> Array:

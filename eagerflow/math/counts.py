@@ -65,6 +65,25 @@ def confusion_matrix(
     return scatter_nd(pairs, reshape(terms, [-1]), (count, count))
 
 
+def _histogram_operands(
+    values: TensorLike, value_range: TensorLike, nbins: TensorLike
+) -> tuple[Tensor, Tensor, int]:
+    (x, ends), count = map(stop_gradient, as_tensors((values, value_range))), as_int(nbins)
+    if ends.shape != [2] or count <= 0:
+        raise InvalidArgumentError(
+            f"A histogram takes two ends and at least one bin, not {ends._describe()} and {count}."
+        )
+    if not is_varying(ends) and not is_batched(ends) and not ends[0] < ends[1]:
+        raise InvalidArgumentError(f"The range of a histogram must rise: {ends.numpy()}.")
+    return x, ends, count
+
+
+def _bin_at(places: Tensor, count: int, dtype: DTypeLike) -> Tensor:
+    """NaN gets -1, which is no bin."""
+    inside = minimum(maximum(floor(places), 0), count - 1)
+    return cast(where(places == places, inside, -1), dtype)
+
+
 def histogram_fixed_width_bins(
     values: TensorLike,
     value_range: TensorLike,
@@ -73,15 +92,8 @@ def histogram_fixed_width_bins(
     name: str | None = None,
 ) -> Tensor:
     """Each value's place among equal bins. Those outside the range get the first or the last."""
-    x, ends = as_tensors((values, value_range))
-    count = as_int(nbins)
-    if ends.shape != [2] or count <= 0:
-        raise InvalidArgumentError(f"A histogram takes two ends and some bins: {ends}, {count}.")
-    if not is_varying(ends) and not is_batched(ends) and not ends[0] < ends[1]:
-        raise InvalidArgumentError(f"The range of a histogram must rise: {ends.numpy()}.")
-    x, ends = (stop_gradient(cast(each, dtypes.float64)) for each in (x, ends))
-    places = floor((x - ends[0]) / ((ends[1] - ends[0]) / count))
-    return cast(minimum(maximum(where(places == places, places, -1), 0), count - 1), dtype)
+    x, ends, count = _histogram_operands(values, value_range, nbins)
+    return _bin_at((x - ends[0]) / (ends[1] - ends[0]) * count, count, dtype)
 
 
 def histogram_fixed_width(
@@ -91,6 +103,8 @@ def histogram_fixed_width(
     dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
-    """How many values fall into each of those bins."""
-    places = reshape(histogram_fixed_width_bins(values, value_range, nbins), [-1])
-    return unsorted_segment_sum(creation.ones_like(places, dtype), places, nbins)
+    """How many values fall into each of those bins, with the edges in float64. NaN is left out."""
+    x, ends, count = _histogram_operands(values, value_range, nbins)
+    x, ends = cast(reshape(x, [-1]), dtypes.float64), cast(ends, dtypes.float64)
+    bins = _bin_at((x - ends[0]) / ((ends[1] - ends[0]) / count), count, dtypes.int32)
+    return unsorted_segment_sum(creation.ones_like(bins, dtype), bins, count)

@@ -87,6 +87,8 @@ class _Objective:
         """Only a backward pass, through the recorded gradient."""
         self._evaluate(point)
         assert self._outer is not None
+        if not self._is_finite:  # SciPy may ask for it before it turns back
+            return np.array(vector)
         products = self._outer.gradient(
             self._gradients, self._variables, self._split(vector), "zero"
         )
@@ -170,8 +172,9 @@ class _Search:
         start: np.ndarray,
         method: str,
         callback: Callable[[OptimizeResult], object] | None,
+        limits: np.ndarray,
     ) -> None:
-        self.accepted = start
+        self.accepted, (self._low, self._high) = start, limits
         self._objective, self._method, self._callback = objective, method, callback
         self._was_stopped = False
 
@@ -188,6 +191,9 @@ class _Search:
         return self._objective.gradient(point)
 
     def _after_iteration(self, point: np.ndarray, state: object = None) -> None:
+        if len(point) < len(self.accepted):  # SciPy has left out the places that bounds fix
+            free, point = point, self._low.copy()
+            point[self._low != self._high] = free
         if self._method != "slsqp":
             self._accept(point)
         if self._callback is None:
@@ -293,6 +299,7 @@ def minimize_with_scipy(
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise ValueError(f"method must be one of {sorted(_METHODS)}, not {method!r:.80}.")
     method, listed, limits = method.lower(), _checked(variables), None
+    rows = np.empty((2, 0))
     if bounds is not None:
         if method not in _WITH_BOUNDS:
             raise ValueError(f"{method} takes no bounds. These do: {sorted(_WITH_BOUNDS)}.")
@@ -302,7 +309,7 @@ def minimize_with_scipy(
         limits = imported("scipy.optimize").Bounds(*rows)
     note_beyond_ops("it runs SciPy's optimizer", "Make only the loss a tf.function.")
     objective = _Objective(loss, listed, method)
-    search = _Search(objective, _joined(map(as_tensor, listed)), method, callback)
+    search = _Search(objective, _joined(map(as_tensor, listed)), method, callback, rows)
     try:
         result = search.run(bounds=limits, tol=tol, options=dict(options or {}))
         objective.assign(result.x)

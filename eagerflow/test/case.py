@@ -36,7 +36,7 @@ def _is_one_array(value: nest.Structure) -> bool:
         return False
     try:
         return _array(value).dtype != object
-    except ValueError:  # its parts differ in shape
+    except (TypeError, ValueError):  # its parts differ in shape
         return False
 
 
@@ -93,7 +93,7 @@ class TestCase(unittest.TestCase):
         elif isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b):
             for position, pair in enumerate(zip(a, b, strict=True)):
                 yield from self._pairs(*pair, f"{path}[{position}]", msg)
-        elif a is not None or b is not None:
+        elif _is_one_array(a) or _is_one_array(b) or a != b:  # such as None, or dtypes
             self._fail(f"The structures of {path} differ: {a!r:.200}, {b!r:.200}.", msg)
 
     def _require(self, holds: np.ndarray, claim: str, msg: str | None, *arrays: np.ndarray) -> None:

@@ -59,9 +59,12 @@ class Callback:
 
 
 def _for_program(callback: Callback) -> tuple[Callback]:
-    memos = [each.memo for each in callback.outcomes or () if each.memo is not None]
-    captured = {key for memo in memos for key in memo.captured}.union(callback.captured)
-    return (Callback(callback.name, callback.function, None, tuple(sorted(captured))),)
+    captured = _captured_by(callback.outcomes[-1]) if callback.outcomes else callback.captured
+    return (Callback(callback.name, callback.function, None, captured),)
+
+
+def _captured_by(outcome: Outcome) -> tuple[int, ...]:
+    return () if outcome.memo is None else tuple(sorted(outcome.memo.captured))
 
 
 class _Watcher(Interpreter):
@@ -171,7 +174,8 @@ class _Progress:
             raise Diverged(f"{callback} wrote a variable that the function uses", self)
         if [x.shape for x in outcome.arrays] != [spec.shape for spec in specs]:
             raise Diverged(f"{callback} returned other shapes", self)
-        if outcome.memo is not None and outcome.memo.captured.keys() - callback.captured:
+        # Also if they are fewer: a later catching up would take its gradients by position.
+        if _captured_by(outcome) != callback.captured:
             raise Diverged(f"{callback} used other variables or tensors", self)
         if len(self.done) == len(self.plan.specs):
             self.first_values = {}  # or later writes would have to copy these

@@ -222,3 +222,17 @@ def test_threads_and_copies():
     shares = in_threads(*[lambda: numbers(iterator)] * 4)
     found = sorted(x for share in shares for x in share)
     assert found == sorted(numbers(copied)) == sorted(set(range(600)) - {first})
+
+
+def test_a_seeded_inner_shuffle_resumes_whatever_the_global_seed(tmp_path):
+    def start():
+        inner = tf.data.Dataset.range(6)
+        return iter(tf.data.Dataset.range(3).flat_map(lambda _: inner.shuffle(6, seed=3)))
+
+    tf.random.set_seed(1)
+    next(first := start())
+    path = tf.train.Checkpoint(iterator=first).write(tmp_path / "saved")
+    rest = list(map(int, first))
+    tf.random.set_seed(None)
+    tf.train.Checkpoint(iterator=(second := start())).read(path)
+    assert list(map(int, second)) == rest

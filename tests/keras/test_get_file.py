@@ -60,7 +60,7 @@ def test_it_unpacks(kind, fname, folder, origin, cache, tmp_path):
     url = Path(shutil.make_archive(str(tmp_path / "all"), kind, origin.parent)).as_uri()
     assert get_file(fname, url, extract=True) == str(cache / folder)
     (cache / folder / "mine").touch()
-    get_file(fname, url, extract=True)
+    get_file(fname, url, extract=True, archive_format=["zip", "tar"])
     assert {each.name for each in (cache / folder).iterdir()} == {"poem.txt", "mine"}
 
 

@@ -105,3 +105,16 @@ def test_lu_solve_broadcasts_and_has_the_gradient_of_solve():
 def test_empty_matrices_have_gradients(shape):
     for function in (tf.linalg.eig, tf.linalg.sqrtm, lambda x: tf.linalg.lu(x).lu):
         assert gradient(function, np.zeros(shape)).shape == shape
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_roots_of_singular_matrices(dtype):
+    tolerance = 3 * np.finfo(dtype).eps ** 0.5
+    for size in (5, 9, 19):
+        root = tf.linalg.sqrtm(np.ones((size, size), dtype))
+        assert_close(root, np.full((size, size), size**-0.5), tolerance)
+    x, y = normal(2, 10, 10, 64)
+    products = ((x.mT @ x) @ (y.mT @ y) / 1000).astype(dtype)  # as in the Frechet distance
+    roots = wide(tf.linalg.sqrtm(products))
+    assert_close(roots @ roots, products, tolerance)
+    assert np.isnan(wide(tf.linalg.sqrtm(np.array([[0, 1, 0], [0, 0, 0], [0, 0, 1]], dtype)))).all()

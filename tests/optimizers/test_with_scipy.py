@@ -188,3 +188,22 @@ def test_bad_input_changes_nothing():
         with pytest.raises(error, match=message):
             minimize_with_scipy(**{"loss": lambda: tf.reduce_sum(x * x), "variables": x, **changes})
         assert_equal(x, [1, 2])
+
+
+def test_trust_exact_steps_back_from_a_loss_that_is_not_finite():
+    a = tf.Variable(np.float64(30))
+    tf.optimizers.minimize_with_scipy(lambda: 100 * a - tf.math.log(a), a, "trust-exact")
+    assert abs(float(a) - 0.01) < 1e-5
+
+
+@pytest.mark.parametrize("method", ["COBYLA", "COBYQA", "L-BFGS-B", "SLSQP", "TNC"])
+def test_a_callback_sees_the_places_that_bounds_fix(method):
+    a, seen = tf.Variable(np.array([2.0, 4.0, 5.0])), []
+    tf.optimizers.minimize_with_scipy(
+        lambda: tf.reduce_sum((a - 1) ** 2),
+        a,
+        method,
+        bounds=[([2, -9, -9], [2, 9, 9])],
+        callback=lambda result: seen.append(result.x[0]),
+    )
+    assert set(seen) == {2} and np.allclose(a, [2, 1, 1], atol=1e-3)

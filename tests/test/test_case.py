@@ -21,6 +21,8 @@ CASES = [
     ("assertNotAllClose", (c(1.0), 2.0), (c(1.0), 1.0)),
     ("assertAllEqual", (tf.Variable([1, 2]), [1, 2]), (c([2**60]), [2**60 + 1])),
     ("assertAllEqual", (c(np.nan), np.nan), (c([[1]]), [1])),
+    ("assertAllEqual", ([tf.float32, {1}], [tf.float32, {1}]), ([tf.float32], [tf.int32])),
+    ("assertAllEqual", (tf.TensorShape([None, 3]), [None, 3]), (tf.TensorShape([None]), [2])),
     ("assertNotAllEqual", (c([1, 2]), [1, 3]), (c([1, 2]), [1, 2])),
     ("assertNear", (c(1.0), 1.1, 0.2), (c(np.nan), 1.1, 0.2)),
     ("assertArrayNear", (c([1.0]), [1.1], 0.2), (c([1.0]), [1.3], 0.2)),
