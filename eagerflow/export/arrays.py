@@ -45,10 +45,24 @@ def _bounds(part: slice) -> tuple[int, int, int]:
     )
 
 
+def _reversed(g: Builder, x: Value, axis: int) -> Value:
+    result = g.op("Slice", x, [-1], [-LARGEST_INDEX], [axis], [-1])
+    result.recorded_shape = x.recorded_shape
+    return result
+
+
 def _sliced(g: Builder, x: Value, key: Key, indices: Sequence[Value] = ()) -> Value:
     parts = _spelt_out(key, x.rank)
     by_axis = list(enumerate(part for part in parts if part is not None))
-    cuts = {axis: _bounds(p) for axis, p in by_axis if isinstance(p, slice) and p != _WHOLE}
+    cuts = {}
+    for axis, part in by_axis:
+        if not isinstance(part, slice) or part == _WHOLE:
+            continue
+        if part.start is not None and (part.step or 1) < 0:
+            # From a start before the first element ONNX would give that element, and Python none.
+            x = _reversed(g, x, axis)
+            part = slice(-1 - part.start, None if part.stop is None else -1 - part.stop, -part.step)
+        cuts[axis] = _bounds(part)
     if cuts:
         starts, stops, steps = zip(*cuts.values(), strict=True)
         x = g.op("Slice", x, starts, stops, list(cuts), steps)

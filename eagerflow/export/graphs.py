@@ -15,6 +15,9 @@ BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, "bool int32 int64 float32 f
 _NARROW = frozenset(map(np.dtype, "bool int8 int16 uint8 uint16 uint32".split()))
 DTYPES = _NARROW | {INT32, INT64, FLOAT32, FLOAT64}
 LARGEST_INDEX = 2**63 - 1
+# A node of our own, which never reaches a file. It says that Python looked at its first input, and
+# saw its second.
+SEEN = "Seen"
 
 # What onnxruntime's CPU kernels lack. The second kind computes narrow integers in a wider type.
 _ONLY_FLOAT32 = frozenset(
@@ -125,7 +128,7 @@ class Graph:
         """Drops the nodes that no output needs. Returns the values that are needed."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if node.op_type == SEEN or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs, *[body.prune() for body in node.bodies.values()])
                 kept.append(node)
         self.nodes = kept[::-1]

@@ -6,11 +6,12 @@ They must have the same nodes. A constant that differs is replaced by nodes that
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from eagerflow.export import patterns
-from eagerflow.export.graphs import INT64, Builder, Graph, Node, Value
+from eagerflow.export import limits, patterns
+from eagerflow.export.graphs import INT64, SEEN, Builder, Graph, Node, Value
 from eagerflow.export.refusals import Refusal
 from eagerflow.export.sizes import Sizes
 
@@ -64,13 +65,6 @@ def merged(graphs: Sequence[Graph], check_inputs: Callable[[Builder, list[Value]
     return graph
 
 
-def _are_equal(arrays: Sequence[np.ndarray]) -> bool:
-    first = arrays[0]
-    return all(
-        x is first or np.array_equal(x, first, equal_nan=first.dtype.kind == "f") for x in arrays
-    )
-
-
 class _Merger:
     """For one graph or body. Its methods take the twins of one thing, from all the graphs."""
 
@@ -95,16 +89,19 @@ class _Merger:
 
         return self._g.graph(inputs, build)
 
-    def _note(self, news: list[Value], olds: Sequence[list[Value]], is_cut: bool = False) -> None:
+    def _note(self, news: list[Value], olds: Sequence[list[Value]]) -> None:
         for new, twins in zip(news, zip(*olds, strict=True), strict=True):
             self._values[twins[0]] = new
             if all(x.recorded_shape is not None for x in twins):
                 new.recorded_shape = twins[0].shape
-                self._sizes.note(new, [x.shape for x in twins], is_cut)
+                self._sizes.note(new, [x.shape for x in twins])
 
     def _node(self, nodes: Sequence[Node]) -> None:
         g, first = self._g, nodes[0]
         g.origin = first.origin
+        if first.op_type == SEEN:
+            self._seen(nodes)
+            return
         inputs = [
             self._input(first, position, twins)
             for position, twins in enumerate(zip(*[node.inputs for node in nodes], strict=True))
@@ -116,8 +113,44 @@ class _Merger:
         outputs = g.node(first.op_type, inputs, [y.dtype for y in first.outputs], attrs)
         assert outputs[0].node is not None
         outputs[0].node.name = first.name
-        # `x[:, -4096:]` is as long as `x` in every recording. What follows it means the slice.
-        self._note(outputs, [node.outputs for node in nodes], is_cut=first.op_type == "Slice")
+        self._note(outputs, [node.outputs for node in nodes])
+        if first.op_type == "Slice":
+            for cut in limits.cuts(nodes):
+                if not cut.is_passed:
+                    self._require_within(cut, inputs)
+
+    def _element(self, x: Value, position: int) -> Value:
+        return self._g.op("Gather", self._g.op("Reshape", x, [-1]), [position]).cast(INT64)
+
+    def _require_as_recorded(self, holds: Value) -> None:
+        line = self._g.origin.line
+        place = f"line {line.number} of {Path(line.file).name}" if line else "the function"
+        self._g.require(holds, f"At this size, {place} passes a limit that the export did not try")
+
+    def _require_within(self, cut: limits.Cut, inputs: list[Value]) -> None:
+        """Beyond the limit, a later constant could follow the slice's length or the whole one."""
+        if cut.moving_end is None:
+            moving = self._g.size_of(inputs[0], cut.axis)
+        else:
+            position, element = cut.moving_end
+            moving = abs(self._element(inputs[position], element))
+        self._require_as_recorded(~(moving > cut.limit))
+
+    def _seen(self, nodes: Sequence[Node]) -> None:
+        """Python got numbers that ops computed, such as `tf.minimum(n, 128)`."""
+        arrays = [x for node in nodes if (x := node.inputs[1].array) is not None]
+        is_small = all(x.shape == arrays[0].shape and x.size <= limits.MOST_NUMBERS for x in arrays)
+        if not is_small or limits.fixed_operands(nodes) is None:
+            return
+        value = self._input(nodes[0], 0, [node.inputs[0] for node in nodes])
+        rows = [x.astype(INT64).ravel().tolist() for x in arrays]
+        for position, numbers in enumerate(zip(*rows, strict=True)):
+            element = self._element(value, position)
+            lookalike = self._sizes.explain(numbers, INT64)
+            if lookalike is None:
+                self._sizes.note_number(element, numbers)
+            else:  # which later constants will follow, though the two may part at other sizes
+                self._require_as_recorded(element.equals(lookalike))
 
     def _attrs(self, nodes: Sequence[Node]) -> dict[str, object]:
         plain = [{k: v for k, v in x.attrs.items() if k not in x.bodies} for x in nodes]
@@ -133,17 +166,18 @@ class _Merger:
         if first.array is None:
             return self._values[first]
         arrays = [x.array for x in twins if x.array is not None]
-        if _are_equal(arrays):
+        if limits.are_equal(arrays):
             return Value(self._g, first.dtype, first.shape, first.array, name=first.name)
         if (node.op_type, position) == ("Reshape", 1):
             value = self._new_shape(arrays)
         else:
             value = patterns.explain(self._sizes, arrays)
         if value is None:
-            other = next(x for x in arrays if not _are_equal([arrays[0], x]))
+            other = next(x for x in arrays if not limits.are_equal([arrays[0], x]))
             raise Refusal(
-                f"{node.origin.op_name} takes a constant that Python computes from a dynamic size, "
-                f"or anew in each call: it is {_shown(arrays[0])} in one call, and {_shown(other)} "
+                f"{node.origin.op_name} needs a constant that follows from a dynamic size in a way "
+                "that the export cannot express, or that is made "
+                f"anew in each call: it is {_shown(arrays[0])} in one call, and {_shown(other)} "
                 "in another",
                 _FIX,
                 node.origin.line,

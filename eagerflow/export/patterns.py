@@ -8,9 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow.export.graphs import FLOAT64, INT64, Value
+from eagerflow.export.limits import MOST_NUMBERS
 from eagerflow.export.sizes import Numbers, Sizes
-
-_MOST_NUMBERS = 32  # in an array whose elements are explained one by one
 
 _Arrays: TypeAlias = Sequence[np.ndarray]  # one for each recording
 
@@ -18,7 +17,7 @@ _Arrays: TypeAlias = Sequence[np.ndarray]  # one for each recording
 def explain(sizes: Sizes, arrays: _Arrays) -> Value | None:
     """A value that is each of the arrays in its recording."""
     g, first = sizes.g, arrays[0]
-    if first.size <= _MOST_NUMBERS and all(x.shape == first.shape for x in arrays):
+    if first.size <= MOST_NUMBERS and all(x.shape == first.shape for x in arrays):
         flat = sizes.explain_all(columns_of(arrays), first.dtype)
         return flat if flat is None or first.ndim == 1 else g.reshape(flat, first.shape)
     # A pattern lies along one or two axes, and is repeated along the others.

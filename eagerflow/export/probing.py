@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from eagerflow import dtypes, nest
+from eagerflow import dtypes
 from eagerflow.core.callers import Line, user_line
 from eagerflow.export.graphs import Graph
+from eagerflow.export.limits import limits_in
 from eagerflow.export.merging import first_difference, other_ops_refusal
 from eagerflow.export.recording import example, record
 from eagerflow.export.refusals import Refusal, line_of_error
@@ -23,6 +23,7 @@ _FIRST_SIZES = (2, 4, 8, 16, 32, 64, 128, 224, 256)
 _SIZES = (1, 2, 3, 4, 5, 7, 12, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 1025, 2049)
 _ALWAYS_TRIED = 17  # larger sizes are tried while a call is cheap
 _LEAST_WORK = 1 << 22  # elements that a cheap call may compute; or twice those of the weights
+_MOST_WORK = 1 << 27  # for a call that passes a limit
 _MOST_LITERALS, _LARGEST_LITERAL = 8, 10_000
 _LEAST_SIZES = 3
 _MIXED_CALLS = 6
@@ -39,8 +40,6 @@ class Sample(NamedTuple):
     graph: Graph
     output_names: list[str]
     work: int
-    inputs: list[np.ndarray]  # these two are only kept for a call with a size of 1
-    outputs: list[np.ndarray]
 
 
 def _literals_near(lines: Iterable[Line | None]) -> list[int]:
@@ -86,11 +85,7 @@ class Probe:
         translator = Translator(recorded, self._pool)
         if self._reference is None:
             self._literals = _literals_near(recorded.lines.values())
-        outputs = [y._peek() for y in nest.flatten(recorded.result) if y is not None]
-        kept = (inputs, outputs) if 1 in sizes else ([], [])
-        sample = Sample(
-            sizes, translator.graph, output_names(recorded.result), translator.work, *kept
-        )
+        sample = Sample(sizes, translator.graph, output_names(recorded.result), translator.work)
         if 1 not in sizes:
             self.require_same_ops(sample)
         return sample
@@ -169,7 +164,19 @@ class Probe:
                 work_for_one = sample.work / size
         if len(accepted) < _LEAST_SIZES:
             raise self._too_few_sizes(group, accepted)
-        return accepted
+        return self._pass_limits(group, accepted)
+
+    def _pass_limits(self, group: _Group, sizes: list[int]) -> list[int]:
+        """Adds sizes beyond the limits that the recordings hold, such as that of `x[:4096]`."""
+        samples = {n: x for n in sizes if n > 1 and (x := self._try(self._with(group, n)))}
+        limits = limits_in([sample.graph for sample in samples.values()])
+        largest = max(samples)
+        smaller = max([n for n in samples if 2 * n <= largest], default=min(samples))
+        work, smaller_work = samples[largest].work + 1, samples[smaller].work + 1
+        power = max(1, math.log(work / smaller_work) / math.log(largest / smaller))
+        wanted = {size for n in limits for size in (n, n + 1, n + 2, 2 * n + 3)}
+        affordable = [n for n in sorted(wanted) if work * (n / largest) ** power <= _MOST_WORK]
+        return sorted({*sizes, *[n for n in affordable if self._try(self._with(group, n))]})
 
     def _mix(self, groups: list[_Group]) -> None:
         """Changes all groups at once, which tells a sum of sizes from a product or a maximum."""

@@ -30,15 +30,15 @@ class _Term(NamedTuple):
 
 
 class Sizes:
-    """The axes whose length varies, of the tensors that a node can see.
+    """What varies, and a node can see: the lengths of axes, and the numbers that Python was given.
 
     Every value that this builds is a vector with one element.
     """
 
     def __init__(self, g: Builder) -> None:
         self.g = g
-        self._axes: dict[_Lengths, tuple[Value, int]] = {}
-        self._built: dict[tuple[Value, int], Value] = {}
+        self._axes: dict[_Lengths, Callable[[], Value]] = {}
+        self._built: dict[_Lengths, Value] = {}
 
     def for_body(self) -> Sizes:
         """What a body adds to this copy is not visible outside it."""
@@ -46,17 +46,20 @@ class Sizes:
         inner._axes, inner._built = dict(self._axes), dict(self._built)
         return inner
 
-    def note(self, value: Value, shapes: Sequence[Shape], is_preferred: bool = False) -> None:
-        """Of axes that were always equal, the first stands for all, unless `is_preferred`."""
+    def note(self, value: Value, shapes: Sequence[Shape]) -> None:
+        """Of axes that were always equal, the first stands for all."""
         for axis, lengths in enumerate(zip(*shapes, strict=True)):
-            if len(set(lengths)) > 1 and (is_preferred or lengths not in self._axes):
-                self._axes[lengths] = value, axis
+            if len(set(lengths)) > 1:
+                self._axes.setdefault(lengths, partial(self.g.size_of, value, axis))
+
+    def note_number(self, value: Value, numbers: _Lengths) -> None:
+        """An integer that serves as a length does."""
+        self._axes.setdefault(numbers, lambda: value)
 
     def _length(self, lengths: _Lengths) -> Value:
-        place = self._axes[lengths]
-        if place not in self._built:
-            self._built[place] = self.g.size_of(*place)
-        return self._built[place]
+        if lengths not in self._built:
+            self._built[lengths] = self._axes[lengths]()
+        return self._built[lengths]
 
     def _terms(self) -> Iterator[_Term]:
         """The simplest come first."""
@@ -78,7 +81,7 @@ class Sizes:
         for a, b in itertools.combinations(axes, 2):
             yield _Term(a.seen + b.seen, partial(combined, a, b, "Add"))
             yield _Term(a.seen - b.seen, partial(combined, a, b, "Sub"))
-        for axis in axes:
+        for axis in [each for each in axes if each.seen.min() >= 0]:  # Div rounds towards zero
             # Below a divisor's square, the next divisor may give the same quotients.
             for divisor in range(2, math.isqrt(axis.seen.max()) + 1):
                 for shift in 0, divisor - 1:  # rounded down, and up

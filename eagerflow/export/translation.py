@@ -16,7 +16,8 @@ from eagerflow.core.program import Instruction, Program, Spec
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.export import arrays, elementwise, networks
-from eagerflow.export.graphs import BOOL, DTYPES, INT64, LARGEST_INDEX, Builder, Rule, Value
+from eagerflow.export.graphs import BOOL, DTYPES, INT64, LARGEST_INDEX, SEEN, Builder, Rule, Value
+from eagerflow.export.limits import may_change_course
 from eagerflow.export.recording import Recorded, example, record
 from eagerflow.export.refusals import Origin, Refusal, Unsupported, value_refusal
 from eagerflow.nest import Structure
@@ -86,6 +87,9 @@ class Translator:
                 g.origin = Origin(instruction.op.name, line)  # but not within a composite
             g.results = [self._like(program.specs[y]) for y in instruction.outputs]
             values.update(zip(instruction.outputs, self._outputs(instruction, inputs), strict=True))
+            for y in instruction.outputs:
+                if y in self._recorded.escapes:
+                    self._note_seen(values[y], self._recorded.escapes[y])
             g.origin, g.results = outer
         return [values[x] for x in program.results]
 
@@ -96,6 +100,13 @@ class Translator:
         return next(
             filter(None, map(self._recorded.lines.get, [*instruction.outputs, *inner])), None
         )
+
+    def _note_seen(self, value: Value, line: Line | None) -> None:
+        """Python looked at this value, which may follow from a dynamic size."""
+        is_integral = value.dtype in DTYPES and value.dtype.kind != "f"
+        if is_integral and value in self._fixed and may_change_course(value):
+            self._g.origin = Origin("Python", line)
+            self._g.node(SEEN, [value, self._g.constant(self._fixed[value]._peek())], [], {})
 
     def _check_guard(self, guard: Instruction, value: Value) -> None:
         """Python may look at a weight, which is as fixed in the file as any constant."""

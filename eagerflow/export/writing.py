@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from eagerflow import errors
+from eagerflow.export.comparing import reproduces
 from eagerflow.export.graphs import DTYPES, Builder, Value
 from eagerflow.export.merging import merged
 from eagerflow.export.probing import Probe, Sample
 from eagerflow.export.protos import Port, model_of, onnx_package
 from eagerflow.export.refusals import Refusal
 from eagerflow.export.signatures import Signature, unique
-from eagerflow.interrupts import imported
 from eagerflow.nest import Structure
 from eagerflow.train.atomic import PathLike, replacing
 
@@ -68,27 +65,9 @@ def _model(signature: Signature, probe: Probe) -> ModelProto:
         # Many functions take a short cut for an axis of length 1. That does no harm if the ops for
         # the other sizes give the same results there.
         model = _model_for(signature, probe, [x for x in probe.samples if 1 not in x.sizes])
-        if not _reproduces(model, signature.names, with_ones):
+        if not all(reproduces(model, signature, sample.sizes) for sample in with_ones):
             raise
         return model
-
-
-def _reproduces(model: ModelProto, names: list[str], samples: Sequence[Sample]) -> bool:
-    evaluator = imported("onnx.reference").ReferenceEvaluator(model)
-    for sample in samples:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                outputs = evaluator.run(None, dict(zip(names, sample.inputs, strict=True)))
-        except Exception:  # it has no error class of its own
-            return False
-        if [y.shape for y in outputs] != [y.shape for y in sample.outputs]:
-            return False
-        for ours, expected in zip(outputs, sample.outputs, strict=True):
-            is_float = expected.dtype.kind == "f"
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) if is_float else 0
-            if not np.allclose(ours, expected, rtol=0, atol=1e-4 * scale, equal_nan=True):
-                return False
-    return True
 
 
 def _model_for(signature: Signature, probe: Probe, samples: Sequence[Sample]) -> ModelProto:

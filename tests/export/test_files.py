@@ -13,6 +13,7 @@ from eagerflow.interrupts import imported
 from tests.export.runtime import check, normal, run, spec
 
 COUNTER = tf.Variable(0.0, name="counter")
+LIMIT = 4096
 Pair = collections.namedtuple("Pair", "low high")
 
 REFUSED = {
@@ -34,6 +35,8 @@ REFUSED = {
     "a loop": ("dynamic size", lambda x: tf.add_n([x[i] for i in range(len(x))])),
     "a branch": ("dynamic size", lambda x: tf.sin(x) if len(x) > 1000 else tf.cos(x)),
     "a length of one": ("dynamic size", lambda x: tf.sin(x) if len(x) > 1 else tf.cos(x)),
+    "a length of one, for some values": ("dynamic size", lambda x: x if len(x) == 1 else abs(x)),
+    "a far branch": ("dynamic size", lambda x: x * 2 if tf.shape(x)[0] > LIMIT else x),
     "a squeeze": ("dynamic size", lambda x: tf.squeeze(x)),
     "a step": ("dynamic size", lambda x: x * (2.0 if len(x) > 100 else 3.0)),
     "one special size": ("dynamic size", lambda x: -x if len(x) % 10 == 0 else x * 1.0),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eagerflow as tf
+from eagerflow.export import probing
 from tests.export.runtime import check, normal, run, spec
 
 WEIGHT = tf.Variable(0.5)
@@ -86,6 +87,69 @@ def test_a_cut_beyond_all_recorded_sizes(tmp_path):
         return last / len(last) + tf.range(len(last), dtype=tf.float32)
 
     check(tmp_path, f, [spec(None)], normal(9), normal(20_500))
+
+
+LIMIT, WIDE = 4096, tf.Variable(normal(3, 20_000))
+WITH_A_LIMIT = {
+    "a cut": lambda x, n: [(y := x[: tf.minimum(n, LIMIT)]) / len(y), tf.range(n)],
+    "a cut from the end": lambda x, n: [tf.reduce_sum(x[-LIMIT:], 1), tf.range(n)],
+    "padding": lambda x, n: tf.pad(x, [[0, tf.maximum(LIMIT - n, 0)], [0, 0]]),
+    "a table": lambda x, n: (y := WIDE[0, :LIMIT][:n]) / len(y),
+    "half of it": lambda x, n: tf.ones([tf.minimum(n // 2, LIMIT // 2)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_LIMIT)
+def test_both_sides_of_a_far_limit(name, tmp_path):
+    def f(x):
+        return WITH_A_LIMIT[name](x, tf.shape(x)[0])
+
+    check(tmp_path, f, [spec(None, 3)], normal(9, 3), normal(LIMIT, 3), normal(5000, 3))
+
+
+def costly(x):
+    """The export would try no size above 17 for this."""
+    return tf.reduce_mean(tf.tile(x[:, :1, None], [1, 20, 1]) * WIDE[0], [1, 2])
+
+
+def test_a_costly_model_behind_a_cut(tmp_path):
+    def f(x):
+        return costly(x[: tf.minimum(tf.shape(x)[0], 40)]), tf.range(len(x))
+
+    check(tmp_path, f, [spec(None, 3)], normal(9, 3), normal(45, 3))
+
+
+def test_a_costly_model_that_pads_to_a_multiple(tmp_path):
+    def f(x):
+        n = tf.shape(x)[0]
+        return costly(tf.pad(x, [[0, -n % 32], [0, 0]]))[:n]
+
+    check(tmp_path, f, [spec(None, 3)], normal(9, 3), normal(40, 3), normal(96, 3))
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda x: x[-(2**30) :], lambda x: x[: tf.minimum(tf.shape(x)[0], 2**30)]]
+)
+def test_a_limit_that_no_input_reaches_does_no_harm(cut, tmp_path):
+    check(tmp_path, lambda x: cut(x) * 2, [spec(None)], normal(5000))
+
+
+@pytest.mark.parametrize("name", ["a cut", "a cut from the end", "padding", "a table"])
+def test_the_model_fails_beyond_a_limit_that_was_too_costly_to_try(name, tmp_path, monkeypatch):
+    def f(x):
+        return WITH_A_LIMIT[name](x, tf.shape(x)[0])
+
+    monkeypatch.setattr(probing, "_MOST_WORK", 0)
+    session = check(tmp_path, f, [spec(None, 3)], normal(LIMIT, 3))
+    with pytest.raises(Exception, match=r"line \d+ of test_sizes.py passes a limit"):
+        run(session, normal(LIMIT + 1, 3))
+
+
+def test_backward_slices_that_start_outside_the_axis(tmp_path):
+    def f(x):
+        return x[-2::-1], x[:, -9::-1], x[7:-9:-2], x[len(x) - 3 : 0 : -1]
+
+    check(tmp_path, f, [spec(None, 4)], normal(1, 4), normal(2, 4), normal(12, 4))
 
 
 def test_a_harmless_short_cut_for_a_length_of_one(tmp_path):
