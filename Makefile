@@ -10,7 +10,7 @@ demo: .venv/has-tutorials
 	$(BIN)/python tutorials/digits.py
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ TO_ONNX = (
     "To run a model elsewhere, write it with tf.export.to_onnx(model, input_signature, path). To "
     "keep its weights, use tf.train.Checkpoint."
 )
-_INSTEAD = {"tf.saved_model": TO_ONNX} | {
+_INSTEAD = {"tf.saved_model": f"{TO_ONNX} {SEE_ALSO}"} | {
     f"tf.image.decode_{kind}": "Read the file with tf.keras.utils.load_img and img_to_array."
     for kind in ("image", "jpeg", "png")
 }

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import eagerflow as tf
 
 # Tests keep their kernels out of the user's own cache.
 os.environ.setdefault("EAGERFLOW_CACHE_DIR", str(Path(__file__).parents[1] / ".kernel_cache"))
+
+# A shell's background job starts with Ctrl-C ignored, and the tests that send it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # see tests/cuda/__main__.py
 if DEVICE == "stand-in":

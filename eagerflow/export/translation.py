@@ -21,8 +21,7 @@ from eagerflow.export.limits import may_change_course
 from eagerflow.export.recording import Recorded, example, record
 from eagerflow.export.refusals import Origin, Refusal, Unsupported, value_refusal
 from eagerflow.nest import Structure
-from eagerflow.nn.recurrent import SEQUENCE, gru_cell, lstm_cell
-from eagerflow.tracing.guards import SHAPE_GUARD
+from eagerflow.nn.recurrent import gru_cell, lstm_cell
 
 _RULES = elementwise.RULES | arrays.RULES | networks.RULES
 _ELEMENTS_IN_A_KEY = 32
@@ -113,7 +112,7 @@ class Translator:
         if value in self._fixed:
             return
         made_at = self._recorded.lines.get(guard.inputs[0])
-        if guard.op is SHAPE_GUARD:
+        if isinstance(guard.attrs[0], tuple):  # what it expects is a shape
             reason = "a shape depends on the values of the inputs"
             raise Refusal(reason, "Keep all elements, and mask some with tf.where.", made_at)
         raise value_refusal(self._recorded.escapes.get(guard.inputs[0], made_at))
@@ -174,15 +173,13 @@ class Translator:
 
     def _rule_for(self, instruction: Instruction, inputs: list[Value]) -> Rule | None:
         op = instruction.op
-        if op is SEQUENCE:
-            return self._recurrent
         if op.hides_ops and instruction.bodies:
             return {"If": self._branch, "While": self._loop}.get(op.name)
         if not op.is_builtin:  # a user's op may have any name
             return None
         if inputs and inputs[0].dtype.kind in "iu" and op.name in elementwise.INTEGER_RULES:
             return elementwise.INTEGER_RULES[op.name]
-        return _RULES.get(op.name)
+        return {"RecurrentSequence": self._recurrent}.get(op.name) or _RULES.get(op.name)
 
     def _inlined(self, function: Callable[..., Structure], inputs: Sequence[Value]) -> list[Value]:
         """The nodes for a function that is written in ops."""

@@ -181,8 +181,8 @@ def test_each_example_has_its_own_index():
 def test_batched_indices_of_every_kind():
     long = tf.range(300)
     assert_equal(vmap(lambda i: long[i])(np.array([1, -2], np.int8)), [1, 298])
-    with pytest.raises(TypeError, match="each example"):
-        vmap(lambda rows: tf.constant(X)[rows, rows[0]])(np.array([[0, 1], [1, 0]]))
+    picks = vmap(lambda rows: tf.constant(X)[rows, rows[0]])(np.array([[0, 1], [1, 0]]))
+    assert_equal(picks, [X[[0, 1], 0], X[[1, 0], 1]])
     windows = vmap(lambda i: tf.slice(X, [i, 0], [2, -1]))
     assert_equal(windows(np.array([2, 0], np.int32)), [X[2:], X[:2]])
     with pytest.raises(tf.errors.InvalidArgumentError):

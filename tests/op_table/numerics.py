@@ -94,7 +94,9 @@ row(
 )
 row(
     "slope of gamma",
-    lambda tf, alpha, x: GAMMA_SLOPE.run((alpha, x)),
+    lambda tf, *both: tf.cast(
+        GAMMA_SLOPE.run(tuple(tf.cast(x, tf.float64) for x in both)), both[0].dtype
+    ),
     slope_reference,
     [1.5, 3.0, 20.0],  # one in each expansion
     [0.7, 7.0, 23.0],
