@@ -265,7 +265,7 @@ class Forgetful(keras.Model):
             AttributeError,
             "typo",
         ),
-        (lambda: tf.data.Dataset.range(3).group_by_window, AttributeError, "compatibility.md"),
+        (lambda: tf.data.Dataset.range(3).snapshot, AttributeError, "compatibility.md"),
     ],
 )
 def test_a_common_mistake_is_named(mistake, error, words):
