@@ -8,7 +8,8 @@ from tests.test import mutations
 
 
 def test_broken_derivatives_are_found_and_named():
-    cases = list(mutations.cases())
+    # Each derivative gets two of the four kinds of break. `benchmarks.checkers` tries them all.
+    cases = [case for i, case in enumerate(mutations.cases()) if i % 8 in (0, 1, 6, 7)]
     assert {case.op_name for case in cases} >= {
         name for name, op in OPS.items() if op.derivatives and name not in mutations.NEVER_BROKEN
     }
