@@ -14,7 +14,7 @@ from eagerflow.core.conversion import as_int, as_ints, as_tensor
 from eagerflow.core.derivatives import passthrough
 from eagerflow.core.devices import Device, current_device
 from eagerflow.core.float_errors import quietly
-from eagerflow.core.interpreters import threads
+from eagerflow.core.interpreters import is_for_any_size, threads
 from eagerflow.core.op import Op
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.sparse_form import SparseForm
@@ -34,6 +34,7 @@ def _fill(value: Array, shape: tuple[int, ...]) -> Array:
 FILL: Op[Tensor, Shape] = Op(
     "Fill", _fill, [dtypes.ANY], [passthrough], linear=True, broadcasts=True, attrs=("shape",)
 )
+_LONGEST_SLICED_RANGE = 1 << 26
 _RANGE_DTYPES = (dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64)
 
 
@@ -157,6 +158,11 @@ def range(
         dtype = max((bound.dtype for bound in bounds), key=_RANGE_DTYPES.index)
     try:
         numbers = [cast(bound, dtype)._escape() for bound in bounds]
+        first, last, step = numbers
+        skips = is_for_any_size() and dtype.is_integer and abs(step) > 1
+        if skips and abs(int(last) - int(first)) < _LONGEST_SLICED_RANGE:
+            # A slice shows its step to an export, even where the range has just one element.
+            return from_host(_arange(first, last, np.sign(step)))[:: abs(int(step))]
         return from_host(quietly(_arange, *numbers))
     except errors.KERNEL_ERRORS as error:
         raise errors.from_kernel_error(error, "Range") from None

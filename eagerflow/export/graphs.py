@@ -124,12 +124,12 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
-    def prune(self) -> set[Value]:
-        """Drops the nodes that no output needs. Returns the values that are needed."""
+    def prune(self, stays: Callable[[Node], bool] = lambda node: False) -> set[Value]:
+        """Drops the nodes that no output needs, unless they stay. Returns the needed values."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if node.op_type == SEEN or not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs, *[body.prune() for body in node.bodies.values()])
+            if not needed.isdisjoint(node.outputs) or stays(node):
+                needed.update(node.inputs, *[body.prune(stays) for body in node.bodies.values()])
                 kept.append(node)
         self.nodes = kept[::-1]
         return needed

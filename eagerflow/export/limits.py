@@ -14,6 +14,7 @@ import numpy as np
 from eagerflow.export.graphs import LARGEST_INDEX, SEEN, Graph, Node, Value
 
 MOST_NUMBERS = 32  # in a constant that may hold sizes
+_NEAR, _LEAST_BEYOND = 8, 3
 
 # These only move numbers or make polynomials of them, which any few recordings reveal.
 _STEADY = frozenset(
@@ -23,12 +24,20 @@ _STEADY = frozenset(
 
 
 class Cut(NamedTuple):
-    """One end of a slice. Either that end or the length of the axis is fixed, at `limit`."""
+    """A fixed end or step of a slice of a dynamic axis; or the length of a fixed axis, if an end of
+    its slice moves.
+    """
 
     axis: int
     limit: int
-    is_passed: bool  # by the other of the two, in some recording
+    reached: set[int]  # by that which moves, in the recordings
     moving_end: tuple[int, int] | None  # which input of the node, and which element of that
+
+    @property
+    def is_passed(self) -> bool:
+        """A far limit needs several recordings beyond it, as it does before it."""
+        beyond = [x for x in self.reached if x > self.limit]
+        return len(beyond) >= (_LEAST_BEYOND if self.limit > _NEAR else 1)
 
 
 def _sources(value: Value) -> list[Value]:
@@ -45,7 +54,19 @@ def _sources(value: Value) -> list[Value]:
 
 def may_change_course(value: Value) -> bool:
     """Whether a comparison, a minimum, a remainder or the like went into a value."""
-    return any(x.node is not None and x.node.op_type not in _STEADY for x in _sources(value))
+    nodes = [x.node for x in _sources(value) if x.node is not None]
+    return any(node.op_type not in _STEADY or _rounds(node) for node in nodes)
+
+
+def _rounds(node: Node) -> bool:
+    return node.inputs[0].dtype.kind == "f" and node.outputs[0].dtype.kind != "f"
+
+
+def marks_a_limit(node: Node) -> bool:
+    """Such a node counts even if no result needs it: one may need the length of a slice."""
+    if node.op_type != "Slice":
+        return node.op_type == SEEN
+    return not any(x.node and x.node.refusal for x in _sources(node.outputs[0]))
 
 
 def fixed_operands(seen: Sequence[Node]) -> list[np.ndarray] | None:
@@ -65,28 +86,31 @@ def are_equal(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def cuts(slices: Sequence[Node]) -> Iterator[Cut]:
-    """For the twins of a Slice node."""
-    operands = [[x.array for x in node.inputs[1:4] if x.array is not None] for node in slices]
-    if slices[0].inputs[0].recorded_shape is None or len(operands[0]) < 3:
-        return  # it is not the user's, but a step of some other op
-    for element, axis in enumerate(operands[0][2].tolist()):
+    """For the twins of a Slice node. Its inputs are an array, starts, stops, axes and steps."""
+    if slices[0].inputs[0].recorded_shape is None or len(slices[0].inputs) < 5:
+        return  # it is not the user's, but a part of some other op
+    operands = [[np.asarray(x.array).tolist() for x in node.inputs[1:]] for node in slices]
+    for element, axis in enumerate(operands[0][2]):
         lengths = {node.inputs[0].shape[axis] for node in slices}
-        for side in 0, 1:
-            ends = {abs(int(each[side][element])) for each in operands}
-            if len(ends) == 1 < len(lengths) and (end := max(ends)) < LARGEST_INDEX:
-                yield Cut(axis, end, max(lengths) > end, None)
-            elif len(lengths) == 1 < len(ends):
-                yield Cut(axis, max(lengths), max(ends) > max(lengths), (1 + side, element))
+        starts, stops, _, steps = ({abs(each[i][element]) for each in operands} for i in range(4))
+        for numbers in starts, stops, steps - {1}:
+            if len(numbers) == 1 < len(lengths) and max(numbers) < LARGEST_INDEX:
+                yield Cut(axis, max(numbers), lengths, None)
+        for position, ends in (1, starts), (2, stops):
+            if len(lengths) == 1 < len(ends):
+                yield Cut(axis, max(lengths), ends, (position, element))
 
 
-def limits_in(graphs: Sequence[Graph]) -> set[int]:
-    """For graphs with the same nodes."""
+def limits_in(graphs: Sequence[Graph], largest: int) -> set[int]:
+    """The sizes at which limits may lie. The graphs are for sizes of one axis, up to `largest`."""
     limits = set()
     for twins in zip(*[graph.all_nodes() for graph in graphs], strict=True):
         if twins[0].op_type == "Slice":
-            limits |= {cut.limit for cut in cuts(twins) if not cut.is_passed}
+            for cut in cuts(twins):
+                if not cut.is_passed:  # strides before it may have made the axis shorter
+                    limits.add(cut.limit * max(1, round(largest / max(cut.reached))))
         elif twins[0].op_type == SEEN:
-            for array in fixed_operands(twins) or []:
-                if array.size <= MOST_NUMBERS:
-                    limits |= {abs(int(x)) for x in array[np.isfinite(array)]}
+            small = [x for x in fixed_operands(twins) or [] if x.size <= MOST_NUMBERS]
+            numbers = [abs(float(x)) for array in small for x in array.flat if 0 < abs(x) < np.inf]
+            limits |= {round(max(x, 1 / x)) for x in numbers}  # a fraction serves as a divisor
     return limits - {0, 1}

@@ -134,7 +134,7 @@ class _Merger:
         else:
             position, element = cut.moving_end
             moving = abs(self._element(inputs[position], element))
-        self._require_as_recorded(~(moving > cut.limit))
+        self._require_as_recorded(~(moving > max(cut.limit, *cut.reached)))
 
     def _seen(self, nodes: Sequence[Node]) -> None:
         """Python got numbers that ops computed, such as `tf.minimum(n, 128)`."""

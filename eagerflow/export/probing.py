@@ -169,13 +169,15 @@ class Probe:
     def _pass_limits(self, group: _Group, sizes: list[int]) -> list[int]:
         """Adds sizes beyond the limits that the recordings hold, such as that of `x[:4096]`."""
         samples = {n: x for n in sizes if n > 1 and (x := self._try(self._with(group, n)))}
-        limits = limits_in([sample.graph for sample in samples.values()])
         largest = max(samples)
+        limits = limits_in([sample.graph for sample in samples.values()], largest)
+        wanted = {size for n in limits for size in (n, n + 1, n + 2, 2 * n + 3, 3 * n + 5, 5 * n)}
+        # A part of the work grows as a power of the size, which two recordings show.
         smaller = max([n for n in samples if 2 * n <= largest], default=min(samples))
         work, smaller_work = samples[largest].work + 1, samples[smaller].work + 1
         power = max(1, math.log(work / smaller_work) / math.log(largest / smaller))
-        wanted = {size for n in limits for size in (n, n + 1, n + 2, 2 * n + 3)}
-        affordable = [n for n in sorted(wanted) if work * (n / largest) ** power <= _MOST_WORK]
+        rate = abs(work - smaller_work) / (largest**power - smaller**power)
+        affordable = [n for n in sorted(wanted) if rate * n**power <= _MOST_WORK]
         return sorted({*sizes, *[n for n in affordable if self._try(self._with(group, n))]})
 
     def _mix(self, groups: list[_Group]) -> None:

@@ -63,7 +63,7 @@ class Sizes:
 
     def _terms(self) -> Iterator[_Term]:
         """The simplest come first."""
-        g, axes = self.g, [_Term(np.array(x), partial(self._length, x)) for x in self._axes]
+        g, axes = self.g, [_Term(np.array(x, float), partial(self._length, x)) for x in self._axes]
 
         def product(factors: Sequence[_Term]) -> Value:
             return reduce(mul, [factor.build() for factor in factors])
@@ -83,7 +83,7 @@ class Sizes:
             yield _Term(a.seen - b.seen, partial(combined, a, b, "Sub"))
         for axis in [each for each in axes if each.seen.min() >= 0]:  # Div rounds towards zero
             # Below a divisor's square, the next divisor may give the same quotients.
-            for divisor in range(2, math.isqrt(axis.seen.max()) + 1):
+            for divisor in range(2, math.isqrt(int(axis.seen.max())) + 1):
                 for shift in 0, divisor - 1:  # rounded down, and up
                     quotient, rest = divmod(axis.seen + shift, divisor)
                     yield _Term(quotient, partial(divided, axis, "Div", shift, divisor))

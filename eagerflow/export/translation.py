@@ -17,7 +17,7 @@ from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
 from eagerflow.export import arrays, elementwise, networks
 from eagerflow.export.graphs import BOOL, DTYPES, INT64, LARGEST_INDEX, SEEN, Builder, Rule, Value
-from eagerflow.export.limits import may_change_course
+from eagerflow.export.limits import marks_a_limit, may_change_course
 from eagerflow.export.recording import Recorded, example, record
 from eagerflow.export.refusals import Origin, Refusal, Unsupported, value_refusal
 from eagerflow.nest import Structure
@@ -48,13 +48,13 @@ class Translator:
     def __init__(self, recorded: Recorded, pool: ArrayPool) -> None:
         self._g, self._recorded, self._pool = Builder(), recorded, pool
         self._fixed: dict[Value, Tensor] = {}  # the values that no input affects
-        self.work = 0  # the elements of all the others
         program = recorded.program
         inputs = [self._like(program.specs[x]) for x in program.arguments]
+        self.work = sum(math.prod(x.shape) for x in inputs)  # the elements of all the others
         with only(()):
             self.graph = self._g.graph(inputs, lambda: self._run(program, inputs))
         self._fixed.clear()
-        self.graph.prune()
+        self.graph.prune(marks_a_limit)
         for node in self.graph.all_nodes():
             if node.refusal is not None:
                 raise node.refusal

@@ -95,6 +95,11 @@ WITH_A_LIMIT = {
     "a cut from the end": lambda x, n: [tf.reduce_sum(x[-LIMIT:], 1), tf.range(n)],
     "padding": lambda x, n: tf.pad(x, [[0, tf.maximum(LIMIT - n, 0)], [0, 0]]),
     "a table": lambda x, n: (y := WIDE[0, :LIMIT][:n]) / len(y),
+    "only a length": lambda x, n: [tf.ones_like(x[-LIMIT:]), tf.range(len(x[LIMIT:]))],
+    "a literal": lambda x, n: (y := x[4096:, 0]) + tf.range(len(y), dtype=tf.float32),
+    "a step": lambda x, n: [(y := x[::LIMIT]) / len(y), tf.range(0, n, LIMIT), tf.range(n, 0, -70)],
+    "a fraction": lambda x, n: x[tf.cast(tf.cast(n, tf.float32) * 0.0002, tf.int32) :],
+    "after a stride": lambda x, n: (y := x[::4][-1024:]) / len(y),
     "half of it": lambda x, n: tf.ones([tf.minimum(n // 2, LIMIT // 2)]),
 }
 
