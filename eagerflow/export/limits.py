@@ -14,7 +14,7 @@ import numpy as np
 from eagerflow.export.graphs import LARGEST_INDEX, SEEN, Graph, Node, Value
 
 MOST_NUMBERS = 32  # in a constant that may hold sizes
-_NEAR, _LEAST_BEYOND = 8, 3
+_NEAR_LIMIT, _LEAST_BEYOND = 8, 3
 
 # These only move numbers or make polynomials of them, which any few recordings reveal.
 _STEADY = frozenset(
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     def is_passed(self) -> bool:
         """A far limit needs several recordings beyond it, as it does before it."""
         beyond = [x for x in self.reached if x > self.limit]
-        return len(beyond) >= (_LEAST_BEYOND if self.limit > _NEAR else 1)
+        return len(beyond) >= (_LEAST_BEYOND if self.limit > _NEAR_LIMIT else 1)
 
 
 def _sources(value: Value) -> list[Value]:
