@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from eagerflow import nest
-from eagerflow.core.examples import is_batched
-from eagerflow.core.interpreters import active, is_varying, only
+from eagerflow.core.examples import may_differ
+from eagerflow.core.interpreters import active, only
 from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor
 from eagerflow.interrupts import block
@@ -48,4 +48,4 @@ def get_static_value(tensor: object, partial: bool = False) -> np.ndarray | obje
         return None
     if not isinstance(tensor, Tensor):
         return tensor
-    return None if is_batched(tensor) or is_varying(tensor) else tensor.numpy()
+    return None if may_differ(tensor) else tensor.numpy()

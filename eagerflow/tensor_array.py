@@ -14,8 +14,8 @@ from eagerflow.array.dynamic_slicing import SET_AT, Index
 from eagerflow.array.scattering import tensor_scatter_nd_update
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
-from eagerflow.core.examples import is_batched
-from eagerflow.core.interpreters import is_varying, threads
+from eagerflow.core.examples import is_batched, may_differ
+from eagerflow.core.interpreters import threads
 from eagerflow.core.no_value import NoValue
 from eagerflow.core.shapes import ShapeLike, TensorShape
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -135,10 +135,8 @@ class TensorArray:
         """The index for the stacked elements, if it may differ between replays or examples."""
         if not isinstance(index, Tensor) or index.ndim or not index.dtype.is_integer:
             return None
-        is_open = is_varying(index) or is_batched(index)
-        return (
-            where(index < 0, self._size, index) if is_open else None
-        )  # no index counts from the end
+        # No index counts from the end.
+        return where(index < 0, self._size, index) if may_differ(index) else None
 
     def _position(self, index: TensorLike, may_grow: bool = False) -> int:
         position = as_int(index)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from eagerflow.core.interpreters import Interpreter
+from eagerflow.core.interpreters import Interpreter, is_varying
 from eagerflow.core.no_value import NoValue
 from eagerflow.core.tensor import Tensor
 
@@ -38,6 +38,11 @@ class Example(NoValue):
 def is_batched(x: object) -> bool:
     """Whether this is a tensor that has a value for each example."""
     return isinstance(x, Tensor) and type(x._array) is Example
+
+
+def may_differ(x: Tensor) -> bool:
+    """Whether a replay, or another example of `vmap`, may have another value in its place."""
+    return is_batched(x) or is_varying(x)
 
 
 def of_all_examples(x: Tensor) -> Tensor:

@@ -152,6 +152,7 @@ class Op(Generic[_Output, *_Attrs]):
     effect: Effect = Effect.NONE
     shape_varies: bool = False  # the shapes of its outputs depend on the values of its inputs
     may_fail: bool = False  # it may raise for some floats, so a replay runs it even if it is unused
+    only_checks: bool = False  # its one effect is to raise for some values
     is_builtin: bool = True  # otherwise its name may repeat, and a replay checks what it returns
 
     # How it is differentiated.

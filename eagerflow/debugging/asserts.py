@@ -43,6 +43,7 @@ ASSERT: Op[None, str, Sequence[str], int | None] = Op(
     fast=Kernels(native=_check),
     location=Location.HOST,
     effect=Effect.EXTERNAL,
+    only_checks=True,
 )
 
 

@@ -14,7 +14,6 @@ from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
 from eagerflow.core.program import Program
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor, from_host, ids
-from eagerflow.export import elementwise
 from eagerflow.export.refusals import Refusal, value_refusal
 from eagerflow.kernels import Shape
 from eagerflow.nest import Structure
@@ -42,8 +41,8 @@ class _Gate(Interpreter):
         self._start = next(ids)
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-        if op.effect is Effect.EXTERNAL and op.is_builtin and op.name in elementwise.RULES:
-            return None  # an assertion is for the model's real inputs, not for our examples
+        if op.only_checks:  # it is for the model's real inputs, not for our examples
+            return None
         if op.has_effect:
             raise self._refusal(op, inputs)
         output = op.run(inputs, attrs)

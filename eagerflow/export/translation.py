@@ -47,6 +47,7 @@ class Translator:
 
     def __init__(self, recorded: Recorded, pool: ArrayPool) -> None:
         self._g, self._recorded, self._pool = Builder(), recorded, pool
+        self._rules: dict[str, Rule] = {**_RULES, "RecurrentSequence": self._recurrent}
         self._fixed: dict[Value, Tensor] = {}  # the values that no input affects
         program = recorded.program
         inputs = [self._like(program.specs[x]) for x in program.arguments]
@@ -179,7 +180,7 @@ class Translator:
             return None
         if inputs and inputs[0].dtype.kind in "iu" and op.name in elementwise.INTEGER_RULES:
             return elementwise.INTEGER_RULES[op.name]
-        return {"RecurrentSequence": self._recurrent}.get(op.name) or _RULES.get(op.name)
+        return self._rules.get(op.name)
 
     def _inlined(self, function: Callable[..., Structure], inputs: Sequence[Value]) -> list[Value]:
         """The nodes for a function that is written in ops."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from eagerflow.core.conversion import as_int, as_tensor
-from eagerflow.core.examples import is_batched
-from eagerflow.core.interpreters import is_varying
+from eagerflow.core.examples import may_differ
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 
@@ -47,10 +46,7 @@ def target_size(height: TensorLike, width: TensorLike, caller: str) -> tuple[int
 
 def is_known(value: TensorLike) -> bool:
     """Whether Python may look at it: no replay, and no other example of `vmap`, has another."""
-    if not isinstance(value, Convertible):
-        return True
-    x = as_tensor(value)
-    return not (is_varying(x) or is_batched(x))
+    return not (isinstance(value, Convertible) and may_differ(as_tensor(value)))
 
 
 def for_checks(value: TensorLike) -> np.ndarray:

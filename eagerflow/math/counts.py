@@ -14,8 +14,7 @@ from eagerflow.array.joining import stack
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_indices, as_int, as_tensor, as_tensors
-from eagerflow.core.examples import is_batched
-from eagerflow.core.interpreters import is_varying
+from eagerflow.core.examples import may_differ
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
@@ -73,7 +72,7 @@ def _histogram_operands(
         raise InvalidArgumentError(
             f"A histogram takes two ends and at least one bin, not {ends._describe()} and {count}."
         )
-    if not is_varying(ends) and not is_batched(ends) and not ends[0] < ends[1]:
+    if not may_differ(ends) and not ends[0] < ends[1]:
         raise InvalidArgumentError(f"The range of a histogram must rise: {ends.numpy()}.")
     return x, ends, count
 

@@ -53,9 +53,14 @@ FUSED: Op[tuple[Tensor, ...], Program] = Op(
 )
 
 
+def is_fused(instruction: Instruction) -> bool:
+    """Whether it is one kernel for several elementwise ops."""
+    return instruction.op is FUSED
+
+
 def formula_of(instruction: Instruction) -> ScalarProgram | None:
     """That of a fused op's kernel."""
-    return scalar_program(instruction.bodies[0]) if instruction.op is FUSED else None
+    return scalar_program(instruction.bodies[0]) if is_fused(instruction) else None
 
 
 @functools.lru_cache(maxsize=1024)

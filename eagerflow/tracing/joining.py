@@ -23,7 +23,7 @@ from eagerflow.kernels.cpu import products, reductions
 from eagerflow.kernels.cpu.fused import loop_for_any_layout
 from eagerflow.kernels.cpu.inner_formulas import can_be_seen_as, seen_as
 from eagerflow.kernels.scalar import Statement
-from eagerflow.tracing.fusion import formula_of
+from eagerflow.tracing.fusion import is_fused
 
 _MOST_STEPS = 64  # a longer formula outweighs its pass, and a reduction has several copies of it
 _Reused = Sequence[int | None]
@@ -165,11 +165,11 @@ class _Joiner:
 
     def join(self, position: int) -> None:
         fused = self._steps[position]
-        if (formula := formula_of(fused)) is None:
+        if not is_fused(fused):
             return
         shape, kind = self._program.specs[fused.outputs[0]]
         if kind.device is CPU and math.prod(shape) >= SMALL:
-            is_short = len(formula.steps) <= _MOST_STEPS
+            is_short = len(scalar_program(fused.bodies[0]).steps) <= _MOST_STEPS
             for attempt in (self._with_write, self._with_product, self._with_reduction):
                 if is_short and position not in self.changes:
                     attempt(position, fused)
@@ -272,7 +272,7 @@ def _blank(spec: Spec) -> np.ndarray:
 def with_neighbours_joined(program: Program) -> Program:
     """The pass, which follows fusion. It goes into the bodies of branches and loops too."""
     steps = [
-        x if formula_of(x) else x.with_bodies(with_neighbours_joined) for x in program.instructions
+        x if is_fused(x) else x.with_bodies(with_neighbours_joined) for x in program.instructions
     ]
     joiner = _Joiner(replace(program, instructions=tuple(steps)))
     for position in range(len(steps)):
