@@ -59,8 +59,8 @@ def stacked_rows(
     except Exception:
         if chunk == 1:
             raise
-    # A custom gradient may work only on one row: it calls NumPy, its shapes depend on values, or it
-    # has a branch that fails for other rows. An error with another cause is raised again.
+    # The gradient of a user's op may work only on one row: it calls NumPy, its shapes depend on
+    # values, or it has a branch that fails for other rows. Any other error is raised again.
     return _in_chunks(pull_back, like, num_sources, int(batched), 1)
 
 

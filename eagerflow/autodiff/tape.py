@@ -321,11 +321,12 @@ class GradientTape(Block):
             found = backward(self._recorder, records, kept[:], seeds, set(source_ids))
             return list(map(found.get, source_ids))
 
-        if self._debug:  # a journal keeps the gradients of the latest pass, which must be values
+        tracked = self._recorder.tracked
+        on_the_way = depending_on(set(source_ids), records, tracked)
+        calls_user = any(op.overrides_gradient and on_the_way & {*ids} for op, ids, *_ in records)
+        if self._debug or calls_user:  # either may keep a gradient, so that must be a value
             chunk = 1
         elif chunk is None:
-            tracked = self._recorder.tracked
-            on_the_way = depending_on(set(source_ids), records, tracked)
             sizes = [*map(tracked.__getitem__, on_the_way), *[x._array.shape for x in likes]]
             sizes += [
                 (op.hidden_size(*args),)

@@ -376,9 +376,24 @@ def test_a_draw_that_loops_warns_once_for_its_line():
         lambda g: tf.cond(g[2] > 0, lambda: tf.debugging.check_numerics(g / g[2], ""), lambda: g),
     ],
 )
-def test_a_jacobian_goes_row_by_row_if_a_custom_gradient_cannot_be_batched(backward):
-    passed = tf.custom_gradient(lambda x: (x * 1, backward))
-    assert_equal(jacobian(lambda x: tf.cumsum(passed(x)))(X[0]), np.tri(3))
+def test_a_jacobian_goes_row_by_row_if_a_users_gradient_cannot_be_batched(backward):
+    custom = tf.custom_gradient(lambda x: (x * 1, backward))
+    own_op = tf.define_op(lambda x: x.copy(), lambda g, y, x: backward(g))
+    for passed in custom, own_op:
+        assert_equal(jacobian(lambda x, f=passed: tf.cumsum(f(x)))(X[0]), np.tri(3))
+
+
+@pytest.mark.parametrize("chunk", [None, 2])
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.recompute_grad])
+def test_a_custom_gradient_may_keep_what_a_jacobian_gives_it(wrap, chunk):
+    seen = []
+    passed = tf.custom_gradient(lambda x: (x * 1, lambda g: seen.append(g) or g))
+    x = tf.ones([3])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.cumsum(wrap(passed)(x))
+    assert_equal(tape.jacobian(y, x, parallel_iterations=chunk), np.tri(3))
+    assert_equal([g.numpy() for g in seen], np.tri(3))
 
 
 def test_the_checker_names_a_wrong_custom_gradient_inside():
