@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity bench check-cuda check-wheel test-gpu bench-gpu
+.PHONY: demo test lint parity bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -25,7 +25,10 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 check-cuda: .venv/has-test .venv/has-cuda-checks
-	$(BIN)/python -m tests.cuda --stand-in
+	$(BIN)/python -m tests.cuda --emulator --quick
+
+check-cuda-all: .venv/has-test .venv/has-cuda-checks
+	$(BIN)/python -m tests.cuda --emulator
 
 check-wheel:
 	$(PYTHON) tests/wheel.py

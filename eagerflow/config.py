@@ -115,14 +115,26 @@ def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
         raise ValueError("Memory growth applies to GPUs, and cannot be turned off.")
 
 
+def enable_tensor_float_32_execution(enabled: bool) -> None:
+    """Whether a GPU may round the factors of float32 products to 10 bits of fraction. It is on."""
+    cuda.settings.uses_tensor_float_32 = bool(enabled)
+
+
+def tensor_float_32_execution_enabled() -> bool:
+    """What `enable_tensor_float_32_execution` last set."""
+    return cuda.settings.uses_tensor_float_32
+
+
 experimental = sys.modules[f"{__name__}.experimental"] = ModuleType(
     f"{__name__}.experimental", "What TensorFlow keeps under this name."
 )
 _EXPERIMENTAL = (
+    enable_tensor_float_32_execution,
     list_logical_devices,
     list_physical_devices,
     set_memory_growth,
     set_visible_devices,
+    tensor_float_32_execution_enabled,
 )
 vars(experimental).update({each.__name__: each for each in _EXPERIMENTAL})
 vars(experimental)["__all__"] = [each.__name__ for each in _EXPERIMENTAL]

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +14,16 @@ os.environ.setdefault("EAGERFLOW_CACHE_DIR", str(Path(__file__).parents[1] / ".k
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # see tests/cuda/__main__.py
-if DEVICE == "stand-in":
-    from tests.cuda import stand_in
+if DEVICE == "emulator":
+    from tests.cuda import emulator
 
-    sys.modules["cupy"] = stand_in.module()
+    emulator.install()
+    # The second, because every thread starts on the first: what forgets to change that fails.
+    tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[1])
 elif DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if DEVICE != "cpu":
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # the tolerances are float32's
 
 with contextlib.suppress(ImportError):  # the GPU tests run without it
     import hypothesis
@@ -33,6 +36,8 @@ def pytest_runtest_setup(item):
     assert ("GPU" in tf.ones([]).device) == (DEVICE != "cpu")
     if DEVICE != "cpu" and item.get_closest_marker("host_memory"):
         pytest.skip("it looks at host memory")
+    if DEVICE == "emulator":
+        emulator.driver.machine.setDevice(0)
 
 
 def pytest_collection_modifyitems(items):

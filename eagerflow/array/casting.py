@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from eagerflow import dtypes, errors, nest
@@ -14,15 +16,16 @@ from eagerflow.core.shapes import ShapeLike
 from eagerflow.core.sparse_form import SparseForm
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike, wrap
 from eagerflow.dtypes import ANY, COMPLEX, DType, DTypeLike
-from eagerflow.kernels import Array, Kernel
+from eagerflow.kernels import Array, Kernel, cuda
 from eagerflow.kernels.cpu import copies
 from eagerflow.kernels.scalar import Scalar
 
 
-def _cast(x: Array, dtype: DType) -> Array:
+def _cast(x: Array, dtype: DType, convert: Kernel | None = None) -> Array:
     if x.dtype.kind == "c" and not (dtype.is_complex or dtype.is_bool):
         x = x.real
-    return x.astype(dtypes.numpy_dtype(dtype))
+    stored = dtypes.numpy_dtype(dtype)
+    return x.astype(stored) if convert is None else convert(x, stored)
 
 
 def _cast_on_cpu(x: np.ndarray, dtype: DType) -> np.ndarray:
@@ -62,7 +65,11 @@ CAST: Op[Tensor, DType] = Op(
     linear=True,
     attrs=("dtype",),
     formula=_cast_scalar,
-    fast=Kernels(cpu=_cast_on_cpu, cpu_small=_cast),
+    fast=Kernels(
+        cpu=_cast_on_cpu,
+        cpu_small=_cast,
+        cuda=functools.partial(_cast, convert=cuda.kernel("loops.converted")),
+    ),
 )
 IDENTITY: Op[Tensor] = Op(
     "Identity", lambda x: x, [ANY], [passthrough], linear=True, is_view=True, formula=lambda x: x

@@ -14,7 +14,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.placement import off_the_host
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
-from eagerflow.kernels import indexing
+from eagerflow.kernels import cuda, indexing
 from eagerflow.kernels.cpu import gathers
 from eagerflow.kernels.cpu.elementwise import select
 
@@ -63,8 +63,8 @@ SELECT: Op[Tensor] = Op(
     lambda inputs, output: inputs[:1],
     linear=True,
     broadcasts=True,
-    widens=True,  # CuPy's `where` has no loop for bfloat16
-    fast=Kernels(cpu=select),
+    widens=True,
+    fast=Kernels(cpu=select, cuda=cuda.kernel("loops.select")),
     formula=np.where,
     selects=True,
 )

@@ -191,8 +191,10 @@ def _normalized_in_ops(
     x: Tensor, scale: Tensor, offset: Tensor, axes: Axes, epsilon: float
 ) -> tuple[Tensor, ...]:
     one, zero = creation.ones_like(scale), creation.zeros_like(offset)
-    y, mean, variance = normalization.NORMALIZE.run((x, one, zero), (axes, epsilon))
-    return y * scale + offset, mean, variance
+    y, mean, variance = normalization.NORMALIZE.run(
+        (casting.widened(x), one, zero), (axes, epsilon)
+    )
+    return casting.cast(y * scale + offset, x.dtype), mean, variance
 
 
 def _global_norm(*args: Any) -> Tensor:

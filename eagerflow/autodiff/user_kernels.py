@@ -122,5 +122,5 @@ def _check_formula(program: ScalarProgram) -> None:
     for position in range(program.num_elements):
         if f"x{position}" not in used:
             raise TypeError(f"It computes nothing from its input {position}.")
-    if FUNCTIONS[program.steps[-1].function].is_predicate:
+    if program.gives_truth_value():
         raise TypeError("It must return floats. Use np.where(c, 1, 0).")

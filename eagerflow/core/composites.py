@@ -19,7 +19,7 @@ from eagerflow.core.op import Op
 from eagerflow.core.program import Program, ProgramRecorder
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.kernels.functions import VECTORISED
-from eagerflow.kernels.scalar import Scalar, ScalarProgram, evaluate, trace
+from eagerflow.kernels.scalar import Scalar, ScalarProgram, evaluate, rounded, trace
 
 
 def scalar_program(program: Program) -> ScalarProgram:
@@ -31,7 +31,11 @@ def scalar_program(program: Program) -> ScalarProgram:
         for op, inputs, (output, *_), attrs, *_ in program.instructions:
             if op.formula is None:
                 raise TypeError(f"{op.name} has no formula.")
-            values[output] = op.formula(*[values[x] for x in inputs], *attrs)
+            value, kind = (
+                op.formula(*[values[x] for x in inputs], *attrs),
+                program.specs[output].kind,
+            )
+            values[output] = rounded(value, kind.dtype) if kind.is_half else value
         return [values[result] for result in program.results]
 
     return trace(formula, len(program.arguments))

@@ -23,6 +23,7 @@ from eagerflow.nest import Structure
 stack: Callable[[Sequence[Tensor]], Tensor] = NotImplemented
 
 _MAX_RANK = 64
+_CUDA_MEMORIES = 2, 13  # DLPack's codes for a GPU's own memory, and for managed memory
 # The categories of numbers. Each can represent the values of those before it.
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
 _PYTHON_CATEGORIES = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
@@ -110,6 +111,13 @@ def _from_array(value: object, dtype: DType | None) -> Tensor:
     return tensor
 
 
+def is_on_a_gpu(foreign: object) -> bool:
+    """Of another library's array. DLPack comes first: for bfloat16, the other way may raise."""
+    if hasattr(foreign, "__dlpack_device__"):
+        return foreign.__dlpack_device__()[0] in _CUDA_MEMORIES
+    return hasattr(foreign, "__cuda_array_interface__")
+
+
 def from_gpu(foreign: object, dtype: DType | None = None) -> Tensor:
     """A tensor with a copy of another library's GPU array."""
     gpu = available().get("GPU:0")
@@ -162,7 +170,7 @@ def as_tensor(value: TensorLike, dtype: DType | None = None) -> Tensor:
         (cls is float and dtype.is_floating) or (cls is int and dtype.is_numeric)
     ):
         return from_host(_host_array(value, dtype))
-    if cls is not np.ndarray and hasattr(value, "__cuda_array_interface__"):
+    if cls is not np.ndarray and is_on_a_gpu(value):
         return from_gpu(value, dtype)
     if hasattr(value, "__array__"):
         return _from_array(value, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.core.interpreters import threads
-from eagerflow.kernels import Array, Backend, cuda
+from eagerflow.kernels import Array, Backend, Gpu, cuda
 from eagerflow.kernels.cpu import CpuBackend
 
 
@@ -58,6 +58,7 @@ class DeviceSettings:
         self.soft_placement = True
         self.devices: dict[str, Device] = {}
         self.default: Device | None = None
+        self.gpu_backend: Gpu | None = None
 
 
 settings = DeviceSettings()
@@ -74,7 +75,8 @@ def available() -> dict[str, Device]:
             if settings.gpu is not None and cuda.count_gpus()[0]:
                 from eagerflow.kernels.cuda.backend import CudaBackend
 
-                found.append(Device("GPU:0", CudaBackend(settings.gpu)))
+                settings.gpu_backend = CudaBackend(settings.gpu)
+                found.append(Device("GPU:0", settings.gpu_backend))
             settings.devices = {each.short_name: each for each in found}
             settings.default = found[-1]
     return settings.devices
@@ -83,6 +85,12 @@ def available() -> dict[str, Device]:
 def current_device() -> Device:
     """The device on which this thread makes new tensors: the GPU, if there is one."""
     return threads.state.device or settings.default or [*available().values()][-1]
+
+
+def gpu_backend() -> Gpu:
+    """For code that has met an array on the GPU."""
+    assert settings.gpu_backend is not None
+    return settings.gpu_backend
 
 
 def stays_on_host(array: Array) -> bool:

@@ -87,7 +87,7 @@ class Kernels(NamedTuple):
 
     cpu: Kernel | None = None
     cpu_small: Kernel | None = None  # for inputs below `SMALL`, to save a Python call
-    cuda: Kernel | None = None
+    cuda: Kernel | None = None  # it takes 16-bit floats as they are, even if the op `widens`
     native: Kernel | None = None  # for planned arrays, if the CPU's kernel cannot take those
 
 
@@ -119,6 +119,7 @@ class Op(Generic[_Output, *_Attrs]):
     # How it runs.
     fast: Kernels = Kernels()  # noqa: RUF009 - it is immutable
     location: Location = Location.INPUTS
+    host_inputs: int = 0  # its kernels read this many leading inputs on the host, as for a seed
     widens: bool = False  # 16-bit floats are computed in float32
     allocates: bool = False  # its result is always new memory, which a replay may reuse
     # `lower(reused inputs, *attrs)` is a kernel made for one place in a replay.
@@ -291,9 +292,10 @@ class Op(Generic[_Output, *_Attrs]):
         home = self._device_for(kinds)
         worker = CPU if self.location is Location.HOST else home
         kernel, small = self._kernels_on(worker, kinds)
-        is_in_place = worker is home and all(kind.device is home for kind in kinds)
+        places = [CPU if i < self.host_inputs else worker for i in range(len(kinds))]
+        is_in_place = worker is home and places == [kind.device for kind in kinds]
         if not is_in_place and self.location is not Location.ANYWHERE:
-            kernel, small = _with_transfers(kernel, kinds, worker, home), None
+            kernel, small = _with_transfers(kernel, kinds, places, worker, home), None
         plans = self._pair_plans if len(kinds) == 2 else self._plans
         if len(plans) >= _MOST_PLANS:
             plans.clear()
@@ -315,7 +317,7 @@ class Op(Generic[_Output, *_Attrs]):
             return kinds[-1].device
         if self.accepts and kinds[0].dtype is dtypes.resource:
             return kinds[0].device
-        return next((kind.device for kind in kinds if kind.device is not CPU), CPU)
+        return next((x.device for x in kinds[self.host_inputs :] if x.device is not CPU), CPU)
 
     def _kernels_on(self, device: Device, kinds: tuple[Kind, ...]) -> tuple[Kernel, Kernel | None]:
         """The kernel for a device, and that for a small first input if there is one."""
@@ -328,7 +330,7 @@ class Op(Generic[_Output, *_Attrs]):
         own = self.fast.cpu if device is CPU else self.fast.cuda
         kernel = device.backend.on_device(own or self.kernel)
         halves = [kind.dtype for kind in kinds if kind.is_half]
-        if self.widens and halves:
+        if self.widens and halves and (device is CPU or own is None):
             return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(kinds)), None
         return kernel, self.fast.cpu_small if device is CPU else None
 
@@ -360,13 +362,15 @@ def outputs_of(output: Output) -> tuple[Tensor, ...]:
     return (output,) if isinstance(output, Tensor) else output or ()
 
 
-def _with_transfers(kernel: Kernel, kinds: Sequence[Kind], worker: Device, home: Device) -> Kernel:
-    """`kernel`, with its operands copied to `worker`, and its results from there to `home`."""
+def _with_transfers(
+    kernel: Kernel, kinds: Sequence[Kind], places: Sequence[Device], worker: Device, home: Device
+) -> Kernel:
+    """`kernel`, with operands copied to their places, and results from `worker` to `home`."""
 
     def transferring(*args: Array) -> Array | tuple[Array, ...] | None:
         arrays = [
-            array if kind.dtype is dtypes.resource else transfer(array, kind.device, worker)
-            for array, kind in zip(args, kinds, strict=False)
+            array if kind.dtype is dtypes.resource else transfer(array, kind.device, place)
+            for array, kind, place in zip(args, kinds, places, strict=False)
         ]
         result = kernel(*arrays, *args[len(kinds) :])
         if isinstance(result, tuple):

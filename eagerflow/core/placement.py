@@ -14,7 +14,7 @@ from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.interrupts import block
 
-# Its second input is an empty tensor on the device to copy to.
+# Its second input is an anchor on the device to copy to.
 COPY: Op[Tensor] = Op(
     "Copy",
     lambda x, anchor: x,
@@ -27,12 +27,15 @@ COPY: Op[Tensor] = Op(
 )
 
 
+def anchor_on(target: Device) -> Tensor:
+    """An empty tensor, as an input that only tells an op where to run."""
+    anchor = target.backend.zeros((0,), dtypes.numpy_dtype(dtypes.bool))
+    return wrap(anchor, target.kinds[anchor.dtype])
+
+
 def copy_to(x: Tensor, target: Device) -> Tensor:
     """`x` on a device. Its gradient is copied back."""
-    if x._kind.device is target:
-        return x
-    anchor = target.backend.zeros((0,), dtypes.numpy_dtype(dtypes.bool))
-    return COPY.run((x, wrap(anchor, target.kinds[anchor.dtype])))
+    return x if x._kind.device is target else COPY.run((x, anchor_on(target)))
 
 
 def off_the_host(x: Tensor) -> Tensor:
@@ -53,7 +56,8 @@ class Placement(Interpreter):
         def placed(x: Tensor) -> Tensor:
             return x if devices.stays_on_host(x._array) else copy_to(x, target)
 
-        output = op.run(tuple(map(placed, inputs)), attrs)
+        kept, others = inputs[: op.host_inputs], inputs[op.host_inputs :]
+        output = op.run((*kept, *map(placed, others)), attrs)
         return placed(output) if type(output) is Tensor else output
 
 

@@ -162,9 +162,10 @@ class Operand(Convertible):
         if copy is False:
             raise BufferError("A tensor is immutable, so DLPack can only export a copy of it.")
         tensor = self._exported()
-        if tensor.dtype is dtypes.bfloat16:
+        if tensor.dtype is dtypes.bfloat16 and tensor._kind.device is CPU:
             raise BufferError("DLPack export does not support bfloat16: cast to float32 first.")
-        return tensor._array.copy().__dlpack__(**options)
+        on_device = tensor._kind.device.backend.on_device
+        return on_device(lambda: tensor._array.copy().__dlpack__(**options))()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         backend = self._as_tensor()._kind.device.backend
@@ -230,7 +231,10 @@ class Tensor(Operand):
 
     def _peek(self) -> np.ndarray:
         """The array on the host, for diagnostics: unlike `_escape`, it tells no interpreter."""
-        return self._kind.device.backend.to_host(self._array)
+        try:
+            return self._kind.device.backend.to_host(self._array)
+        except MemoryError as error:
+            raise errors.from_kernel_error(error, "Copy to the host") from None
 
     def _describe(self) -> str:
         if self.dtype is dtypes.resource:
@@ -301,7 +305,7 @@ def from_host(array: np.ndarray) -> Tensor:
     if device is not CPU and stays_on_host(array):
         device = CPU
     try:
-        return wrap(device.backend.from_host(array), device.kinds[array.dtype])
+        return wrap(device.backend.constant(array), device.kinds[array.dtype])
     except MemoryError as error:
         raise errors.from_kernel_error(error, f"Copy to {device.short_name}") from None
 

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from eagerflow.core.conversion import as_tensor, from_gpu
+from eagerflow.core.conversion import as_tensor, from_gpu, is_on_a_gpu
 from eagerflow.core.tensor import Tensor, TensorLike
 
 __all__ = ["from_dlpack", "to_dlpack"]
-
-
-_CUDA = 2  # DLPack's code
 
 
 class _Capsule:
@@ -40,6 +37,6 @@ def to_dlpack(tf_tensor: TensorLike) -> object:
 def from_dlpack(dlcapsule: object) -> Tensor:
     """A tensor with a copy of what a capsule, or an object with `__dlpack__`, holds."""
     source: Any = dlcapsule if hasattr(dlcapsule, "__dlpack__") else _Capsule(dlcapsule)
-    if source.__dlpack_device__()[0] == _CUDA:
+    if is_on_a_gpu(source):
         return from_gpu(source)
     return as_tensor(np.from_dlpack(source))

@@ -58,9 +58,13 @@ class Backend(Protocol):
 
     dlpack_type: int
     ordinal: int
+    fuses_halves: bool  # `fused` takes 16-bit floats too
 
     def from_host(self, array: np.ndarray) -> Array:
         """The array on this device. May return `array` itself."""
+
+    def constant(self, array: np.ndarray) -> Array:
+        """The same, for a value that nobody will write to: others may get that very array."""
 
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory. May return `array` itself."""
@@ -98,3 +102,24 @@ class Backend(Protocol):
 
     def updater(self, rule: Rule, loop: Loop, dtypes: tuple[np.dtype, ...]) -> Prepare:
         """Compiles a rule for states, and then a gradient, of these dtypes."""
+
+    def prepare_count(
+        self, scalars: Array, states: list[Array], increment: Array, _: None
+    ) -> Write:
+        """The `Prepare` that adds to an integer scalar."""
+
+
+class Gpu(Backend, Protocol):
+    """A device that works while Python goes on, so that launches and waits are what costs."""
+
+    def joined(self, writes: list[Write]) -> list[Write]:
+        """Does `finish_checks`, and gives the same writes in as few launches as it can."""
+
+    def packed(self, numbers: np.ndarray, scalars: dict[int, Array]) -> Array:
+        """The host's float64 numbers, with scalars of this device at some positions."""
+
+    def deferring(self, kernel: Kernel, place: int) -> Kernel:
+        """`kernel`, but it does not wait for its checks of indices."""
+
+    def finish_checks(self) -> None:
+        """Waits for those. The first that failed raises a `LateIndexError` with its place."""

@@ -145,10 +145,14 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "uniform_power": _library("pow", vector_math.power)._replace(
         cuda="{1} == 0.5f ? sqrt({0}) : pow({0}, {1})"
     ),
+    **{
+        f"round_to_{name}": ScalarFunction(cuda=f"(float){name}({{0}})", llvm={"f": ""})
+        for name in ("float16", "bfloat16")
+    },
 }
-# A formula computes on floats and truth values, so these are for vector code alone.
+# A formula computes on floats and truth values, so these are for emitters alone.
 _NOT_IN_FORMULAS = {"bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"}
-_NOT_IN_FORMULAS |= {"quotient", "multiply_add", "fma"}
+_NOT_IN_FORMULAS |= {"quotient", "multiply_add", "fma", "round_to_float16", "round_to_bfloat16"}
 IN_FORMULAS = frozenset(FUNCTIONS) - _NOT_IN_FORMULAS
 # These have NumPy's bits on every device. No two math libraries round the others alike.
 EXACT = frozenset(name for name in IN_FORMULAS if not FUNCTIONS[name].is_approximate)

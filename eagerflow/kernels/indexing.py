@@ -14,13 +14,26 @@ from eagerflow.kernels.rule import Loop
 
 # `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
 ROW_WRITERS: dict[type, Callable[..., None]] = {}
+# The same for `check_indices`, where a device has its own.
+INDEX_CHECKERS: dict[type, Callable[[Array, int, str], None]] = {}
 _NARROW = {*dtypes.HALF, dtypes.float32}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class LateIndexError(IndexError):
+    """A check that was deferred has failed. `place` is that of its instruction in a replay."""
+
+    def __init__(self, message: str, place: int) -> None:
+        super().__init__(message)
+        self.place = place
 
 
 def check_indices(indices: Array, limit: int, what: str = "indices") -> None:
     """Raises unless every index is in `[0, limit)`. NumPy would wrap a negative one."""
     if not indices.size:
+        return
+    if type(indices) in INDEX_CHECKERS:
+        INDEX_CHECKERS[type(indices)](indices, limit, what)
         return
     # Seen as unsigned, a negative index is huge, so one pass finds both faults.
     unsigned = indices.ravel().view(_UNSIGNED[indices.itemsize])

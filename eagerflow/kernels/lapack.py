@@ -91,7 +91,7 @@ def eig(matrix: Array) -> tuple[Array, Array]:
     # SciPy's would keep single precision, but its threads and NumPy's then fight for the cores.
     values, vectors = np.linalg.eig(matrix)
     if matrix.dtype.kind == "c":  # TensorFlow sorts only these
-        order = abs(values).argsort(-1, stable=True)
+        order = np.argsort(abs(values), -1, kind="stable")
         values = np.take_along_axis(values, order, -1)
         vectors = np.take_along_axis(vectors, order[..., None, :], -1)
     dtype = np.result_type(matrix, np.complex64)
@@ -148,16 +148,21 @@ def _eliminate(a: Array, rows: Array) -> None:
         a[:, stop:, stop:] -= a[:, stop:, start:stop] @ a[:, start:stop, stop:]
 
 
+def _highest(s: Array) -> Array:
+    """Of each matrix's singular values, which are sorted, if it has any."""
+    return s[..., :1]
+
+
 def pinv(matrix: Array, rcond: Array) -> Array:
     s, u, v = svd(matrix, False)
-    cutoff = rcond[..., None].real * s.max(-1, keepdims=True, initial=0)
+    cutoff = rcond[..., None].real * _highest(s)
     return (v * np.where(s <= cutoff, 0, 1 / s)[..., None, :]) @ u.conj().swapaxes(-1, -2)
 
 
 def pinv_turning(g: Array, matrix: Array, rcond: Array) -> Array:
     """What the gradient of `pinv` gains when a dropped singular value is above rounding error."""
     s, u, v = svd(matrix, False)
-    highest = s.max(-1, keepdims=True, initial=0)
+    highest = _highest(s)
     is_kept = s > rcond[..., None].real * highest
     is_dropped = ~is_kept & (s > max(matrix.shape[-2:]) * np.finfo(s.dtype).eps * highest)
     kept, dropped = s[..., :, None], s[..., None, :]

@@ -144,6 +144,11 @@ def function_named(name: str) -> ScalarFormula:
     return special
 
 
+def rounded(value: object, half: dtypes.DType) -> Scalar:
+    """To the nearest number of a 16-bit float type. Only CUDA's emitter has that."""
+    return Scalar("", f"round_to_{half.name}", (_operand(value),), _is_uniform(value))
+
+
 def holds_integers(value: Scalar | float | np.ndarray) -> bool:
     """Lets a formula treat integer arrays apart. A `Scalar` is always a float."""
     return not isinstance(value, Scalar | float) and value.dtype.kind in "iu"
@@ -175,6 +180,10 @@ class ScalarProgram(NamedTuple):
 
     def __hash__(self) -> int:
         return hash(repr(self))
+
+    def gives_truth_value(self) -> bool:
+        """Of a program with steps and one result."""
+        return FUNCTIONS[self.steps[-1].function].is_predicate
 
 
 def trace(formula: ScalarFormula, num_elements: int, num_uniforms: int = 0) -> ScalarProgram:
@@ -235,4 +244,4 @@ def float_program(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Sca
         return None
     if (program := program_of(formula, len(operands))) is None or not program.steps:
         return None
-    return None if FUNCTIONS[program.steps[-1].function].is_predicate else program
+    return None if program.gives_truth_value() else program

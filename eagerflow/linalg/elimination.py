@@ -67,7 +67,7 @@ def _inverse_order(order: np.ndarray) -> np.ndarray:
 
 
 LU: Op[tuple[Tensor, Tensor], np.dtype] = matrix_op(
-    "Lu", lapack.lu, [_lu_gradient], keep_output, attrs=("index_type",)
+    "Lu", lapack.lu, [_lu_gradient], keep_output, attrs=("index_type",), location=Location.HOST
 )
 INVERSE_ORDER: Op[Tensor] = Op(
     "LuInversePermutation", _inverse_order, [dtypes.INDEX], location=Location.HOST, may_fail=True

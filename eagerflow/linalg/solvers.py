@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ from eagerflow.core.op import AnyOp, Kernels, Location, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Kernel, lapack
+from eagerflow.kernels import Kernel, cuda, lapack
 from eagerflow.kernels.cpu import substitution
 from eagerflow.linalg.matrices import adjoint as dagger
 from eagerflow.linalg.matrices import band_part, diag_part, matrix_transpose
@@ -122,11 +123,19 @@ def _sylvester_gradients(
     return [-(for_rhs @ dagger(x) + dagger(x) @ for_rhs) if wanted[0] else None, for_rhs]
 
 
+_checked_on_gpu = cuda.kernel("linalg.checked")
+
+
 def matrix_op(
-    name: str, kernel: Kernel, derivatives: Derivatives, keeps: Keeps, **traits: Any
+    name: str,
+    kernel: Kernel,
+    derivatives: Derivatives,
+    keeps: Keeps,
+    on_cpu: Kernel | None = None,
+    **traits: Any,
 ) -> AnyOp:
-    """Declares an op whose kernel is LAPACK's. CuPy lacks those, or cannot give their errors."""
-    traits.setdefault("location", Location.HOST)
+    """Declares an op whose kernel is LAPACK's, and on a GPU cuSOLVER's."""
+    traits["fast"] = Kernels(cpu=on_cpu, cuda=functools.partial(_checked_on_gpu, kernel))
     return Op(name, kernel, [INEXACT], derivatives, keeps, widens=True, may_fail=True, **traits)
 
 
@@ -144,8 +153,7 @@ TRIANGULAR_SOLVE: Op[Tensor, bool] = matrix_op(
     _keep_matrix_and_solution,
     broadcasts=True,
     attrs=("lower",),
-    location=Location.INPUTS,
-    fast=Kernels(cpu=substitution.triangular_solve),
+    on_cpu=substitution.triangular_solve,
 )
 CHOLESKY: Op[Tensor] = matrix_op(
     "Cholesky", lapack.cholesky, [_cholesky_gradient], keep_output, reads_one_triangle=True
@@ -177,7 +185,9 @@ PINV_TRUNCATION_GRAD: Op[Tensor] = matrix_op(
     keep_inputs,
 )
 PINV: Op[Tensor] = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_all)
-EXPM: Op[Tensor] = matrix_op("MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs)
+EXPM: Op[Tensor] = matrix_op(
+    "MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs, location=Location.HOST
+)
 # A root changes by the `x` with `root @ x + x @ root == change`. That needs no eigenvectors.
 SYLVESTER: Op[Tensor] = matrix_op(
     "MatrixSquareRootGrad",
@@ -185,12 +195,14 @@ SYLVESTER: Op[Tensor] = matrix_op(
     Joint(_sylvester_gradients),
     _keep_matrix_and_solution,
     broadcasts=True,
+    location=Location.HOST,
 )
 SQRTM: Op[Tensor] = matrix_op(
     "MatrixSquareRoot",
     lapack.sqrtm,
     [lambda g, root: SYLVESTER.run((dagger(root), g))],
     keep_output,
+    location=Location.HOST,
 )
 
 

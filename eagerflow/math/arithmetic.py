@@ -19,7 +19,7 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import COMPLEX, FLOAT, INEXACT, NUMERIC, REAL, SIGNED
-from eagerflow.kernels import Array, usually
+from eagerflow.kernels import Array, cuda, usually
 from eagerflow.kernels.cpu.copies import LARGE
 from eagerflow.kernels.cpu.elementwise import run_fused
 from eagerflow.kernels.expr import FLOATS
@@ -188,7 +188,7 @@ ADD_N: Op[Tensor] = Op(
     linear=True,
     widens=True,
     formula=_in_pairs,
-    fast=Kernels(cpu=_add_n_on_cpu, cpu_small=_add_n),
+    fast=Kernels(cpu=_add_n_on_cpu, cpu_small=_add_n, cuda=cuda.kernel("loops.add_n", _add_n)),
 )
 
 

@@ -9,12 +9,13 @@ from eagerflow.array.casting import cast, conj
 from eagerflow.array.joining import concat
 from eagerflow.array.shaping import reshape
 from eagerflow.core.derivatives import PartialGradient, keep_inputs
+from eagerflow.core.devices import CPU
 from eagerflow.core.elementwise import operands
 from eagerflow.core.interpreters import active
 from eagerflow.core.op import AnyOp, Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import NUMERIC, DTypeLike
-from eagerflow.kernels import SMALL, Kernel, matrices
+from eagerflow.kernels import SMALL, Kernel, cuda, matrices
 from eagerflow.kernels.cpu import products
 
 
@@ -86,7 +87,7 @@ def _product(op_name: str, on_cpu: Kernel, broadcasts: bool) -> Op[Tensor, bool,
         [for_a, for_b],
         keep_inputs,
         attrs=("transpose_a", "transpose_b"),
-        fast=Kernels(cpu=on_cpu),
+        fast=Kernels(cpu=on_cpu, cuda=cuda.kernel("products.matmul", matrices.matmul)),
         widens=True,
         allocates=True,
         holomorphic=True,
@@ -143,4 +144,10 @@ def matmul(
         # One large product is faster than many, and needs no sum over the batch in its gradient.
         flat = MATMUL.run((reshape(a, (math.prod(batch), inner)), b), (False, transpose_b))
         return reshape(flat, (*batch, flat._array.shape[1]))
+    if rank_a > 3 and a._kind.device is not CPU and a._array.shape[:-2] == b._array.shape[:-2]:
+        # cuBLAS takes one batch axis. If that needs a copy, as for heads, the gradients share it.
+        outer = a._array.shape[:-2]
+        a, b = [reshape(x, (math.prod(outer), *x._array.shape[-2:])) for x in (a, b)]
+        flat = BATCH_MATMUL.run((a, b), (transpose_a, transpose_b))
+        return reshape(flat, outer + flat._array.shape[1:])
     return BATCH_MATMUL.run((a, b), (transpose_a, transpose_b))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -15,7 +16,7 @@ from eagerflow.core.derivatives import Derivative, keep_all, keep_inputs, keep_s
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import BOOL, NUMERIC, REAL, DType, DTypeLike, Family
-from eagerflow.kernels import Array, Axes, Kernel, Shape
+from eagerflow.kernels import Array, Axes, Kernel, Shape, cuda
 from eagerflow.kernels.cpu import reductions
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
@@ -85,25 +86,29 @@ def _extreme(method: Literal["max", "min"]) -> Kernel:
     return kernel
 
 
-def _on_cpu(function: str, portable: Kernel) -> Kernels:
+def _fast(function: str, portable: Kernel) -> Kernels:
     def kernel(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
         if reductions.is_large(x):
             return reductions.reduced(function, x, axes, keepdims)
         return portable(x, axes, keepdims)
 
-    return Kernels(cpu=kernel, cpu_small=portable)
+    return Kernels(kernel, portable, cuda.kernel(f"reductions.{function}", portable))
 
 
 def _prod(x: Array, axes: Axes, keepdims: bool) -> Array:
     return x.prod(axes, x.dtype, keepdims=keepdims)
 
 
-def _spread(g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool) -> Array:
+def _divided(x: Array, count: int) -> Array:
+    return x[()] / count  # a NumPy scalar divides faster than an array of rank 0
+
+
+def _spread(
+    g: Array, shape: Shape, axes: Axes, keepdims: bool, as_mean: bool, divided: Kernel = _divided
+) -> Array:
     if g.ndim and not keepdims:
         g = g.reshape(_kept_shape(shape, axes))
-    if as_mean:
-        g = g[()] / _count(shape, axes)  # a NumPy scalar divides faster than an array of rank 0
-    return repeat_to(g, shape)
+    return repeat_to(divided(g, _count(shape, axes)) if as_mean else g, shape)
 
 
 def _declare(
@@ -155,10 +160,19 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
 SUM: ReductionOp = _summing(
     "Sum",
     accurate_sum,
-    Kernels(cpu=reductions.summed, cpu_small=reductions.small_sum),
+    Kernels(
+        cpu=reductions.summed,
+        cpu_small=reductions.small_sum,
+        cuda=cuda.kernel("reductions.add", accurate_sum),
+    ),
     as_mean=False,
 )
-MEAN: ReductionOp = _summing("Mean", _mean, Kernels(cpu=_fast_mean, cpu_small=_mean), as_mean=True)
+MEAN: ReductionOp = _summing(
+    "Mean",
+    _mean,
+    Kernels(cpu=_fast_mean, cpu_small=_mean, cuda=cuda.kernel("reductions.mean", _mean)),
+    as_mean=True,
+)
 SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
     "ReductionGrad",
     _spread,
@@ -167,6 +181,9 @@ SPREAD: Op[Tensor, Shape, Axes, bool, bool] = Op(
     linear=True,
     widens=True,
     attrs=("shape", "axes", "keepdims", "as_mean"),
+    fast=Kernels(
+        cuda=functools.partial(_spread, divided=cuda.kernel("reductions.divided", _divided))
+    ),
 )
 MAX = _declare(
     "Max",
@@ -175,7 +192,7 @@ MAX = _declare(
     _extreme_gradient,
     keeps=keep_all,
     widens=True,
-    fast=_on_cpu("maximum", _extreme("max")),
+    fast=_fast("maximum", _extreme("max")),
     combines="maximum",
 )
 MIN = _declare(
@@ -185,7 +202,7 @@ MIN = _declare(
     _extreme_gradient,
     keeps=keep_all,
     widens=True,
-    fast=_on_cpu("minimum", _extreme("min")),
+    fast=_fast("minimum", _extreme("min")),
     combines="minimum",
 )
 PROD = _declare(
@@ -194,7 +211,7 @@ PROD = _declare(
     NUMERIC,
     _product_gradient,
     keeps=keep_inputs,
-    fast=_on_cpu("multiply", _prod),
+    fast=_fast("multiply", _prod),
     holomorphic=True,
     widens=True,
 )

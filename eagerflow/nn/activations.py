@@ -19,6 +19,7 @@ from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, REAL, float32
+from eagerflow.kernels import cuda
 from eagerflow.kernels import softmax as kernels
 from eagerflow.kernels.cpu import rows
 from eagerflow.math.arithmetic import abs, minimum, square
@@ -50,7 +51,7 @@ SOFTMAX_GRAD: Op[Tensor] = Op(
     composite=lambda g, y: (g - reduce_sum(g * y, -1, keepdims=True)) * y,
     widens=True,
     allocates=True,
-    fast=Kernels(cpu=rows.softmax_gradient),
+    fast=Kernels(cpu=rows.softmax_gradient, cuda=cuda.kernel("reductions.softmax_gradient")),
 )
 LOG_SOFTMAX_GRAD: Op[Tensor] = Op(
     "LogSoftmaxGrad",
@@ -59,7 +60,9 @@ LOG_SOFTMAX_GRAD: Op[Tensor] = Op(
     composite=lambda g, y: g - exp(y) * reduce_sum(g, -1, keepdims=True),
     widens=True,
     allocates=True,
-    fast=Kernels(cpu=rows.log_softmax_gradient),
+    fast=Kernels(
+        cpu=rows.log_softmax_gradient, cuda=cuda.kernel("reductions.log_softmax_gradient")
+    ),
 )
 
 
@@ -76,7 +79,7 @@ SOFTMAX: Op[Tensor] = Op(
     keep_output,
     widens=True,
     allocates=True,
-    fast=Kernels(cpu=rows.softmax_of_rows),
+    fast=Kernels(cpu=rows.softmax_of_rows, cuda=cuda.kernel("reductions.softmax")),
 )
 LOG_SOFTMAX: Op[Tensor] = Op(
     "LogSoftmax",
@@ -85,7 +88,7 @@ LOG_SOFTMAX: Op[Tensor] = Op(
     [lambda g, y: LOG_SOFTMAX_GRAD.run((g, y))],
     keep_output,
     allocates=True,
-    fast=Kernels(cpu=rows.log_softmax),
+    fast=Kernels(cpu=rows.log_softmax, cuda=cuda.kernel("reductions.log_softmax")),
     widens=True,
 )
 

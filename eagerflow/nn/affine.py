@@ -6,6 +6,7 @@ import functools
 
 from eagerflow.array.shaping import reshape
 from eagerflow.core.derivatives import Joint, PartialGradient
+from eagerflow.core.devices import CPU
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor
 from eagerflow.dtypes import FLOAT, float32, float64
@@ -58,6 +59,7 @@ def affine(
     is_ours = (
         x._array.size * width >= SMALL * depth > 0
         and x._kind is w._kind is b._kind
+        and x._kind.device is CPU  # on a GPU, a replay fuses the sum with what follows it
         and x.dtype in (float32, float64)
         and x.ndim > 1
         and (x._array.shape[-1], *b._array.shape) == (depth, width)

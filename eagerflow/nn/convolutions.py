@@ -16,7 +16,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Kernel, Shape, windows
+from eagerflow.kernels import Kernel, Shape, cuda, windows
 from eagerflow.kernels.cpu import convolutions as cpu_convolutions
 from eagerflow.kernels.cpu import depthwise as cpu_depthwise
 from eagerflow.kernels.windows import Window
@@ -24,7 +24,7 @@ from eagerflow.math.products import product_rule
 from eagerflow.nn import volumes
 from eagerflow.nn.windows import Layout, Padding
 
-# A portable kernel, and the CPU's own.
+# A portable kernel, and the CPU's own. CUDA's has the name of the first.
 _KernelPair = tuple[Kernel, Kernel]
 
 
@@ -40,7 +40,7 @@ def _family(name: str, *kernels: _KernelPair) -> tuple[Op[Tensor, Window], ...]:
             derivatives,
             keep_inputs,
             attrs=("window",),
-            fast=Kernels(cpu=on_cpu),
+            fast=Kernels(cpu=on_cpu, cuda=cuda.kernel(f"windows.{portable.__name__}")),
             widens=True,
             allocates=True,
         )

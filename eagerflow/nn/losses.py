@@ -21,6 +21,7 @@ from eagerflow.core.elementwise import elementwise, operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
+from eagerflow.kernels import cuda
 from eagerflow.kernels import softmax as kernels
 from eagerflow.kernels.cpu import cross_entropy, rows
 from eagerflow.kernels.formulas import X
@@ -70,7 +71,7 @@ SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     [_logits_gradient, _labels_gradient],
     _keep_backprop,
     widens=True,
-    fast=Kernels(cpu=rows.cross_entropy),
+    fast=Kernels(cpu=rows.cross_entropy, cuda=cuda.kernel("reductions.cross_entropy")),
 )
 SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     "SparseSoftmaxCrossEntropyWithLogits",
@@ -79,7 +80,9 @@ SPARSE_SOFTMAX_CROSS_ENTROPY: Op[tuple[Tensor, Tensor]] = Op(
     [_logits_gradient, None],
     _keep_backprop,
     widens=True,
-    fast=Kernels(cpu=cross_entropy.sparse_cross_entropy),
+    fast=Kernels(
+        cpu=cross_entropy.sparse_cross_entropy, cuda=cuda.kernel("reductions.sparse_cross_entropy")
+    ),
 )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from eagerflow import dtypes
 from eagerflow.array.casting import cast, widened
 from eagerflow.array.joining import Gradients
@@ -15,7 +17,7 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Axes
+from eagerflow.kernels import Array, Axes, Kernel, cuda
 from eagerflow.kernels import normalization as kernels
 from eagerflow.kernels.cpu import normalization as on_cpu
 from eagerflow.math.arithmetic import add
@@ -42,9 +44,9 @@ def _gradients(
         for_x, for_scale, for_offset = NORMALIZE_GRAD.run(inputs, (axes, epsilon))
         terms.append(for_x)
     if g[1] is not None:
-        terms.append(broadcast_to(g[1] / count, x.shape))
+        terms.append(broadcast_to(cast(g[1] / count, x.dtype), x.shape))
     if g[2] is not None:
-        terms.append((x - mean) * (g[2] * (2 / count)))
+        terms.append(cast((widened(x) - mean) * (g[2] * (2 / count)), x.dtype))
     return [functools.reduce(add, terms), for_scale, for_offset]
 
 
@@ -54,29 +56,45 @@ def _gradients_in_ops(
     def summed(values: Tensor) -> Tensor:
         return values if values.shape == scale.shape else unbroadcast(values, scale._array.shape)
 
-    factor = rsqrt(variance + epsilon)
-    y, scaled = (x - mean) * factor, g * scale
+    factor, g = rsqrt(variance + epsilon), widened(g)
+    y, scaled = (widened(x) - mean) * factor, g * scale
     projected = scaled - reduce_mean(scaled, axes, True) - y * reduce_mean(scaled * y, axes, True)
-    return projected * factor, summed(g * y), summed(g)
+    return cast(projected * factor, x.dtype), summed(g * y), summed(g)
 
 
+def _widening(kernel: Kernel, count: int) -> Kernel:
+    """The first `count` arrays may be 16-bit floats, and the first result is then one too."""
+
+    def run(*args: Array) -> tuple[Array, ...]:
+        if args[0].itemsize > 2:
+            return kernel(*args)
+        first, *others = kernel(*[x.astype(np.float32) for x in args[:count]], *args[count:])
+        return first.astype(args[0].dtype), *others
+
+    return run
+
+
+_WIDE = dtypes.FLOAT - dtypes.HALF
 NORMALIZE_GRAD: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
     "NormalizeGrad",
-    kernels.normalize_gradient,
-    [dtypes.FLOAT],
+    _widening(kernels.normalize_gradient, 2),
+    [dtypes.FLOAT, dtypes.FLOAT, _WIDE],
     attrs=("axes", "epsilon"),
-    fast=Kernels(cpu=on_cpu.normalize_gradient),
+    fast=Kernels(
+        cpu=_widening(on_cpu.normalize_gradient, 2),
+        cuda=cuda.kernel("reductions.normalize_gradient"),
+    ),
     composite=_gradients_in_ops,
 )
 NORMALIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
     "Normalize",
-    kernels.normalize,
-    [dtypes.FLOAT],
+    _widening(kernels.normalize, 1),
+    [dtypes.FLOAT, _WIDE],
     Joint(_gradients),
     lambda inputs, output: (*inputs[:2], *output[1:]),
     allocates=True,
     attrs=("axes", "epsilon"),
-    fast=Kernels(cpu=on_cpu.normalize),
+    fast=Kernels(cpu=_widening(on_cpu.normalize, 1), cuda=cuda.kernel("reductions.normalize")),
 )
 
 
@@ -85,10 +103,11 @@ def normalized(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`, times `scale`, plus `offset`, in one op.
 
-    The two have one shape. The mean and the variance of `x` follow, with those axes kept. All three
-    results are of at least float32.
+    The two have one shape. The mean and the variance of `x` follow, with those axes kept, and of
+    at least float32.
     """
-    inputs = widened(x), widened(scale), widened(offset)
+    wide = dtypes.float32 if x._kind.is_half else x.dtype
+    inputs = x, cast(scale, wide), cast(offset, wide)
     return NORMALIZE.run(inputs, (as_axes(axes, x.ndim, NORMALIZE.name), float(epsilon)))
 
 

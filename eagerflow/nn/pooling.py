@@ -14,7 +14,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import FLOAT, INDEX
 from eagerflow.errors import InvalidArgumentError
-from eagerflow.kernels import Kernel, windows
+from eagerflow.kernels import Kernel, cuda, windows
 from eagerflow.kernels.cpu import pooling as on_cpu
 from eagerflow.kernels.windows import Window
 from eagerflow.nn import volumes
@@ -43,13 +43,13 @@ def _at_argmax(
 UNPOOL: Op[Tensor, Window] = _at_argmax(
     "MaxPoolGradWithArgmax",
     windows.unpool,
-    Kernels(cpu=on_cpu.unpool),
+    Kernels(cpu=on_cpu.unpool, cuda=cuda.kernel("windows.unpool")),
     lambda g, argmax, window: PICK.run((g, argmax), (window,)),
 )
 PICK: Op[Tensor, Window] = _at_argmax(
     "MaxPoolGradGradWithArgmax",
     windows.pick,
-    Kernels(),
+    Kernels(cuda=cuda.kernel("windows.pick")),
     lambda g, argmax, window: UNPOOL.run((g, argmax), (window,)),
 )
 MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
@@ -61,7 +61,7 @@ MAX_POOL: Op[tuple[Tensor, Tensor], Window] = Op(
     widens=True,
     allocates=True,
     attrs=("window",),
-    fast=Kernels(cpu=on_cpu.max_pool),
+    fast=Kernels(cpu=on_cpu.max_pool, cuda=cuda.kernel("windows.max_pool")),
 )
 
 

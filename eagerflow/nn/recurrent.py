@@ -11,9 +11,10 @@ from eagerflow.array.joining import Gradients, split, stack, unstack
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.core.derivatives import Joint, not_implemented
-from eagerflow.core.op import Location, Op
+from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import BOOL, FLOAT
+from eagerflow.kernels import cuda
 from eagerflow.kernels.cpu import recurrent as kernels
 from eagerflow.math.exponentials import sigmoid, tanh
 
@@ -80,7 +81,8 @@ SEQUENCE: Op[tuple[Tensor, ...]] = Op(
     "RecurrentSequence",
     kernels.sequence,
     [FLOAT, FLOAT, FLOAT, BOOL, FLOAT],
-    location=Location.HOST,
+    fast=Kernels(cuda=cuda.kernel("recurrent.sequence")),
+    widens=True,
     composite=_in_ops,
     first_gradients=_first_gradients,
 )
@@ -89,5 +91,6 @@ SEQUENCE_GRAD: Op[tuple[Tensor, ...]] = Op(
     kernels.sequence_gradients,
     [FLOAT, BOOL, frozenset({dtypes.uint8}), FLOAT],
     Joint(not_implemented("a recorded gradient of a recurrent layer")),
-    location=Location.HOST,
+    fast=Kernels(cuda=cuda.kernel("recurrent.sequence_gradients")),
+    widens=True,
 )

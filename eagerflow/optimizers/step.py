@@ -14,9 +14,10 @@ from eagerflow.array.selecting import where
 from eagerflow.array.sorting import summed_rows
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Inputs, Op
+from eagerflow.core.op import Inputs, Kernels, Op
 from eagerflow.core.resource import resource_of
 from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.kernels import cuda
 from eagerflow.kernels.formulas import X
 from eagerflow.kernels.norms import norm_in_float64
 from eagerflow.kernels.rule import Loop
@@ -34,6 +35,7 @@ GRADIENT_NORM: Op[Tensor] = Op(
     "GradientNorm",
     norm_in_float64,
     [dtypes.FLOAT],
+    fast=Kernels(cuda=cuda.kernel("reductions.gradient_norm")),
     composite=lambda x: GLOBAL_NORM.run((cast(x, dtypes.float64),), (1.0,)),
 )
 

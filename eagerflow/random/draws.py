@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import threading
 from collections.abc import Callable
@@ -16,27 +15,22 @@ from eagerflow.array.gathering import take
 from eagerflow.array.joining import stack
 from eagerflow.array.shaping import broadcast_to
 from eagerflow.core.conversion import as_int, as_ints, as_tensor, convert_to_tensor
-from eagerflow.core.devices import current_device
-from eagerflow.core.op import AnyOp, Kernels, Location, Op
-from eagerflow.core.placement import copy_to
+from eagerflow.core.devices import CPU, current_device
+from eagerflow.core.op import AnyOp, Kernels, Op
+from eagerflow.core.placement import anchor_on
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike, Family, numpy_dtype
-from eagerflow.kernels import Kernel, Shape
+from eagerflow.kernels import Array, Kernel, Shape, cuda, pcg
 from eagerflow.kernels.cpu import seeds
 from eagerflow.kernels.cpu.uniform import uniform as fast_uniform
 from eagerflow.math.arithmetic import maximum
 from eagerflow.random.gamma_slope import GAMMA_SLOPE
 
-
-def digest(data: bytes, size: int) -> int:
-    """A hash of `size` bytes."""
-    return int.from_bytes(hashlib.blake2b(data, digest_size=size).digest(), "little")
-
-
 _scratch = threading.local()
 _LARGE = 1 << 15  # from so many uniform numbers on, a compiled kernel draws them
 # NumPy's Poisson method loses digits as the rate grows. From here on a normal number is closer.
 _NORMAL_RATE = 1e10
+_MOST_INTEGERS_ON_HOST = 16  # so few are likely seeds or sizes, which the host will want to read
 _SMALLEST_NORMAL = {
     dtypes.float16: 2.0**-14,
     dtypes.bfloat16: 2.0**-126,
@@ -47,14 +41,12 @@ _SMALLEST_NORMAL = {
 
 def _generator(seed: np.ndarray) -> np.random.Generator:
     """This thread's generator, set to the state that `seed` stands for."""
-    if seed.shape != (2,):
-        raise ValueError("a seed must be two integers")
+    state, increment = pcg.state_for(seed)
     if not hasattr(_scratch, "generator"):  # making one takes ten times as long as resetting it
         _scratch.generator = np.random.Generator(np.random.PCG64(0))
-    bits = digest(seed.astype("<i8").tobytes(), 32)
     _scratch.generator.bit_generator.state = {
         "bit_generator": "PCG64",
-        "state": {"state": bits >> 128, "inc": bits % 2**128 | 1},
+        "state": {"state": state, "inc": increment},
         "has_uint32": 0,
         "uinteger": 0,
     }
@@ -64,26 +56,43 @@ def _generator(seed: np.ndarray) -> np.random.Generator:
 def _seeded(
     name: str, kernel: Kernel, attrs: tuple[str, ...], *accepts: Family, **traits: Any
 ) -> AnyOp:
-    """An op whose first input is a seed. It draws on the host, so devices agree on its numbers."""
-    return Op(name, kernel, [dtypes.INDEX, *accepts], attrs=attrs, location=Location.HOST, **traits)
+    """An op whose first input is a seed. It draws where its parameter is, or else its `_anchor`."""
+    traits.setdefault("host_inputs", 1)
+    return Op(name, kernel, [dtypes.INDEX, *accepts], attrs=attrs, **traits)
+
+
+def _anchor() -> tuple[Tensor, ...]:
+    """The last input of a draw without a parameter. On the CPU there is none."""
+    device = current_device()
+    return () if device is CPU else (anchor_on(device),)
 
 
 def _drawing(
     op_name: str,
     draw: Callable[[np.random.Generator, Shape, DType], np.ndarray],
+    on_gpu: Kernel,
     in_a_plan: Callable[[np.ndarray, Shape, np.dtype], np.ndarray] | None = None,
 ) -> Op[Tensor, Shape, DType]:
-    def kernel(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+    def stored_as(dtype: DType) -> np.dtype:
         if not dtype.is_floating:
             raise TypeError(f"{op_name}: dtype must be a float type, not {dtype.name}.")
-        return draw(_generator(seed), shape, dtype).astype(numpy_dtype(dtype), copy=False)
+        return numpy_dtype(dtype)
+
+    def kernel(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+        stored = stored_as(dtype)
+        return draw(_generator(seed), shape, dtype).astype(stored, copy=False)
+
+    def for_gpu(seed: np.ndarray, anchor: Array, shape: Shape, dtype: DType) -> Array:
+        return on_gpu(seed, shape, stored_as(dtype))
 
     def native(seed: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
         if in_a_plan is None or dtype in dtypes.HALF or 0 in shape:
             return kernel(seed, shape, dtype)
         return in_a_plan(seed, shape, numpy_dtype(dtype))
 
-    return _seeded(op_name, kernel, ("shape", "dtype"), fast=Kernels(native=native))
+    return _seeded(
+        op_name, kernel, ("shape", "dtype"), dtypes.BOOL, fast=Kernels(cuda=for_gpu, native=native)
+    )
 
 
 def _working_type(dtype: DType) -> type[Any]:
@@ -115,19 +124,31 @@ def _truncated_normal(generator: np.random.Generator, shape: Shape, dtype: DType
     return values.reshape(shape)
 
 
-def _integers(seed: np.ndarray, low: np.ndarray, high: np.ndarray, shape: Shape) -> np.ndarray:
+_integers_on_gpu, _categories_on_gpu = (
+    cuda.kernel("draws.integers"),
+    cuda.kernel("draws.categories"),
+)
+_counts_on_gpu, _permutation_on_gpu = cuda.kernel("draws.poisson"), cuda.kernel("draws.permutation")
+
+
+def _integers(seed: np.ndarray, low: np.ndarray, high: np.ndarray, *others: Any) -> Array:
+    *anchor, shape = others
     if low.ndim or high.ndim or low >= high:
         raise ValueError(f"minval and maxval must be scalars with {low} < {high}")
+    if anchor:
+        return _integers_on_gpu(seed, low, high, shape)
     return _generator(seed).integers(low, high, shape, low.dtype)
 
 
-def _categories(seed: np.ndarray, logits: np.ndarray, count: int) -> np.ndarray:
+def _categories(seed: np.ndarray, logits: Array, count: int) -> Array:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError("the logits must be a matrix with a column for each class")
     finite = np.where(np.isfinite(logits), logits.astype(np.float64), -np.inf)
     cumulative = np.exp(finite - finite.max(1, keepdims=True)).cumsum(1)
     if np.isnan(cumulative).any():
         raise ValueError("each row needs a finite logit")
+    if type(logits) is not np.ndarray:
+        return _categories_on_gpu(seed, cumulative, count)
     points = _generator(seed).random((len(logits), count)) * cumulative[:, -1:]
     if count < len(logits):
         columns = [(cumulative <= column[:, None]).sum(1) for column in points.T]
@@ -140,14 +161,20 @@ def _standard_gamma(seed: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     return _generator(seed).standard_gamma(np.where(alpha < 0, np.nan, abs(alpha)), alpha.shape)
 
 
-def _counts(seed: np.ndarray, rate: np.ndarray, dtype: DType) -> np.ndarray:
+def _float_counts(seed: np.ndarray, rate: np.ndarray, usual: float) -> np.ndarray:
     generator, rate = _generator(seed), np.asarray(np.maximum(rate, 0, dtype=np.float64))
-    is_usual = rate < _NORMAL_RATE
+    is_usual = rate < usual
     counts = generator.poisson(np.where(is_usual, rate, 0), rate.shape).astype(np.float64)
     if not is_usual.all():
         huge = rate[~is_usual]
         noise = generator.standard_normal(huge.shape)
         counts[~is_usual] = np.rint(huge * (1 + noise / np.sqrt(huge)))
+    return counts
+
+
+def _counts(seed: np.ndarray, rate: Array, dtype: DType) -> Array:
+    draw = _float_counts if type(rate) is np.ndarray else _counts_on_gpu
+    counts = draw(seed, rate, _NORMAL_RATE)
     if dtype.is_integer and not (counts < int(dtype.max) + 1.0).all():
         raise ValueError(f"the counts for a rate of {rate.max()} do not fit in {dtype.name}")
     return counts.astype(numpy_dtype(dtype), copy=False)
@@ -165,6 +192,7 @@ GAMMA: Op[Tensor] = _seeded(
     frozenset({dtypes.float64}),
     derivatives=[None, lambda g, alpha, sample: g * GAMMA_SLOPE.run((alpha, sample))],
     keeps=_keep_alpha_and_sample,
+    fast=Kernels(cuda=cuda.kernel("draws.gamma")),
     tangents=lambda tangents, alpha, sample: [tangents[1] * GAMMA_SLOPE.run((alpha, sample))],
 )
 POISSON: Op[Tensor, DType] = _seeded(
@@ -173,17 +201,32 @@ POISSON: Op[Tensor, DType] = _seeded(
 CATEGORICAL: Op[Tensor, int] = _seeded(
     "Multinomial", _categories, ("count",), dtypes.REAL, widens=True, may_fail=True
 )
-UNIFORM = _drawing("RandomUniform", _unit_interval, seeds.uniform)
-NORMAL = _drawing("RandomStandardNormal", _standard_normal, seeds.normal)
-TRUNCATED_NORMAL = _drawing("TruncatedNormal", _truncated_normal)
-UNIFORM_INT: Op[Tensor, Shape] = _seeded("RandomUniformInt", _integers, ("shape",), dtypes.INTEGER)
+UNIFORM = _drawing("RandomUniform", _unit_interval, cuda.kernel("draws.uniform"), seeds.uniform)
+NORMAL = _drawing(
+    "RandomStandardNormal", _standard_normal, cuda.kernel("draws.normal"), seeds.normal
+)
+TRUNCATED_NORMAL = _drawing(
+    "TruncatedNormal", _truncated_normal, cuda.kernel("draws.truncated_normal")
+)
+UNIFORM_INT: Op[Tensor, Shape] = _seeded(
+    "RandomUniformInt",
+    _integers,
+    ("shape",),
+    dtypes.INTEGER,
+    dtypes.INTEGER,
+    dtypes.BOOL,
+    host_inputs=3,
+)
 PERMUTATION: Op[Tensor, int] = _seeded(
-    "RandomPermutation", lambda seed, count: _generator(seed).permutation(count), ("count",)
+    "RandomPermutation",
+    lambda seed, count: _generator(seed).permutation(count),
+    ("count",),
+    dtypes.BOOL,
+    fast=Kernels(cuda=lambda seed, anchor, count: _permutation_on_gpu(seed, count)),
 )
 
 
 def _rescaled(standard: Tensor, shift: TensorLike, scale: TensorLike) -> Tensor:
-    standard = copy_to(standard, current_device())  # it was drawn on the host
     if not (isinstance(scale, int | float) and scale == 1):
         standard = standard * convert_to_tensor(scale, standard.dtype)
     if isinstance(shift, int | float) and shift == 0:
@@ -216,10 +259,12 @@ def stateless_uniform(
         if maxval is None:
             raise ValueError(f"Uniform numbers of dtype {dtype.name} need a maxval.")
         bounds = convert_to_tensor(low, dtype), convert_to_tensor(maxval, dtype)
-        return UNIFORM_INT.run((seed, *bounds), (as_ints(shape),))
+        dims = as_ints(shape)
+        is_few = math.prod(dims) <= _MOST_INTEGERS_ON_HOST
+        return UNIFORM_INT.run((seed, *bounds, *(() if is_few else _anchor())), (dims,))
     if not dtype.is_floating:
         raise ValueError(f"Uniform numbers must be floats or integers, not {dtype.name}.")
-    unit = UNIFORM.run((seed,), (as_ints(shape), dtype))
+    unit = UNIFORM.run((seed, *_anchor()), (as_ints(shape), dtype))
     high = 1 if maxval is None else maxval
     if not (isinstance(low, int | float) and isinstance(high, int | float)):
         low, high = convert_to_tensor(low, dtype), convert_to_tensor(high, dtype)
@@ -237,7 +282,7 @@ def _stateless_normal(op: Op[Tensor, Shape, DType], like: str) -> Callable[..., 
         alg: str | None = "auto_select",
     ) -> Tensor:
         require_own_algorithm(alg)
-        standard = op.run((as_tensor(seed),), (as_ints(shape), dtypes.as_dtype(dtype)))
+        standard = op.run((as_tensor(seed), *_anchor()), (as_ints(shape), dtypes.as_dtype(dtype)))
         return _rescaled(standard, mean, stddev)
 
     draw.__doc__ = f"`{like}`, as a function of `seed`."
@@ -328,7 +373,7 @@ def stateless_poisson(
 def shuffled(value: TensorLike, seed: Tensor) -> Tensor:
     """`shuffle`, as a function of `seed`."""
     x = as_tensor(value)
-    return take(x, PERMUTATION.run((seed,), (len(x),)), 0) if x.ndim else x
+    return take(x, PERMUTATION.run((seed, *_anchor()), (len(x),)), 0) if x.ndim else x
 
 
 def split(seed: TensorLike, num: TensorLike = 2, alg: str | None = "auto_select") -> Tensor:

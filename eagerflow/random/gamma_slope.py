@@ -17,9 +17,9 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array.selecting import where
 from eagerflow.core.composites import recorded, scalar_program
+from eagerflow.core.devices import gpu_backend
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor
-from eagerflow.interrupts import imported
 from eagerflow.kernels import Kernel
 from eagerflow.kernels.cpu.fused import loop_for_any_layout
 from eagerflow.math.exponentials import log
@@ -105,8 +105,7 @@ def _slope(alpha: Tensor, x: Tensor) -> Tensor:
 def _compiled(for_gpu: bool) -> Kernel:
     program = scalar_program(recorded(_slope, [dtypes.FLOAT] * 2))
     if for_gpu:
-        cuda = imported("eagerflow.kernels.cuda.fused")
-        return cuda.program_kernel(program, [np.dtype(np.float64)] * 3, [None])
+        return gpu_backend().fused(program, [(), ()], [np.dtype(np.float64)] * 3, [None])
     return loop_for_any_layout(program)
 
 

@@ -21,6 +21,7 @@ from eagerflow.core.placement import device
 from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
+from eagerflow.kernels.pcg import digest
 from eagerflow.random import draws
 from eagerflow.variables.variable import Variable
 
@@ -42,7 +43,7 @@ NEXT_SEED: Op[Tensor] = Op(
 def first_state(*seeds: Hashable) -> np.ndarray:
     """A key and a counter that follow from the seeds, or without any from fresh entropy."""
     entropy = os.urandom(16) if set(seeds) <= {None} else repr(seeds).encode()
-    return np.array([draws.digest(entropy, 8) >> 1, 0])
+    return np.array([digest(entropy, 8) >> 1, 0])
 
 
 class Generator:

@@ -11,7 +11,7 @@ from typing import Any
 
 from eagerflow import dtypes
 from eagerflow.core.composites import scalar_program
-from eagerflow.core.op import AnyOp, Attrs, Op
+from eagerflow.core.op import AnyOp, Attrs, Effect, Op
 from eagerflow.core.program import Instruction, Program
 from eagerflow.core.tensor import Tensor
 from eagerflow.kernels import SMALL, Kernel
@@ -19,7 +19,6 @@ from eagerflow.kernels.scalar import ScalarProgram, trace
 
 _MOST_OPS = 1000  # in one kernel: the time to compile grows faster than their number
 _MOST_OPERANDS = 64
-# 16-bit floats round after each op, which a fused kernel would not.
 _FLOATS = frozenset({dtypes.float32, dtypes.float64})
 _rounds_as_eagerly = False
 
@@ -83,6 +82,8 @@ def _group_key(program: Program, instruction: Instruction) -> Hashable | None:
     kinds = {program.specs[value].kind for value in inputs + outputs}
     numbers = {kind.dtype for kind in kinds} - {dtypes.bool}
     shape, kind = program.specs[outputs[0]]
+    if kind.device.backend.fuses_halves:  # it rounds after each op, as an eager call does
+        numbers = {dtypes.float32 if each in dtypes.HALF else each for each in numbers}
     is_uniform = len(numbers) <= 1 and all(each.device is kind.device for each in kinds)
     if not is_uniform or not numbers <= _FLOATS or 0 in shape:
         return None
@@ -97,8 +98,8 @@ def _group_key(program: Program, instruction: Instruction) -> Hashable | None:
 def _groups(program: Program) -> Iterator[tuple[list[Instruction], bool]]:
     """The instructions in an order that is as good, in groups, and whether each can be fused.
 
-    A group stays open until something needs one of its values. No group is open across an effect:
-    it might hold a read, which would make the write copy its variable.
+    A group stays open until something needs one of its values. None is open across an effect but a
+    draw: it might hold a read, which would make the write copy its variable.
     """
     open_groups: dict[Hashable, list[Instruction]] = {}
     owners: dict[int, Hashable] = {}  # for each value, the key of the open group that makes it
@@ -114,7 +115,8 @@ def _groups(program: Program) -> Iterator[tuple[list[Instruction], bool]]:
         needed = {owners[value] for value in instruction.inputs if value in owners} - {key}
         if len(open_groups.get(key, ())) >= _MOST_OPS:
             needed.add(key)
-        yield from closed(set(open_groups) if instruction.op.has_effect else needed)
+        is_barrier = instruction.op.has_effect and instruction.op.effect is not Effect.DRAW
+        yield from closed(set(open_groups) if is_barrier else needed)
         if key is None:
             yield [instruction], False
         else:

@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from eagerflow import errors
+from eagerflow.core.devices import gpu_backend
 from eagerflow.core.op import AnyOp, Effect, as_array
 from eagerflow.core.program import Instruction, Program, Spec
 from eagerflow.core.resource import with_locks
 from eagerflow.dtypes import numpy_dtype
 from eagerflow.interrupts import uninterrupted
 from eagerflow.kernels import Array, Kernel
+from eagerflow.kernels.indexing import LateIndexError
+from eagerflow.tracing.deferring import has_indices_on_gpu, with_checks_deferred
 from eagerflow.tracing.guards import GuardFailed
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
@@ -65,11 +68,17 @@ class Replay:
         self.program = program
         self._constants = {value: x._array for value, x in program.constants.items()}
         self._num_early = 0 if is_body else count_of_early(program)
-        self._steps = [
-            (kernel_of(program, each), each.inputs, each.outputs, each.gives_tuple, dead)
-            for each, dead in zip(program.instructions, program.last_uses(), strict=True)
-        ]
+        kernels = [kernel_of(program, each) for each in program.instructions]
         self.run: Run = self._run
+        if has_indices_on_gpu(program):
+            kernels = [with_checks_deferred(program, *each) for each in enumerate(kernels)]
+            self.run = self._run_and_finish_checks
+        self._steps = [
+            (kernel, each.inputs, each.outputs, each.gives_tuple, dead)
+            for kernel, each, dead in zip(
+                kernels, program.instructions, program.last_uses(), strict=True
+            )
+        ]
         if locked := program.locked_resources():
             self.run = functools.partial(with_locks, locked, self.run)
         if any(each.op.effect is Effect.UNINTERRUPTED for each in program.instructions):
@@ -91,8 +100,21 @@ class Replay:
                     del values[value]
         except Exception as error:
             position = len(self._steps) - len(list(steps)) - 1
-            raise failure(error, self.program, position, position < self._num_early) from None
+            raise self._failure(error, position) from None
         return list(map(value_of, self.program.results))
+
+    def _failure(self, error: Exception, position: int) -> Exception:
+        position = error.place if isinstance(error, LateIndexError) else position
+        return failure(error, self.program, position, position < self._num_early)
+
+    def _run_and_finish_checks(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return self._run(arrays)
+        finally:  # a bad index comes before any error that followed from it
+            try:
+                gpu_backend().finish_checks()
+            except LateIndexError as error:
+                raise self._failure(error, error.place) from None
 
 
 def kernel_of(program: Program, instruction: Instruction, least_size: int = 0) -> Kernel:

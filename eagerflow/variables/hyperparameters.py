@@ -11,7 +11,7 @@ import numpy as np
 from eagerflow.array.casting import cast
 from eagerflow.array.joining import stack
 from eagerflow.core.conversion import as_tensor
-from eagerflow.core.devices import available
+from eagerflow.core.devices import gpu_backend
 from eagerflow.core.interpreters import find
 from eagerflow.core.op import Effect, Kernels, Op
 from eagerflow.core.resource import Resource, is_handle
@@ -38,14 +38,16 @@ def _pack(*args: Any) -> Array:
 def _pack_on_gpu(*args: Any) -> Array:
     """Hyperparameters that are on the GPU stay there."""
     *operands, numbers, positions = args
-    backend = available()["GPU:0"].backend
-    packed = backend.from_host(np.array(numbers, np.float64))
+    on_host, on_gpu = np.array(numbers, np.float64), {}
     for position, operand in zip(positions, operands, strict=True):
         array = operand.read() if type(operand) is Resource else operand
         if array.ndim or array.dtype.kind == "c":
             raise ValueError(_NOT_A_REAL_SCALAR)
-        packed[position] = backend.from_host(array).astype(np.float64)
-    return packed
+        if type(array) is np.ndarray:
+            on_host[position] = array
+        else:
+            on_gpu[position] = array
+    return gpu_backend().packed(on_host, on_gpu)
 
 
 def _plan_packing(*args: Any) -> Array:

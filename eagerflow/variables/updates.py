@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from eagerflow import dtypes, errors
-from eagerflow.core.devices import CPU, Device, available, transfer
+from eagerflow.core.devices import CPU, Device, available, gpu_backend, transfer
 from eagerflow.core.op import Attrs, Effect, Location, Op
 from eagerflow.core.resource import Resource, resource_of, write
 from eagerflow.core.tensor import Tensor
@@ -28,6 +28,7 @@ class Update(NamedTuple):
     prepare: Prepare
     num_states: int  # the variable and its slots
     is_sparse: bool
+    device: Device
     in_ops: Callable[..., list[Tensor]]  # from the values of the same arguments to the new states
 
 
@@ -47,17 +48,17 @@ def by_rule(
         )
     prepare = device.backend.updater(rule, loop, tuple(map(dtypes.numpy_dtype, types)))
     in_ops = functools.partial(new_states, rule, loop)
-    return Update(_with_transfers(prepare, device), len(states), loop is not Loop.DENSE, in_ops)
+    return Update(
+        _with_transfers(prepare, device), len(states), loop is not Loop.DENSE, device, in_ops
+    )
 
 
 def by_counting(counter: Resource) -> Update:
     """The update of an integer scalar. In place of a gradient, it takes an integer to add."""
-    prepare = _with_transfers(_prepare_count, counter.device)
-    return Update(prepare, 1, False, lambda states, _, increment: [states[0] + increment])
-
-
-def _prepare_count(scalars: Array, states: list[Array], increment: Array, _: None) -> Write:
-    return functools.partial(np.add, states[0], increment, states[0])
+    prepare = _with_transfers(counter.device.backend.prepare_count, counter.device)
+    return Update(
+        prepare, 1, False, counter.device, lambda states, _, increment: [states[0] + increment]
+    )
 
 
 def _with_transfers(prepare: Prepare, device: Device) -> Prepare:
@@ -84,7 +85,8 @@ class Updates:
         self.parts: list[tuple[Prepare, slice, bool]] = []  # with the positions of its handles
         self.num_handles = 0
         self._updates = updates
-        for prepare, num_states, is_sparse, _ in updates:
+        self.uses_gpu = any(update.device is not CPU for update in updates)
+        for prepare, num_states, is_sparse, *_ in updates:
             handles = slice(self.num_handles, self.num_handles + num_states)
             self.parts.append((prepare, handles, is_sparse))
             self.num_handles = handles.stop
@@ -165,7 +167,7 @@ def _apply(
             if state.shape != shape:
                 raise _misfit(op_name, resources[handles], grad, "shapes differ")
         writes.append(prepare(scalars, states, grad, indices))
-    _write_all(writes)
+    _write_all(gpu_backend().joined(writes) if updates.uses_gpu else writes)
 
 
 def _write_all(writes: list[Write]) -> None:

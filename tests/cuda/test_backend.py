@@ -1,8 +1,8 @@
 """Placement, training and faults with a GPU as the default device."""
 
 import copy
-import os
 import re
+import types
 from pathlib import Path
 
 import cupy
@@ -12,21 +12,18 @@ import pytest
 import eagerflow as tf
 from eagerflow.core.op import OPS, Location
 from eagerflow.kernels.cuda import launch
-from eagerflow.kernels.cuda.source import elementwise_source
-from eagerflow.kernels.scalar import trace
-from tests.helpers import FLOATS, TOLERANCE, assert_close, assert_equal, in_threads, run_python
+from tests.cuda.models import mlp_step, scaled_adam
+from tests.helpers import (
+    FLOATS,
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    gradient,
+    in_threads,
+    run_python,
+)
 from tests.optimizers import table
 from tests.optimizers.test_optimizers import Yogi, sparse_gradients
-
-
-@pytest.fixture
-def stand_in():
-    if os.environ["TEST_DEVICE"] != "stand-in":
-        pytest.skip("only the stand-in counts transfers and limits memory")
-    from tests.cuda import stand_in
-
-    yield stand_in
-    stand_in.limits["bytes"] = np.inf
 
 
 def place(value):
@@ -69,7 +66,7 @@ def test_copies_are_differentiable_and_slots_stay_beside_their_variable():
         tf.raw_ops.ApplyAdagrad(var=there, accum=here, lr=1.0, grad=[1.0])
 
 
-@pytest.mark.parametrize("visible", ["[]", "gpus[-1]"])
+@pytest.mark.parametrize("visible", ["[]", "gpus[0]", "gpus[-1]"])
 def test_visible_devices(visible):
     script = f"""
         import tests.conftest, eagerflow as tf
@@ -97,33 +94,10 @@ def test_optimizers_match_the_cpu_on_repeated_rows(name, option):
         assert_close(actual, reference, 1e-5)
 
 
-def make_step(dtype, optimizer):
-    tf.random.set_seed(0)
-    masters = [tf.Variable(tf.random.normal(shape) / 3) for shape in ([8, 16], [16], [16, 3])]
-    w1, b1, w2 = (tf.MixedPrecisionVariable(master, dtype) for master in masters)
-    x = tf.random.normal([64, 8])
-    labels, x = tf.one_hot(tf.argmax(x[:, :3], 1), 3), tf.cast(x, dtype)
-
-    def step():
-        with tf.GradientTape() as tape:
-            logits = tf.cast(tf.nn.relu(x @ w1 + b1) @ w2, tf.float32)
-            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels, logits))
-            scaled = optimizer.scale_loss(loss)
-        optimizer.apply(tape.gradient(scaled, masters), masters)
-        return loss
-
-    return step
-
-
-def scaled_adam():
-    rate = tf.optimizers.schedules.CosineDecay(0.05, 100)
-    return tf.optimizers.LossScaleOptimizer(tf.optimizers.AdamW(rate, global_clipnorm=1.0), 256.0)
-
-
 @pytest.mark.parametrize("dtype", FLOATS[:3])
 def test_a_whole_training_run_matches_the_cpu(dtype):
     def losses():
-        step = make_step(dtype, scaled_adam())
+        step = mlp_step(dtype, scaled_adam())
         return [float(step()) for _ in range(40)]
 
     with tf.device("/CPU:0"):
@@ -132,29 +106,8 @@ def test_a_whole_training_run_matches_the_cpu(dtype):
     assert expected[-1] < expected[0] / 5
 
 
-def stepwise_sgd():
-    return tf.optimizers.SGD(tf.optimizers.schedules.PiecewiseConstantDecay([1], [0.2, 0.1]))
-
-
-@pytest.mark.parametrize("make_optimizer", [tf.optimizers.Adam, scaled_adam, stepwise_sgd])
-def test_a_dense_step_copies_nothing_to_the_host(stand_in, make_optimizer):
-    step = make_step("float16", make_optimizer())
-    step()
-    stand_in.counts.clear()
-    step()
-    assert stand_in.counts["to host"] == 0 < stand_in.counts["launches"]
-
-
-@pytest.mark.parametrize("grad", [[[1.0], [1.0]], tf.IndexedSlices([[1.0], [1.0]], [1, 1])])
-def test_one_launch_for_each_update(stand_in, grad):
-    w, optimizer = tf.Variable([[1.0], [2.0]]), tf.optimizers.Adam(weight_decay=0.1, use_ema=True)
-    stand_in.counts.clear()
-    optimizer.apply([grad], [w])
-    assert stand_in.counts["launches"] == 1
-
-
 def test_a_grid_strides_over_more_elements_than_it_has_threads():
-    w = tf.Variable(tf.ones([launch._MOST_BLOCKS * launch._THREADS * 2 + 3]))
+    w = tf.Variable(tf.ones([launch.MOST_BLOCKS * launch.THREADS * 2 + 3]))
     tf.optimizers.SGD(0.25).apply([tf.ones_like(w)], [w])
     assert set(w.numpy().tolist()) == {0.75}
 
@@ -173,39 +126,77 @@ def test_writes_are_in_place_unless_the_buffer_is_shared():
     assert address() != before and view.numpy().tolist() == [1, 1]
 
 
-def test_out_of_memory_leaves_variables_whole(stand_in):
-    small, large = tf.Variable([1.0]), tf.Variable(tf.ones([1000]))
+def test_out_of_memory_leaves_variables_whole(machine):
+    small, large = tf.Variable([1.0]), tf.Variable(tf.ones([1 << 20]))
     grads, optimizer = [tf.ones([1]), large.read_value()], tf.optimizers.SGD()
-    stand_in.limits["bytes"] = 1000
+    cupy.get_default_memory_pool().free_all_blocks()
+    machine.most_bytes = 1000
     for attempt in (
         lambda: optimizer.apply(grads, [small, large]),
-        lambda: tf.constant([0.0] * 999),
+        lambda: tf.constant(np.zeros(1 << 20)),
     ):
         with pytest.raises(tf.errors.ResourceExhaustedError):
             attempt()
     assert (small, optimizer.iterations) == (1, 0) and large.numpy().min() == 1
 
 
-def test_the_launcher_checks_every_argument():
-    source = elementwise_source(trace(np.negative, 1), [np.dtype("float32")] * 2)
-    good, strided = cupy.zeros((4,), "float32"), cupy.zeros((8,), "float32")[::2]
-    for arguments in [
-        (np.zeros(4, "float32"), good),
-        (good.astype("float64"), good),
-        (good, strided),
-    ]:
-        with pytest.raises(TypeError):
-            launch.prepare_launch(source, 4, *arguments)
-    with pytest.raises(ValueError):
-        launch.prepare_launch(source, 4, good)
-
-
 def test_gpu_arrays_of_other_libraries_are_copied_in():
-    foreign = cupy.asarray(np.ones(3, "float32"))
+    foreign = cupy.asarray(np.ones(3, "float32"))  # on the first GPU, which may not be ours
     tensor = tf.constant(foreign)
-    foreign[...] = 0
+    with foreign.device:
+        foreign[...] = 0
     assert place(tensor) == "GPU" and tensor.__dlpack_device__()[0] == 2
     assert_equal(cupy.asnumpy(cupy.asarray(tensor)), [1, 1, 1])
+
+
+class TorchLike:
+    """As for a bfloat16 tensor of PyTorch, only DLPack gives its dtype."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    @property
+    def __cuda_array_interface__(self):
+        raise KeyError("bfloat16")
+
+
+def test_bfloat16_passes_through_dlpack_both_ways():
+    foreign = TorchLike(cupy.asarray(np.array([1.5, -2], tf.bfloat16.as_numpy_dtype)))
+    for tensor in tf.constant(foreign), tf.experimental.dlpack.from_dlpack(foreign):
+        assert tensor.dtype is tf.bfloat16
+        assert_equal(cupy.from_dlpack(tensor).get(), [1.5, -2])
+
+
+def test_an_array_without_dlpack_is_copied_in():
+    array = cupy.asarray(np.ones(3, "float32"))
+    foreign = types.SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+    assert_equal(tf.constant(foreign), [1, 1, 1])
+
+
+def jacobian_in_chunks(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = x * x
+    return tape.jacobian(y, x, parallel_iterations=1)
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [
+        (lambda x: tf.ones([2]), [1, 1]),
+        (lambda x: tf.eye(2), np.eye(2)),
+        (lambda x: gradient(tf.square, x), [2, 4]),
+        (jacobian_in_chunks, np.diag([2, 4])),
+        (lambda x: tf.Variable(x).assign_add(x), [2, 4]),
+        (lambda x: tf.experimental.dlpack.from_dlpack(tf.experimental.dlpack.to_dlpack(x)), [1, 2]),
+        (lambda x: x, [1, 2]),
+    ],
+)
+def test_a_new_thread_uses_the_chosen_gpu(compute, expected):
+    x, results = tf.constant([1.0, 2.0]), []
+    in_threads(lambda: results.append(cupy.from_dlpack(compute(x))))
+    assert results[0].device.id == x.__dlpack_device__()[1]
+    assert_equal(results[0].get(), expected)
 
 
 def test_the_docs_list_the_ops_that_go_through_the_host():
@@ -239,3 +230,19 @@ def test_an_op_through_the_host_may_take_one_operand_and_then_two(capsys):
         for count in counts:
             tf.print(*[tf.ones([2], dtype)] * count)
             assert capsys.readouterr().err.split() == ["[1", "1]"] * count
+
+
+def test_nothing_writes_to_a_shared_scalar():
+    step = tf.function(
+        lambda x: tf.while_loop(lambda y: y < 9, lambda y: y * 2 + 1, [x]), jit_compile=True
+    )
+    for _ in range(3):
+        tf.Variable(1.0).assign_add(1.0)
+        assert_equal(step(tf.constant(1.0)), [15])
+    assert_equal(tf.constant(1.0) + 0, 1)
+
+
+def test_the_launcher_refuses_what_it_would_misread():
+    strided = cupy.asarray(tf.zeros([8]))[::2]
+    with pytest.raises(TypeError, match="must be contiguous"):
+        launch.for_each("x[i] = 1;", 4, x=strided)

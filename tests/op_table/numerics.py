@@ -91,6 +91,7 @@ row(
     positive(2),
     dtypes=DOUBLE[:1],
     unlike_tensorflow="other numbers",
+    is_cpus_draw=True,
 )
 row(
     "slope of gamma",
@@ -111,4 +112,5 @@ row(
     dtypes=DOUBLE[:1],
     has_gradient=False,
     unlike_tensorflow="other numbers",
+    is_cpus_draw=True,
 )

@@ -23,9 +23,19 @@ class Row(NamedTuple):
     dtypes: list
     has_gradient: bool
     unlike_tensorflow: str  # why TensorFlow is no oracle for this row
+    is_cpus_draw: bool  # a GPU draws other numbers: see tests/cuda/test_draws.py
 
 
-def row(name, function, reference, *inputs, dtypes=FLOATS, has_gradient=True, unlike_tensorflow=""):
+def row(
+    name,
+    function,
+    reference,
+    *inputs,
+    dtypes=FLOATS,
+    has_gradient=True,
+    unlike_tensorflow="",
+    is_cpus_draw=False,
+):
     """`function` may be None where `name` is that of a public function."""
     if function is None:
         path = operator.attrgetter(name.split()[0])
@@ -35,7 +45,9 @@ def row(name, function, reference, *inputs, dtypes=FLOATS, has_gradient=True, un
 
     assert name not in ROWS
     inputs = tuple(np.asarray(each) for each in inputs)
-    ROWS[name] = Row(function, reference, inputs, dtypes, has_gradient, unlike_tensorflow)
+    ROWS[name] = Row(
+        function, reference, inputs, dtypes, has_gradient, unlike_tensorflow, is_cpus_draw
+    )
 
 
 def between(low, high, *shape):

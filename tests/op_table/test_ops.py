@@ -32,6 +32,8 @@ def gradients_of(row, arrays):
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_value(name, dtype, as_tensor):
     row = ROWS[name]
+    if row.is_cpus_draw and tf.test.is_gpu_available():
+        pytest.skip("a GPU draws other numbers")
     arrays = arrays_of(row, dtype)
     actual = tf.nest.flatten(row.function(tf, *map(as_tensor, arrays)))
     with np.errstate(all="ignore"):

@@ -43,7 +43,7 @@ READS = {
     "numpy": lambda v: v.numpy(),
     "asarray": np.asarray,
     "view of asarray": lambda v: np.asarray(v).T[0],
-    "dlpack": np.from_dlpack,
+    "dlpack": lambda v: np.from_dlpack(v, device="cpu"),
     "variable": tf.Variable,
     "deepcopy": copy.deepcopy,
 }

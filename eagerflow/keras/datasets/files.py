@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from eagerflow.keras.downloads import download, keras_home
-from eagerflow.kernels.cpu.cache import cache_folder
+from eagerflow.kernels.disk_cache import cache_folder
 from eagerflow.train.atomic import PathLike
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]

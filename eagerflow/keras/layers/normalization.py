@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+from eagerflow import dtypes
 from eagerflow.array.casting import cast, stop_gradient, widened
 from eagerflow.array.creation import ones, zeros
 from eagerflow.array.shaping import reshape
@@ -60,11 +61,13 @@ class _Normalization(Layer):
             raise ValueError(
                 f"{self.name!r} was built for the sizes {self._sizes}, not {inputs.shape}."
             )
+        if inputs.dtype == self._compute_dtype and inputs._kind.is_half:
+            return inputs, axes  # the kernels widen it as they read
         return widened(cast(inputs, self.dtype)), axes
 
     def _broadcastable(self, weight: Variable | Tensor, x: Tensor, axes: list[int]) -> Tensor:
-        """A weight in the dtype of `x`, and in a shape that broadcasts to it."""
-        value = cast(weight, x.dtype)
+        """A weight in the precision for `x`, and in a shape that broadcasts to it."""
+        value = cast(weight, dtypes.float32 if x._kind.is_half else x.dtype)
         if axes[0] == x.ndim - len(axes):
             return value
         return reshape(value, [size if axis in axes else 1 for axis, size in enumerate(x.shape)])
@@ -124,7 +127,7 @@ class BatchNormalization(_Normalization):
         scale, offset = self._scale_and_offset(x, axes)
         if not (self._trainable and training):
             mean, variance = (self._broadcastable(each, x, axes) for each in averages)
-            y = batch_normalization(x, mean, variance, offset, scale, self.epsilon)
+            y = batch_normalization(widened(x), mean, variance, offset, scale, self.epsilon)
             return cast(y, self._compute_dtype)
         others = [axis for axis in range(x.ndim) if axis not in axes]
         y, *moments = normalized(x, scale, offset, others, self.epsilon)

@@ -173,10 +173,12 @@ class _Recurrent(Layer):
         is_plain = self.recurrent_activation is sigmoid and self.activation is activations.get(
             "tanh"
         )
-        is_faster = projected._kind.device is CPU and projected._array.size >= SMALL
         is_whole = mask is None or mask.shape == projected.shape[:2]
-        fits = is_plain and is_whole and not projected._kind.is_half
-        return fits and (is_faster or (is_for_any_size() and projected._array.size > 0))
+        fits = is_plain and is_whole and projected._array.size > 0
+        if projected._kind.device is not CPU:
+            return fits
+        is_faster = projected._array.size >= SMALL
+        return fits and not projected._kind.is_half and (is_faster or is_for_any_size())
 
     def _in_one_op(
         self, projected: Tensor, states: list[Tensor], mask: Tensor | None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
-from eagerflow.kernels import Array, Kernel, Shape
+from eagerflow.kernels import Array, Kernel, Shape, Write
 from eagerflow.kernels.cpu import elementwise, fused, updates
 
 # glibc gives freed memory back to the system, so that each step would fault it in again, until it
@@ -15,13 +17,15 @@ np.empty(30 << 20, np.uint8)
 class CpuBackend:
     """See `eagerflow.kernels.Backend`."""
 
-    dlpack_type, ordinal = 1, 0
+    dlpack_type, ordinal, fuses_halves = 1, 0, False
     elementwise = staticmethod(elementwise.kernel_for)
     fusable, fused = staticmethod(fused.fusable), staticmethod(fused.fused_kernel)
     updater = staticmethod(updates.updater)
 
     def from_host(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    constant = from_host
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -34,3 +38,8 @@ class CpuBackend:
 
     def on_device(self, kernel: Kernel) -> Kernel:
         return kernel
+
+    def prepare_count(
+        self, scalars: Array, states: list[Array], increment: Array, _: None
+    ) -> Write:
+        return functools.partial(np.add, states[0], increment, states[0])

@@ -6,60 +6,16 @@ recurrent weights are packed once, into the panels that the product reads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeAlias
-
 import numpy as np
 
-from eagerflow.kernels import ceil_divide
+from eagerflow.kernels import ceil_divide, cells
 from eagerflow.kernels.cpu import copies, pool, products
 from eagerflow.kernels.cpu.compiler import Chunk, Task, vector_kernel
 from eagerflow.kernels.cpu.copies import with_adjacent_rows
 from eagerflow.kernels.cpu.reductions import summed
 from eagerflow.kernels.cpu.tiles import Factors, Tiling, in_panels, whole_tiling, write_tiles
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
-from eagerflow.kernels.expr import Expr, apply, where
-
-_Values: TypeAlias = Sequence[Expr]
-_SAVED = 4  # values of each unit and time step, for the backward pass
-
-
-def _sigmoid(x: Expr) -> Expr:
-    return 1.0 / (1.0 + apply("exp", -x))
-
-
-def _step(projected: _Values, inner: _Values, states: _Values) -> tuple[_Values, _Values]:
-    """The new states, and what the backward pass needs. An LSTM has two states, and a GRU one."""
-    if len(states) == 2:
-        sums = [a + b for a, b in zip(projected, inner, strict=True)]
-        enter, forget, leave = [_sigmoid(sums[i]) for i in (0, 1, 3)]
-        candidate = apply("tanh", sums[2])
-        cell = forget * states[1] + enter * candidate
-        return (leave * apply("tanh", cell), cell), (enter, forget, candidate, leave)
-    update, reset = [_sigmoid(projected[i] + inner[i]) for i in (0, 1)]
-    candidate = apply("tanh", projected[2] + reset * inner[2])
-    return (update * states[0] + (1.0 - update) * candidate,), (update, reset, candidate, inner[2])
-
-
-def _step_back(g: _Values, saved: _Values, states: _Values) -> tuple[_Values, _Values, _Values]:
-    """The gradients for the three arguments of `_step`, from those for its new states."""
-    if len(states) == 2:
-        enter, forget, candidate, leave = saved
-        squashed = apply("tanh", forget * states[1] + enter * candidate)
-        for_cell = g[1] + g[0] * leave * (1.0 - squashed * squashed)
-        for_sums = (
-            for_cell * candidate * enter * (1.0 - enter),
-            for_cell * states[1] * forget * (1.0 - forget),
-            for_cell * enter * (1.0 - candidate * candidate),
-            g[0] * squashed * leave * (1.0 - leave),
-        )
-        return for_sums, for_sums, (where(g[0] == g[0], 0.0, g[0]), for_cell * forget)
-    update, reset, candidate, recurrent = saved
-    for_update = g[0] * (states[0] - candidate) * update * (1.0 - update)
-    for_candidate = g[0] * (1.0 - update) * (1.0 - candidate * candidate)
-    for_reset = for_candidate * recurrent * reset * (1.0 - reset)
-    for_inner = for_update, for_reset, for_candidate * reset
-    return (for_update, for_reset, for_candidate), for_inner, (g[0] * update,)
+from eagerflow.kernels.expr import Expr, where
 
 
 def _write_product(
@@ -105,7 +61,7 @@ def _forward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> None
             for c, count in code.vectors(0, units):
                 places = [gate * units + c for gate in gates]
                 old = [state.load(c, count) for state in before]
-                new, values = _step(
+                new, values = cells.step(
                     [projected.row(row).row(time).load(at, count) for at in places],
                     [inner.row(row).load(at, count) + bias.load(at, count) for at in places],
                     old,
@@ -138,9 +94,11 @@ def _backward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> Non
                     for own, later in zip(upstream, carried, strict=True)
                 ]
                 values = [
-                    saved.row(row).row(time).load(i * units + c, count) for i in range(_SAVED)
+                    saved.row(row).row(time).load(i * units + c, count) for i in range(cells.SAVED)
                 ]
-                *for_gates, for_states = _step_back(g, values, [x.load(c, count) for x in before])
+                *for_gates, for_states = cells.step_back(
+                    g, values, [x.load(c, count) for x in before]
+                )
                 # An LSTM's two are one array.
                 targets = [for_projected] if count_of_states == 2 else [for_projected, for_inner]
                 for target, gradients in zip(targets, for_gates, strict=False):
@@ -176,7 +134,7 @@ def sequence(
     """Each state after each time step, and the bytes that `sequence_gradients` needs."""
     (batch, length, _), units, dtype = projected.shape, len(weights), projected.dtype
     task, tiling, panels, inner = _packed(weights, batch)
-    saved = np.empty((batch, length, _SAVED * units), dtype, like=weights)
+    saved = np.empty((batch, length, cells.SAVED * units), dtype, like=weights)
     sequences = [np.empty((batch, length, units), dtype, like=weights) for _ in firsts]
     projected, bias, *states = map(with_adjacent_rows, (projected, bias, *firsts))
     _forward(task, projected, panels, bias, mask, inner, saved, *states, *sequences, tiling=tiling)

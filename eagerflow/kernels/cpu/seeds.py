@@ -15,9 +15,10 @@ import numpy as np
 from eagerflow.kernels import Shape
 from eagerflow.kernels.cpu.compiler import Int, vector_kernel
 from eagerflow.kernels.cpu.llvm import type_name, typed
-from eagerflow.kernels.cpu.uniform import MULTIPLIER, Wide, from_words
+from eagerflow.kernels.cpu.uniform import Wide, from_words
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT64, INT64, Expr, Number
+from eagerflow.kernels.pcg import MULTIPLIER
 
 _UINT64 = np.dtype(np.uint64)
 _SEED_BYTES, _DIGEST_BYTES = 16, 32

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eagerflow.kernels import Shape, ceil_divide
+from eagerflow.kernels import Shape, ceil_divide, pcg
 from eagerflow.kernels.cpu import pool
 from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import Expr, where
 
-MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _UINT64, _LOW_HALF = np.dtype(np.uint64), 0xFFFFFFFF
 
 
@@ -65,7 +64,7 @@ def _as_floats(bits: Expr, is_double: bool) -> Expr:
 
 @vector_kernel
 def _draw(code: Code, chunk: Chunk, words: Pointer, out: Pointer, *, is_double: bool) -> None:
-    """`words` has the state, the multiplier and the increment, each with its high half first."""
+    """See `pcg.words_of` for the words."""
     state = _WideLocal(code, Wide(code.vector(words[0]), code.vector(words[1])))
     zero = Wide(words[0] & 0, words[0] & 0)
     # Doubled again and again, these jump by each power of two.
@@ -90,9 +89,7 @@ def _draw(code: Code, chunk: Chunk, words: Pointer, out: Pointer, *, is_double: 
 
 def uniform(state: int, increment: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
     """What `Generator.random(shape, dtype)` gives, for a `PCG64` with this state and increment."""
-    numbers = state, MULTIPLIER, increment
-    words = np.array([half for number in numbers for half in divmod(number, 1 << 64)], _UINT64)
-    return from_words(words, shape, dtype)
+    return from_words(pcg.words_of(state, increment), shape, dtype)
 
 
 def from_words(words: np.ndarray, shape: Shape, dtype: np.dtype) -> np.ndarray:

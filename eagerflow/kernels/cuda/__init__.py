@@ -4,10 +4,40 @@ from __future__ import annotations
 
 import importlib
 import warnings
+from dataclasses import dataclass
 
-from eagerflow.interrupts import uninterrupted
+from eagerflow.interrupts import imported, uninterrupted
+from eagerflow.kernels import Array, Kernel
 
 _INSTALL = 'pip install ".[cuda13]" in eagerflow\'s folder, or ".[cuda12]" for an older driver'
+
+
+@dataclass
+class Settings:
+    """What `eagerflow.config` chooses."""
+
+    uses_tensor_float_32: bool = True
+
+
+settings = Settings()
+
+
+def kernel(name: str, unless_floats: Kernel | None = None) -> Kernel:
+    """A function of this package, as "module.function", which is imported at its first call.
+
+    `unless_floats` runs in its place if the first array is not of real floats.
+    """
+    module, function = name.split(".")
+    loaded: list[Kernel] = []
+
+    def run(*args: Array) -> object:
+        if unless_floats is not None and args[0].dtype.kind in "biuc":
+            return unless_floats(*args)
+        if not loaded:
+            loaded.append(getattr(imported(f"{__name__}.{module}"), function))
+        return loaded[0](*args)
+
+    return run
 
 
 def count_gpus() -> tuple[int, str]:

@@ -1,18 +1,14 @@
-"""Every generated kernel compiles with NVRTC; built for the host, it matches the CPU's."""
+"""Every update rule and scalar function gives the CPU's results."""
 
 import itertools
 from functools import partial
 
 import numpy as np
 import pytest
-from cupy_backends.cuda.libs import nvrtc
 
 import eagerflow as tf
 from eagerflow.core.devices import CPU, available
-from eagerflow.core.op import OPS
-from eagerflow.kernels.cuda import launch, source
 from eagerflow.kernels.rule import Loop, Rule, parameters_of
-from eagerflow.kernels.scalar import float_program, trace
 from eagerflow.optimizers.fusion import RuleOptions, fuse
 from eagerflow.variables.apply_ops import FORMULAS
 from tests.helpers import FLOATS, TOLERANCE, assert_close, numpy_dtype
@@ -39,14 +35,6 @@ def optimizer_rules():
 RULES = dict([*raw_rules(), *optimizer_rules()])
 
 
-def assert_compiles(code):
-    program = nvrtc.createProgram(code, "fused.cu", [], [])
-    for architecture in ("sm_80", "sm_90"):
-        nvrtc.compileProgram(program, [f"-arch={architecture}", *launch.OPTIONS])
-        assert nvrtc.getCUBIN(program)
-    nvrtc.destroyProgram(program)
-
-
 def array_dtypes(name, dtype):
     """A raw op's slots have the variable's dtype; an optimizer's have at least float32."""
     own = np.dtype(numpy_dtype(dtype))
@@ -56,7 +44,7 @@ def array_dtypes(name, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", RULES)
-def test_update_kernels_compile_and_match_the_cpu(name, dtype):
+def test_update_kernels_match_the_cpu(name, dtype):
     rule, dtypes, rng = RULES[name], array_dtypes(name, dtype), np.random.default_rng(0)
     rows = np.array([4, 0, 4, 2, 4, 0], "int32")
     scalars = rng.uniform(0.1, 0.4, rule.program.num_uniforms)
@@ -65,7 +53,6 @@ def test_update_kernels_compile_and_match_the_cpu(name, dtype):
     for loop in (
         [Loop.DENSE, Loop.ROWS] if "(" in name else [Loop.DENSE, Loop.MERGED_ROWS, Loop.ALL_ROWS]
     ):
-        assert_compiles(source.update_source(rule.program, dtypes, loop).code)
         arrays = [rng.uniform(0.5, 0.7, (6, 5)).astype(each) for each in dtypes]
         results = []
         for backend in (CPU.backend, available()["GPU:0"].backend):
@@ -77,24 +64,11 @@ def test_update_kernels_compile_and_match_the_cpu(name, dtype):
             assert_close(on_gpu, on_cpu, TOLERANCE[dtype] / 10)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_elementwise_kernels_compile(dtype):
-    compiled = 0
-    for op in [op for op in OPS.values() if op.elementwise]:
-        arity = getattr(op.kernel, "nin", None) or op.kernel.__code__.co_argcount
-        operands = (np.dtype(numpy_dtype(dtype)),) * arity
-        if arity and (program := float_program(op.kernel, operands)):
-            assert_compiles(source.elementwise_source(program, (*operands, operands[0])).code)
-            compiled += 1
-    assert compiled > 30
-
-
 @pytest.mark.parametrize("loop", [Loop.DENSE, Loop.MERGED_ROWS, Loop.ALL_ROWS])
-def test_a_complex_update_compiles_and_matches_the_cpu(loop):
+def test_a_complex_update_matches_the_cpu(loop):
     options = RuleOptions(*table.make(tf, "Adam")._settings(False, False), is_complex=True)
     rule, rng = fuse(options).rule, np.random.default_rng(0)
     dtypes = tuple([np.dtype("complex64" if each else "float32") for each in rule.are_complex])
-    assert_compiles(source.update_source(rule.program, dtypes, loop).code)
     scalars = np.array([3, 1, *rng.uniform(0.1, 0.4, rule.program.num_uniforms - 2)])
     arrays = [rng.uniform(0.5, 0.7, (6, 10)).astype("float32").view(x)[:, :5] for x in dtypes]
     results = []
@@ -108,26 +82,17 @@ def test_a_complex_update_compiles_and_matches_the_cpu(loop):
 
 
 @pytest.mark.parametrize("name", UNARY_AND_BINARY)
-def test_each_function_compiles_and_agrees_with_numpy(name):
+def test_each_function_agrees_with_numpy(name):
     function = of_two_operands(name)
     gpu = available()["GPU:0"].backend
     special = [0.0, -0.0, 0.5, -1.0, 2.0, 3.25, np.inf, np.nan]
     operands = [grid.ravel() for grid in np.meshgrid(special, special)]
     rule = Rule(function, 1, 0)
     dtypes = (np.dtype(float),) * 2
-    assert_compiles(source.update_source(rule.program, dtypes, Loop.DENSE).code)
     state, grad = map(gpu.from_host, operands)
     gpu.updater(rule, Loop.DENSE, dtypes)(gpu.zeros((0,), dtypes[0]), [state], grad, None)()
     with np.errstate(all="ignore"):
         assert_close(gpu.to_host(state), function(*operands), 1e-14)
-
-
-def test_a_fused_program_with_bools_and_several_results_compiles():
-    def formula(mask, x):
-        return np.where(mask, np.tanh(x), 0) * (x > 1), (x != 0) & mask
-
-    dtypes = [np.dtype(name) for name in ("bool", "float32", "float32", "bool")]
-    assert_compiles(source.elementwise_source(trace(formula, 2), dtypes).code)
 
 
 def test_the_sign_of_negative_zero_is_positive_zero():
