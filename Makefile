@@ -37,7 +37,7 @@ test-gpu: .venv/has-test .venv/has-$(CUDA)
 	$(BIN)/python -m tests.cuda
 
 # For the comparison, install a CUDA build of PyTorch into .venv first.
-bench-gpu: .venv/has-$(CUDA)
+bench-gpu: .venv/has-test .venv/has-$(CUDA)
 	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:

@@ -59,7 +59,8 @@ class Programs:
         @self.wrap
         def step(x: Any, labels: Any) -> Any:
             with tf.GradientTape() as tape:
-                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x, **options))
+                logits = tf.cast(model(x, **options), tf.float32)
+                losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
                 loss = tf.reduce_mean(losses)
             grads = tape.gradient(loss, model.trainable_variables)
             optimizer.apply_gradients(zip(grads, model.trainable_variables, strict=True))
@@ -72,7 +73,8 @@ class Programs:
         model = getattr(models_in_tensorflow, name)(self.tf, *sizes, x)
         step, check = self._training(model, batches, training=True)
         if name == "gpt":  # dropout's draws differ, so the loss is compared before training
-            loss = np.mean(self.tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(x)))
+            logits = self.tf.cast(model(x), self.tf.float32)
+            loss = np.mean(self.tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
             return step, lambda _: loss
         return step, check
 

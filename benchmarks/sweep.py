@@ -83,8 +83,19 @@ def _theirs(pair: Pair, arrays: dict[str, np.ndarray]) -> Step:
 def _prepare(make: Callable[[Pair, dict[str, np.ndarray]], Step], cases: list[Case]) -> list[float]:
     """Keeps a step for each case, and returns a number that sums up its results."""
     _steps[:] = [make(pair, _inputs(pair, SHAPES[shape])) for pair, shape in cases]
-    results = [[x.detach() if hasattr(x, "detach") else x for x in step()] for step in _steps]
-    return [sum(float(np.abs(x.numpy().astype(float)).sum()) for x in each) for each in results]
+    return list(map(_summary, _steps))
+
+
+def _summary(step: Step) -> float:
+    results = [x.detach().cpu() if hasattr(x, "detach") else x for x in step()]
+    return sum(float(np.abs(x.numpy().astype(float)).sum()) for x in results)
+
+
+def single_op(framework: str, name: str, shape: list[int], dtype: str) -> tuple[Step, float]:
+    """One case for a `Worker`: its step, and a number that the other framework must match."""
+    pair = pairs(torch_names={name})[name]._replace(dtype=dtype)
+    step = (_theirs if framework == "PyTorch" else _ours)(pair, _inputs(pair, tuple(shape)))
+    return step, 1.0 if name.startswith(RANDOM) else _summary(step)
 
 
 def _time() -> list[float]:

@@ -63,10 +63,16 @@ def _two_passes(programs: Any, name: str, sizes: list[Any], batches: Any) -> lis
 
 
 def _gpu_waiter(framework: str) -> Callable[[], None]:
-    if framework == "eagerflow":
+    """It also sets the framework up, with `BENCH_MIXED` for mixed precision."""
+    is_mixed = bool(os.environ.get("BENCH_MIXED"))
+    if framework != "PyTorch":
+        policy = "mixed_bfloat16" if is_mixed else "float32"
+        importlib.import_module("eagerflow").keras.mixed_precision.set_global_policy(policy)
         return importlib.import_module("cupy").cuda.runtime.deviceSynchronize
     torch = importlib.import_module("torch")
     torch.set_default_device("cuda")
+    torch.set_float32_matmul_precision("high")
+    torch.autocast("cuda", torch.bfloat16, is_mixed, cache_enabled=False).__enter__()
     return torch.cuda.synchronize
 
 
@@ -97,6 +103,8 @@ def serve(framework: str) -> None:
             answer = time.perf_counter() - start
         elif command == "two_passes":
             answer = _two_passes(programs, *workloads.varying(*args))
+        elif command == "single_op":
+            step, answer = importlib.import_module("benchmarks.sweep").single_op(framework, *args)
         elif hasattr(programs, command):
             step, check = getattr(programs, command)(*getattr(workloads, command)(*args))
             answer = float(check([step() for _ in range(5)][-1]))
