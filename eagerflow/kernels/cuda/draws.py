@@ -14,6 +14,7 @@ import numpy as np
 
 from eagerflow.kernels import Array, Shape, ceil_divide, pcg
 from eagerflow.kernels.cuda import launch, loops
+from eagerflow.kernels.cuda.source import name_of
 from eagerflow.kernels.emitter import precision_of
 
 _PER_THREAD = 32  # numbers, which share the cost of a jump
@@ -79,7 +80,7 @@ def uniform(seed: np.ndarray, shape: Shape, dtype: np.dtype) -> Array:
     out = cupy.empty(shape, dtype)
     if dtype == np.float64:
         return _draw("out[i] = unit_double(stream.bits());", seed, out)
-    steps, pairs = np.float32(_STEPS[dtype.name]), ceil_divide(out.size, 2)
+    steps, pairs = np.float32(_STEPS[name_of(dtype)]), ceil_divide(out.size, 2)
     return _draw(_PAIR_OF_FLOATS, seed, out, size=pairs, count=out.size, steps=steps)
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from cupy.cuda import compiler, nvrtc
 
 from eagerflow.kernels import Array, Write, at_most_once, ceil_divide, disk_cache
+from eagerflow.kernels.cuda.source import name_of
 
 THREADS = 256
 BLOCK = (THREADS,)
@@ -78,19 +79,19 @@ def index_type(largest: int) -> np.dtype:
 def by_value(numbers: np.ndarray) -> tuple[str, np.ndarray]:
     """The C type of a host's vector, and the struct that CuPy passes for it."""
     numbers = numbers if numbers.size else np.zeros(1, numbers.dtype)
-    return f"Numbers<{numbers.dtype.name}, {numbers.size}>", numbers.view(f"V{numbers.nbytes}")
+    return f"Numbers<{name_of(numbers.dtype)}, {numbers.size}>", numbers.view(f"V{numbers.nbytes}")
 
 
 def _declared(name: str, argument: Argument, index: np.dtype) -> tuple[str, object]:
     if isinstance(argument, cupy.ndarray):
         if not argument.flags.c_contiguous:
             raise TypeError(f"The kernel's {name} must be contiguous.")
-        return f"{argument.dtype.name}* {name}", argument
+        return f"{name_of(argument.dtype)}* {name}", argument
     if isinstance(argument, tuple | np.ndarray):
         c_type, numbers = by_value(np.array(argument, getattr(argument, "dtype", index)))
         return f"const {c_type} {name}", numbers
     number = index.type(argument) if isinstance(argument, int) else np.array(argument)[()]
-    return f"const {number.dtype.name} {name}", number
+    return f"const {name_of(number.dtype)} {name}", number
 
 
 def prepared(body: Body, blocks: int, arguments: Mapping[str, Argument]) -> Write:

@@ -17,6 +17,7 @@ from cupy.cuda import cublas
 
 from eagerflow.kernels import Array, Shape, cuda
 from eagerflow.kernels.cuda import strides
+from eagerflow.kernels.cuda.source import name_of
 from eagerflow.kernels.cuda.strides import Layout, layout_of
 from eagerflow.kernels.emitter import precision_of
 from eagerflow.kernels.expr import FLOAT32, FLOAT64, FLOATS
@@ -87,12 +88,12 @@ def multiply(a: Array, b: Array, out: Array, adds: bool = False) -> Array:
     (a, left), (b, right) = _operand(a, batch), _operand(b, batch)
     if not hasattr(_thread, "handle"):
         _thread.handle = _Handle()
-    factors, kind = _FACTORS[precision_of([a.dtype])], _CUDA_TYPES[a.dtype.name]
+    factors, kind = _FACTORS[precision_of([a.dtype])], _CUDA_TYPES[name_of(a.dtype)]
     # cuBLAS is column-major, so it is asked for `b.T @ a.T`.
     head = _thread.handle.address, right.is_transposed, left.is_transposed, columns, rows, depth
     first = factors[1].ctypes.data, b.data.ptr, kind, right.leading
     second = a.data.ptr, kind, left.leading
-    result = factors[adds].ctypes.data, out.data.ptr, _CUDA_TYPES[out.dtype.name], columns
+    result = factors[adds].ctypes.data, out.data.ptr, _CUDA_TYPES[name_of(out.dtype)], columns
     how = _compute_type(a.dtype), cublas.CUBLAS_GEMM_DEFAULT
     if (count := math.prod(batch)) == 1:
         cublas.gemmEx(*head, *first, *second, *result, *how)

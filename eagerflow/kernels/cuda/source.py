@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -14,8 +15,14 @@ from eagerflow.kernels.expr import FLOAT32, Expr, Number
 from eagerflow.kernels.functions import FUNCTIONS
 
 
+@functools.cache
+def name_of(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, which takes as long as a launch."""
+    return dtype.name
+
+
 def is_half(dtype: np.dtype) -> bool:
-    return dtype.name in ("float16", "bfloat16")
+    return name_of(dtype) in ("float16", "bfloat16")
 
 
 class CudaCode(Emitter):
