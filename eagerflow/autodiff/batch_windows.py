@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from eagerflow.array.joining import stack, unstack
 from eagerflow.array.shaping import reshape
-from eagerflow.array.slicing import STRIDED_SLICE, SUM_OF_SLICES, Key
-from eagerflow.array.tiling import pad
 from eagerflow.autodiff.batcher import Batcher, Rule, in_ops
 from eagerflow.core.op import AnyOp, Attrs, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor
@@ -24,6 +21,7 @@ from eagerflow.nn.convolutions import (
     DEPTHWISE_FOR_FILTERS,
     DEPTHWISE_FOR_INPUT,
 )
+from eagerflow.nn.patches import from_patches, patches_of
 
 
 def _folded(batcher: Batcher, op: AnyOp, images: Inputs, attrs: Attrs, *filters: Tensor) -> Output:
@@ -44,49 +42,24 @@ def _with_filters(for_own_filters: Callable[..., Tensor]) -> Rule:
     return rule
 
 
-def _taps(window: Window) -> tuple[Key, ...]:
-    """For each place in the window, the key for the pixels of a padded image that it meets."""
-    rows, columns = [
-        [slice(i * gap, i * gap + count * stride, stride) for i in range(size)]
-        for size, gap, stride, count in zip(
-            window.size, window.dilations, window.strides, window.positions, strict=True
-        )
-    ]
-    return tuple([(slice(None), row, column) for row in rows for column in columns])
-
-
-def _patches(x: Tensor, window: Window) -> Tensor:
-    """`[images, rows, columns, places in the window, depth]`."""
-    padded = pad(x, [(0, 0), *window.margins, (0, 0)])
-    return stack([STRIDED_SLICE.run((padded,), (key,)) for key in _taps(window)], 3)
-
-
-def _from_patches(patches: Tensor, window: Window) -> Tensor:
-    """The transpose of `_patches`."""
-    shape = (len(patches), *window.padded, patches.shape[4])
-    padded = SUM_OF_SLICES.run(tuple(unstack(patches, axis=3)), (_taps(window), shape))
-    (top, _), (left, _) = window.margins
-    return padded[:, top : top + window.image[0], left : left + window.image[1]]
-
-
 def _as_matrix(x: Tensor) -> Tensor:
     """The first three axes number the rows: pixels, or the weights of a filter."""
     return reshape(x, (math.prod(x.shape[:3]), math.prod(x.shape[3:])))
 
 
 def _convolve(x: Tensor, filters: Tensor, window: Window) -> Tensor:
-    y = _as_matrix(_patches(x, window)) @ _as_matrix(filters)
+    y = _as_matrix(patches_of(x, window)) @ _as_matrix(filters)
     return reshape(y, (len(x), *window.positions, filters.shape[3]))
 
 
 def _for_input(g: Tensor, filters: Tensor, window: Window) -> Tensor:
     patches = matmul(_as_matrix(g), _as_matrix(filters), transpose_b=True)
     shape = (*g.shape[:3], math.prod(window.size), filters.shape[2])
-    return _from_patches(reshape(patches, shape), window)
+    return from_patches(reshape(patches, shape), window)
 
 
 def _for_filters(x: Tensor, g: Tensor, window: Window) -> Tensor:
-    matrix = matmul(_as_matrix(_patches(x, window)), _as_matrix(g), transpose_a=True)
+    matrix = matmul(_as_matrix(patches_of(x, window)), _as_matrix(g), transpose_a=True)
     return reshape(matrix, (*window.size, x.shape[3], g.shape[3]))
 
 
@@ -95,15 +68,15 @@ def _by_place(filters: Tensor) -> Tensor:
 
 
 def _depthwise(x: Tensor, filters: Tensor, window: Window) -> Tensor:
-    return reduce_sum(_patches(x, window) * _by_place(filters), 3)
+    return reduce_sum(patches_of(x, window) * _by_place(filters), 3)
 
 
 def _depthwise_for_input(g: Tensor, filters: Tensor, window: Window) -> Tensor:
-    return _from_patches(g[..., None, :] * _by_place(filters), window)
+    return from_patches(g[..., None, :] * _by_place(filters), window)
 
 
 def _depthwise_for_filters(x: Tensor, g: Tensor, window: Window) -> Tensor:
-    sums = reduce_sum(_patches(x, window) * g[..., None, :], (0, 1, 2))
+    sums = reduce_sum(patches_of(x, window) * g[..., None, :], (0, 1, 2))
     return reshape(sums, (*window.size, x.shape[3]))
 
 

@@ -114,7 +114,10 @@ def _from_array(value: object, dtype: DType | None) -> Tensor:
 def is_on_a_gpu(foreign: object) -> bool:
     """Of another library's array. DLPack comes first: for bfloat16, the other way may raise."""
     if hasattr(foreign, "__dlpack_device__"):
-        return foreign.__dlpack_device__()[0] in _CUDA_MEMORIES
+        try:
+            return foreign.__dlpack_device__()[0] in _CUDA_MEMORIES
+        except Exception:  # DLPack cannot describe it, as with a sharded array, but NumPy may
+            return False
     return hasattr(foreign, "__cuda_array_interface__")
 
 

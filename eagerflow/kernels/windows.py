@@ -89,6 +89,22 @@ def _times(x: Array, matrix: Array) -> Array:
     return (_pixels(x) @ matrix).reshape(*x.shape[:3], matrix.shape[1])
 
 
+def unfold(x: Array, window: Window) -> Array:
+    """`[batch, rows, columns, taps, depth]`."""
+    shape = (len(x), *window.positions, window.size[0] * window.size[1], x.shape[3])
+    patches = np.zeros(shape, x.dtype)
+    for tap, (_, under, results) in enumerate(window.taps()):
+        patches[:, :, :, tap][results] = x[under]
+    return patches
+
+
+def fold(patches: Array, window: Window) -> Array:
+    x = _zeros(patches, window.image, patches.shape[4])
+    for tap, (_, under, results) in enumerate(window.taps()):
+        x[under] += patches[:, :, :, tap][results]
+    return x
+
+
 def convolve(x: Array, filters: Array, window: Window) -> Array:
     y = _zeros(x, window.positions, filters.shape[3])
     for place, under, results in window.taps():

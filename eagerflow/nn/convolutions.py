@@ -6,11 +6,14 @@ and `filters`. So each is linear in both its inputs, and its derivatives are the
 
 from __future__ import annotations
 
+import math
+
 from eagerflow.array.joining import concat, split
-from eagerflow.array.shaping import reshape
+from eagerflow.array.shaping import move_axis, reshape
 from eagerflow.array.tiling import repeat
 from eagerflow.core.conversion import as_ints
 from eagerflow.core.derivatives import Derivative, keep_inputs
+from eagerflow.core.devices import CPU
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
@@ -22,6 +25,7 @@ from eagerflow.kernels.cpu import depthwise as cpu_depthwise
 from eagerflow.kernels.windows import Window
 from eagerflow.math.products import product_rule
 from eagerflow.nn import volumes
+from eagerflow.nn.patches import patches_of
 from eagerflow.nn.windows import Layout, Padding
 
 # A portable kernel, and the CPU's own. CUDA's has the name of the first.
@@ -120,8 +124,20 @@ def _in_groups(images: Tensor, filters: Tensor, window: Window, groups: int) -> 
         filters = reshape(filters, (*window.size, per_group, count))
     if groups == 1:
         return CONV.run((images, filters), (window,))
+    if images._kind.device is not CPU:
+        return _in_one_product(images, filters, window, groups)
     pairs = zip(split(images, groups, 3), split(filters, groups, 3), strict=True)
     return concat([CONV.run(pair, (window,)) for pair in pairs], 3)
+
+
+def _in_one_product(images: Tensor, filters: Tensor, window: Window, groups: int) -> Tensor:
+    """For a GPU, on which a convolution for each group would be mostly launches."""
+    height, width, per_group, count = filters._array.shape
+    positions, taps = (len(images), *window.positions), height * width
+    patches = reshape(patches_of(images, window), (math.prod(positions), taps, groups, per_group))
+    rows = reshape(move_axis(patches, 2, 0), (groups, math.prod(positions), taps * per_group))
+    weights = move_axis(reshape(filters, (taps * per_group, groups, count // groups)), 1, 0)
+    return reshape(move_axis(rows @ weights, 0, 1), (*positions, count))
 
 
 def _convolve(

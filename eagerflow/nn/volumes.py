@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from eagerflow.array.joining import concat, split
 from eagerflow.array.shaping import move_axis, reshape
-from eagerflow.array.slicing import STRIDED_SLICE, STRIDED_SLICE_GRAD, SUM_OF_SLICES, Key
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Shape
 from eagerflow.kernels.windows import Window
+from eagerflow.nn.patches import from_patches, patches_of
 from eagerflow.nn.windows import Layout, Padding
 
 
@@ -55,37 +54,24 @@ def for_planes(filters: Tensor) -> Tensor:
     return reshape(move_axis(filters, 0, 2), (height, width, planes * depth, count))
 
 
-def _taps(across: Window) -> tuple[Key, ...]:
-    """For each place in the window, the key for the planes of a padded volume that it meets."""
-    stride, length = across.strides[0], across.positions[0] * across.strides[0]
-    starts = range(0, across.spans[0], across.dilations[0])
-    return tuple([(slice(None), slice(start, start + length, stride)) for start in starts])
-
-
-def _inside(across: Window) -> Key:
-    """The key for the planes of a padded volume that are not padding."""
-    before = across.margins[0][0]
-    return slice(None), slice(before, before + across.image[0])
-
-
 def unfolded(x: Tensor, across: Window, groups: int) -> Tensor:
     """An image for each position across the planes. Its channels count groups, planes and depth."""
     batch, planes, height, width, depth = x._array.shape
-    plane = height * width * groups, depth // groups
-    x = reshape(x, (batch, planes, *plane))
-    if across.padded != across.image:
-        x = STRIDED_SLICE_GRAD.run((x,), (_inside(across), (batch, across.padded[0], *plane)))
-    joined = concat([STRIDED_SLICE.run((x,), (key,)) for key in _taps(across)], 3)
-    return reshape(joined, (batch * across.positions[0], height, width, across.size[0] * depth))
+    x = reshape(x, (batch, planes, height * width * groups, depth // groups))
+    patches = patches_of(x, _as_wide_as(x, across))
+    return reshape(patches, (batch * across.positions[0], height, width, across.size[0] * depth))
 
 
 def folded(images: Tensor, across: Window, batch: int) -> Tensor:
     """The transpose of `unfolded`, for one group."""
-    images = reshape(images, (batch, across.positions[0], *images._array.shape[1:]))
-    parts = split(images, across.size[0], 4)
-    shape = (batch, across.padded[0], *parts[0]._array.shape[2:])
-    padded = SUM_OF_SLICES.run(tuple(parts), (_taps(across), shape))
-    return STRIDED_SLICE.run((padded,), (_inside(across),))
+    (_, height, width, channels), taps = images._array.shape, across.size[0]
+    patches = reshape(images, (batch, across.positions[0], height * width, taps, channels // taps))
+    x = from_patches(patches, _as_wide_as(patches, across))
+    return reshape(x, (batch, across.image[0], height, width, channels // taps))
+
+
+def _as_wide_as(x: Tensor, across: Window) -> Window:
+    return across._replace(image=(across.image[0], x._array.shape[2]))
 
 
 def pooled(

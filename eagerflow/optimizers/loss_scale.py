@@ -18,11 +18,11 @@ from eagerflow.core.aliases import Usually
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.indexed_slices import IndexedSlices
-from eagerflow.core.op import Effect, Op
+from eagerflow.core.op import Effect, Kernels, Op
 from eagerflow.core.resource import Resource
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import RESOURCE
-from eagerflow.kernels import Array
+from eagerflow.kernels import Array, cuda
 from eagerflow.math.arithmetic import maximum, minimum, scalar_mul
 from eagerflow.nest import Structure
 from eagerflow.optimizers import builtin, proximal
@@ -50,7 +50,9 @@ def _all_finite(*arrays: Array) -> Array:
     return np.stack(finite).all()
 
 
-ALL_FINITE: Op[Tensor] = Op("AllFinite", _all_finite, ())
+ALL_FINITE: Op[Tensor] = Op(
+    "AllFinite", _all_finite, (), fast=Kernels(cuda=cuda.kernel("updates.all_finite"))
+)
 
 
 class _SkipWatch:

@@ -276,3 +276,14 @@ def test_aliases_are_importable():
     from eagerflow.keras.optimizers.schedules import CosineDecay
 
     assert (Adam, CosineDecay) == (tf.optimizers.Adam, tf.optimizers.schedules.CosineDecay)
+
+
+def test_an_array_that_dlpack_cannot_describe_is_converted_by_numpy():
+    class Sharded:
+        def __dlpack_device__(self):
+            raise BufferError("only for arrays in one piece")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.arange(3.0)
+
+    assert tf.constant(Sharded()).numpy().tolist() == [0, 1, 2]

@@ -140,6 +140,19 @@ def test_out_of_memory_leaves_variables_whole(machine):
     assert (small, optimizer.iterations) == (1, 0) and large.numpy().min() == 1
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.random.uniform([2**31, 2**31]),
+        lambda: tf.random.normal([2**32, 2**32]),
+        lambda: tf.broadcast_to(1.0, [2**31, 1]) + tf.broadcast_to(1.0, [1, 2**31]),
+    ],
+)
+def test_a_result_whose_bytes_cannot_be_counted_is_refused(make):
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        make()
+
+
 def test_gpu_arrays_of_other_libraries_are_copied_in():
     foreign = cupy.asarray(np.ones(3, "float32"))  # on the first GPU, which may not be ours
     tensor = tf.constant(foreign)

@@ -162,6 +162,54 @@ def test_a_convolution_takes_as_many_launches_for_any_window(machine, size):
         assert launches(counts_of(machine, both_ways, convolve)) <= most
 
 
+def convolved(shape, filter_shape, strides=1):
+    x, filters = [
+        tf.sin(tf.reshape(tf.range(np.prod(s), dtype="float32"), s)) for s in (shape, filter_shape)
+    ]
+
+    def both_ways():
+        with tf.GradientTape() as tape:
+            tape.watch([x, filters])
+            y = tf.nn.convolution(x, filters, strides, "SAME")
+        return [y, *tape.gradient(y, [x, filters], y)]
+
+    return both_ways
+
+
+@pytest.mark.parametrize(
+    ("shape", "few", "many"),
+    [
+        ((2, 8, 4, 5, 3), (2, 3, 3, 3, 4), (7, 3, 3, 3, 4)),
+        ((2, 5, 6, 16), (3, 3, 8, 16), (3, 3, 2, 16)),
+        ((2, 4, 4, 5, 8), (2, 2, 3, 4, 8), (4, 2, 3, 2, 8)),
+    ],
+)
+def test_more_planes_or_groups_take_no_more_launches(machine, shape, few, many):
+    first, second = [launches(counts_of(machine, convolved(shape, x))) for x in (few, many)]
+    assert second <= first <= 20
+    with tf.device("/CPU:0"):
+        expected = convolved(shape, many, 2)()
+    for ours, theirs in zip(convolved(shape, many, 2)(), expected, strict=True):
+        assert_close(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_loss_scaling_tests_all_gradients_at_once(machine, dtype):
+    def launches_for(count):
+        variables = [tf.Variable(tf.ones([n], dtype)) for n in range(count)]
+        grads = [tf.ones_like(each) for each in variables]
+        optimizer = tf.optimizers.LossScaleOptimizer(tf.optimizers.SGD())
+        optimizer.apply(grads, variables)
+        for bad in np.nan, -np.inf:
+            optimizer.apply(
+                [*grads[:-1], tf.constant([1.0] * (count - 2) + [bad], dtype)], variables
+            )
+        assert optimizer.iterations == 1
+        return launches(counts_of(machine, optimizer.apply, grads, variables))
+
+    assert launches_for(30) <= launches_for(3)
+
+
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
 def test_a_time_step_is_a_product_and_a_launch_each_way(machine, cell):
     layer = getattr(tf.keras.layers, cell)(5, dtype="mixed_float16")
@@ -220,6 +268,17 @@ def test_a_replay_gives_the_eager_error_for_a_bad_index(use):
     assert messages[0] == messages[1]
     assert_equal(w, before)
     step(ROWS)
+
+
+def test_a_replay_raises_for_a_bad_index_that_it_has_written_over():
+    def scatters(i):
+        j = tf.tensor_scatter_nd_update(i, [[1]], tf.constant([[1]], tf.int64))
+        y = tf.tensor_scatter_nd_add(tf.zeros([6]), j, tf.ones([3]))
+        return y, tf.tensor_scatter_nd_update(j, [[0]], tf.constant([[0]], tf.int64))
+
+    step = replayed(scatters, np.array([[0], [1], [2]]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="100 is not in"):
+        step(np.array([[100], [1], [2]]))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

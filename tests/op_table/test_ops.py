@@ -74,9 +74,10 @@ def test_every_op_has_a_row():
     with listening() as heard:
         for row in ROWS.values():
             gradients_of(row, arrays_of(row, row.dtypes[-1]))
-    # Copy is in tests/cuda, and the collectives are in tests/distributed. The rest of these matter
-    # only to replays, and are in tests/tracing.
-    elsewhere = {"Copy", "Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
+    # The first three are in tests/cuda, and the collectives are in tests/distributed. The rest
+    # matter only to replays, and are in tests/tracing.
+    elsewhere = {"Copy", "Unfold", "Fold"}
+    elsewhere |= {"Allgather", "Allreduce", "AllreduceGradients", "Broadcast"}
     elsewhere |= {"fused", "MarkLossesStale", "MutexLock", "ShapeGuard", "Timestamp", "ValueGuard"}
     elsewhere |= {"Uninterrupted"}  # in tests/interrupts
     assert set(OPS) - elsewhere - set(heard.names) == set()

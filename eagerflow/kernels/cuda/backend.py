@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 
 import cupy
@@ -10,19 +9,13 @@ import numpy as np
 from cupy.cuda import runtime
 
 from eagerflow.kernels import Array, Kernel, Prepare, Shape, Write, indexing
-from eagerflow.kernels.cuda import checks, constants, loops, updates
+from eagerflow.kernels.cuda import checks, constants, loops, memory, updates
 from eagerflow.kernels.functions import EXACT, IN_FORMULAS
 from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram
 
 indexing.ROW_WRITERS[cupy.ndarray] = updates.change_rows
 indexing.INDEX_CHECKERS[cupy.ndarray] = checks.check
-
-
-def _zeros(shape: Shape, dtype: np.dtype) -> Array:
-    if math.prod(shape) >= 1 << 58:  # CuPy's count of bytes would wrap around
-        raise MemoryError
-    return cupy.zeros(shape, dtype)
 
 
 class CudaBackend:
@@ -35,7 +28,7 @@ class CudaBackend:
         self.from_host = self.on_device(cupy.asarray)
         self.constant = self.on_device(constants.constant)
         self.to_host = self.on_device(constants.on_host)
-        self.zeros = self.on_device(_zeros)
+        self.zeros = self.on_device(memory.zeros)
         self.prepare_count = self.on_device(updates.prepare_count)
         self.packed = self.on_device(updates.packed)
         self.deferring, self.finish_checks = checks.deferring, self.on_device(checks.finish)

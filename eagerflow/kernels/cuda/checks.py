@@ -16,7 +16,11 @@ import numpy as np
 from eagerflow.kernels import Array, Kernel, indexing
 from eagerflow.kernels.cuda import launch
 
-_CHECK = "if (indices[i] < 0 || (uint64)indices[i] >= (uint64)limit) flag[0] = true;"
+# The copy is for the error's message: by then a replay may have written over the indices.
+_CHECK = """
+copy[i] = indices[i];
+if (indices[i] < 0 || (uint64)indices[i] >= (uint64)limit) flag[0] = true;
+"""
 
 
 class _Check(NamedTuple):
@@ -41,8 +45,9 @@ def check(indices: Array, limit: int, what: str) -> None:
     if _thread.flag is None:
         _thread.flag = cupy.zeros(1, bool)
     arguments = {"indices": launch.contiguous(indices), "limit": limit, "flag": _thread.flag}
-    launch.for_each(_CHECK, indices.size, **arguments)
-    _thread.unread.append(_Check(indices, limit, what, _thread.place))
+    copy = cupy.empty(indices.shape, indices.dtype)
+    launch.for_each(_CHECK, indices.size, copy=copy, **arguments)
+    _thread.unread.append(_Check(copy, limit, what, _thread.place))
     if _thread.place is None:
         finish()
 

@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 
 from eagerflow.kernels import Array, Shape, ceil_divide, pcg
-from eagerflow.kernels.cuda import launch, loops
+from eagerflow.kernels.cuda import launch, loops, memory
 from eagerflow.kernels.cuda.source import name_of
 from eagerflow.kernels.emitter import precision_of
 
@@ -77,7 +77,7 @@ def _draw(
 
 
 def uniform(seed: np.ndarray, shape: Shape, dtype: np.dtype) -> Array:
-    out = cupy.empty(shape, dtype)
+    out = memory.empty(shape, dtype)
     if dtype == np.float64:
         return _draw("out[i] = unit_double(stream.bits());", seed, out)
     steps, pairs = np.float32(_STEPS[name_of(dtype)]), ceil_divide(out.size, 2)
@@ -86,27 +86,27 @@ def uniform(seed: np.ndarray, shape: Shape, dtype: np.dtype) -> Array:
 
 def normal(seed: np.ndarray, shape: Shape, dtype: np.dtype) -> Array:
     zero = precision_of([dtype]).type(0)
-    return _draw("out[i] = stream.normal(zero);", seed, cupy.empty(shape, dtype), zero=zero)
+    return _draw("out[i] = stream.normal(zero);", seed, memory.empty(shape, dtype), zero=zero)
 
 
 def truncated_normal(seed: np.ndarray, shape: Shape, dtype: np.dtype) -> Array:
-    return _draw(_TRUNCATED, seed, cupy.empty(shape, dtype), zero=precision_of([dtype]).type(0))
+    return _draw(_TRUNCATED, seed, memory.empty(shape, dtype), zero=precision_of([dtype]).type(0))
 
 
 def _words(seed: np.ndarray, count: int, width: int) -> Array:
     """The generator's first outputs, in pieces of that many bits."""
-    whole = cupy.empty(ceil_divide(count * width, 64), np.uint64)
+    whole = memory.empty(ceil_divide(count * width, 64), np.uint64)
     return _draw("out[i] = stream.bits();", seed, whole).view(f"u{width // 8}")[:count]
 
 
 def integers(seed: np.ndarray, low: np.ndarray, high: np.ndarray, shape: Shape) -> Array:
     """The CPU's numbers. It draws more than it needs, and keeps those that NumPy would keep."""
-    out, span = cupy.empty(shape, low.dtype), int(high) - int(low)
+    out, span = memory.empty(shape, low.dtype), int(high) - int(low)
     width = 32 if low.itemsize == 8 and span <= 1 << 32 else 8 * low.itemsize
     threshold = (1 << width) % span
     expected = out.size / (1 - threshold / (1 << width))
     size = math.ceil(expected + 16 * math.sqrt(expected) + 128)  # too few once in 1e50 draws
-    found = {"offsets": cupy.empty(size, np.uint64), "is_kept": cupy.empty(size, np.int64)}
+    found = {"offsets": memory.empty(size, np.uint64), "is_kept": memory.empty(size, np.int64)}
     limits = {"span": np.uint64(span), "threshold": np.uint64(threshold), "width": width}
     launch.for_each(_CANDIDATES, size, words=_words(seed, size, width), **found, **limits)
     ends, lowest = found["is_kept"].cumsum(), np.uint64(int(low) % (1 << 64))
@@ -123,7 +123,7 @@ def categories(seed: np.ndarray, cumulative: Array, count: int) -> Array:
     shape, classes = (len(cumulative), count), cumulative.shape[1]
     points, out = (
         uniform(seed, shape, cumulative.dtype) * cumulative[:, -1:],
-        cupy.empty(shape, np.int64),
+        memory.empty(shape, np.int64),
     )
     arguments = {"cumulative": launch.contiguous(cumulative), "points": points, "out": out}
     launch.for_each(_SEARCH, out.size, classes=classes, count=count, **arguments)
@@ -131,7 +131,7 @@ def categories(seed: np.ndarray, cumulative: Array, count: int) -> Array:
 
 
 def gamma(seed: np.ndarray, alpha: Array) -> Array:
-    out = cupy.empty(alpha.shape, np.float64)
+    out = memory.empty(alpha.shape, np.float64)
     return _draw("out[i] = stream.gamma(alphas[i]);", seed, out, alphas=launch.contiguous(alpha))
 
 

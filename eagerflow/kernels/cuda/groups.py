@@ -20,11 +20,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import cupy
 import numpy as np
 
 from eagerflow.kernels import Array, Axes, Shape, ceil_divide
-from eagerflow.kernels.cuda import launch, strides
+from eagerflow.kernels.cuda import launch, memory, strides
 from eagerflow.kernels.cuda.group_source import Formula, Group, Stage, body_of, outline_of
 from eagerflow.kernels.cuda.launch import THREADS
 from eagerflow.kernels.cuda.strides import Layout, layout_of
@@ -124,13 +123,13 @@ def _in_two_stages(
     outline = outline_of(stage.formula, stage.num_inputs + stage.num_numbers)
     known: list[Array] = []
     for number, (function, count) in enumerate(outline.passes):
-        partial = [cupy.empty((division.parts, *kept), stage.real) for _ in range(count)]
+        partial = [memory.empty((division.parts, *kept), stage.real) for _ in range(count)]
         firsts = [each[0] for each in partial]  # which broadcast as the totals do
         _launch(stage._replace(only_pass=number), division, numbers, *inputs, *known, *firsts)
         pairs = zip(outline.totals, results, strict=True)
         wanted = [(place[1], result) for place, result in pairs if place and place[0] == number]
         formula = _joining(function, tuple([place for place, _ in wanted]))
-        totals = [cupy.empty(kept, stage.real) for _ in range(count)]
+        totals = [memory.empty(kept, stage.real) for _ in range(count)]
         across = _divided((0,), layout_of(partial[0]))._replace(parts=1, divisor=division.divisor)
         outputs = *totals, *[result for _, result in wanted]
         _launch(Stage(formula, count, 0, stage.real, None), across, (), *partial, *outputs)
@@ -152,7 +151,7 @@ def run(
     outline = outline_of(formula, len(inputs) + len(numbers))
     kept = tuple([1 if axis in axes else size for axis, size in enumerate(division.shape)])
     results = [
-        cupy.empty(division.shape if is_whole else kept, dtype)
+        memory.empty(division.shape if is_whole else kept, dtype)
         for is_whole, dtype in zip(outline.per_element, dtypes, strict=True)
     ]
     real = precision_of([*dtypes, *[x.dtype for x in inputs]])

@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import cupy
 import numpy as np
 
 from eagerflow import dtypes
 from eagerflow.kernels import Array, Kernel, Shape
-from eagerflow.kernels.cuda import launch, strides
+from eagerflow.kernels.cuda import launch, memory, strides
 from eagerflow.kernels.cuda.source import CudaCode, is_half
 from eagerflow.kernels.cuda.strides import Layout, layout_of
 from eagerflow.kernels.emitter import precision_of
@@ -41,7 +40,9 @@ class Loop:
     def __call__(self, *arrays: Array) -> list[Array]:
         shape, function, grid, numbers = _plan(self, *map(layout_of, arrays))
         results = [
-            cupy.empty(shape, dtype) if i is None or not arrays[i].flags.c_contiguous else arrays[i]
+            memory.empty(shape, dtype)
+            if i is None or not arrays[i].flags.c_contiguous
+            else arrays[i]
             for i, dtype in self._outputs
         ]
         if function is not None:

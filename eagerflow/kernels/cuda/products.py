@@ -16,7 +16,7 @@ import numpy as np
 from cupy.cuda import cublas
 
 from eagerflow.kernels import Array, Shape, cuda
-from eagerflow.kernels.cuda import strides
+from eagerflow.kernels.cuda import memory, strides
 from eagerflow.kernels.cuda.source import name_of
 from eagerflow.kernels.cuda.strides import Layout, layout_of
 from eagerflow.kernels.emitter import precision_of
@@ -111,4 +111,4 @@ def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = Fa
     batch = a.shape[:-2]
     if batch != b.shape[:-2]:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
-    return multiply(a, b, cupy.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype))
+    return multiply(a, b, memory.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype))

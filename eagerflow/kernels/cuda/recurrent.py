@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from eagerflow.kernels import Array, cells
-from eagerflow.kernels.cuda import launch, loops, products, reductions
+from eagerflow.kernels.cuda import launch, loops, memory, products, reductions
 from eagerflow.kernels.cuda.launch import contiguous
 from eagerflow.kernels.cuda.source import CudaCode
 from eagerflow.kernels.emitter import precision_of
@@ -72,9 +72,9 @@ def sequence(
     projected: Array, weights: Array, bias: Array, mask: Array, *firsts: Array
 ) -> tuple[Array, ...]:
     (batch, length, width), units, dtype = projected.shape, len(weights), projected.dtype
-    inner = cupy.empty((batch, width), precision_of([dtype]))
-    saved = cupy.empty((batch, length, cells.SAVED * units), inner.dtype)
-    states = [cupy.empty((batch, length, units), dtype) for _ in firsts]
+    inner = memory.empty((batch, width), precision_of([dtype]))
+    saved = memory.empty((batch, length, cells.SAVED * units), inner.dtype)
+    states = [memory.empty((batch, length, units), dtype) for _ in firsts]
     arguments = _numbered(first=firsts, states=states) | {"units": units, "length": length}
     arguments |= {"projected": contiguous(projected), "bias": contiguous(bias), "inner": inner}
     arguments |= {"mask": contiguous(mask), "saved": saved}
@@ -90,9 +90,9 @@ def sequence_gradients(
     (units, width), dtype, count = weights.shape, weights.dtype, len(arrays) // 3
     upstream, firsts, states = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
     (batch, length), real = mask.shape, precision_of([dtype])
-    for_projected = cupy.empty((batch, length, width), dtype)
+    for_projected = memory.empty((batch, length, width), dtype)
     for_inner = for_projected if count == 2 else cupy.empty_like(for_projected)
-    carried = [cupy.zeros((batch, units), real) for _ in range(count)]
+    carried = [memory.zeros((batch, units), real) for _ in range(count)]
     arguments = _numbered(upstream=upstream, first=firsts, states=states, carried=carried)
     arguments |= {"units": units, "length": length, "mask": contiguous(mask)}
     arguments |= {"saved": saved.view(real), "for_projected": for_projected, "for_inner": for_inner}

@@ -122,6 +122,12 @@ def kind_of_counter(dtype: np.dtype) -> Kind:
     return Kind(fields, f"{_EACH} counter[i] += increment[i];")
 
 
+def kind_of_finite_test(dtype: np.dtype) -> Kind:
+    """No update, but it too takes all gradients. A complex number counts as two."""
+    fields = (f"{part_dtype(dtype).name}*", "numbers"), ("bool*", "are_finite")
+    return Kind(fields, f"{_EACH} if (numbers[i] - numbers[i] != 0) are_finite[0] = false;")
+
+
 @functools.lru_cache(maxsize=1024)
 def body_for(kinds: tuple[Kind, ...]) -> Body:
     lines = [_FIND_RECORD]

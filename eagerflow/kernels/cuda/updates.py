@@ -14,7 +14,13 @@ from cupy.cuda import nvrtc, runtime
 from eagerflow.kernels import Array, Prepare, Write, ceil_divide, indexing
 from eagerflow.kernels.cuda import launch
 from eagerflow.kernels.cuda.row_order import sorted_with_order
-from eagerflow.kernels.cuda.update_source import Kind, body_for, kind_of_counter, kind_of_rule
+from eagerflow.kernels.cuda.update_source import (
+    Kind,
+    body_for,
+    kind_of_counter,
+    kind_of_finite_test,
+    kind_of_rule,
+)
 from eagerflow.kernels.rule import Loop, Rule
 
 _PER_THREAD = 16  # elements, which share the cost of a rule's scalars in float64
@@ -115,6 +121,18 @@ def joined(writes: list[Write]) -> list[Write]:
     ours = [each for each in writes if isinstance(each, Pending)]
     others = itertools.filterfalse(lambda each: isinstance(each, Pending), writes)
     return [*map(_launch_of, _batches(ours)), *others]
+
+
+def all_finite(*arrays: Array) -> Array:
+    result = cupy.ones((), bool)
+    tests: list[Write] = []
+    for x in map(launch.contiguous, arrays):
+        if x.dtype.kind not in "biu":
+            size = 2 * x.size if x.dtype.kind == "c" else x.size
+            tests.append(Pending(kind_of_finite_test(x.dtype), size, [], x, result))
+    for write in joined(tests):
+        write()
+    return result
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 from eagerflow.kernels import Array, Shape
-from eagerflow.kernels.cuda import groups, launch, loops, products
+from eagerflow.kernels.cuda import groups, launch, loops, memory, products
 from eagerflow.kernels.cuda.group_source import Group
 from eagerflow.kernels.cuda.launch import contiguous
 from eagerflow.kernels.emitter import precision_of
@@ -115,7 +115,7 @@ def _run(statements: str, window: Window, out: Array, **arrays: Array) -> Array:
 
 
 def _images(like: Array, sizes: Shape, depth: int) -> Array:
-    return cupy.empty((len(like), *sizes, depth), like.dtype)
+    return memory.empty((len(like), *sizes, depth), like.dtype)
 
 
 def _as_rows(x: Array, leading_axes: int = 3) -> Array:
@@ -126,12 +126,16 @@ def _is_pointwise(window: Window) -> bool:
     return window.size == window.strides == (1, 1) and window.padded == window.image
 
 
-def _patches(x: Array, window: Window) -> Array:
+def unfold(x: Array, window: Window) -> Array:
     """`[batch, rows, columns, taps, depth]`."""
     if _is_pointwise(window):
         return x[:, :, :, None]
     out = _images(x, (*window.positions, math.prod(window.size)), x.shape[3])
     return _run(_UNFOLD, window, out, x=x)
+
+
+def fold(patches: Array, window: Window) -> Array:
+    return _run(_FOLD, window, _images(patches, window.image, patches.shape[4]), patches=patches)
 
 
 def _parts(batch: int, window: Window, depth: int, dtype: np.dtype) -> Iterator[slice]:
@@ -144,7 +148,7 @@ def _parts(batch: int, window: Window, depth: int, dtype: np.dtype) -> Iterator[
 def convolve(x: Array, filters: Array, window: Window) -> Array:
     y, weights = _images(x, window.positions, filters.shape[3]), _as_rows(filters)
     for part in _parts(len(x), window, x.shape[3], x.dtype):
-        products.multiply(_as_rows(_patches(x[part], window)), weights, _as_rows(y[part]))
+        products.multiply(_as_rows(unfold(x[part], window)), weights, _as_rows(y[part]))
     return y
 
 
@@ -155,7 +159,7 @@ def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
         return dx
     for part in _parts(len(g), window, filters.shape[2], g.dtype):
         rows = _as_rows(g[part])
-        patches = cupy.empty((len(rows), weights.shape[1]), precision_of([g.dtype]))
+        patches = memory.empty((len(rows), weights.shape[1]), precision_of([g.dtype]))
         _run(_FOLD, window, dx[part], patches=products.multiply(rows, weights, patches))
     return dx
 
@@ -163,9 +167,9 @@ def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
 def convolve_for_filters(x: Array, g: Array, window: Window) -> Array:
     parts = list(_parts(len(x), window, x.shape[3], x.dtype))
     dtype = x.dtype if len(parts) == 1 else precision_of([x.dtype])
-    total = cupy.empty((*window.size, x.shape[3], g.shape[3]), dtype)
+    total = memory.empty((*window.size, x.shape[3], g.shape[3]), dtype)
     for part in parts:
-        patches = _as_rows(_patches(x[part], window))
+        patches = _as_rows(unfold(x[part], window))
         products.multiply(patches.T, _as_rows(g[part]), _as_rows(total), adds=part.start > 0)
     return total if dtype == x.dtype else loops.converted(total, x.dtype)
 
@@ -187,7 +191,7 @@ def depthwise_for_filters(x: Array, g: Array, window: Window) -> Array:
     """A reduction over a view of the patches, so that they take no memory."""
     if window.padded != window.image:
         (top, _), (left, _) = window.margins
-        padded = cupy.zeros((len(x), *window.padded, x.shape[3]), x.dtype)
+        padded = memory.zeros((len(x), *window.padded, x.shape[3]), x.dtype)
         padded[:, top : top + window.image[0], left : left + window.image[1]] = x
         x = padded
     example, down, across, channel = x.strides
@@ -201,7 +205,7 @@ def depthwise_for_filters(x: Array, g: Array, window: Window) -> Array:
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     best = _images(x, window.positions, x.shape[3])
-    winners = cupy.empty(best.shape, np.int32)
+    winners = memory.empty(best.shape, np.int32)
     return _run(_MAX_POOL, window, best, x=x, winners=winners), winners
 
 
