@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
+.PHONY: demo test lint parity test-keras bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -20,6 +20,9 @@ lint: .venv/has-lint
 
 parity: .venv/has-test .venv/has-parity
 	$(BIN)/python -m pytest -q -n 2 tests/parity
+
+test-keras: .venv/has-test .venv/has-keras
+	$(BIN)/python -m pytest -q -n 2 tests/keras_backend
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

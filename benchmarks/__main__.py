@@ -141,6 +141,17 @@ def compiled_models(table: dict[str, Workload], peers: list[str]) -> None:
         )
 
 
+def fits(table: dict[str, tuple[Any, ...]]) -> None:
+    frameworks = [f"Keras on {each}" for each in ("eagerflow", "jax", "tensorflow", "torch")]
+    header("a step of `fit`", *frameworks, "÷ JAX", "target")
+    for name, args in table.items():
+        with contextlib.ExitStack() as stack:
+            epochs = race([stack.enter_context(Worker(x)) for x in frameworks], "fit", args, 3)
+        times = {each: [epoch / args[-1] for epoch in epochs[each]] for each in frameworks}
+        cells = [typical(times, each) for each in frameworks]
+        row(name, *cells, *verdict(times, 1.0, frameworks[1], frameworks[0]))
+
+
 def lora() -> None:
     """A step of fine-tuning the tutorials' model. The first run downloads it."""
     from tutorials import gpt2
@@ -260,6 +271,7 @@ def main() -> None:
         "compiled-models",
         "other-compiled-models",
         "lora",
+        "fit",
         "sweep",
         "steps",
         "nearby",
@@ -295,6 +307,8 @@ def main() -> None:
         compiled_models(chosen(workloads.OTHER_MODELS), compilers)
     if "lora" in options.only:
         lora()
+    if "fit" in options.only:
+        fits(chosen(workloads.FITS))
     if "sweep" in options.only:
         sweep.report()
     if "steps" in options.only:

@@ -37,6 +37,9 @@ def _programs(framework: str) -> Any:
     if framework in ("PyTorch", "jax.jit"):
         name = "loops_in_torch" if framework == "PyTorch" else "loops_in_jax"
         return importlib.import_module(f"benchmarks.{name}").Programs()
+    if framework.startswith("Keras on "):
+        os.environ.update(KERAS_BACKEND=framework.split()[-1], KERAS_ALLOW_UNOFFICIAL_BACKEND="1")
+        return importlib.import_module("benchmarks.in_keras").Programs()
     if framework == "torch.compile":  # only the models, since most others would run eagerly
         programs = importlib.import_module("benchmarks.in_torch").Programs(compiled=True)
         return SimpleNamespace(model=programs.model)

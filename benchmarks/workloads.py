@@ -294,3 +294,18 @@ def raw_op(kind: str, size: int, rows: int) -> tuple[Any, ...]:
 
 def lazy_adam(height: int, width: int, count: int) -> tuple[Any, ...]:
     return sparse_adagrad(height, width, count)
+
+
+# For Keras: the kind of model, its sizes, the shape of an example, the batch, and the steps.
+FITS = {
+    "MLP": ("mlp", [128, 64], [784], 32, 500),
+    "wide MLP": ("mlp", [1024, 1024], [500], 256, 40),
+    "CNN": ("cnn", [32, 64], [28, 28, 1], 64, 30),
+    "deep CNN": ("cnn", [24, 48, 96], [40, 40, 3], 48, 20),
+    "LSTM": ("lstm", [64, 128], [50], 32, 30),
+    "short LSTM": ("lstm", [48, 200], [23], 80, 20),
+}
+
+
+def fit(*args: Any) -> tuple[Any, ...]:
+    return args

@@ -14,6 +14,8 @@ TO_ONNX = (
     "To run a model elsewhere, write it with tf.export.to_onnx(model, input_signature, path). To "
     "keep its weights, use tf.train.Checkpoint."
 )
+REAL_KERAS = "For all of Keras, run `python -m eagerflow --keras script.py`: see docs/keras.md."
+_OF_KERAS = ("keras", "optimizers", "losses", "metrics", "initializers")
 _INSTEAD = {"tf.saved_model": f"{TO_ONNX} {SEE_ALSO}"} | {
     f"tf.image.decode_{kind}": "Read the file with tf.keras.utils.load_img and img_to_array."
     for kind in ("image", "jpeg", "png")
@@ -34,7 +36,8 @@ def explain_missing_names(module_name: str, late: Mapping[str, str] | None = Non
     def find(name: str) -> object:
         if name not in places:
             missing = f"{module.__name__.replace('eagerflow', 'tf', 1)}.{name}"
-            advice = _INSTEAD.get(missing, SEE_ALSO)
+            is_of_keras = missing.split(".")[1] in _OF_KERAS
+            advice = _INSTEAD.get(missing, f"{REAL_KERAS} {SEE_ALSO}" if is_of_keras else SEE_ALSO)
             raise AttributeError(f"eagerflow has no {missing}. {advice}", name=name)
         source, _, path = places[name].partition(":")
         found = imported(f"eagerflow.{source}")

@@ -11,6 +11,7 @@ from tests.helpers import listening
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "tutorials" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+KERAS = ROOT / "docs" / "keras.md"  # tests/wheel.py runs its example
 DATASETS = Path("/usr/share/datasets")
 
 
@@ -26,7 +27,9 @@ def test_the_demo_learns_through_the_adam_kernel():
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks_of(page) and page != KERAS],
+    ids=lambda page: page.name,
 )
 def test_examples(page, monkeypatch, tmp_path):
     source = "\n".join(blocks_of(page))

@@ -1,4 +1,4 @@
-"""Installs the package into a clean environment, and runs the README's example there.
+"""Installs the package into a clean environment, and runs the examples of the README and of Keras.
 
 python tests/wheel.py          from a wheel; then runs the docs' shell blocks too
 python tests/wheel.py --git    from this repository's URL, at its last commit
@@ -14,7 +14,10 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)[1]
+EXAMPLE, KERAS_EXAMPLE = [
+    re.search(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)[1]
+    for page in ("README.md", "docs/keras.md")
+]
 CHECKS = """
 import pathlib
 assert abs(w.numpy().ravel() - [1, -2, 0.5]).max() < 0.02
@@ -57,6 +60,15 @@ with tempfile.TemporaryDirectory() as folder:
         (source,) = Path(folder).glob("*.whl")
     python("-m", "pip", "install", "--quiet", source)
     python("-c", EXAMPLE + CHECKS)
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        f"eagerflow[keras] @ {source}" if "--git" in sys.argv else f"{source}[keras]",
+    )
+    Path(folder, "fit.py").write_text(KERAS_EXAMPLE)
+    python("-m", "eagerflow", "--keras", "fit.py")
     if "--git" not in sys.argv:
         run_shell_blocks(folder)
 print(f"The README's example runs from {Path(source).name} on Python {sys.version.split()[0]}.")

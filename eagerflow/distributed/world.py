@@ -126,6 +126,11 @@ def world() -> World:
     return _joined[0]
 
 
+def has_other_ranks() -> bool:
+    """It needs no `init`."""
+    return bool(_joined) and _joined[0].size > 1
+
+
 def rank() -> int:
     """This process's number, from 0."""
     return world().rank

@@ -23,7 +23,7 @@ from eagerflow.keras.layers.context import Training
 from eagerflow.keras.layers.weights import OwnList
 from eagerflow.keras.overview import overview
 from eagerflow.keras.symbols import KerasTensor
-from eagerflow.namespaces import SEE_ALSO, TO_ONNX
+from eagerflow.namespaces import REAL_KERAS, TO_ONNX
 from eagerflow.nest import Structure
 from eagerflow.train.atomic import PathLike
 from eagerflow.train.checkpoint import load_weights, save_object
@@ -175,9 +175,9 @@ class Model(Layer):
     def _left_out(self, *args: object, **kwargs: object) -> NoReturn:
         """Left out: write the loop with a tape."""
         raise errors.UnimplementedError(
-            "eagerflow has no compile, fit, evaluate or save. Write the training loop with a "
+            "This Model has no compile, fit, evaluate or save. Write the training loop with a "
             f"GradientTape, as its README shows, and use save_weights, or "
-            f"tf.export.to_onnx for another runtime. {SEE_ALSO}"
+            f"tf.export.to_onnx for another runtime. {REAL_KERAS}"
         )
 
     compile = fit = evaluate = train_on_batch = save = _left_out

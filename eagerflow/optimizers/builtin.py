@@ -192,8 +192,11 @@ class Nadam(_TwoMoments):
         )
 
     def _own_variables(self) -> list[Variable]:
-        self._product = Variable(1.0, False, name=f"{self.name}/momentum_product", dtype="float64")
-        return [self._product]
+        return [Variable(1.0, False, name=f"{self.name}/momentum_product", dtype="float64")]
+
+    @property
+    def _product(self) -> Variable:
+        return self._extra_state[0]
 
     def _update_extra_state(self, proceed: Tensor | None) -> None:
         step = cast(self.iterations, dtypes.float64)
@@ -202,7 +205,7 @@ class Nadam(_TwoMoments):
             factor = where(self._calls % period == 0, factor, 1.0)
         if proceed is not None:
             factor = where(proceed, factor, 1.0)
-        self._product.assign(self._product * factor)
+        self._product.assign(self._product * cast(factor, self._product.dtype))
 
 
 class Accumulating(Optimizer):

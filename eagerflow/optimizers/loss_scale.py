@@ -88,6 +88,10 @@ def _values(grad: TensorLike) -> Tensor:
     return grad.values if isinstance(grad, IndexedSlices) else as_tensor(grad)
 
 
+def are_finite(grads: Iterable[Gradient]) -> Tensor:
+    return ALL_FINITE.run(tuple(map(_values, grads)))
+
+
 @Optimizer.register
 class LossScaleOptimizer(Stepper):
     """Wraps an optimizer, for gradients of a loss that was multiplied by `loss_scale`.
@@ -208,11 +212,10 @@ class LossScaleOptimizer(Stepper):
         """Takes one step if every gradient is finite, and adjusts the scale."""
         inner = self.inner_optimizer
         grads, variables = inner._checked(grads, trainable_variables)
-        values = tuple([_values(grad) for grad in grads])
         originals = self._unscaled.get(threading.get_ident())
-        is_scaled = originals is None or originals.issuperset([each._id for each in values])
+        is_scaled = originals is None or originals.issuperset([_values(g)._id for g in grads])
         with locked(inner._calls._handle) if inner.use_locking else contextlib.nullcontext():
-            finite = ALL_FINITE.run(values)
+            finite = are_finite(grads)
 
             def step() -> None:
                 inner._step(grads, variables, self.loss_scale if is_scaled else None, finite)

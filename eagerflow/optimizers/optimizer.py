@@ -249,13 +249,24 @@ class Optimizer(Stepper):
         variables = as_variables(var_list)
         if unset := [name for name in self._hyperparameter_names() if not hasattr(self, name)]:
             raise TypeError(f"The rule of {type(self).__name__} needs values for {unset}.")
-        slots = self._slots or Slots(self.name, variables)
+        slots = self._slots or Slots(self.name, [(variable, {}) for variable in variables])
         options = RuleOptions(*self._settings(False, False))
         for variable in variables:
             fused = fuse(options._replace(is_complex=variable.dtype.is_complex))
             slots.handles(variable, fused, self.initial_slot_values)
         self._slots = slots
         new_state.announce()
+
+    def _adopt(
+        self,
+        calls: Variable,
+        slots: list[tuple[Variable, dict[str, Variable]]],
+        extra_state: list[Variable],
+        undecayed: list[Variable],
+    ) -> None:
+        """In place of `build`: it keeps its state in these variables of a Keras optimizer."""
+        self._calls, self._extra_state, self._undecayed = calls, extra_state, undecayed
+        self._slots = Slots(self.name, slots)
 
     def _complete_slots(self) -> None:
         Optimizer.build(self, self._trained)  # that of a subclass may be meant to run once

@@ -20,9 +20,9 @@ _Entry: TypeAlias = tuple[Variable, dict[str, Variable]]  # a variable and its s
 class Slots:
     """For each trained variable, slots by name: variables of its shape, on its device."""
 
-    def __init__(self, owner: str, variables: list[Variable]) -> None:
+    def __init__(self, owner: str, entries: list[_Entry]) -> None:
         self._owner = owner
-        self._index([(variable, {}) for variable in variables])
+        self._index(entries)
 
     def _index(self, entries: list[_Entry]) -> None:
         self._entries = {variable._handle._id: (variable, slots) for variable, slots in entries}

@@ -30,12 +30,21 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
+class VariableHolder:
+    """A base for another library's layers, so that a module finds their variables."""
+
+    def _held_variables(self) -> Iterable[Variable]:
+        raise NotImplementedError
+
+
 def held_in(
     value: object, sorts: bool = False, seen: set[int] | None = None
 ) -> Iterator[Variable | Module]:
     """The variables and modules in a value, through lists, tuples and dictionaries."""
     if isinstance(value, (Variable, Module)):
         yield value
+    elif isinstance(value, VariableHolder):
+        yield from value._held_variables()
     elif isinstance(value, _CONTAINERS) and id(value) not in (seen or ()):
         seen = seen or set()
         seen.add(id(value))

@@ -1,0 +1,71 @@
+"""Lets eagerflow's modules and checkpoints look into a Keras layer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+import eagerflow as tf
+from eagerflow.core.tensor import Tensor
+from eagerflow.variables.module import VariableHolder
+from keras_eagerflow.src import private, rnn
+from keras_eagerflow.src.ops.core import cast
+from keras_eagerflow.src.ops.nn.layers import batch_normalized
+
+
+def _in_one_op(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Keras's batch normalisation is two ops in training, whose gradients take more passes."""
+
+    @functools.wraps(call)
+    def fused(
+        self: private.Keras,
+        inputs: Tensor,
+        training: bool | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        is_usual = private.is_builtin(type(self), "BatchNormalization")
+        if (
+            not (is_usual and training and self.trainable and mask is None)
+            or self.renorm
+            or self.synchronized
+        ):
+            return call(self, inputs, training, mask)
+        y, *moments = batch_normalized(
+            inputs,
+            self.axis,
+            self.gamma if self.scale else None,
+            self.beta if self.center else None,
+            self.epsilon,
+        )
+        for average, latest in zip((self.moving_mean, self.moving_variance), moments, strict=True):
+            average.assign(
+                cast(average, latest.dtype) * self.momentum + latest * (1 - self.momentum)
+            )
+        return cast(y, self.compute_dtype)
+
+    return fused
+
+
+class BackendLayer(VariableHolder):
+    def __init_subclass__(cls: private.Keras) -> None:
+        super().__init_subclass__()
+        if private.is_builtin(cls, "LSTM", "GRU"):
+            cls.inner_loop = rnn.with_zeros_for_masks(cls.inner_loop)
+        elif private.is_builtin(cls, "BatchNormalization"):
+            cls.call = _in_one_op(cls.call)
+
+    def _held_variables(self: private.Keras) -> Iterable[tf.Variable]:
+        return self.variables
+
+    def _saved_children(self) -> Mapping[str, object]:
+        """The names are part of the checkpoint's format."""
+        plain = {
+            name: value
+            for name, value in vars(self).items()
+            if type(value) is tf.Variable or isinstance(value, tf.Module | tf.random.Generator)
+        }
+        return {
+            **private.own_state(self),
+            "attributes": plain,
+            "optimizer": vars(self).get("optimizer"),
+        }
