@@ -10,11 +10,12 @@ from keras import layers
 
 folder, tokens = Path(sys.argv[1]), np.random.default_rng(0).integers(0, 9, (12, 5))
 if not (own := folder / f"{keras.backend.backend()}.keras").exists():
+    keras.utils.set_random_seed(0)
     inputs = keras.Input((5,), dtype="int32")
     x = layers.Bidirectional(layers.LSTM(3, return_sequences=True))(
         layers.Embedding(9, 4, mask_zero=True, trainable=False)(inputs)
     )
-    x = layers.BatchNormalization()(layers.MultiHeadAttention(2, 3)(x, x))
+    x = layers.BatchNormalization()(layers.MultiHeadAttention(2, 3, use_bias=False)(x, x))
     model = keras.Model(inputs, layers.Dense(1)(layers.GlobalAveragePooling1D()(x)))
     model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3, use_ema=True), "mse")
     model.fit(tokens, tokens[:, :1], 4, verbose=0)
