@@ -206,6 +206,11 @@ class _WithCustomGradient:
     def __call__(self, *args: Structure, **kwargs: Structure) -> Structure:
         return _call(self._function, args, kwargs)
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """For `inspect.getfullargspec`, which does not follow `__wrapped__`."""
+        return inspect.signature(self._function)
+
     def __get__(self, instance: object, owner: type | None = None) -> _WithCustomGradient:
         """As a method, it expects no gradient for `self`."""
         if instance is None:

@@ -88,6 +88,11 @@ class Function:
         self._num_recordings = self._overflows = 0
         _LIVE[id(self)] = entry_ref(self, _LIVE, id(self))
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Without it, `inspect.getfullargspec` takes anything with `__get__` for a built-in."""
+        return inspect.signature(self.python_function)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it has recordings for each instance, which go when that does."""
         if instance is None:

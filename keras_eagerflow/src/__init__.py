@@ -11,7 +11,7 @@ from keras_eagerflow.src.variable import Variable  # noqa: E402
 SUPPORTS_SPARSE_TENSORS = SUPPORTS_RAGGED_TENSORS = False
 SUPPORTS_COMPLEX_DTYPES = SUPPORTS_GRADIENT = True
 IS_THREAD_SAFE = False  # it is, but callbacks on other threads would only compete for the GIL
-distribution_lib = None
+distribution_lib = None  # Keras checks for that, and only `keras.distribution` needs more
 
 __all__ = [
     "IS_THREAD_SAFE",

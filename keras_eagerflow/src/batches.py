@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -10,6 +12,8 @@ import eagerflow as tf
 from eagerflow.nest import Structure
 from keras_eagerflow.src import private
 from keras_eagerflow.src.ops.conversion import convert_to_numpy, is_tensor
+
+_reused: ContextVar[tuple[Structure, private.Keras]] = ContextVar("reused", default=(None, None))
 
 
 def weighted_by_class(batch: Structure, class_weight: Mapping[int, float]) -> Structure:
@@ -48,6 +52,16 @@ def on_host(data: Structure) -> Structure:
     return private.map_structure(converted, data)
 
 
+@contextlib.contextmanager
+def reusing(epochs: private.Keras, x: Structure) -> Iterator[None]:
+    """Meanwhile `epochs_of(x)` gives these again. New ones would use up some of a generator."""
+    token = _reused.set((x, epochs))
+    try:
+        yield
+    finally:
+        _reused.reset(token)
+
+
 def epochs_of(
     x: Structure,
     y: Structure = None,
@@ -56,6 +70,9 @@ def epochs_of(
     **options: Structure,
 ) -> private.Keras:
     """Keras's `EpochIterator`. Each of its items has a list of batches."""
+    earlier, epochs = _reused.get()
+    if x is earlier and isinstance(x, Iterator):
+        return epochs
     if not isinstance(x, tf.data.Dataset):
         x, y, sample_weight = on_host((x, y, sample_weight))
         return private.EpochIterator(x, y, sample_weight, class_weight=class_weight, **options)

@@ -9,8 +9,30 @@ import eagerflow as tf
 from eagerflow.core.tensor import Tensor
 from eagerflow.variables.module import VariableHolder
 from keras_eagerflow.src import private, rnn
+from keras_eagerflow.src.ops.conversion import decline
 from keras_eagerflow.src.ops.core import cast
 from keras_eagerflow.src.ops.nn.layers import batch_normalized
+
+_OF_TENSORFLOW = "HashedCrossing Hashing IntegerLookup StringLookup TextVectorization".split()
+
+
+def _declining(name: str) -> Callable[..., None]:
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
+        decline(f"{name}, which runs on TensorFlow")
+
+    return __init__
+
+
+def _without_float8(quantize: Callable[..., None]) -> Callable[..., None]:
+    """Otherwise the layer would change, and only its next call would raise."""
+
+    @functools.wraps(quantize)
+    def checked(self: object, mode: str | None = None, *args: object, **kwargs: object) -> None:
+        if "float8" in (mode, getattr(kwargs.get("config"), "mode", None)):
+            decline("float8 tensors")
+        quantize(self, mode, *args, **kwargs)
+
+    return checked
 
 
 def _in_one_op(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -53,6 +75,10 @@ class BackendLayer(VariableHolder):
             cls.inner_loop = rnn.with_zeros_for_masks(cls.inner_loop)
         elif private.is_builtin(cls, "BatchNormalization"):
             cls.call = _in_one_op(cls.call)
+        elif private.is_builtin(cls, *_OF_TENSORFLOW):
+            cls.__init__ = _declining(cls.__name__)
+        if "quantize" in vars(cls):
+            cls.quantize = _without_float8(cls.quantize)
 
     def _held_variables(self: private.Keras) -> Iterable[tf.Variable]:
         return self.variables

@@ -11,6 +11,7 @@ import importlib.metadata
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 TESTED_VERSION = "3.16"
@@ -20,7 +21,7 @@ Keras: TypeAlias = Any
 COMPLEX_FROM_PAIR = "_get_complex_tensor_from_tuple"  # what `polar` calls in a back end's `math`
 
 _MODULES = {
-    "backend.config": "floatx epsilon",
+    "backend.config": "floatx epsilon max_epochs",
     "backend.common.dtypes": "result_type standardize_dtype promote_to_float_dtype",
     "backend.common.standardization": "standardize_data_format",
     "backend.common.variables": "Variable",
@@ -74,6 +75,11 @@ def set_up() -> None:
     config = _module("backend.config")
     config._X64_BACKENDS |= {"eagerflow"}
     config.set_x64_mode(os.environ.get("KERAS_X64_MODE") or "explicit_x64")
+
+
+def log_through_tensorboardx() -> None:
+    """The TensorBoard callback would take eagerflow for TensorFlow, and ask it for protocols."""
+    _module("callbacks.tensorboard").tensorflow = SimpleNamespace(available=False)
 
 
 def tf_keras() -> Keras:

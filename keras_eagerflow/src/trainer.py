@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -17,6 +18,8 @@ from keras_eagerflow.src.ops.conversion import convert_to_numpy, convert_to_tens
 from keras_eagerflow.src.private import Keras
 
 optimizer.install()
+if "keras_eagerflow.as_tensorflow" in sys.modules:
+    private.log_through_tensorboardx()
 
 Logs: TypeAlias = Mapping[str, Structure]
 Step: TypeAlias = Callable[[Structure], Structure]
@@ -138,6 +141,9 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
         validation_freq: int | list[int] = 1,
     ) -> Keras:
         private.require_compiled(self, "fit")
+        if (most := private.max_epochs()) and epochs > most:
+            warnings.warn(f"keras.config limits the epochs to {most}.", stacklevel=2)
+            epochs = most
         if validation_split and validation_data is None:
             arrays = batches.on_host((x, y, sample_weight))
             (x, y, sample_weight), validation_data = private.train_validation_split(
@@ -170,14 +176,16 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
             listed.on_epoch_begin(epoch)
             logs = self._one_pass(training, listed, "train", "stop_training")
             if validation is not None and private.validates_after(self, epoch, validation_freq):
-                validation.reset()
-                # Through `evaluate`, which a model may override.
-                found = self.evaluate(
-                    validation.data_adapter,
-                    steps=validation_steps,
-                    callbacks=listed,
-                    return_dict=True,
-                )
+                with batches.reusing(validation, parts[0]):  # a model may override `evaluate`
+                    found = self.evaluate(
+                        x=parts[0],
+                        y=parts[1],
+                        sample_weight=parts[2],
+                        batch_size=size,
+                        steps=validation_steps,
+                        callbacks=listed,
+                        return_dict=True,
+                    )
                 logs |= {f"val_{name}": value for name, value in found.items()}
             listed.on_epoch_end(epoch, logs)
             if self.stop_training:
@@ -279,7 +287,9 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
         regularization_losses: object = None,
     ) -> Tensor:
         """`compute_loss` adds the model's regularisation losses itself."""
-        return self.compute_loss(None, y, y_pred, sample_weight)
+        loss = self.compute_loss(None, y, y_pred, sample_weight)
+        private.loss_tracker(self).update_state(loss, private.flatten(y_pred)[0].shape[0])
+        return loss
 
     @property
     def compiled_metrics(self) -> SimpleNamespace:

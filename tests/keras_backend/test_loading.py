@@ -23,6 +23,10 @@ assert Bidirectional is keras.layers.Bidirectional and K.backend() == "eagerflow
 assert tf.optimizers.Adam is keras.optimizers.Adam is not eagerflow.optimizers.Adam
 assert tf.losses.Huber is keras.losses.Huber and tf.metrics.AUC is keras.metrics.AUC
 assert tf.initializers.Ones is keras.initializers.Ones and tf.Variable is eagerflow.Variable
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+logging = keras.callbacks.TensorBoard(__file__ + ".logs", histogram_freq=1)
+model.fit(tf.ones([4, 1]), tf.ones([4, 1]), verbose=0, callbacks=[logging])
 print(sys.argv[1:], tf.__version__[:2])
 """
 
@@ -32,6 +36,7 @@ def test_the_flag(tmp_path):
     command = [sys.executable, "-m", "eagerflow", "--keras", script, "--keras"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "['--keras'] 2.\n", done.stderr
+    assert any(b"epoch_loss" in x.read_bytes() for x in tmp_path.rglob("events*"))
 
 
 def test_each_name_that_our_own_layers_lack_names_the_flag():

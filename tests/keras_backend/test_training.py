@@ -114,9 +114,55 @@ def test_layers_use_fused_ops(layer, op):
         lambda: keras.ops.convert_to_tensor(X, sparse=True),
         lambda: keras.ops.convert_to_tensor([[1], [2, 3]], ragged=True),
         lambda: keras.ops.convert_to_tensor(["a"], "string"),
+        lambda: keras.layers.Hashing(3),
+        lambda: keras.layers.IntegerLookup(),
+        lambda: mlp().layers[0].quantize("float8"),
         lambda: keras.ops.one_hot([1], 3, sparse=True),
     ],
 )
 def test_what_is_out_of_reach_is_declined(attempt):
     with pytest.raises(NotImplementedError, match=r"docs/keras\.md"):
         attempt()
+
+
+def test_a_step_in_the_style_of_keras_2_reports_its_loss():
+    class Old(keras.Sequential):
+        def test_step(self, data):
+            self.compiled_loss(data[1], self(data[0]))
+            return {each.name: each.result() for each in self.metrics}
+
+    model = Old(mlp().layers)
+    model.compile(loss="mse")
+    assert model.evaluate(X, Y, 10, 0) == pytest.approx(np.mean((model(X) - Y) ** 2))
+
+
+def test_fit_validates_through_evaluate_and_keeps_to_the_limit_of_epochs():
+    class Watching(keras.Sequential):
+        def evaluate(self, x, y, **options):
+            seen.append(len(y))
+            return super().evaluate(x, y, **options)
+
+    model, seen = Watching(mlp().layers), []
+    model.compile("sgd", "mse")
+    keras.config.set_max_epochs(2)
+    try:
+        with pytest.warns(UserWarning, match="limits the epochs"):
+            model.fit(X, Y, epochs=5, verbose=0, validation_data=(X[:7], Y[:7]))
+    finally:
+        keras.config.set_max_epochs(None)
+    assert seen == [7, 7]
+
+
+def test_validation_from_a_generator():
+    model = mlp()
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    options = {"validation_data": endless(), "validation_steps": 3}
+    losses = model.fit(X, Y, epochs=3, verbose=0, **options).history["val_loss"]
+    assert_same_values(losses, [np.mean((model(X) - Y) ** 2)] * 3)
+
+
+def test_int8_quantisation_keeps_the_outputs():
+    model = mlp()
+    expected = model(X)
+    model.quantize("int8")
+    assert_same_values([model(X)], [expected], 0.05)
