@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity test-keras bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
+.PHONY: demo test lint parity test-keras docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -23,6 +23,10 @@ parity: .venv/has-test .venv/has-parity
 
 test-keras: .venv/has-test .venv/has-keras
 	$(BIN)/python -m pytest -q -n 2 tests/keras_backend
+
+docs: .venv/has-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/site/build.py
+	$(BIN)/zensical build --strict --clean --config-file build/mkdocs.yml
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
