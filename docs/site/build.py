@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
 from types import ModuleType
@@ -127,8 +128,8 @@ def main() -> None:
         write(str(page.relative_to(ROOT)), page.read_text("utf-8"))
     for name in "LICENSE", "docs/ratios.svg", "tutorials/digits.py", "tutorials/gpt2.py":
         shutil.copy(ROOT / name, PAGES / name)
-    for script in TUTORIALS:
-        write_tutorial(script)
+    with ThreadPoolExecutor(2) as pool:  # each runs in a process of its own
+        list(pool.map(write_tutorial, TUTORIALS))
     reference = dict(namespaces(eagerflow, "tf"))
     public = {id(value) for members in reference.values() for value in members.values()}
     for path, members in reference.items():
