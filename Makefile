@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity test-keras docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
+.PHONY: demo test lint parity test-keras test-lowest docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -23,6 +23,13 @@ parity: .venv/has-test .venv/has-parity
 
 test-keras: .venv/has-test .venv/has-keras
 	$(BIN)/python -m pytest -q -n 2 tests/keras_backend
+
+# The floors in pyproject.toml. Older Numbas lack LLVM's opaque pointers, and older SciPys a batched sqrtm.
+LOWEST := "numpy==2.2.*" "numba==0.62.*" "scipy==1.16.*" "ml_dtypes==0.5.*" "safetensors==0.8.*"
+test-lowest:
+	$(PYTHON) -m venv build/lowest
+	build/lowest/bin/python -m pip install --quiet --editable ".[test]" $(LOWEST)
+	build/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 docs: .venv/has-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/site/build.py

@@ -181,14 +181,21 @@ class Operand(Convertible):
     def __bool__(self) -> bool:
         return bool(self._escape())
 
+    def _escape_as_scalar(self) -> np.ndarray:
+        """Before 2.4, NumPy would convert any array of one element, with a warning."""
+        array = self._escape()
+        if type(array) is np.ndarray and array.ndim:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        return array
+
     def __int__(self) -> int:
-        return int(self._escape())
+        return int(self._escape_as_scalar())
 
     def __float__(self) -> float:
-        return float(self._escape())
+        return float(self._escape_as_scalar())
 
     def __complex__(self) -> complex:
-        return complex(self._escape())
+        return complex(self._escape_as_scalar())
 
     def __index__(self) -> int:
         return operator.index(self._escape())
