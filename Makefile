@@ -32,7 +32,7 @@ test-lowest:
 	build/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 docs: .venv/has-docs
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/site/build.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m docs.site.build
 	$(BIN)/zensical build --strict --clean --config-file build/mkdocs.yml
 
 bench: .venv/has-bench

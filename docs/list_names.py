@@ -12,21 +12,27 @@ PAGE = Path(__file__).with_name("compatibility.md")
 HEADING = "## Supported names\n"
 
 
-def sections(module: ModuleType, path: str) -> Iterator[str]:
+def namespaces(module: ModuleType, path: str) -> Iterator[tuple[str, dict[str, object]]]:
+    """Each public module, with its members that are not modules."""
     members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
-    names = [f"`{name}`" for name, value in members.items() if not inspect.ismodule(value)]
-    if names:
-        yield textwrap.fill(f"**{path}**: {', '.join(names)}", 100)
+    if own := {name: x for name, x in members.items() if not inspect.ismodule(x)}:
+        yield path, own
     for name, value in members.items():
         if inspect.ismodule(value) and value.__name__ == f"{module.__name__}.{name}":
-            yield from sections(value, f"{path}.{name}")
+            yield from namespaces(value, f"{path}.{name}")
+
+
+def sections() -> Iterator[str]:
+    for path, members in namespaces(eagerflow, "tf"):
+        names = [f"`{name}`" for name in members]
+        yield textwrap.fill(f"**{path}**: {', '.join(names)}", 100)
 
 
 def current_page() -> str:
     note = "Written by `python docs/list_names.py`. `tf.keras.optimizers` is `tf.optimizers`, and\n"
     note += "`tf.initializers`, `tf.losses` and `tf.metrics` are those of `tf.keras`."
     kept = PAGE.read_text().partition(HEADING)[0]
-    return kept + "\n\n".join([HEADING.strip(), note, *sections(eagerflow, "tf")]) + "\n"
+    return kept + "\n\n".join([HEADING.strip(), note, *sections()]) + "\n"
 
 
 if __name__ == "__main__":

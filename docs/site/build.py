@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
-from types import ModuleType
 
 import jupytext
 from nbclient import NotebookClient
 from nbconvert import MarkdownExporter
 
 import eagerflow
+from docs.list_names import namespaces
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ROOT / "build" / "pages"
@@ -55,16 +55,6 @@ def write_tutorial(script: Path) -> None:
     write(f"tutorials/{script.stem}.md", text)
     for name, picture in found["outputs"].items():
         (PAGES / "tutorials" / name).write_bytes(picture)
-
-
-def namespaces(module: ModuleType, path: str) -> Iterator[tuple[str, dict[str, object]]]:
-    """Each public module, with its members that are not modules."""
-    members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
-    if own := {name: x for name, x in members.items() if not inspect.ismodule(x)}:
-        yield path, own
-    for name, value in members.items():
-        if inspect.ismodule(value) and value.__name__ == f"{module.__name__}.{name}":
-            yield from namespaces(value, f"{path}.{name}")
 
 
 def signature(function: object) -> str:

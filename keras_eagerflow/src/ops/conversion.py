@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
@@ -88,6 +88,10 @@ def as_float(x: TensorLike) -> Tensor:
     if x.dtype.is_floating or x.dtype.is_complex:
         return x
     return tf.cast(x, as_dtype(private.promote_to_float_dtype(x.dtype.name)))
+
+
+def on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[TensorLike], Tensor]:
+    return lambda x: function(as_float(x))
 
 
 def as_floats(*values: TensorLike) -> list[Tensor]:

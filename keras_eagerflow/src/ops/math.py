@@ -37,15 +37,15 @@ segment_min = _segments(tf.math.unsorted_segment_min)
 segment_prod = _segments(tf.math.unsorted_segment_prod)
 
 
-def _on_floats(function: _Function) -> _Function:
+def _on_promoted_floats(function: _Function) -> _Function:
     return lambda *values: function(*as_floats(*values))
 
 
 rsqrt, erf, erfc, erfinv = map(
-    _on_floats, (tf.math.rsqrt, tf.math.erf, tf.math.erfc, tf.math.erfinv)
+    _on_promoted_floats, (tf.math.rsqrt, tf.math.erf, tf.math.erfc, tf.math.erfinv)
 )
-lgamma, gammainc = _on_floats(tf.math.lgamma), _on_floats(tf.math.igamma)
-logdet = _on_floats(tf.linalg.logdet)
+lgamma, gammainc = _on_promoted_floats(tf.math.lgamma), _on_promoted_floats(tf.math.igamma)
+logdet = _on_promoted_floats(tf.linalg.logdet)
 
 
 def top_k(x: TensorLike, k: int, sorted: bool = True, is_stable: bool = True) -> Pair:

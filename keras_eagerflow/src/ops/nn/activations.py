@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import eagerflow as tf
 from eagerflow.core.tensor import Tensor, TensorLike
-from keras_eagerflow.src.ops.conversion import Notes, as_float, convert_to_tensor
+from keras_eagerflow.src.ops.conversion import Notes, as_float, convert_to_tensor, on_floats
 from keras_eagerflow.src.ops.numpy.elementwise import chosen
 from keras_eagerflow.src.ops.numpy.shapes import moveaxis, ravel
 
@@ -15,19 +13,15 @@ from keras_eagerflow.src.ops.numpy.shapes import moveaxis, ravel
 logits_behind: Notes[tuple[Tensor, int | None]] = Notes()
 
 
-def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[TensorLike], Tensor]:
-    return lambda x: function(as_float(x))
-
-
-tanh, softplus, softsign = map(_on_floats, (tf.tanh, tf.nn.softplus, tf.nn.softsign))
-silu, selu = _on_floats(tf.nn.silu), _on_floats(tf.nn.selu)
-log_sigmoid = _on_floats(tf.math.log_sigmoid)
-hard_sigmoid = _on_floats(lambda x: tf.nn.relu6(x + 3) / 6)
-hard_silu = _on_floats(lambda x: x * hard_sigmoid(x))
-hard_tanh = _on_floats(lambda x: tf.clip_by_value(x, -1, 1))
-tanh_shrink = _on_floats(lambda x: x - tf.tanh(x))
-sparse_sigmoid = _on_floats(lambda x: chosen(x <= -1, 0, chosen(x >= 1, 1, (x + 1) / 2)))
-sparse_plus = _on_floats(lambda x: chosen(x <= -1, 0, chosen(x < 1, tf.square(x + 1) / 4, x)))
+tanh, softplus, softsign = map(on_floats, (tf.tanh, tf.nn.softplus, tf.nn.softsign))
+silu, selu = on_floats(tf.nn.silu), on_floats(tf.nn.selu)
+log_sigmoid = on_floats(tf.math.log_sigmoid)
+hard_sigmoid = on_floats(lambda x: tf.nn.relu6(x + 3) / 6)
+hard_silu = on_floats(lambda x: x * hard_sigmoid(x))
+hard_tanh = on_floats(lambda x: tf.clip_by_value(x, -1, 1))
+tanh_shrink = on_floats(lambda x: x - tf.tanh(x))
+sparse_sigmoid = on_floats(lambda x: chosen(x <= -1, 0, chosen(x >= 1, 1, (x + 1) / 2)))
+sparse_plus = on_floats(lambda x: chosen(x <= -1, 0, chosen(x < 1, tf.square(x + 1) / 4, x)))
 
 
 def relu(x: TensorLike) -> Tensor:

@@ -24,7 +24,7 @@ def with_channels_last(function: _Function, x: Tensor, data_format: str | None) 
     return moveaxis(function(moveaxis(x, 1, -1)), -1, 1)
 
 
-def _on_floats(function: _Function, inputs: TensorLike, data_format: str | None) -> Tensor:
+def _on_images(function: _Function, inputs: TensorLike, data_format: str | None) -> Tensor:
     """Integers go through float64, and come back."""
     x = convert_to_tensor(inputs)
     if x.dtype.is_floating:
@@ -46,7 +46,7 @@ def _pool(function: _Function) -> _Function:
     ) -> Tensor:
         x = convert_to_tensor(inputs)
         size, steps = [_per_axis(each, x.ndim - 2) for each in (pool_size, strides or pool_size)]
-        return _on_floats(lambda x: function(x, size, steps, padding.upper()), x, data_format)
+        return _on_images(lambda x: function(x, size, steps, padding.upper()), x, data_format)
 
     return pooled
 
@@ -63,7 +63,7 @@ def _adaptive_pool(reduce: _Function) -> _Function:
         return x
 
     def adaptive(inputs: TensorLike, output_size: Sizes, data_format: str | None = None) -> Tensor:
-        return _on_floats(lambda x: pooled(x, output_size), inputs, data_format)
+        return _on_images(lambda x: pooled(x, output_size), inputs, data_format)
 
     return adaptive
 
@@ -97,7 +97,7 @@ def conv(
             raise ValueError(f"A kernel of {filters.shape} is too large for an input of {x.shape}.")
         return y
 
-    return _on_floats(convolved, inputs, data_format)
+    return _on_images(convolved, inputs, data_format)
 
 
 def depthwise_conv(
@@ -150,7 +150,7 @@ def conv_transpose(
         )
         return tf.nn.conv_transpose(x, filters, shape, steps, padding.upper(), None, gaps)
 
-    return _on_floats(spread, inputs, data_format)
+    return _on_images(spread, inputs, data_format)
 
 
 def _patch_pixels(

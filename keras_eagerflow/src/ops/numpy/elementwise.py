@@ -16,14 +16,11 @@ from keras_eagerflow.src.ops.conversion import (
     as_floats,
     as_number,
     convert_to_tensor,
+    on_floats,
     promoted,
 )
 
 _Function: TypeAlias = Callable[..., Tensor]
-
-
-def _on_floats(function: _Function) -> _Function:
-    return lambda x: function(as_float(x))
 
 
 def _on_pairs(function: _Function, for_bools: _Function | None = None) -> _Function:
@@ -54,17 +51,17 @@ def _test_of_floats(function: _Function, otherwise: bool) -> _Function:
 
 
 sin, cos, tan, sinh, cosh, tanh = map(
-    _on_floats, (tf.sin, tf.cos, tf.tan, tf.sinh, tf.cosh, tf.tanh)
+    on_floats, (tf.sin, tf.cos, tf.tan, tf.sinh, tf.cosh, tf.tanh)
 )
-arcsin, arccos, arctan = map(_on_floats, (tf.asin, tf.acos, tf.atan))
-arcsinh, arccosh, arctanh = map(_on_floats, (tf.asinh, tf.acosh, tf.atanh))
-exp, expm1, log, log1p = map(_on_floats, (tf.exp, tf.math.expm1, tf.math.log, tf.math.log1p))
+arcsin, arccos, arctan = map(on_floats, (tf.asin, tf.acos, tf.atan))
+arcsinh, arccosh, arctanh = map(on_floats, (tf.asinh, tf.acosh, tf.atanh))
+exp, expm1, log, log1p = map(on_floats, (tf.exp, tf.math.expm1, tf.math.log, tf.math.log1p))
 sqrt, reciprocal, floor, ceil = map(
-    _on_floats, (tf.sqrt, tf.math.reciprocal, tf.floor, tf.math.ceil)
+    on_floats, (tf.sqrt, tf.math.reciprocal, tf.floor, tf.math.ceil)
 )
-log2 = _on_floats(lambda x: tf.math.log(x) / math.log(2))
-log10 = _on_floats(lambda x: tf.math.log(x) / math.log(10))
-i0 = _on_floats(lambda x: tf.math.bessel_i0e(x) * tf.exp(tf.abs(x)))
+log2 = on_floats(lambda x: tf.math.log(x) / math.log(2))
+log10 = on_floats(lambda x: tf.math.log(x) / math.log(10))
+i0 = on_floats(lambda x: tf.math.bessel_i0e(x) * tf.exp(tf.abs(x)))
 
 add, multiply = _on_pairs(tf.add, tf.logical_or), _on_pairs(tf.multiply, tf.logical_and)
 maximum, minimum = _on_pairs(tf.maximum, tf.logical_or), _on_pairs(tf.minimum, tf.logical_and)
