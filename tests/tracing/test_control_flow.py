@@ -384,10 +384,13 @@ def test_threads_share_a_python_branch_after_a_write(function):
         value = count.assign_add(1) + 0
         if value % 2 == 0:
             even.assign_add(value % 2 + 1)
+        return value
 
-    f(), f()
-    in_threads(*[lambda: [f() for _ in range(200)]] * 3)
-    assert (count, even) == (602, 301)
+    seen = [int(f()), int(f())]
+    for values in in_threads(*[lambda: [int(f()) for _ in range(200)]] * 3):
+        seen += values
+    # Another thread may add between a write and the read after it, so two can see one value.
+    assert (count, even) == (602, sum(value % 2 == 0 for value in seen))
 
 
 def test_what_cannot_be_a_body_is_unrolled(function):
