@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
 
-.PHONY: demo test lint parity test-keras test-lowest docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
+.PHONY: demo test lint parity test-keras test-lowest test-newest docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
@@ -30,6 +30,13 @@ test-lowest:
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/python -m pip install --quiet --editable ".[test]" $(LOWEST)
 	build/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+NEWEST_PYTHON ?= python3.14
+CORE := $(addprefix tests/,core variables autodiff op_table optimizers tracing kernels interrupts)
+test-newest:
+	$(NEWEST_PYTHON) -m venv build/newest
+	build/newest/bin/python -m pip install --quiet --editable ".[test]"
+	build/newest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(CORE)
 
 docs: .venv/has-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m docs.site.build

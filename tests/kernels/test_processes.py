@@ -39,6 +39,29 @@ def test_numbas_own_cache_and_its_switch_change_nothing(tmp_path):
     assert len(list(ours.iterdir())) == 1 and not numbas.exists()
 
 
+@pytest.mark.parametrize(
+    "lost",
+    ["registry.cpu_target", "codegen.CPUCodegen.magic_tuple", "codegen.Codegen.create_library"],
+)
+def test_an_untested_numba_that_fails_is_named(tmp_path, lost):
+    # The package's record says 0.99, and one of the internals is gone.
+    record = tmp_path / "numba-0.99.0rc1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: numba\nVersion: 0.99.0rc1\n")
+    script = f"""{STEP}
+    import sys
+    from numba.core import codegen, registry
+    sys.path.insert(0, {str(tmp_path)!r})
+    del {lost}
+    try:
+        step()
+    except RuntimeError as error:
+        print(error, type(error.__cause__).__name__)
+    """
+    said = run_python(script, EAGERFLOW_CACHE_DIR=tmp_path / "cache")
+    assert "with Numba 0.99.0rc1" in said and said.endswith("'numba==0.68.*' AttributeError")
+
+
 def test_processes_race_to_fill_a_cold_cache(tmp_path):
     racers = [start_python(REPORT, EAGERFLOW_CACHE_DIR=tmp_path) for _ in range(4)]
     assert [output_of(racer).split()[0] for racer in racers] == ["{0.75}"] * 4

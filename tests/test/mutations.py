@@ -76,7 +76,7 @@ def longer(function):
         total = 0.0
         for y in map(tf.convert_to_tensor, outputs):
             y = tf.math.real(y) + tf.math.imag(y) * 0.7 if y.dtype.is_complex else y
-            weights = np.cos(1 + 2.3 * np.arange(tf.size(y))).reshape(y.shape)
+            weights = np.cos(1 + 2.3 * np.arange(y.shape.num_elements())).reshape(y.shape)
             total += tf.reduce_sum(tf.cast(tf.asinh(y) * weights + 0.5 * y, tf.float64))
         return total + tf.cast(tf.reduce_sum(tf.math.real(inputs[0])), tf.float64)
 

@@ -8,8 +8,8 @@ from tests.test import mutations
 
 
 def test_broken_derivatives_are_found_and_named():
-    # Each derivative gets two of the four kinds of break. `benchmarks.checkers` tries them all.
-    cases = [case for i, case in enumerate(mutations.cases()) if i % 8 in (0, 1, 6, 7)]
+    # Each derivative gets one of the four kinds of break. `benchmarks.checkers` tries them all.
+    cases = [case for i, case in enumerate(mutations.cases()) if i % 4 == i // 4 % 4]
     assert {case.op_name for case in cases} >= {
         name for name, op in OPS.items() if op.derivatives and name not in mutations.NEVER_BROKEN
     }
@@ -21,7 +21,7 @@ def test_broken_derivatives_are_found_and_named():
             report = mutations.check(case)
         missed += [(*case[:3], report)] * (report.verdict != "wrong")
         unnamed += [(*case[:3], report)] * (not mutations.names_the_op(report, case))
-    assert len(cases) > 400
+    assert len(cases) > 250
     assert len(missed) <= 0.01 * len(cases), missed
     assert len(unnamed) <= 0.05 * len(cases), unnamed
 

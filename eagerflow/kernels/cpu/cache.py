@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from eagerflow.kernels import disk_cache
 from eagerflow.kernels.cpu.launcher import Compiled, Machinery, as_python_function
 from eagerflow.kernels.cpu.llvm import code_generator, processor
+from eagerflow.kernels.cpu.numba_versions import using_numba
 
 if TYPE_CHECKING:
     from numba.core.codegen import CodeLibrary
@@ -26,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 def machine_code(module: str, machinery: Machinery) -> Compiled:
     """The function `kernel_entry` of the IR `module`: see `launcher`."""
-    with _lock:
+    with _lock, using_numba():
         from numba.core.compiler_lock import global_compiler_lock
 
         name = disk_cache.name_for(_toolchain(), module)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from eagerflow.interrupts import imported, uninterrupted
+from eagerflow.kernels.cpu.numba_versions import using_numba
 from eagerflow.kernels.emitter import Emitter
 from eagerflow.kernels.expr import BOOL, FLOAT32, FLOAT64, INT64, Expr, Index, Number
 from eagerflow.kernels.functions import FUNCTIONS
@@ -36,16 +37,19 @@ class Processor(NamedTuple):
 
 @cache
 def code_generator() -> Codegen:
-    """Numba's. Making it imports many modules."""
-    target = imported("numba.core.registry").cpu_target
-    return uninterrupted(lambda: target.target_context.codegen())
+    """The part of Numba that compiles LLVM IR. Making it imports many modules."""
+    with using_numba():
+        target = imported("numba.core.registry").cpu_target
+        return uninterrupted(lambda: target.target_context.codegen())
 
 
 @cache
 def processor() -> Processor:
     """This machine's, or the one that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` describe."""
-    facts = code_generator().magic_tuple()
-    features = facts[2].split(",")
+    generator = code_generator()
+    with using_numba():
+        facts = generator.magic_tuple()
+        features = facts[2].split(",")
     if platform.machine().lower() in ("arm64", "aarch64"):
         return Processor(repr(facts), 16, 32, True)
     if "+avx512f" in features:
