@@ -50,9 +50,9 @@ from eagerflow.array.scattering import (
 )
 from eagerflow.array.selecting import one_hot, where
 from eagerflow.array.shaping import broadcast_to, expand_dims, reshape, squeeze, transpose
-from eagerflow.array.slicing import slice_by_size as slice
-from eagerflow.array.slicing import strided_slice
 from eagerflow.array.sorting import argsort, searchsorted, sort, unique, unique_with_counts
+from eagerflow.array.subscripts import slice_by_size as slice
+from eagerflow.array.subscripts import strided_slice
 from eagerflow.array.tiling import pad, repeat, reverse, reverse_sequence, roll, tile
 from eagerflow.autodiff.custom import custom_gradient, grad_pass_through
 from eagerflow.autodiff.mapping import vectorized_map

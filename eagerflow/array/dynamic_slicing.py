@@ -30,7 +30,7 @@ class Index(enum.Enum):
 Key: TypeAlias = tuple[int | slice | EllipsisType | Index | None, ...]
 
 
-def filled_in(key: Key, indices: Sequence[Array]) -> tuple[Array, ...]:
+def _array_key(key: Key, indices: Sequence[Array]) -> tuple[Array, ...]:
     """A key for an array. It gives a view, also where NumPy would give a scalar."""
     given = iter([x if is_planned(x) else int(x) for x in indices])  # CuPy checks only Python's
     parts = tuple([next(given) if part is Index.GIVEN else part for part in key])
@@ -38,17 +38,17 @@ def filled_in(key: Key, indices: Sequence[Array]) -> tuple[Array, ...]:
 
 
 def _slice(x: Array, *args: Array) -> Array:
-    return x[filled_in(args[-1], args[:-1])].copy()  # a view would keep `x` from being overwritten
+    return x[_array_key(args[-1], args[:-1])].copy()  # a view would keep `x` from being overwritten
 
 
 def set_in_place(x: Array, values: Array, *args: Array) -> Array:
     """`x[key] = values`. The indices come next, and then the key."""
-    x[filled_in(args[-1], args[:-1])] = values
+    x[_array_key(args[-1], args[:-1])] = values
     return x
 
 
 def _add_in_place(x: Array, values: Array, *args: Array) -> Array:
-    part = x[filled_in(args[-1], args[:-1])]
+    part = x[_array_key(args[-1], args[:-1])]
     np.add(part, values, part)
     return x
 

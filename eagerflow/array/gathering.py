@@ -8,6 +8,7 @@ import numpy as np
 
 from eagerflow import dtypes, errors
 from eagerflow.array.casting import cast
+from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import expand_dims, reshape, squeeze
 from eagerflow.core.conversion import as_axis, as_indices, as_int, as_ints, as_tensor
@@ -119,8 +120,6 @@ def gather(
 
 
 def _with_batch_coordinates(indices: Tensor, batch_dims: int) -> Tensor:
-    from eagerflow.array.joining import concat
-
     outer = indices._array.shape[:-1]
     coordinates = np.moveaxis(np.indices(outer)[:batch_dims], 0, -1)
     return concat([as_tensor(coordinates, indices.dtype), indices], -1)

@@ -1,4 +1,4 @@
-"""Python's slice notation, and the functions that spell it out."""
+"""The op for `x[key]` with integers and slices, its gradients, and the parsing of such a key."""
 
 from __future__ import annotations
 
@@ -11,15 +11,12 @@ import numpy as np
 
 from eagerflow.array.casting import cast
 from eagerflow.array.dynamic_slicing import Index, Key
-from eagerflow.array.gathering import take
-from eagerflow.core.conversion import as_ints, as_tensor
 from eagerflow.core.derivatives import Joint, PartialGradient, keep_shape
 from eagerflow.core.examples import BatchedValueError, is_batched
 from eagerflow.core.interpreters import is_varying
 from eagerflow.core.op import Kernels, Op
-from eagerflow.core.tensor import Operand, Subscript, Tensor, TensorLike
+from eagerflow.core.tensor import Operand, Subscript, Tensor
 from eagerflow.dtypes import ANY, INEXACT, int64
-from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape
 from eagerflow.kernels.cpu import copies
 
@@ -166,68 +163,3 @@ def as_key(key: Subscript, indices: list[Tensor]) -> Key:
 def slice_along(x: Tensor, axis: int, part: slice | int) -> Tensor:
     """`x[:, ..., :, part]`, with `part` at `axis`."""
     return STRIDED_SLICE.run((x,), ((*[slice(None)] * (axis % x._array.ndim), part),))
-
-
-def slice_by_size(
-    input_: TensorLike, begin: TensorLike, size: TensorLike, name: str | None = None
-) -> Tensor:
-    """The block that starts at `begin` and has `size`, where -1 means up to the end."""
-    x, sizes = as_tensor(input_), as_ints(size)
-    try:
-        starts = as_ints(begin)
-    except BatchedValueError:
-        if as_tensor(begin).shape != [x.ndim] or len(sizes) != x.ndim or min(sizes) < -1:
-            raise
-        return _from_batched_starts(x, cast(begin, int64), sizes)
-    shape, key = x._array.shape, []
-    for start, count, length in zip(starts, sizes, shape, strict=False):
-        stop = length if count == -1 else start + count
-        if 0 <= start <= stop <= length:
-            key.append(slice(start, stop))
-    if not len(key) == len(starts) == len(sizes) == len(shape):
-        raise InvalidArgumentError(
-            f"Slice({x._describe()}): no block has begin {list(starts)} and size {list(sizes)}."
-        )
-    return STRIDED_SLICE.run((x,), (tuple(key),))
-
-
-def _from_batched_starts(x: Tensor, starts: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    """Inside `vmap`, each example gathers its own block. A size of -1 needs a start of 0."""
-    for axis, count in enumerate(sizes):
-        # With -1, a start other than 0 leads beyond the end, and the gather raises.
-        offsets = np.arange(x.shape[axis] if count == -1 else count)
-        x = take(x, starts[axis] + as_tensor(offsets), axis)
-    return x
-
-
-def strided_slice(
-    input_: TensorLike,
-    begin: TensorLike,
-    end: TensorLike,
-    strides: TensorLike | None = None,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-    var: Operand | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Slice notation, spelt out. Bit `i` of a mask changes the meaning of part `i`."""
-    starts, stops = as_ints(begin), as_ints(end)
-    steps = (1,) * len(starts) if strides is None else as_ints(strides)
-    if not len(starts) == len(stops) == len(steps):
-        raise InvalidArgumentError("StridedSlice: begin, end and strides differ in length.")
-    key: list[Subscript] = []
-    for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
-        bit = 1 << position
-        if ellipsis_mask & bit:
-            key.append(...)
-        elif new_axis_mask & bit:
-            key.append(None)
-        elif shrink_axis_mask & bit:
-            key.append(start)
-        else:
-            first = None if begin_mask & bit else start
-            key.append(slice(first, None if end_mask & bit else stop, step))
-    return (as_tensor(input_) if var is None else var)[tuple(key)]

@@ -17,7 +17,7 @@ from eagerflow.core.interpreters import Interpreter
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output, outputs_of
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.math.reductions import reduce_sum
-from eagerflow.random.draws import split
+from eagerflow.random.stateless import split
 
 # `rule(batcher, op, inputs, attrs)` gives the outputs for all examples, along their first axes.
 Rule: TypeAlias = Callable[["Batcher", AnyOp, Inputs, Attrs], Output]

@@ -44,7 +44,7 @@ def as_axes(axis: AxesLike, rank: int, op_name: str) -> Axes:
     return tuple(axes)
 
 
-def with_kept_dims(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
+def _with_kept_dims(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
     """The result of a reduction, made to broadcast against the input, which had `shape`."""
     if reduced._array.ndim in (0, len(shape)):
         return reduced
@@ -142,8 +142,8 @@ def _summed_back(g: Tensor, shape: Shape, axes: Axes, keepdims: bool, as_mean: b
 def _extreme_gradient(g: Tensor, x: Tensor, y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     shape = x._array.shape
     wide = dtypes.float32 if g._kind.is_half else g.dtype
-    winners = cast(x == with_kept_dims(y, shape, axes), wide)
-    shares = widened(with_kept_dims(g, shape, axes)) / SUM.run((winners,), (axes, True))
+    winners = cast(x == _with_kept_dims(y, shape, axes), wide)
+    shares = widened(_with_kept_dims(g, shape, axes)) / SUM.run((winners,), (axes, True))
     return cast(winners * shares, g.dtype)
 
 
@@ -154,7 +154,7 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tenso
     flat = reshape(moved, (_count(shape, axes), *moved._array.shape[len(axes) :]))
     others = cumprod(flat, exclusive=True) * cumprod(flat, exclusive=True, reverse=True)
     others = transpose(reshape(others, moved._array.shape), np.argsort(order).tolist())
-    return others * with_kept_dims(g, shape, axes)
+    return others * _with_kept_dims(g, shape, axes)
 
 
 SUM: ReductionOp = _summing(

@@ -14,7 +14,7 @@ from eagerflow.kernels import cuda, windows
 from eagerflow.kernels.windows import Window
 
 
-def taps_of(window: Window) -> tuple[Key, ...]:
+def _tap_keys(window: Window) -> tuple[Key, ...]:
     """For each place in the window, the key for the pixels of a padded image that it meets."""
     rows, columns = [
         [slice(i * gap, i * gap + count * stride, stride) for i in range(size)]
@@ -27,12 +27,12 @@ def taps_of(window: Window) -> tuple[Key, ...]:
 
 def _sliced(x: Tensor, window: Window) -> Tensor:
     padded = pad(x, [(0, 0), *window.margins, (0, 0)]) if window.padded != window.image else x
-    return stack([STRIDED_SLICE.run((padded,), (key,)) for key in taps_of(window)], 3)
+    return stack([STRIDED_SLICE.run((padded,), (key,)) for key in _tap_keys(window)], 3)
 
 
 def _summed(patches: Tensor, window: Window) -> Tensor:
     shape = (len(patches), *window.padded, patches.shape[4])
-    padded = SUM_OF_SLICES.run(tuple(unstack(patches, axis=3)), (taps_of(window), shape))
+    padded = SUM_OF_SLICES.run(tuple(unstack(patches, axis=3)), (_tap_keys(window), shape))
     (top, _), (left, _) = window.margins
     return padded[:, top : top + window.image[0], left : left + window.image[1]]
 

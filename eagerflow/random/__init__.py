@@ -1,6 +1,7 @@
 """Random tensors, repeatable by seed. The streams are not TensorFlow's."""
 
-from eagerflow.random.draws import (
+from eagerflow.random.generators import Generator
+from eagerflow.random.stateless import (
     fold_in,
     split,
     stateless_categorical,
@@ -10,7 +11,6 @@ from eagerflow.random.draws import (
     stateless_truncated_normal,
     stateless_uniform,
 )
-from eagerflow.random.generators import Generator
 from eagerflow.random.streams import (
     categorical,
     gamma,

@@ -22,7 +22,7 @@ from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.kernels.pcg import digest
-from eagerflow.random import draws
+from eagerflow.random import stateless
 from eagerflow.variables.variable import Variable
 
 
@@ -58,7 +58,7 @@ class Generator:
         state: TensorLike | None = None,
         alg: str | None = None,
     ) -> None:
-        draws.require_own_algorithm(alg)
+        stateless.require_own_algorithm(alg)
         if (copy_from is None) == (state is None):
             raise ValueError("A Generator takes copy_from or state. See also Generator.from_seed.")
         start = state if copy_from is None else copy_from.state
@@ -101,11 +101,11 @@ class Generator:
 
     def make_seeds(self, count: TensorLike = 1) -> Tensor:
         """Seeds for the stateless functions, as the columns of a matrix."""
-        return transpose(draws.split(self._next_seed(), count))
+        return transpose(stateless.split(self._next_seed(), count))
 
     def split(self, count: TensorLike = 1) -> list[Self]:
         """New generators, independent of this one and of each other."""
-        seeds = draws.split(self._next_seed(), count)
+        seeds = stateless.split(self._next_seed(), count)
         return [type(self)(state=seed * [1, 0]) for seed in seeds]
 
     def normal(
@@ -117,7 +117,7 @@ class Generator:
         name: str | None = None,
     ) -> Tensor:
         """See `random.normal`."""
-        return draws.stateless_normal(shape, self._next_seed(), mean, stddev, dtype)
+        return stateless.stateless_normal(shape, self._next_seed(), mean, stddev, dtype)
 
     def truncated_normal(
         self,
@@ -128,7 +128,7 @@ class Generator:
         name: str | None = None,
     ) -> Tensor:
         """See `random.truncated_normal`."""
-        return draws.stateless_truncated_normal(shape, self._next_seed(), mean, stddev, dtype)
+        return stateless.stateless_truncated_normal(shape, self._next_seed(), mean, stddev, dtype)
 
     def uniform(
         self,
@@ -139,4 +139,4 @@ class Generator:
         name: str | None = None,
     ) -> Tensor:
         """See `random.uniform`."""
-        return draws.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)
+        return stateless.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)

@@ -14,7 +14,7 @@ from eagerflow.core.interpreters import note_beyond_ops, only, unbatched
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.interrupts import block
-from eagerflow.random import draws
+from eagerflow.random import stateless
 from eagerflow.random.generators import Generator, first_state
 
 # The name of a stream, with None for the main one; or an op seed, a distribution and a dtype.
@@ -167,7 +167,9 @@ def uniform(
     name: str | None = None,
 ) -> Tensor:
     """Numbers spread evenly over `[minval, maxval)`. For floats, `maxval` is 1 by default."""
-    return draws.stateless_uniform(shape, _next_seed(seed, "uniform", dtype), minval, maxval, dtype)
+    return stateless.stateless_uniform(
+        shape, _next_seed(seed, "uniform", dtype), minval, maxval, dtype
+    )
 
 
 def normal(
@@ -179,7 +181,7 @@ def normal(
     name: str | None = None,
 ) -> Tensor:
     """Normally distributed numbers."""
-    return draws.stateless_normal(shape, _next_seed(seed, "normal", dtype), mean, stddev, dtype)
+    return stateless.stateless_normal(shape, _next_seed(seed, "normal", dtype), mean, stddev, dtype)
 
 
 def truncated_normal(
@@ -192,7 +194,7 @@ def truncated_normal(
 ) -> Tensor:
     """Normally distributed numbers, drawn again while further than two `stddev` from the mean."""
     next_seed = _next_seed(seed, "truncated", dtype)
-    return draws.stateless_truncated_normal(shape, next_seed, mean, stddev, dtype)
+    return stateless.stateless_truncated_normal(shape, next_seed, mean, stddev, dtype)
 
 
 def categorical(
@@ -205,7 +207,7 @@ def categorical(
     """For each row of logits, class numbers drawn from their softmax."""
     dtype = dtype or dtypes.int64
     next_seed = _next_seed(seed, "classes", dtype)
-    return draws.stateless_categorical(logits, num_samples, next_seed, dtype)
+    return stateless.stateless_categorical(logits, num_samples, next_seed, dtype)
 
 
 def gamma(
@@ -221,9 +223,9 @@ def gamma(
     The result's shape is `shape` and then the parameters'. It has derivatives for both. No number
     is below the smallest normal float.
     """
-    alpha, beta = draws.gamma_parameters(alpha, beta, dtype)
-    whole = as_ints(shape) + draws.joint_shape(alpha, beta)
-    return draws.stateless_gamma(whole, _next_seed(seed, "gamma", dtype), alpha, beta, dtype)
+    alpha, beta = stateless.gamma_parameters(alpha, beta, dtype)
+    whole = as_ints(shape) + stateless.joint_shape(alpha, beta)
+    return stateless.stateless_gamma(whole, _next_seed(seed, "gamma", dtype), alpha, beta, dtype)
 
 
 def poisson(
@@ -236,10 +238,10 @@ def poisson(
     """`shape` counts for each Poisson distribution of mean `lam`, whose shape comes last."""
     rate = as_tensor(lam)
     whole = as_ints(shape) + rate._array.shape
-    return draws.stateless_poisson(whole, _next_seed(seed, "poisson", dtype), rate, dtype)
+    return stateless.stateless_poisson(whole, _next_seed(seed, "poisson", dtype), rate, dtype)
 
 
 def shuffle(value: TensorLike, seed: int | None = None, name: str | None = None) -> Tensor:
     """The rows of `value` in a random order."""
     x = as_tensor(value)
-    return draws.shuffled(x, _next_seed(seed, "shuffle", x.dtype))
+    return stateless.shuffled(x, _next_seed(seed, "shuffle", x.dtype))
