@@ -88,6 +88,7 @@ class Kernels(NamedTuple):
     cpu: Kernel | None = None
     cpu_small: Kernel | None = None  # for inputs below `SMALL`, to save a Python call
     cuda: Kernel | None = None  # it takes 16-bit floats as they are, even if the op `widens`
+    cpu_half: Kernel | None = None  # for 16-bit floats, where `widens` would round too many results
     native: Kernel | None = None  # for planned arrays, if the CPU's kernel cannot take those
 
 
@@ -327,9 +328,11 @@ class Op(Generic[_Output, *_Attrs]):
             operands = tuple([dtypes.numpy_dtype(kind.dtype) for kind in kinds])
             kernel = device.backend.elementwise(self.kernel, operands)
             return kernel, getattr(kernel, "for_small", None)
+        halves = [kind.dtype for kind in kinds if kind.is_half]
+        if halves and device is CPU and self.fast.cpu_half is not None:
+            return self.fast.cpu_half, None
         own = self.fast.cpu if device is CPU else self.fast.cuda
         kernel = device.backend.on_device(own or self.kernel)
-        halves = [kind.dtype for kind in kinds if kind.is_half]
         if self.widens and halves and (device is CPU or own is None):
             return in_float32(kernel, dtypes.numpy_dtype(halves[0]), len(kinds)), None
         return kernel, self.fast.cpu_small if device is CPU else None

@@ -62,12 +62,13 @@ def _gradients_in_ops(
     return cast(projected * factor, x.dtype), summed(g * y), summed(g)
 
 
-def _widening(kernel: Kernel, count: int) -> Kernel:
-    """The first `count` arrays may be 16-bit floats, and the first result is then one too."""
+def _for_halves(kernel: Kernel, count: int) -> Kernel:
+    """`kernel`, for when its first `count` arrays are 16-bit floats.
+
+    Only the first result is rounded to 16 bits. The others are sums, and stay in float32.
+    """
 
     def run(*args: Array) -> tuple[Array, ...]:
-        if args[0].itemsize > 2:
-            return kernel(*args)
         first, *others = kernel(*[x.astype(np.float32) for x in args[:count]], *args[count:])
         return first.astype(args[0].dtype), *others
 
@@ -77,24 +78,29 @@ def _widening(kernel: Kernel, count: int) -> Kernel:
 _WIDE = dtypes.FLOAT - dtypes.HALF
 NORMALIZE_GRAD: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
     "NormalizeGrad",
-    _widening(kernels.normalize_gradient, 2),
+    kernels.normalize_gradient,
     [dtypes.FLOAT, dtypes.FLOAT, _WIDE],
     attrs=("axes", "epsilon"),
     fast=Kernels(
-        cpu=_widening(on_cpu.normalize_gradient, 2),
+        cpu=on_cpu.normalize_gradient,
+        cpu_half=_for_halves(on_cpu.normalize_gradient, 2),
         cuda=cuda.kernel("reductions.normalize_gradient"),
     ),
     composite=_gradients_in_ops,
 )
 NORMALIZE: Op[tuple[Tensor, Tensor, Tensor], Axes, float] = Op(
     "Normalize",
-    _widening(kernels.normalize, 1),
+    kernels.normalize,
     [dtypes.FLOAT, _WIDE],
     Joint(_gradients),
     lambda inputs, output: (*inputs[:2], *output[1:]),
     allocates=True,
     attrs=("axes", "epsilon"),
-    fast=Kernels(cpu=_widening(on_cpu.normalize, 1), cuda=cuda.kernel("reductions.normalize")),
+    fast=Kernels(
+        cpu=on_cpu.normalize,
+        cpu_half=_for_halves(on_cpu.normalize, 1),
+        cuda=cuda.kernel("reductions.normalize"),
+    ),
 )
 
 
