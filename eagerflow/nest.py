@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 __all__ = ["assert_same_structure", "flatten", "is_nested", "map_structure", "pack_sequence_as"]
@@ -17,7 +17,7 @@ __all__ = ["assert_same_structure", "flatten", "is_nested", "map_structure", "pa
 Structure: TypeAlias = Any
 
 
-@cache
+@lru_cache(maxsize=256)
 def _nests(cls: type, expand_composites: bool) -> bool:
     if issubclass(cls, str | bytes | bytearray):
         return False

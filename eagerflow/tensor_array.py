@@ -67,7 +67,7 @@ class TensorArray:
         self.element_shape = TensorShape(element_shape)
         self._clears = clear_after_read is None or clear_after_read
         self._infers_shape = infer_shape
-        self._size = as_int(size)
+        self._size = max(as_int(size), 0)  # as in TensorFlow, a negative size makes it empty
         # The elements are apart, or in one tensor. That can take an index which stays a tensor.
         self._parts: _Elements | Tensor = [None] * self._size
         self._source: weakref.ref[TensorArray] | None = None  # until this result of a write is used

@@ -1,4 +1,6 @@
 import collections
+import gc
+import weakref
 
 import pytest
 
@@ -32,3 +34,13 @@ def test_composites_expand_on_request():
     assert tf.nest.flatten([slices]) == [slices]
     copied = tf.nest.map_structure(tf.identity, slices, expand_composites=True)
     assert tf.convert_to_tensor(copied).numpy().tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("use", [tf.nest.flatten, tf.constant])
+def test_classes_that_a_loop_makes_do_not_pile_up(use):
+    classes = weakref.WeakSet()
+    for _ in range(600):
+        classes.add(row := type("Row", (tuple,), {}))
+        use(row([1]))
+    gc.collect()
+    assert len(classes) < 300

@@ -83,9 +83,16 @@ ARGSORT: Op[Tensor, int, bool] = Op(
 SEARCH: Op[Tensor, str] = Op("SearchSorted", _search, [REAL], widens=True, attrs=("side",))
 
 
+def _index_dtype(op_name: str, given: DTypeLike) -> dtypes.DType:
+    dtype = dtypes.as_dtype(given)
+    if not dtype.is_integer:
+        raise InvalidArgumentError(f"{op_name}: indices need an integer type, not {dtype.name}.")
+    return dtype
+
+
 def unique(x: TensorLike, out_idx: DTypeLike = dtypes.int32, name: str | None = None) -> Unique:
     """The distinct values of a vector, in the order in which they first appear."""
-    return Unique(*UNIQUE.run((as_tensor(x),), (dtypes.as_dtype(out_idx),)))
+    return Unique(*UNIQUE.run((as_tensor(x),), (_index_dtype(UNIQUE.name, out_idx),)))
 
 
 def unique_with_counts(
@@ -161,7 +168,9 @@ def top_k(
     if not 0 <= as_int(k) <= x._array.shape[as_axis(-1, x.ndim, "TopKV2")]:
         raise InvalidArgumentError(f"TopKV2({x._describe()}): there are no {k} greatest.")
     best = ARGSORT.run((x,), (as_int(k), True))
-    return TopK(take(x, best, x.ndim - 1, x.ndim - 1), cast(best, index_type))
+    return TopK(
+        take(x, best, x.ndim - 1, x.ndim - 1), cast(best, _index_dtype("TopKV2", index_type))
+    )
 
 
 def searchsorted(
@@ -174,4 +183,5 @@ def searchsorted(
     """Where each value would go, along the last axis, to keep the sequence in order."""
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
-    return cast(SEARCH.run(operands(SEARCH.name, (sorted_sequence, values)), (side,)), out_type)
+    places = SEARCH.run(operands(SEARCH.name, (sorted_sequence, values)), (side,))
+    return cast(places, _index_dtype(SEARCH.name, out_type))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
 _PYTHON_CATEGORIES = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
 
 
-@cache
+@lru_cache(maxsize=256)
 def _is_sequence(cls: type) -> bool:
     return issubclass(cls, Sequence | TensorShape) and not issubclass(cls, str | bytes)
 

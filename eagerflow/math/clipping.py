@@ -118,7 +118,8 @@ def clip_by_global_norm(
     if use_norm is None:
         length, scale = _global_length(tensors, is_scaled=True)
     else:
-        length, scale = as_tensor(use_norm, dtypes.float32), 1.0
+        is_double = any(t is not None and t.dtype.real_dtype is dtypes.float64 for t in tensors)
+        length, scale = as_tensor(use_norm, dtypes.float64 if is_double else dtypes.float32), 1.0
     old, new = _old_and_new(length, scale, clip_norm)
     new = new + (length - length)  # NaN unless the norm is finite
     clipped = [None if t is None else _rescaled(t, old, new) for t in tensors]

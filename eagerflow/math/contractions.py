@@ -118,6 +118,8 @@ def einsum(
 
     Of several inputs, the pair with the smallest product goes first, whatever `optimize` says.
     """
+    if not inputs:
+        raise ValueError(f"einsum({equation!r}) needs at least one tensor.")
     terms, output, sizes = _parse(equation, operands("Einsum", inputs))
     terms = [term.without_repeats() for term in terms]
 

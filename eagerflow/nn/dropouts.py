@@ -51,6 +51,8 @@ def dropped_out(
     wide = dtypes.float32 if x._kind.is_half else x.dtype
     rate = reshape(cast(rate, wide), ())
     sizes = TensorShape(x.shape if noise_shape is None else noise_shape)
+    if len(sizes) > x.ndim:
+        raise InvalidArgumentError(f"Dropout({x._describe()}): noise_shape {sizes} does not fit.")
     shape = [
         x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)
     ]

@@ -6,6 +6,8 @@ costs the kernel little. A first derivative just scales it. A second one differe
 
 from __future__ import annotations
 
+import numbers
+
 import numpy as np
 
 from eagerflow import dtypes, errors
@@ -211,8 +213,12 @@ def compute_average_loss(
     if sample_weight is not None:
         weights = cast(sample_weight, losses.dtype)
         losses = losses * reshape(weights, (*weights.shape, *[1] * (losses.ndim - weights.ndim)))
-    size = len(losses) if global_batch_size is None else global_batch_size
-    return divide_no_nan(reduce_sum(losses), cast(size, losses.dtype))
+    size = cast(len(losses) if global_batch_size is None else global_batch_size, losses.dtype)
+    if size.ndim or (isinstance(global_batch_size, numbers.Real) and global_batch_size < 0):
+        raise errors.InvalidArgumentError(
+            f"global_batch_size must be a scalar that is not negative, not {global_batch_size}."
+        )
+    return divide_no_nan(reduce_sum(losses), size)
 
 
 def scale_regularization_loss(regularization_loss: TensorLike) -> Tensor:

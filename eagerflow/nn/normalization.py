@@ -123,7 +123,7 @@ def bias_add(
     """`value` plus a vector along its channels: the last axis, or the second for "NC..."."""
     x, bias = operands("BiasAdd", (value, bias))
     channels_first = data_format is not None and data_format.startswith("NC")
-    channels_last = data_format is None or (data_format[0], data_format[-1]) == ("N", "C")
+    channels_last = data_format is None or (data_format[:1], data_format[-1:]) == ("N", "C")
     if not (channels_first or channels_last):
         raise ValueError(f"data_format must be like 'N...C' or 'NC...', not {data_format!r}.")
     if x.ndim < 2 or bias.shape != [x.shape[1 if channels_first else -1]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
 from eagerflow.core.op import AnyOp, Attrs, Inputs
@@ -13,9 +15,12 @@ from eagerflow.variables.variable import Variable
 class MixedPrecisionVariable(Variable):
     """A view of `var` that reads as `read_dtype`.
 
-    It shares the handle, name, shape and `dtype` of `var`. Writes go to the master copy, and the
-    gradient for either of the two arrives in the master's dtype.
+    It shares the handle, name, shape, `dtype` and `trainable` of `var`. Writes go to the master
+    copy, and the gradient for either of the two arrives in the master's dtype.
     """
+
+    # Every read asks for this, and `attrgetter` answers without a Python call.
+    _trainable = property(operator.attrgetter("_master._trainable"))  # type: ignore[assignment]
 
     def __init__(self, var: Variable, read_dtype: DTypeLike) -> None:
         if not isinstance(var, Variable):

@@ -133,10 +133,11 @@ class Variable(gathering.Gatherable):
         initial_value = initial_value() if callable(initial_value) else initial_value
         value = convert_to_tensor(initial_value, dtype)
         shape = value.shape if shape is None else TensorShape(shape)
+        synchronization = VariableSynchronization(synchronization)
         if trainable is None:
             trainable = synchronization is not VariableSynchronization.ON_READ
         self._declare(shape, value.dtype, trainable, name, constraint)
-        self.synchronization = VariableSynchronization(synchronization)
+        self.synchronization = synchronization
         self.aggregation = VariableAggregation(aggregation)
         self.assign(value)
         if new_state.listener is not None:
@@ -234,7 +235,7 @@ class Variable(gathering.Gatherable):
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        self._trainable = self._master_copy()._trainable = bool(trainable)
+        self._master_copy()._trainable = bool(trainable)
 
     @property
     def path(self) -> str:

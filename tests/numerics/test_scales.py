@@ -142,3 +142,10 @@ def test_normalisation_of_huge_values(layer, axis, copies):
     assert_close(normalize(x * scale, training=True), y, 1e-4)
     found = gradient(lambda x: normalize(x, training=True) * weights, x * scale)
     assert_close(wide(found) * scale, slopes, 1e-4)
+
+
+@pytest.mark.parametrize("given", [3.1, np.float64(3.1), 3e50])
+def test_a_given_global_norm_keeps_the_precision_of_float64_tensors(given):
+    (clipped,), norm = tf.clip_by_global_norm([np.array([3.0])], 1.0, use_norm=given)
+    assert norm.numpy() == given
+    np.testing.assert_allclose(clipped, [3.0 / given], rtol=1e-15)

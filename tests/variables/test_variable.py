@@ -308,3 +308,20 @@ def test_a_shallow_copy_shares_the_resource():
     variable = tf.Variable(1.0)
     copy.copy(variable).assign(2.0)
     assert variable == 2
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_a_variable_and_its_views_are_frozen_and_thawed_together(changed):
+    master = tf.Variable(1.0)
+    all_three = [master, *[tf.MixedPrecisionVariable(master, x) for x in (tf.float16, tf.float64)]]
+    for trainable in (False, True):
+        all_three[changed].trainable = trainable
+        for each in all_three:
+            with tf.GradientTape() as tape:
+                tf.square(each)
+            assert each.trainable == bool(tape.watched_variables()) == trainable
+
+
+@pytest.mark.parametrize("on_read", [tf.VariableSynchronization.ON_READ, 3])
+def test_a_variable_that_is_synchronised_on_read_is_not_trainable(on_read):
+    assert not tf.Variable(1.0, synchronization=on_read).trainable
