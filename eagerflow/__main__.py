@@ -37,7 +37,8 @@ class _Redirect(MetaPathFinder, Loader):
         return ModuleSpec(name, self, loader_state=module, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        # Python takes whatever is in this place afterwards, and leaves its attributes alone.
+        # An import returns whatever `sys.modules` holds after this call, with its attributes
+        # intact.
         assert module.__spec__ is not None
         sys.modules[module.__name__] = module.__spec__.loader_state
 

@@ -87,18 +87,18 @@ def _choose_gpu(ordinal: int | None) -> None:
 
 
 def set_soft_device_placement(enabled: bool) -> None:
-    """Whether `device` warns and uses the CPU for a device that is missing, or raises."""
+    """Sets what `device` does for a missing device: warn and use the CPU if True, else raise."""
     devices.settings.soft_placement = bool(enabled)
 
 
 def run_functions_eagerly(run_eagerly: bool) -> None:
-    """Whether `function` just calls what it decorates, as a debugger needs."""
+    """With True, `function` records nothing and just calls what it decorates, for debugging."""
     global _functions_run_eagerly
     _functions_run_eagerly = bool(run_eagerly)
 
 
 def functions_run_eagerly() -> bool:
-    """What `run_functions_eagerly` last set."""
+    """Whether `run_functions_eagerly` has turned recording off."""
     return _functions_run_eagerly
 
 
@@ -116,12 +116,15 @@ def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
 
 
 def enable_tensor_float_32_execution(enabled: bool) -> None:
-    """Whether a GPU may round the factors of float32 products to 10 bits of fraction. It is on."""
+    """Sets whether a GPU may round the factors of float32 products to 10 bits of fraction.
+
+    It may by default.
+    """
     cuda.settings.uses_tensor_float_32 = bool(enabled)
 
 
 def tensor_float_32_execution_enabled() -> bool:
-    """What `enable_tensor_float_32_execution` last set."""
+    """Whether a GPU may use TensorFloat-32: see `enable_tensor_float_32_execution`."""
     return cuda.settings.uses_tensor_float_32
 
 

@@ -19,7 +19,7 @@ from eagerflow.core.tensor import Operand, Tensor
 from eagerflow.math import contractions, reductions
 
 _BACKENDS = "einops._backends"
-_defined: list[type] = []  # a class that nobody holds drops out of `__subclasses__`
+_defined: list[type] = []  # keeps the class alive, since `__subclasses__` refers to it weakly
 
 
 class _Methods:

@@ -34,7 +34,7 @@ def control_dependencies(control_inputs: Iterable[object] | None) -> Iterator[No
 
 @block
 def init_scope() -> Iterator[None]:
-    """No tape sees the block's ops. In a `function` they run when it records, not in replays."""
+    """Hides the block's ops from tapes. In a `function` they run at recording, not in replays."""
     with only(each for each in active() if isinstance(each, Placement)):
         yield
 

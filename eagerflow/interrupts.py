@@ -47,7 +47,7 @@ class _Holder:
 
 
 def let_overdue_interrupt_in() -> None:
-    """Between the turns of a replayed loop, which may never end: Ctrl-C does not wait for ever."""
+    """Passes on a Ctrl-C that has waited too long. For replayed loops, which may never end."""
     if _Holder.waiting and threading.current_thread() is threading.main_thread():
         for holder, (arrival, _) in list(_Holder.waiting.items()):
             if time.monotonic() - arrival > _MOST_SECONDS_IN_A_LOOP:
@@ -72,7 +72,7 @@ def uninterrupted(
 
 @functools.cache
 def imported(name: str) -> ModuleType:
-    """A library that loads on first need. One that is interrupted then may never load again."""
+    """Imports a module with Ctrl-C held back: an interrupted import may never load again."""
     return uninterrupted(importlib.import_module, name)
 
 
@@ -80,7 +80,8 @@ def with_lock(
     lock: threading.RLock, function: Callable[[*_Arguments], _Result], *args: *_Arguments
 ) -> _Result:
     """Calls a function under a lock. From Python 3.14 on, Ctrl-C can make `with` keep a lock."""
-    for _ in map(acquire, (lock,)):  # unlike a call, the turn of a loop leaves no gap before `try`
+    # Python checks for Ctrl-C after a call, but not between the start of a loop's turn and `try`.
+    for _ in map(acquire, (lock,)):
         try:
             return function(*args)
         finally:
@@ -140,7 +141,7 @@ class Block:
 
 
 class GeneratorBlock(Block, Generic[_Result]):
-    """See `block`."""
+    """The `Block` that a function decorated with `block` returns."""
 
     def __init__(self, manager: contextlib._GeneratorContextManager[_Result]) -> None:
         self._manager = manager

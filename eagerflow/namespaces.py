@@ -23,14 +23,17 @@ _INSTEAD = {"tf.saved_model": f"{TO_ONNX} {SEE_ALSO}"} | {
 
 
 def _let_pickle_find(function: FunctionType, module: ModuleType, name: str) -> None:
-    """Pickle stores a function as its module and name. One from a factory has no name there."""
+    """Renames a function that a factory made, so that pickle finds it by its module and name."""
     home = vars(sys.modules[function.__module__])
     if home.get(function.__qualname__) is not function:
         function.__module__, function.__qualname__ = module.__name__, name
 
 
 def explain_missing_names(module_name: str, late: Mapping[str, str] | None = None) -> None:
-    """For a public module and those below it. `late` maps names to "module:attribute" paths."""
+    """Makes a public module, and those below it, say what to use in place of a missing name.
+
+    `late` maps the names that load at their first use to "module:attribute" paths.
+    """
     module, places = sys.modules[module_name], late or {}
 
     def find(name: str) -> object:

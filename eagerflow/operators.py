@@ -24,7 +24,7 @@ def _reflected(function: _Operator) -> _Operator:
 
 
 def _on_a_variable(function: _Operator) -> _Operator:
-    """The read comes first, so that `function` takes its fast path for tensors."""
+    """The operator for a variable. It reads first, so that `function` takes its fast path."""
 
     def operator(variable: Variable, other: TensorLike) -> Tensor:
         result = function(variable._as_tensor(), other)

@@ -30,7 +30,7 @@ class _Cleared:
 _Elements: TypeAlias = list[Tensor | _Cleared | None]
 
 
-def _apart(parts: _Elements | Tensor) -> _Elements:
+def _as_list(parts: _Elements | Tensor) -> _Elements:
     return [*joining.unstack(parts)] if isinstance(parts, Tensor) else parts
 
 
@@ -68,31 +68,38 @@ class TensorArray:
         self._clears = clear_after_read is None or clear_after_read
         self._infers_shape = infer_shape
         self._size = max(as_int(size), 0)  # as in TensorFlow, a negative size makes it empty
-        # The elements are apart, or in one tensor. That can take an index which stays a tensor.
+        # A list of the elements, or one stacked tensor. Only the stacked form can take an index
+        # that stays a tensor.
         self._parts: _Elements | Tensor = [None] * self._size
-        self._source: weakref.ref[TensorArray] | None = None  # until this result of a write is used
-        self._unused: tuple[weakref.ref[TensorArray], dict[str, object]] | None = None  # and back
+        # Inside `function` a write returns a copy. Until that copy is first used, its `_source` is
+        # the original, whose `_unused` holds the copy and its attributes.
+        self._source: weakref.ref[TensorArray] | None = None
+        self._unused: tuple[weakref.ref[TensorArray], dict[str, object]] | None = None
 
-    def _in_use(self) -> None:
-        """Every method starts with this, which takes over a write whose result was dropped."""
+    def _mark_in_use(self) -> None:
+        """Marks the array as used, and applies an earlier write whose result was dropped unused.
+
+        Every method calls this first.
+        """
         if self._source is not None and (source := self._source()) is not None:
             source._unused = None
         if self._unused is not None and self._unused[0]() is None:
             written = self._unused[1]
             parts = nest.flatten(written["_parts"])
+            # A write in a branch that did not run has no value, and is not applied.
             if not any(isinstance(x, Tensor) and type(x._array) is NoValue for x in parts):
-                vars(self).update(written)  # or else it was in a branch that did not run
+                vars(self).update(written)
         self._source = self._unused = None
 
     def __copy__(self) -> Self:
-        self._in_use()
+        self._mark_in_use()
         other = object.__new__(type(self))
         vars(other).update(vars(self), _parts=copy.copy(self._parts))
         return other
 
     def _to_change(self) -> Self:
         """The array that a write changes and returns."""
-        self._in_use()
+        self._mark_in_use()
         if not threads.state.is_in_function:
             return self
         other = copy.copy(self)
@@ -100,13 +107,13 @@ class TensorArray:
         return other
 
     def _is_blank(self) -> bool:
-        """Whether it could be stacked, if only it knew the shape of its elements."""
-        self._in_use()
+        """Whether nothing is written yet, and only an unknown element shape prevents stacking."""
+        self._mark_in_use()
         is_unwritten = type(self._parts) is list and all(x is None for x in self._parts)
         return is_unwritten and not self.dynamic_size and not self.element_shape.is_fully_defined()
 
     def _can_be_stacked(self) -> bool:
-        self._in_use()
+        self._mark_in_use()
         has_gaps = type(self._parts) is list and any(type(x) is _Cleared for x in self._parts)
         return self.element_shape.is_fully_defined() and not (self.dynamic_size or has_gaps)
 
@@ -128,14 +135,14 @@ class TensorArray:
 
     def size(self, name: str | None = None) -> Tensor:
         """The number of elements."""
-        self._in_use()
+        self._mark_in_use()
         return as_tensor(self._size)
 
     def _key(self, index: TensorLike) -> Tensor | None:
-        """The index for the stacked elements, if it may differ between replays or examples."""
+        """The index as a tensor, if it may differ between replays or examples. Otherwise None."""
         if not isinstance(index, Tensor) or index.ndim or not index.dtype.is_integer:
             return None
-        # No index counts from the end.
+        # A negative index is moved out of range, so that it raises and does not count from the end.
         return where(index < 0, self._size, index) if may_differ(index) else None
 
     def _position(self, index: TensorLike, may_grow: bool = False) -> int:
@@ -155,20 +162,20 @@ class TensorArray:
         return zeros(self.element_shape, self.dtype) if element is None else element
 
     def read(self, index: TensorLike, name: str | None = None) -> Tensor:
-        """One element."""
-        self._in_use()
+        """The element at `index`. With `clear_after_read`, the array then frees it."""
+        self._mark_in_use()
         if (key := self._key(index)) is not None and self._can_be_stacked():
             return self.stack()[key]
         position = self._position(index)
         element = self._element(position)
         if self._clears and not threads.state.is_in_function:
-            self._parts = _apart(self._parts)
+            self._parts = _as_list(self._parts)
             self._parts[position] = _Cleared()
         return element
 
     def write(self, index: TensorLike, value: TensorLike, name: str | None = None) -> Self:
         """Sets one element, and returns the array."""
-        self._in_use()
+        self._mark_in_use()
         key = self._key(index) if self._infers_shape else None
         if isinstance(self._parts, Tensor) and key is None and not self.dynamic_size:
             key = as_tensor(self._position(index))
@@ -184,7 +191,7 @@ class TensorArray:
         return changed
 
     def _check(self, tensor: Tensor, shape: TensorShape) -> TensorShape:
-        """The shape of the elements, with this one among them."""
+        """Checks a new element, and returns what is then known of the elements' shape."""
         if tensor.dtype is not self.dtype:
             raise errors.InvalidArgumentError(
                 f"A TensorArray of {self.dtype.name} cannot take {tensor._describe()}."
@@ -193,7 +200,7 @@ class TensorArray:
         return merged if self._infers_shape else shape
 
     def _write_all(self, indices: Iterable[TensorLike], values: Sequence[TensorLike]) -> Self:
-        self._in_use()
+        self._mark_in_use()
         positions = [self._position(index, self.dynamic_size) for index in indices]
         tensors, shape = [as_tensor(value, self.dtype) for value in values], self.element_shape
         if len(positions) != len(tensors):
@@ -202,7 +209,7 @@ class TensorArray:
             shape = self._check(tensor, shape)
         changed = self._to_change()
         parts = changed._parts  # `changed` is not in use yet
-        changed._parts = elements = _apart(parts)
+        changed._parts = elements = _as_list(parts)
         elements += [None] * (max(positions, default=-1) + 1 - len(elements))
         for position, tensor in zip(positions, tensors, strict=True):
             elements[position] = tensor
@@ -210,15 +217,15 @@ class TensorArray:
         return changed
 
     def gather(self, indices: TensorLike, name: str | None = None) -> Tensor:
-        """Some elements, stacked."""
-        self._in_use()
+        """The elements at `indices`, stacked along a new first axis."""
+        self._mark_in_use()
         elements = [self._element(self._position(index)) for index in as_ints(indices)]
         known = self.element_shape if self.element_shape.is_fully_defined() else ()
         return joining.stack(elements) if elements else zeros((0, *known), self.dtype)
 
     def stack(self, name: str | None = None) -> Tensor:
         """All elements, stacked."""
-        self._in_use()
+        self._mark_in_use()
         if isinstance(self._parts, Tensor):
             return self._parts
         if self._can_be_stacked() and all(each is None for each in self._parts):
@@ -227,7 +234,7 @@ class TensorArray:
 
     def concat(self, name: str | None = None) -> Tensor:
         """All elements, joined along their first axis."""
-        self._in_use()
+        self._mark_in_use()
         return joining.concat(list(map(self._element, range(self._size))), 0)
 
     def scatter(self, indices: TensorLike, value: TensorLike, name: str | None = None) -> Self:
@@ -236,7 +243,7 @@ class TensorArray:
         return self._write_all(positions, joining.unstack(convert_to_tensor(value, self.dtype)))
 
     def _replace(self, values: list[Tensor]) -> Self:
-        self._in_use()
+        self._mark_in_use()
         if len(values) > self._size and not self.dynamic_size:
             raise ValueError(f"{len(values)} values exceed a TensorArray of {self._size}.")
         changed = self._write_all(range(len(values)), values)

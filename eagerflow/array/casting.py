@@ -98,7 +98,7 @@ MAKE_COMPLEX: Op[Tensor] = Op(
 
 
 def cast(x: TensorLike, dtype: DTypeLike, name: str | None = None) -> Usually[Tensor]:
-    """`x` with another dtype. Floats are truncated to integers; complex to real drops a part."""
+    """`x` with another dtype. Floats are truncated to integers; a real dtype drops `imag(x)`."""
     dtype = dtypes.as_dtype(dtype)
     if type(x) is not Tensor:
         if isinstance(x, SparseForm):
@@ -167,7 +167,7 @@ def bitcast(input: TensorLike, type: DTypeLike, name: str | None = None) -> Tens
 
 
 def ensure_shape(x: TensorLike, shape: ShapeLike, name: str | None = None) -> Tensor:
-    """`x`, if it fits `shape`, which may have unknown parts."""
+    """Returns `x`, or raises `InvalidArgumentError` unless it fits the partly known `shape`."""
     x = as_tensor(x)
     if not x.shape.is_compatible_with(shape):
         raise errors.InvalidArgumentError(f"EnsureShape({x._describe()}): expected {shape}.")

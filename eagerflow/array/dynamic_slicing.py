@@ -19,7 +19,7 @@ from eagerflow.kernels import Array, Kernel, Shape, is_planned
 
 
 class Index(enum.Enum):
-    """In a key, the place of the op's next index."""
+    """A placeholder in a key. The op's index inputs fill the placeholders in order."""
 
     GIVEN = "given"
 
@@ -31,8 +31,9 @@ Key: TypeAlias = tuple[int | slice | EllipsisType | Index | None, ...]
 
 
 def _array_key(key: Key, indices: Sequence[Array]) -> tuple[Array, ...]:
-    """A key for an array. It gives a view, also where NumPy would give a scalar."""
-    given = iter([x if is_planned(x) else int(x) for x in indices])  # CuPy checks only Python's
+    """The key with its placeholders filled. It gives a view, also where NumPy gives a scalar."""
+    # Indices become Python integers, because CuPy checks the bounds only of those.
+    given = iter([x if is_planned(x) else int(x) for x in indices])
     parts = tuple([next(given) if part is Index.GIVEN else part for part in key])
     return parts if ... in key else (*parts, ...)
 
@@ -42,7 +43,7 @@ def _slice(x: Array, *args: Array) -> Array:
 
 
 def set_in_place(x: Array, values: Array, *args: Array) -> Array:
-    """`x[key] = values`. The indices come next, and then the key."""
+    """`x[key] = values`, where `args` holds the indices and then the key."""
     x[_array_key(args[-1], args[:-1])] = values
     return x
 
@@ -54,7 +55,7 @@ def _add_in_place(x: Array, values: Array, *args: Array) -> Array:
 
 
 class SliceAtGradient(PartialGradient):
-    """The gradient of such a slice, for an `x` of this shape."""
+    """The gradient of `SLICE_AT`, for an input of this shape."""
 
     __slots__ = ("indices", "key")
 
@@ -102,7 +103,7 @@ SLICE_AT: Op[Tensor, Key] = Op(
 
 
 def _changing(name: str, in_place: Kernel, gradients: Joint) -> Op[Tensor, Key]:
-    """A copy of its first input, changed at a slice by its second, which has that slice's shape."""
+    """Declares an op that copies its first input, and changes a slice of that by its second."""
     return Op(
         name,
         lambda x, *args: in_place(x.copy(), *args),

@@ -21,7 +21,10 @@ from eagerflow.errors import InvalidArgumentError
 
 
 def meshgrid(*args: TensorLike, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
-    """Each vector broadcast over the grid that all span. "xy" swaps the first two axes."""
+    """Coordinate grids: each vector, broadcast over the grid that all of them span.
+
+    With `indexing="xy"` the first two axes are swapped, and with "ij" they are not.
+    """
     if indexing not in ("xy", "ij"):
         raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}.")
     vectors = [reshape(each, [-1]) for each in args]

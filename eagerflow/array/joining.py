@@ -21,7 +21,7 @@ from eagerflow.dtypes import ANY
 from eagerflow.kernels import Shape
 from eagerflow.kernels.cpu import copies
 
-Gradients: TypeAlias = tuple[Tensor | None, ...]  # for each output of an op, if it has one
+Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each output of an op, or None
 _Tensors: TypeAlias = Sequence[TensorLike] | Tensor | np.ndarray
 
 
@@ -98,7 +98,7 @@ def axis_or_value_error(axis: TensorLike, rank: int) -> int:
 
 
 def concat(values: _Tensors, axis: TensorLike, name: str = "concat") -> Tensor:
-    """The tensors joined along an axis that they have."""
+    """The tensors joined along an existing axis."""
     parts = [values] if isinstance(values, Operand | np.ndarray) else list(values)
     if not parts:
         raise errors.InvalidArgumentError("ConcatV2: there is nothing to concatenate.")

@@ -70,12 +70,12 @@ def _extreme(name: str, ufunc: np.ufunc) -> Op[Tensor]:
     return Op(name, _kernel(ufunc), [REAL, REAL, INDEX], Joint(_shared_by_ties), keep_all)
 
 
-def _where_kept(g: Tensor, indices: Tensor) -> Tensor:
+def _tensor_gradient(g: Tensor, indices: Tensor) -> Tensor:
     return UPDATE.run((g, creation.zeros_like(gather_nd(g, indices)), indices))
 
 
-def _where_written(g: Tensor, indices: Tensor) -> Tensor:
-    """Of updates to one place, only the last reaches the result."""
+def _updates_gradient(g: Tensor, indices: Tensor) -> Tensor:
+    """The gradient for the updates. Of several to one place, only the last reaches the result."""
     *outer, depth = indices._array.shape
     numbers = reshape(creation.range(math.prod(outer)), outer)
     last = UPDATE.run((creation.zeros(g._array.shape[:depth], numbers.dtype), numbers, indices))
@@ -91,7 +91,7 @@ def _shared_by_ties(
     return [kept * share, written * gather_nd(share, indices)]
 
 
-UPDATE: Op[Tensor] = _linear("TensorScatterUpdate", None, ANY, _where_kept, _where_written)
+UPDATE: Op[Tensor] = _linear("TensorScatterUpdate", None, ANY, _tensor_gradient, _updates_gradient)
 ADD = _linear("TensorScatterAdd", np.add, NUMERIC, lambda g, _: g, gather_nd)
 SUB = _linear(
     "TensorScatterSub",
@@ -120,10 +120,10 @@ def _public(op: Op[Tensor], doc: str) -> Scatter:
     return scatter
 
 
-tensor_scatter_nd_add = _public(ADD, "plus each update")
-tensor_scatter_nd_sub = _public(SUB, "less each update")
-tensor_scatter_nd_max = _public(MAX, "raised to each update")
-tensor_scatter_nd_min = _public(MIN, "lowered to each update")
+tensor_scatter_nd_add = _public(ADD, "with each update added")
+tensor_scatter_nd_sub = _public(SUB, "with each update subtracted")
+tensor_scatter_nd_max = _public(MAX, "holding the maximum with each update")
+tensor_scatter_nd_min = _public(MIN, "holding the minimum with each update")
 
 
 def tensor_scatter_nd_update(

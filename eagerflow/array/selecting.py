@@ -20,7 +20,7 @@ from eagerflow.kernels.cpu.elementwise import select
 
 
 class Mask(NamedTuple):
-    """The places where a condition holds, or else those where it does not."""
+    """The positions where `condition` equals `keeps`."""
 
     condition: Tensor
     keeps: bool
@@ -38,7 +38,8 @@ class Mask(NamedTuple):
 class MaskedGradient(PartialGradient):
     """A gradient that is zero outside a mask, whatever `values` holds. See `autodiff.masks`.
 
-    If it `goes_on`, the op that made its tensor takes the mask too. Otherwise it is applied first.
+    With `goes_on`, the mask is passed on to the derivatives of the op that made the tensor.
+    Otherwise it is applied before those run.
     """
 
     __slots__ = ("goes_on", "mask")
@@ -94,7 +95,10 @@ def where(
     y: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """`x` where the condition holds and `y` elsewhere; without them, where it is not zero.
+    """`x` where the condition holds, and `y` elsewhere.
+
+    Without `x` and `y`, it returns the coordinates of the elements that are not zero, one in each
+    row.
 
     Where a branch is not used, the elementwise ops that made it give no NaN in the gradient.
     """
@@ -117,7 +121,11 @@ def one_hot(
     dtype: DTypeLike | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """A new axis of size `depth`, on at each index. An index out of range is off throughout."""
+    """One-hot vectors of length `depth`, along a new axis that is the last by default.
+
+    Each has `on_value` (1) at its index, and `off_value` (0) elsewhere. An index out of range gives
+    `off_value` throughout.
+    """
     if type(indices) is np.ndarray:
         indices = as_tensor(indices, dtypes.int64)
     indices = off_the_host(as_indices(indices))

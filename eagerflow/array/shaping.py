@@ -21,7 +21,7 @@ _SMALL = 4096  # elements that are quicker to copy than to view with zero stride
 
 
 def _with_all_sizes(x: Tensor, shape: Shape) -> Shape:
-    """Checks a shape with a negative size. For an empty tensor, it works out what -1 means."""
+    """Checks a shape that has a negative size. For an empty tensor, it also resolves the -1."""
     if min(shape) < -1:
         raise errors.InvalidArgumentError(f"Reshape({x._describe()}): {list(shape)} is no shape.")
     if (known := -math.prod(shape)) > 0 and x._array.size % known:

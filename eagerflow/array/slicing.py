@@ -109,7 +109,7 @@ class NotASlice(TypeError):
 
 
 def picks_several(part: Subscript) -> bool:
-    """Whether one part of a key is such an array or index."""
+    """Whether a part of a key is an array of indices, or differs between examples of `vmap`."""
     has_axes = isinstance(part, list | tuple | range) or getattr(part, "ndim", 0) != 0
     return has_axes or is_batched(part)
 

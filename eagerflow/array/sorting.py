@@ -113,7 +113,7 @@ UNIQUE_POSITIONS: Op[Tensor] = Op(
 
 
 def summed_rows(values: Tensor, indices: Tensor) -> Tensor:
-    """The values of `merge_rows`, and then rows of zeros, up to the shape of `values`."""
+    """The sum of the rows for each distinct index, padded with zeros to the shape of `values`."""
     positions = UNIQUE_POSITIONS.run((indices,))
     return GATHER_GRAD.run((values, positions), (values._array.shape, 0, 0))
 
@@ -163,7 +163,10 @@ def top_k(
     index_type: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> TopK:
-    """The `k` greatest along the last axis, always in falling order. Of equals, the first wins."""
+    """The `k` greatest values along the last axis, and their indices.
+
+    They are always in falling order, whatever `sorted` says. Of equal values, the first wins.
+    """
     x = as_tensor(input)
     if not 0 <= as_int(k) <= x._array.shape[as_axis(-1, x.ndim, "TopKV2")]:
         raise InvalidArgumentError(f"TopKV2({x._describe()}): there are no {k} greatest.")

@@ -44,7 +44,7 @@ def getitem(tensor: TensorLike, key: Subscript) -> Tensor:
 
 
 def _by_arrays(source: TensorLike, given: list[Subscript]) -> Tensor:
-    """First the slices and integers are applied. Then the arrays gather from what is left."""
+    """`source[key]` for a key with index arrays: it slices first, and then gathers."""
     x = source if isinstance(source, Gatherable) else as_tensor(source)
     shape = x._dims() if isinstance(x, Gatherable) else x._array.shape
     parts = _one_for_each_axis(given, shape)
@@ -73,7 +73,7 @@ def _by_arrays(source: TensorLike, given: list[Subscript]) -> Tensor:
 
 
 def _one_for_each_axis(given: Sequence[Subscript], shape: Sequence[int]) -> list[Subscript]:
-    """The parts, with whole slices for `...` and the rest, and coordinates for a mask."""
+    """Expands a key to one part for each axis: `...` to whole slices, a mask to coordinates."""
     parts: list[Subscript] = [_as_array(p) if picks_several(p) else p for p in given]
     widths = [p.ndim if isinstance(p, Tensor) and is_mask(p) else p is not None for p in parts]
     ellipses = sum(part is ... for part in parts)
@@ -105,7 +105,7 @@ def _as_array(part: Subscript) -> Tensor:
 
 
 def _gathered(x: Tensor, arrays: dict[int, Tensor], place: int) -> Tensor:
-    """The arrays, broadcast together, index their axes. Their own axes start at `place`."""
+    """Indexes some axes of `x` with arrays, which broadcast. The arrays' axes start at `place`."""
     shapes = [index._array.shape for index in arrays.values()]
     try:
         common = np.broadcast_shapes(*shapes)
@@ -164,7 +164,13 @@ def strided_slice(
     var: Operand | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Slice notation, spelt out. Bit `i` of a mask changes the meaning of part `i`."""
+    """`input_[begin[0]:end[0]:strides[0], ...]`.
+
+    Bit `i` of a mask changes part `i` of that key: `begin_mask` and `end_mask` leave out that
+    bound, `ellipsis_mask` makes it `...`, `new_axis_mask` makes it None, and `shrink_axis_mask`
+    makes it the integer `begin[i]`. Given a variable `var`, it slices that in place of `input_`,
+    and the result has `assign`.
+    """
     starts, stops = as_ints(begin), as_ints(end)
     steps = (1,) * len(starts) if strides is None else as_ints(strides)
     if not len(starts) == len(stops) == len(steps):

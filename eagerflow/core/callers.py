@@ -104,7 +104,7 @@ def user_line() -> Line | None:
 
 
 def is_being_shown() -> bool:
-    """Whether a value is being turned into text."""
+    """Whether the caller runs inside a `__repr__`, `__str__` or `__format__`."""
     return any(frame.f_code.co_name in ("__repr__", "__str__", "__format__") for frame in _frames())
 
 
@@ -115,7 +115,7 @@ def expects_infinity(function: _Function) -> _Function:
 
 
 def is_infinity_expected() -> bool:
-    """Whether such a function is running."""
+    """Whether a function marked with `expects_infinity` is running."""
     return any(frame.f_code in _EXPECTING_INFINITY for frame in _frames())
 
 

@@ -23,7 +23,7 @@ from eagerflow.kernels.scalar import Scalar, ScalarProgram, evaluate, rounded, t
 
 
 def scalar_program(program: Program) -> ScalarProgram:
-    """The formulas of a program's ops, as one. A `TypeError` says that one of them has none."""
+    """Joins the formulas of a program's ops into one. Raises `TypeError` if an op has none."""
 
     def formula(*scalars: Scalar) -> list[object]:
         values: dict[int, object] = dict(zip(program.arguments, scalars, strict=True))
@@ -42,7 +42,7 @@ def scalar_program(program: Program) -> ScalarProgram:
 
 
 def recorded(function: Callable[..., Tensor | None], accepts: Sequence[dtypes.Family]) -> Program:
-    """The ops of a function of tensors. The program has no result if the function returns None."""
+    """Records a function of tensors on scalars. If it returns None, the program has no result."""
     examples = [np.ones((), bool if family is dtypes.BOOL else float) for family in accepts]
     thread = threads.state
     device, thread.device = thread.device, CPU
@@ -70,7 +70,10 @@ def elementwise_composite(
     accepts: Sequence[dtypes.Family] = (dtypes.FLOAT,),
     is_builtin: bool = True,
 ) -> Op[Tensor]:
-    """Declares the op. `accepts` has `FLOAT` or `BOOL` for each input, and ends with `FLOAT`."""
+    """Declares an op that computes `function`, which is written in elementwise ops, in one pass.
+
+    `accepts` has `FLOAT` or `BOOL` for each input, and ends with `FLOAT`.
+    """
 
     @functools.cache
     def program() -> ScalarProgram:
@@ -91,7 +94,7 @@ def elementwise_composite(
 def in_one_pass(
     name: str, *accepts: dtypes.Family
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Decorates such a function of tensors. For real floats it then runs as one op."""
+    """Decorates a function written in elementwise ops, so that on real floats it runs as one op."""
 
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         families = accepts or [dtypes.FLOAT] * function.__code__.co_argcount

@@ -35,7 +35,7 @@ def _is_sequence(cls: type) -> bool:
 
 
 def _leaves(value: Structure) -> tuple[Sequence[Structure], set[type]]:
-    """What nested sequences hold at the bottom, and the types of it."""
+    """The innermost items of nested sequences, and the set of their types."""
     level: Sequence[Structure] = [value]
     for _ in range(_MAX_RANK + 1):
         types = set(map(type, level))
@@ -112,7 +112,10 @@ def _from_array(value: object, dtype: DType | None) -> Tensor:
 
 
 def is_on_a_gpu(foreign: object) -> bool:
-    """Of another library's array. DLPack comes first: for bfloat16, the other way may raise."""
+    """Whether another library's array is in a GPU's memory.
+
+    DLPack is asked first, because `__cuda_array_interface__` may raise for bfloat16.
+    """
     if hasattr(foreign, "__dlpack_device__"):
         try:
             return foreign.__dlpack_device__()[0] in _CUDA_MEMORIES
@@ -136,7 +139,7 @@ def from_gpu(foreign: object, dtype: DType | None = None) -> Tensor:
 
 def _from_python(value: Structure, dtype: DType | None) -> Tensor:
     if isinstance(value, range) or (isinstance(value, TensorShape) and value.is_fully_defined()):
-        # Even an empty one is of integers, which the made-up leaf 0 tells `_from_numbers`.
+        # Even an empty range or shape holds integers. The dummy leaf 0 tells `_from_numbers` so.
         integers = _host_array(value, dtype or dtypes.int64)
         return from_host(integers if dtype else _from_numbers(integers, [0], _INTEGER))
     leaves, types = _leaves(value)

@@ -41,11 +41,11 @@ class PartialGradient(Convertible):
 
     @classmethod
     def total(cls, terms: Sequence[Self]) -> Tensor:
-        """Their sum, as a whole tensor."""
+        """The sum of several gradients of this class, as a whole tensor."""
         raise NotImplementedError
 
     def added_to(self, total: Tensor) -> Tensor | None:
-        """Its sum with a whole tensor, in that one's dtype, if it has a short way to that."""
+        """`total + self` in the dtype of `total`, or None if it has no fast way to that."""
         return None
 
     def _as_tensor(self) -> Tensor:
@@ -101,7 +101,7 @@ def passthrough(gradient: Gradient, *attrs: object) -> Gradient:
 
 
 def not_implemented(what: str) -> Callable[..., NoReturn]:
-    """A derivative that exists in mathematics, but not here."""
+    """A derivative that raises `LookupError`, for one that exists but is not implemented."""
 
     def refuse(*args: object) -> NoReturn:
         raise LookupError(f"The gradient of {what} is not implemented.")

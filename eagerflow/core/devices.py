@@ -88,20 +88,20 @@ def current_device() -> Device:
 
 
 def gpu_backend() -> Gpu:
-    """For code that has met an array on the GPU."""
+    """The GPU's back end. Only call this with an array on the GPU at hand, so that there is one."""
     assert settings.gpu_backend is not None
     return settings.gpu_backend
 
 
 def stays_on_host(array: Array) -> bool:
-    """A few int32s in host memory are likely a shape, which Python will want to read."""
+    """Whether to keep an array on the host: a few int32s are likely a shape, which Python reads."""
     return (
         type(array) is np.ndarray and array.size <= _MOST_HOST_INTEGERS and array.dtype == np.int32
     )
 
 
 def transfer(array: Array, source: Device, target: Device) -> Array:
-    """An array of one device on another."""
+    """The array, copied from `source` to `target` if those differ."""
     return array if source is target else target.backend.from_host(source.backend.to_host(array))
 
 

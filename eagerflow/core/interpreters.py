@@ -31,9 +31,10 @@ class Interpreter(Block):
 
     adds_ops = False  # it runs further ops beside each one, which recorders must see too
     differentiates = False  # `unrecorded` hides ops from it
-    is_barrier = False  # it changes what ops mean, so only a marker that comes later goes below it
+    # It changes what ops mean, so interpreters entered later stay above it, except for markers.
+    is_barrier = False
     batches = False  # it runs ops for many examples
-    takes_programs = False  # it is content with one op for a whole branch, loop or `function`
+    takes_programs = False  # it need not see the ops inside a branch, a loop or a `function`
     for_any_size = False  # the ops that it sees will also serve tensors of other sizes
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -70,14 +71,22 @@ class Interpreter(Block):
         return tensor
 
     def varies(self, tensor: Tensor) -> bool:
-        """Whether its ops will run again for other values of this tensor."""
+        """Whether the ops that it sees will run again with other values of `tensor`."""
         return False
 
     def about_to_change(self, made_at: int) -> None:
-        """Something in Python is, which is as old as the tensor with this id."""
+        """Python state, such as a layer or a tape, is about to change without an op.
+
+        `made_at` tells how old that state is, as the id of a tensor from the same time. For state
+        that counts as older than any recording, it is -1.
+        """
 
     def beyond_ops(self, reason: str, fix: str | None) -> None:
-        """Something happens that ops do not show. Without a `fix`, it may not happen again."""
+        """Something happens that a replay of the ops would not repeat.
+
+        `reason` says what, and `fix` how the user can avoid it. Without a `fix` it is a one-time
+        event, such as initialising a variable, so that a later call can be recorded.
+        """
 
 
 class Recorder(Interpreter):
@@ -96,7 +105,11 @@ class Recorder(Interpreter):
 
 
 class Marker(Recorder):
-    """Says what is under way, such as a backward pass. It lies lowest, where all can `find` it."""
+    """Tells other interpreters what is under way, such as a backward pass.
+
+    It goes to the bottom of the stack. An interpreter at work sees only those below it, so that is
+    the one place where all of them can `find` it.
+    """
 
     def goes_below(self, other: Interpreter) -> bool:
         return True
@@ -133,11 +146,16 @@ class ThreadState:
         self.stack = EMPTY
         self.device: Device | None = None
         self.name_scope = ""
-        self.is_in_function = False  # whether that records or runs eagerly
+        # Inside a `function`, whether it is recording or running eagerly.
+        self.is_in_function = False
         self.renew_context()
 
     def renew_context(self) -> None:
-        """`self.quietly` is `quietly` without the copy, so it cannot be called inside itself."""
+        """Gives the thread a fresh context in which NumPy does not warn.
+
+        `self.quietly` runs a kernel in it. That saves the copy that `float_errors.quietly` makes,
+        but a context cannot be entered twice, so a nested call needs a fresh one.
+        """
         self.quietly = QUIET.copy().run
 
     def push(self, new: Interpreter, under: Interpreter | None = None) -> None:
@@ -198,7 +216,7 @@ def barrier_above(lower: Interpreter) -> Interpreter | None:
 
 @block
 def only(members: Iterable[Interpreter]) -> Iterator[None]:
-    """Inside the block, this thread's stack starts as these."""
+    """Inside the block, these interpreters replace this thread's stack."""
     thread = threads.state
     outer, thread.stack = thread.stack, Stack(tuple(members))
     try:
@@ -230,13 +248,13 @@ def note_beyond_ops(reason: str, fix: str | None) -> None:
 
 
 def note_change(made_at: int = -1) -> None:
-    """The same for `Interpreter.about_to_change`."""
+    """Tells this thread's interpreters: see `Interpreter.about_to_change`."""
     for each in active():
         each.about_to_change(made_at)
 
 
 def is_varying(tensor: Tensor) -> bool:
-    """Whether Python should leave its value to ops, if it can: see `Interpreter.varies`."""
+    """Whether a replay may have another value for `tensor`, so that Python should not read it."""
     return any(each.varies(tensor) for each in active())
 
 
@@ -246,5 +264,5 @@ def is_for_any_size() -> bool:
 
 
 def executing_eagerly() -> bool:
-    """Always true."""
+    """Returns True: ops always run at once, also while a `function` records."""
     return True

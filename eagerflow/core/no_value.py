@@ -1,4 +1,4 @@
-"""Tensors without a value, and other objects for the same tensor."""
+"""Tensors that have a shape but no value, and twins: second objects for the same tensor."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class NoValue:
 
 
 def take_value_from(tensor: Tensor, reason: str) -> None:
-    """From now on, any use of this object raises. Its twins keep the value."""
+    """Removes this object's value, so that any use of it raises. Its twins keep the value."""
     tensor._array = NoValue(tensor._array.shape, tensor._array.dtype, reason)
 
 

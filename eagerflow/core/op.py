@@ -28,7 +28,7 @@ from eagerflow.kernels import SMALL, Array, Kernel
 from eagerflow.kernels.matrices import Product
 from eagerflow.kernels.precision import in_float32
 
-# These four are for code that handles any op. Code that runs one op gets that op's own types.
+# Four aliases for code that handles any op. Code that runs one op gets that op's own types.
 AnyOp: TypeAlias = "Op[Any, *tuple[Any, ...]]"
 Inputs: TypeAlias = tuple[Tensor, ...]
 Attrs: TypeAlias = tuple[object, ...]
@@ -40,7 +40,7 @@ _Attrs = TypeVarTuple("_Attrs")
 _Plan: TypeAlias = tuple[Kernel, Kernel | None, dict[np.dtype, Kind]]
 _PlanKey: TypeAlias = Kind | tuple[Kind, ...]
 
-OPS: dict[str, AnyOp] = {}  # the built-in ones
+OPS: dict[str, AnyOp] = {}  # the built-in ops, by name
 _SMALL_PAIR = 1 << 18  # the product of two sizes, which bounds what they can broadcast to
 _MOST_PLANS = 128  # for each op
 kind_of, _array_of = operator.attrgetter("_kind"), operator.attrgetter("_array")
@@ -89,7 +89,8 @@ class Kernels(NamedTuple):
     cpu_small: Kernel | None = None  # for inputs below `SMALL`, to save a Python call
     cuda: Kernel | None = None  # it takes 16-bit floats as they are, even if the op `widens`
     cpu_half: Kernel | None = None  # for 16-bit floats, where `widens` would round too many results
-    native: Kernel | None = None  # for planned arrays, if the CPU's kernel cannot take those
+    # For a replay's native code, if the CPU's kernel cannot take the arrays of `kernels.native`.
+    native: Kernel | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -123,13 +124,16 @@ class Op(Generic[_Output, *_Attrs]):
     host_inputs: int = 0  # its kernels read this many leading inputs on the host, as for a seed
     widens: bool = False  # 16-bit floats are computed in float32
     allocates: bool = False  # its result is always new memory, which a replay may reuse
-    # `lower(reused inputs, *attrs)` is a kernel made for one place in a replay.
+    # `lower(reused inputs, *attrs)` makes a kernel for one instruction of a replay. That kernel may
+    # write its results over the reused inputs.
     lower: Callable[..., Kernel] | None = None
     in_place: Kernel | None = None  # the kernel, but it writes its result over its first input
-    # `part_for(positions of some handles, *attrs)` gives the positions of the inputs, and the
-    # attrs, of a run that writes less, but the same to those.
+    # `part_for(positions of some handles, *attrs)` describes a smaller run of the op, which writes
+    # the same to those handles and skips what it can of the others. It returns the positions of
+    # that run's inputs, and its attrs.
     part_for: Callable[..., tuple[Sequence[int], Attrs]] | None = None
-    # `for_program(*attrs)` gives the attrs to record, if those of one run do not hold for another.
+    # `for_program(*attrs)` gives the attrs to store in a program, if the given ones are valid for
+    # only one run.
     for_program: Callable[..., Attrs] | None = None
 
     # What it computes.
@@ -138,27 +142,32 @@ class Op(Generic[_Output, *_Attrs]):
     composite: Callable[..., Output] | None = None
     # `formula(*scalars, *attrs)` is one element of the result, for floats and bools. It can fuse.
     formula: Callable[..., object] | None = None
-    # A fused kernel can become part of an op with one of the next two. A reduction or a write
-    # `combines` its elements by "mean", "replace", or the ufunc of this name.
+    # With one of the next two fields, a fused elementwise kernel can become part of this op.
+    # `combines` says how a reduction or a write combines elements: "mean", "replace", or a ufunc's
+    # name. `factors(*arrays, *attrs)` describes the op as a matrix product.
     combines: str = ""
-    factors: Callable[..., Product] | None = None  # of a product, from its arrays and attrs
+    factors: Callable[..., Product] | None = None
     # `on_values(*inputs, *attrs)` is the op with values in its handles' places. It gives the
     # new value of each, or the output of a read.
     on_values: Callable[..., Sequence[Tensor]] | None = None
     elementwise: bool = False  # the kernel itself is such a formula: see `core.elementwise`
-    is_view: bool = False  # the outputs are its last inputs, if the shapes are the same
-    pointwise: bool = False  # each result is of the inputs in its place; any with a formula is
+    is_view: bool = False  # its outputs equal its last inputs whenever their shapes match
+    # Each element of the result depends only on the inputs' elements at that position. Any op with
+    # a formula is pointwise.
+    pointwise: bool = False
     selects: bool = False  # the first input chooses between the others, whose gradients get masks
     reads_bits: bool = False  # the result depends on how its floats are stored
-    reads_one_triangle: bool = False  # of a matrix, which the derivatives take to be symmetric
+    # It reads one triangle of a matrix, which its derivatives take to be symmetric.
+    reads_one_triangle: bool = False
     effect: Effect = Effect.NONE
     shape_varies: bool = False  # the shapes of its outputs depend on the values of its inputs
     may_fail: bool = False  # it may raise for some floats, so a replay runs it even if it is unused
     only_checks: bool = False  # its one effect is to raise for some values
-    is_builtin: bool = True  # otherwise its name may repeat, and a replay checks what it returns
+    # If False, its name need not be unique, and a replay checks what it returns.
+    is_builtin: bool = True
 
     # How it is differentiated.
-    linear: bool = False  # in its differentiable inputs, with real coefficients
+    linear: bool = False  # it is linear in its differentiable inputs, with real coefficients
     holomorphic: bool = False  # derivatives are as for reals, and the tape conjugates around them
     broadcasts: bool = False  # the tape sums each gradient to the shape of its input
     # `first_gradients(gradient, wanted, inputs, output, *attrs)` is a fast way to the gradients of
@@ -175,11 +184,15 @@ class Op(Generic[_Output, *_Attrs]):
     tangents: Callable[..., Sequence[Tensor | None]] | None = None
     # `drops_terms(gradients, outputs)`, on host arrays: whether the derivatives leave terms out.
     drops_terms: Callable[..., bool] | None = None
-    hides_ops: bool = False  # of a call, a branch or a loop, one of which may cut a gradient
-    has_user_gradient: bool = False  # which may return None, or leave the ops for NumPy
-    overrides_gradient: bool = False  # of a function, as its one attr says: see `autodiff.custom`
+    # It stands for a call, a branch or a loop, whose inner ops may cut a gradient.
+    hides_ops: bool = False
+    # The user wrote its gradient, which may return None or compute in NumPy.
+    has_user_gradient: bool = False
+    # It replaces the gradient of a function with that in its one attr: see `autodiff.custom`.
+    overrides_gradient: bool = False
 
-    # By the inputs' kinds. Pairs are apart, since one kind, which hashes fast, keys both.
+    # The plans, by the inputs' kinds. Two inputs of one kind are keyed by that kind alone, which
+    # hashes fast, so pairs need a table of their own.
     _plans: dict[_PlanKey, _Plan] = field(default_factory=dict, init=False)
     _pair_plans: dict[_PlanKey, _Plan] = field(default_factory=dict, init=False)
 
@@ -344,7 +357,7 @@ class Op(Generic[_Output, *_Attrs]):
             wrap(x, kind if kind.dtype is dtypes.resource else device.kinds[x.dtype])
             for x, kind in zip(args, kinds, strict=False)
         ]
-        threads.state.renew_context()  # the present one is in use, by this call
+        threads.state.renew_context()  # this very call is running in the present context
         with only(()):
             output = self.composite(*inputs, *args[len(kinds) :])
         arrays = [transfer(y._array, y._kind.device, device) for y in outputs_of(output)]

@@ -34,12 +34,12 @@ def anchor_on(target: Device) -> Tensor:
 
 
 def copy_to(x: Tensor, target: Device) -> Tensor:
-    """`x` on a device. Its gradient is copied back."""
+    """`x`, copied to a device if it is elsewhere. Its gradient is copied back."""
     return x if x._kind.device is target else COPY.run((x, anchor_on(target)))
 
 
 def off_the_host(x: Tensor) -> Tensor:
-    """Copies small integers to the current device, so that what an op builds of them is there."""
+    """Moves a small integer tensor to the current device, so that an op on it runs there."""
     return copy_to(x, devices.current_device()) if devices.stays_on_host(x._array) else x
 
 

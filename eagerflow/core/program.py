@@ -25,7 +25,7 @@ _brief.maxstring, _brief.maxother, _brief.maxtuple = 160, 60, 8
 
 
 class Spec(NamedTuple):
-    """What is fixed about a value."""
+    """The shape, dtype and device of a value in a program."""
 
     shape: Shape
     kind: Kind
@@ -55,7 +55,7 @@ class Instruction(NamedTuple):
         return [attr for attr in self.attrs if type(attr) is Program]
 
     def with_bodies(self, rewrite: Callable[[Program], Program]) -> Instruction:
-        """The same, with each of those rewritten."""
+        """A copy of the instruction, with `rewrite` applied to each of its `bodies`."""
         if not self.bodies:
             return self
         return self._replace(
@@ -110,7 +110,7 @@ class Program:
     def last_uses(self) -> list[list[int]]:
         """For each instruction, the values to free after it.
 
-        A read that lived on would make the next write copy its variable.
+        Freeing matters for reads: one that is still alive makes the next write copy its variable.
         """
         last = {
             value: position
@@ -126,11 +126,15 @@ class Program:
         return self.specs[value].kind.dtype is dtypes.resource
 
     def resources_of(self, instruction: Instruction) -> list[Resource]:
-        """Those that an instruction reads or writes."""
+        """The resources that an instruction reads or writes."""
         return [resource_of(self.constants[x]) for x in instruction.inputs if self.is_handle(x)]
 
     def locked_resources(self) -> list[Resource]:
-        """Those whose locks it holds while it runs: all, if it locks any, lest it wait for one."""
+        """The resources to lock for a whole run.
+
+        If any instruction takes a lock, that is all of them: waiting for a second lock while
+        holding the first could deadlock.
+        """
         if not any(each.op.effect is Effect.LOCK for each in self.instructions):
             return []
         return [resource_of(x) for value, x in self.constants.items() if self.is_handle(value)]
@@ -177,7 +181,7 @@ def _shown(constant: Tensor) -> str:
 
 
 def attr_key(value: object) -> Hashable:
-    """Equal for two attrs only if no op could tell them apart, as it can 1, 1.0 and True."""
+    """A hashable key for an attr. Keys differ wherever an op could tell, as for 1, 1.0 and True."""
     cls: type = type(value)
     if isinstance(value, tuple | list):
         return cls, *map(attr_key, value)
@@ -206,13 +210,17 @@ class ProgramRecorder(Recorder):
         self._variables: dict[int, weakref.ref[Stateful]] = {}
 
     def argument(self, tensor: Tensor) -> Tensor:
-        """A new tensor for an argument, since another argument or a closure might be the same."""
+        """Declares an argument of the program, and returns the tensor to use for it.
+
+        That tensor has a new id, because the given one may also be another argument, or be used
+        through a closure.
+        """
         fresh = wrap(tensor._array, tensor._kind)
         self.take_argument(fresh)
         return fresh
 
     def take_argument(self, tensor: Tensor) -> None:
-        """The same for a tensor that is new already."""
+        """Declares a tensor as an argument. Nothing else in the recording may have its id."""
         self._arguments.append(self._made(tensor))
 
     def _made(self, tensor: Tensor) -> int:

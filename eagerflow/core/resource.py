@@ -32,7 +32,8 @@ _LIVE: dict[int, weakref.ref[Resource]] = {}
 _UNSHARED = 2  # references to a buffer: the resource's, and that of `getrefcount`'s argument
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 _lock_of, _buffer_of = attrgetter("lock"), attrgetter("buffer")
-# A list that is not empty while a write lasts. Emptying it ends that write for all its resources.
+# A token for one write: a list that is not empty while the write lasts. Emptying it ends the write
+# for all its resources at once.
 _Writer: TypeAlias = list[bool]
 
 
@@ -109,7 +110,7 @@ class Resource:
         return existed
 
     def describe(self) -> str:
-        """For error messages."""
+        """The variable's name, dtype and shape, for error messages."""
         shape = "" if self.dims is None else list(self.dims)
         return f"variable {self.name!r} {self.dtype.name}{shape}"
 
@@ -141,12 +142,12 @@ def write(
     writer = [True]
     alone = (writer,)
     try:
-        # Each turn takes a lock: see `with_lock`.
+        # The iterator takes each lock, so that Ctrl-C cannot strike before `try`: see `with_lock`.
         for resource, _ in zip(resources, map(acquire, map(_lock_of, resources))):  # noqa: B905
             others = resource.writers
             try:
                 resource.writers = (*filter(None, others), writer) if any(others) else alone
-                if getrefcount(resource.buffer) > _UNSHARED:  # true of None too
+                if getrefcount(resource.buffer) > _UNSHARED:  # a missing buffer lands here too
                     resource._unshare(others)
                 buffers.append(resource.buffer)
             except BaseException:
@@ -163,7 +164,7 @@ def write(
 def write_alone(
     resources: Sequence[Resource], change: Callable[..., _Result], *args: object
 ) -> _Result:
-    """`write`, for a caller that holds the locks. It is faster."""
+    """A faster `write`, for a caller that holds the resources' locks already."""
     buffers: list[Array] = []
     writer = [True]
     alone = (writer,)
@@ -182,9 +183,9 @@ def write_alone(
 def with_locks(
     resources: Iterable[Resource], function: Callable[..., _Result], *args: object
 ) -> _Result:
-    """Calls a function while it holds the resources' locks.
+    """Calls a function while holding the locks of all the resources.
 
-    It takes all or none, and so never waits for a thread that waits for it.
+    It takes all the locks or none, and holds none while it waits, so it cannot deadlock.
     """
     locks = list(map(_lock_of, resources))
     while True:
@@ -216,7 +217,7 @@ def is_handle(value: object) -> bool:
 
 
 def _forget_other_threads() -> None:
-    """A forked child has none of the threads that held a lock or were writing."""
+    """Resets all locks and writers in a forked child, where the threads that held them are gone."""
     for resource in filter(None, [each() for each in _LIVE.copy().values()]):
         resource.lock = threading.RLock()
         resource.writers = ()

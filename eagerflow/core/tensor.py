@@ -134,7 +134,10 @@ class Operand(Convertible):
         return array if array.ndim else array[()]
 
     def _escape(self) -> np.ndarray:
-        """The host array itself, which callers must not hand out. Interpreters are told."""
+        """The value on the host, without a copy, so callers must not hand it out.
+
+        The interpreters are told that the value escapes to Python.
+        """
         return self._exported()._peek()
 
     def _exported(self) -> Tensor:
@@ -182,7 +185,7 @@ class Operand(Convertible):
         return bool(self._escape())
 
     def _escape_as_scalar(self) -> np.ndarray:
-        """Before 2.4, NumPy would convert any array of one element, with a warning."""
+        """`_escape`, for rank 0 only. Before 2.4, NumPy converts any array of one element."""
         array = self._escape()
         if type(array) is np.ndarray and array.ndim:
             raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
@@ -300,14 +303,17 @@ def shown(value: Operand) -> str:
 
 
 def wrap(array: Array, kind: Kind) -> Tensor:
-    """A tensor for an array that nobody will change. An `__init__` would take 50% longer."""
+    """Makes a tensor of an array that nobody will change.
+
+    `Tensor` has no `__init__` for this, because that would take 50% longer.
+    """
     tensor = Tensor()
     tensor._array, tensor._kind, tensor._id = array, kind, next(ids)
     return tensor
 
 
 def from_host(array: np.ndarray) -> Tensor:
-    """A tensor on the current device. Nobody else may hold `array`."""
+    """Makes a tensor on the current device. The caller must not keep or share `array`."""
     device = current_device()
     if device is not CPU and stays_on_host(array):
         device = CPU

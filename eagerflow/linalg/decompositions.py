@@ -62,7 +62,7 @@ def _keep_output_and_dtype(
 
 
 def _eig_gradient(g: Gradients, outputs: tuple[Tensor, Tensor], dtype: dtypes.DType) -> Tensor:
-    """The part for the values divides by no gap between them."""
+    """The eigenvalues' share divides by no gap between them, so it holds where they repeat."""
     values, vectors = outputs
     rows = adjoint(vectors)
     rhs = zeros_like(rows) if g[0] is None else g[0][..., None] * rows
@@ -113,7 +113,10 @@ def _svd_gradient(g: Gradients, outputs: tuple[Tensor, ...], full_matrices: bool
 
 
 def _drops_terms(gradients: list[np.ndarray | None], outputs: list[np.ndarray]) -> bool:
-    """Whether vectors have a gradient, and values that matter are equal to within rounding."""
+    """Whether the gradient leaves out terms, because a value that it uses is repeated.
+
+    That happens only if the vectors have a gradient. Values count as equal to within rounding.
+    """
     values, (for_values, *others) = outputs[0], gradients
     count, for_vectors = values.shape[-1], [each for each in others if each is not None]
     if not for_vectors or not values.size:
@@ -207,13 +210,16 @@ def svd(
     compute_uv: bool = True,
     name: str | None = None,
 ) -> Structure:
-    """`s, u, v` with `tensor == u @ diag(s) @ adjoint(v)`, or just the falling values `s`."""
+    """The singular value decomposition: `s, u, v` with `tensor == u @ diag(s) @ adjoint(v)`.
+
+    The singular values `s` are in falling order. Without `compute_uv`, only they are returned.
+    """
     outputs = SVD.run((as_tensor(tensor),), (bool(full_matrices and compute_uv),))
     return outputs if compute_uv else outputs[0]
 
 
 def qr(input: TensorLike, full_matrices: bool = False, name: str | None = None) -> QR:
-    """`q, r` with `input == q @ r`."""
+    """The QR decomposition: `input == q @ r`, with orthonormal `q` and upper triangular `r`."""
     return QR(*QR_OP.run((as_tensor(input),), (bool(full_matrices),)))
 
 

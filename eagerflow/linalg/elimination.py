@@ -75,9 +75,10 @@ INVERSE_ORDER: Op[Tensor] = Op(
 
 
 def lu(input: TensorLike, output_idx_type: DTypeLike = dtypes.int32, name: str | None = None) -> Lu:
-    """`lu, p` with `L @ U == input[p]`. A singular matrix raises `InvalidArgumentError`.
+    """The LU decomposition: `lu, p` with `L @ U == input[p]`.
 
-    `U` is the upper triangle of `lu`. `L` is the rest, with ones on its diagonal.
+    `U` is the upper triangle of `lu`. `L` is the rest, with ones on its diagonal. A singular matrix
+    raises `InvalidArgumentError`.
     """
     index_type = dtypes.as_dtype(output_idx_type)
     if index_type not in dtypes.INDEX:

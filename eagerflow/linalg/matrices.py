@@ -132,7 +132,11 @@ def set_diag(
 def band_part(
     input: TensorLike, num_lower: TensorLike, num_upper: TensorLike, name: str | None = None
 ) -> Tensor:
-    """Zero beyond so many diagonals below and above the main one. A negative count keeps all."""
+    """The matrices with only a band kept, and zeros elsewhere.
+
+    The band has `num_lower` diagonals below the main one and `num_upper` above it. A negative count
+    keeps that whole triangle.
+    """
     x, lower, upper = as_tensor(input), as_int(num_lower), as_int(num_upper)
     if x.ndim < 2 or lower > x.shape[-2] or upper > x.shape[-1]:
         raise errors.InvalidArgumentError(

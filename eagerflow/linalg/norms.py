@@ -22,8 +22,8 @@ def _vector_norm(x: Tensor, order: float | str, axes: list[int]) -> Tensor:
     if order in (1, math.inf):
         return (reduce_sum if order == 1 else reduce_max)(abs(x), axes, keepdims=True)
     sizes, power = widened(abs(x)), float(order)
-    # Powers of numbers up to 1 cannot overflow, and the largest cannot vanish. A norm is the same
-    # in any unit, so the unit needs no gradient.
+    # Dividing by the largest element keeps the powers from overflowing, or all vanishing. The norm
+    # does not depend on that divisor, so the divisor needs no gradient.
     largest = reduce_max(stop_gradient(sizes), axes, keepdims=True)
     unit = where(is_finite(largest) & (largest > 0.0), largest, 1.0)
     powers = (sizes / unit) ** power

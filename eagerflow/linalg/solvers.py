@@ -65,7 +65,7 @@ def _triangular_gradients(
 
 
 def _cholesky_gradient(g: Tensor, factor: Tensor) -> Tensor:
-    """Symmetric, as in TensorFlow, although only the lower triangle is read."""
+    """The gradient is symmetric, as in TensorFlow, although only the lower triangle is read."""
     size = factor.shape[-1]
     middle = (dagger(factor) @ g) * lower_half(size)
     solved = triangular_solve(factor, middle, adjoint=True)
@@ -101,14 +101,20 @@ def _pinv_gradient(g: Tensor, a: Tensor, rcond: Tensor, p: Tensor) -> Tensor:
 
 
 def _truncates(a: Tensor, rcond: Tensor) -> bool:
-    """Whether the cutoff drops more than rounding error does. It must not depend on a gradient."""
+    """Whether `rcond` drops singular values that are larger than rounding error.
+
+    The answer goes to Python, so it is computed without gradients.
+    """
     a = widened(casting.stop_gradient(a))
     whole = pinv(a, max(a.shape[-2:]) * dtypes.epsilon(a.dtype))
     return bool(reduce_any(of_all_examples(pinv(a, casting.stop_gradient(rcond)) != whole)))
 
 
 def _expm_gradient(g: Tensor, a: Tensor) -> Tensor:
-    """A corner of the exponential of a block matrix. `g` is scaled so as not to cost accuracy."""
+    """The gradient is the upper right block of `expm([[adjoint(a), g], [0, adjoint(a)]])`.
+
+    `g` is scaled to a largest element of 1 first, so that its size costs no accuracy.
+    """
     size, top = a.shape[-1], dagger(a)
     largest = reduce_max(abs(casting.stop_gradient(g)), [-2, -1], keepdims=True)
     scale = cast(where(largest > 0.0, largest, 1.0), g.dtype)
@@ -188,7 +194,8 @@ PINV: Op[Tensor] = matrix_op("Pinv", lapack.pinv, [_pinv_gradient, None], keep_a
 EXPM: Op[Tensor] = matrix_op(
     "MatrixExponential", lapack.expm, [_expm_gradient], keep_inputs, location=Location.HOST
 )
-# A root changes by the `x` with `root @ x + x @ root == change`. That needs no eigenvectors.
+# The derivative of a square root is the `x` that solves `root @ x + x @ root == change`. Solving
+# that needs no eigenvectors.
 SYLVESTER: Op[Tensor] = matrix_op(
     "MatrixSquareRootGrad",
     lapack.sylvester,
@@ -209,7 +216,7 @@ SQRTM: Op[Tensor] = matrix_op(
 def solve(
     matrix: TensorLike, rhs: TensorLike, adjoint: bool = False, name: str | None = None
 ) -> Tensor:
-    """`x` with `matrix @ x == rhs`. A singular matrix raises `InvalidArgumentError`."""
+    """Solves `matrix @ x == rhs` for `x`. A singular matrix raises `InvalidArgumentError`."""
     a, b = operands(SOLVE.name, (matrix, rhs))
     return SOLVE.run((dagger(a) if adjoint else a, b))
 
@@ -289,7 +296,7 @@ def lstsq(
     fast: bool = True,
     name: str | None = None,
 ) -> Tensor:
-    """The `x` that minimises `|matrix @ x - rhs|² + l2_regularizer |x|²`, and of those the least.
+    """The `x` that minimises `|matrix @ x - rhs|² + l2_regularizer |x|²`; of several, the least.
 
     `fast` solves the normal equations, which needs full rank and squares the condition number.
     Otherwise, and without a regularizer, the pseudo-inverse is used.

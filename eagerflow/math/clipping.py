@@ -42,7 +42,7 @@ def clip_by_value(
 
 
 def _old_and_new(length: Tensor, scale: float, clip_norm: TensorLike) -> tuple[Tensor, Tensor]:
-    """What to divide by and multiply by, to clip a norm of `length / scale`."""
+    """The divisor and the factor that clip a tensor whose norm is `length / scale`."""
     limit = cast(clip_norm, length.dtype) * scale
     # Where the limit is zero or infinite, `limit / maximum(length, limit)` is 0/0 or inf/inf.
     within = (length < limit) | (length == 0.0)
@@ -56,12 +56,12 @@ def _rescaled(t: Gradient, old: Tensor, new: Tensor) -> Gradient:
 
 
 def _elements(t: Gradient) -> Tensor:
-    """Those of the dense form of `t`, but for rows of zeros, in at least float32."""
+    """A tensor with the same norm as the dense form of `t`, in at least float32."""
     return summed_rows(widened(t.values), t.indices) if isinstance(t, IndexedSlices) else widened(t)
 
 
 def _global_length(tensors: Sequence[Gradient | None], is_scaled: bool) -> tuple[Tensor, float]:
-    """The global norm times a scale, which is 1 or else keeps it finite; and that scale."""
+    """Returns `scale * global_norm` and `scale`: 1, or with `is_scaled` one against overflow."""
     parts = [_elements(t) for t in tensors if t is not None] or [as_tensor(0.0)]
     scale = safe_scale(sum([x._array.size for x in parts])) if is_scaled else 1.0
     return GLOBAL_NORM.run(operands("GlobalNorm", parts), (scale,)), scale

@@ -57,7 +57,7 @@ def confusion_matrix(
     dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
-    """How often each label, by row, met each prediction, by column."""
+    """At `[i, j]`, how often the label `i` was predicted as `j`, or the sum of those weights."""
     pairs = stack([cast(reshape(each, [-1]), dtypes.int64) for each in (labels, predictions)], 1)
     count = int(pairs._escape().max(initial=-1)) + 1 if num_classes is None else as_int(num_classes)
     terms = creation.ones([len(pairs)], dtype) if weights is None else cast(weights, dtype)
@@ -78,7 +78,7 @@ def _histogram_operands(
 
 
 def _bin_at(places: Tensor, count: int, dtype: DTypeLike) -> Tensor:
-    """NaN gets -1, which is no bin."""
+    """The bin for each position, clamped to the range of bins. NaN gets -1, which is no bin."""
     inside = minimum(maximum(floor(places), 0), count - 1)
     return cast(where(places == places, inside, -1), dtype)
 
@@ -90,7 +90,10 @@ def histogram_fixed_width_bins(
     dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
-    """Each value's place among equal bins. Those outside the range get the first or the last."""
+    """The index of each value's bin, among `nbins` equal bins that cover `value_range`.
+
+    Values outside the range get the first bin or the last.
+    """
     x, ends, count = _histogram_operands(values, value_range, nbins)
     return _bin_at((x - ends[0]) / (ends[1] - ends[0]) * count, count, dtype)
 
@@ -102,7 +105,11 @@ def histogram_fixed_width(
     dtype: DTypeLike = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
-    """How many values fall into each of those bins, with the edges in float64. NaN is left out."""
+    """How many values fall into each of `nbins` equal bins that cover `value_range`.
+
+    Values outside the range count for the first bin or the last, and NaN is left out. The edges are
+    computed in float64.
+    """
     x, ends, count = _histogram_operands(values, value_range, nbins)
     x, ends = cast(reshape(x, [-1]), dtypes.float64), cast(ends, dtypes.float64)
     bins = _bin_at((x - ends[0]) / ((ends[1] - ends[0]) / count), count, dtypes.int32)

@@ -57,9 +57,10 @@ rsqrt = _inexact(
 
 
 def _keep_for_slope(inputs: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, ...]:
-    """The slope of `tanh` or `sigmoid` is cheapest from its output, but that rounds to 1.
+    """What `tanh` and `sigmoid` keep for their slope: the input in float64, else the output.
 
-    So float64, which is chosen for accuracy, takes it from the input.
+    The slope is cheapest from the output, but loses its digits where that rounds to 1. Those who
+    choose float64 want the accuracy.
     """
     return inputs if output._kind.dtype is float64 else (output,)
 
@@ -161,7 +162,7 @@ POW: Op[Tensor] = elementwise(
 
 
 def _whole_power(exponent: int) -> Op[Tensor]:
-    """A few products take a tenth of the time of a logarithm and an exponential."""
+    """Declares `x ** exponent` as a few products, which take a tenth of the time of `POW`."""
 
     def multiplied(x: Tensor, count: int = exponent) -> Tensor:
         if count == 1:

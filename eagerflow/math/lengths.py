@@ -19,7 +19,7 @@ from eagerflow.core.tensor import Tensor
 from eagerflow.dtypes import FLOAT
 from eagerflow.kernels import Axes, norms
 
-_MOST_ELEMENTS = 1 << 32  # that an exported model expects in one norm
+_MOST_ELEMENTS = 1 << 32  # the most that an exported model expects in one norm
 
 
 @in_one_pass("EuclideanNormGrad")
@@ -51,7 +51,8 @@ EUCLIDEAN_NORM: Op[Tensor, Axes, float] = Op(
     fast=Kernels(cpu=norms.euclidean_norm_on_cpu),
     widens=True,
 )
-# Not a norm of norms, whose second derivatives would be wrong where one tensor is zero.
+# This is one op over all the tensors. As a norm of their norms, its second derivatives would be
+# wrong where one tensor is zero.
 GLOBAL_NORM: Op[Tensor, float] = Op(
     "GlobalNorm",
     norms.global_norm,

@@ -56,10 +56,11 @@ class ProductGradient(PartialGradient):
 
 
 def weight_gradient(left: Tensor, right: Tensor) -> Tensor | ProductGradient:
-    """`left.T @ right`. It waits for others if it is larger than its factors.
+    """`left.T @ right`, as the gradient of a matrix of weights.
 
-    Under an interpreter that watches each op it is computed at once, so that a NaN is blamed on the
-    right one.
+    If the product is larger than its factors, it is put off, to be joined with those of the
+    matrix's other uses. Under an interpreter that watches each op it is computed at once, so that a
+    NaN is blamed on the right op.
     """
     (rows, height), width = left._array.shape, right._array.shape[1]
     if height * width > max(rows * (height + width), SMALL) and all(
@@ -145,7 +146,8 @@ def matmul(
         flat = MATMUL.run((reshape(a, (math.prod(batch), inner)), b), (False, transpose_b))
         return reshape(flat, (*batch, flat._array.shape[1]))
     if rank_a > 3 and a._kind.device is not CPU and a._array.shape[:-2] == b._array.shape[:-2]:
-        # cuBLAS takes one batch axis. If that needs a copy, as for heads, the gradients share it.
+        # cuBLAS takes one batch axis. Merging the axes may copy, as for attention heads. Done here
+        # and not in the kernel, that copy also serves the gradients.
         outer = a._array.shape[:-2]
         a, b = [reshape(x, (math.prod(outer), *x._array.shape[-2:])) for x in (a, b)]
         flat = BATCH_MATMUL.run((a, b), (transpose_a, transpose_b))

@@ -79,7 +79,7 @@ def _recurrence_gradients(
 
 
 def _cumprod_gradient(g: Tensor, x: Tensor, y: Tensor, axis: int) -> Tensor:
-    """The usual formula divides by the factors, and fails at zero. This one never divides."""
+    """The gradient of `cumprod`, without the usual division by `x`, which fails at zero."""
     return _delayed(y, axis, 1) * _recurrence_backwards(x, g, axis)
 
 

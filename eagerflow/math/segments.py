@@ -29,7 +29,7 @@ from eagerflow.math.scans import RECURRENCE
 
 
 def _check(ids: Array, count: int) -> None:
-    """A negative id drops its row. If all are negative, there need not be any segment."""
+    """Checks that all ids are below `count`. Negative ones are fine, even with no segment."""
     if not usually(ids < min(count, np.iinfo(ids.dtype).max)) and ids.max() >= count:
         indexing.check_indices(np.maximum(ids, 0), count, "segment_ids")
 
@@ -40,7 +40,7 @@ def _sum_on_cpu(data: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
 
 
 def _kernel(ufunc: np.ufunc, start: Callable[[dtypes.DType], float]) -> Kernel:
-    """For `data` of one row for each id. `start(dtype)` is the value of an empty segment."""
+    """A kernel that combines the rows with each id. `start(dtype)` is an empty segment's value."""
 
     def kernel(data: Array, ids: Array, count: int) -> Array:
         _check(ids, count)
@@ -59,14 +59,14 @@ def _per_row(flags: Tensor, like: Tensor) -> Tensor:
     return reshape(flags, (len(flags), *[1] * (like.ndim - 1)))
 
 
-def _of_own_segment(values: Tensor, ids: Tensor, count: int) -> Tensor:
+def _of_own_segment(values: Tensor, ids: Tensor) -> Tensor:
     """For each id, that row of `values`, or zeros if it is negative."""
     return OF_OWN_SEGMENT.run((values, ids))
 
 
 def _extreme_gradient(g: Tensor, data: Tensor, ids: Tensor, y: Tensor, count: int) -> Tensor:
-    wins = cast((data == _of_own_segment(y, ids, count)) & _per_row(ids >= 0, data), g.dtype)
-    return wins * _of_own_segment(g / maximum(SUM.run((wins, ids), (count,)), 1.0), ids, count)
+    wins = cast((data == _of_own_segment(y, ids)) & _per_row(ids >= 0, data), g.dtype)
+    return wins * _of_own_segment(g / maximum(SUM.run((wins, ids), (count,)), 1.0), ids)
 
 
 def _products_before(rows: Tensor, ids: Tensor) -> Tensor:
@@ -82,14 +82,14 @@ def _product_gradient(g: Tensor, data: Tensor, ids: Tensor, count: int) -> Tenso
     order = argsort(ids)
     rows, keys = take(data, order, 0), gather(ids, order)
     others = _products_before(rows, keys) * _products_before(rows[::-1], keys[::-1])[::-1]
-    return take(others, argsort(order), 0) * _of_own_segment(g, ids, count)
+    return take(others, argsort(order), 0) * _of_own_segment(g, ids)
 
 
 SUM: Op[Tensor, int] = Op(
     "UnsortedSegmentSum",
     _kernel(np.add, lambda dtype: 0),
     [NUMERIC, INDEX],
-    [_of_own_segment, None],
+    [lambda g, ids, count: _of_own_segment(g, ids), None],
     lambda inputs, output: inputs[1:],
     linear=True,
     widens=True,
@@ -187,7 +187,9 @@ unsorted_segment_prod = _unsorted(partial(_reduce, PROD), "The product")
 unsorted_segment_max = _unsorted(partial(_reduce, MAX), "The maximum")
 unsorted_segment_min = _unsorted(partial(_reduce, MIN), "The minimum")
 unsorted_segment_mean = _unsorted(_averaged, "The mean")
-unsorted_segment_sqrt_n = _unsorted(partial(_averaged, root=True), "The sum over the root count")
+unsorted_segment_sqrt_n = _unsorted(
+    partial(_averaged, root=True), "The sum, divided by the square root of the count,"
+)
 segment_sum = _sorted(unsorted_segment_sum, "The sum")
 segment_prod = _sorted(unsorted_segment_prod, "The product", empty=1)
 segment_max = _sorted(unsorted_segment_max, "The maximum")

@@ -53,7 +53,7 @@ def _unary(op_name: str, scipy_name: str, derivative: Derivative, keeps: Keeps, 
 
 @in_one_pass("ErfGrad")
 def _erf_gradient(g: Tensor, x: Tensor) -> Tensor:
-    # Far out the bell is 0 in any dtype, and its own slope would be `inf * 0`.
+    # For large `abs(x)`, `exp(-x * x)` is 0 in any dtype, and its own slope would be `inf * 0`.
     return drop_where(abs(x) > 30.0, g * _ERF_SLOPE * exp(-x * x))
 
 
@@ -191,7 +191,8 @@ def _far_bessel_slope(order: int, x: Tensor) -> Tensor:
     return slope if order % 2 else slope * sign(x)
 
 
-# The usual formulas are differences, which lose a digit each time `x` grows tenfold.
+# The usual formulas for these slopes are differences, which lose a digit each time `x` grows
+# tenfold. So a large `x` uses a series.
 @in_one_pass("BesselI0eGrad")
 def _i0e_gradient(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
     near = bessel_i1e(x) - sign(x) * y

@@ -29,7 +29,7 @@ def squared_magnitude(x: Tensor) -> Tensor:
 
 @in_one_pass("ShiftedLog")
 def _shifted_log(total: Tensor, shift: Tensor) -> Tensor:
-    # A sum of no probability gets a gradient of 0, where `log` and `exp` would make `inf * 0`.
+    # Where all terms are -inf the gradient must be 0, but `log` and `exp` would make `inf * 0`.
     return where(total == 0.0, -math.inf, log(total) + shift)
 
 
@@ -62,7 +62,7 @@ def _without(axes: Axes, reduced: Tensor) -> Tensor:
 def reduce_variance(
     input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The mean squared distance from the mean."""
+    """The variance over `axis`, or over all axes: the mean squared distance from the mean."""
     x = as_tensor(input_tensor)
     variance = reduce_mean(squared_magnitude(_centred(x, axis)), axis, keepdims)
     return cast(variance, x.dtype.real_dtype)
@@ -71,7 +71,7 @@ def reduce_variance(
 def reduce_std(
     input_tensor: TensorLike, axis: AxesLike = None, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The root of the variance. Where all values are equal, its gradient is 0."""
+    """The standard deviation over `axis`, or all axes. Where all are equal, its gradient is 0."""
     x = as_tensor(input_tensor)
     centred, axes = _centred(x, axis), as_axes(axis, x.ndim, "Mean")
     count = math.prod([x._array.shape[each] for each in axes])
@@ -122,7 +122,7 @@ def l2_normalize(
 
 
 def polyval(coeffs: Sequence[TensorLike], x: TensorLike, name: str | None = None) -> Tensor:
-    """The polynomial with these coefficients, the highest power's first."""
+    """The value at `x` of the polynomial with these coefficients, the highest power's first."""
     if not isinstance(coeffs, list | tuple):
         raise ValueError(f"The coefficients must be a list, not {coeffs!r:.80}.")
     x = as_tensor(x)

@@ -138,10 +138,11 @@ SOFTSIGN = elementwise(
 )
 
 
-_FAR = 1000.0  # beyond it, a gate such as `sigmoid` is exactly shut or open in any dtype
+_FAR = 1000.0  # beyond this, a gate such as `sigmoid` is exactly 0 or 1 in any dtype
 
 
-# These two are right only together, in `gated`: each hands its gradient on unchanged.
+# The derivatives of these two ops are right only together, in `gated`: each hands its gradient on
+# unchanged.
 _NEAR: Op[Tensor] = Op(
     "Near",
     lambda x: np.minimum(np.maximum(x, -_FAR), _FAR),
@@ -163,8 +164,8 @@ _BEYOND: Op[Tensor] = Op(
 def gated(x: Tensor, gate: Callable[[Tensor], Tensor]) -> Tensor:
     """`x * gate(x)`, for a gate that rises from 0 to 1 at least as fast as `sigmoid`.
 
-    Far out, the product or its slope could be `inf * 0`. There it is a straight line, so its
-    derivatives are taken at `_FAR`, which costs less than a `where` in each of them.
+    For huge `abs(x)`, the product or its slope could be `inf * 0`. The function is a straight line
+    there, so its derivatives are taken at `_FAR`, which costs less than a `where` in each of them.
     """
     near = _NEAR.run((x,))
     return _BEYOND.run((near * gate(near), x))

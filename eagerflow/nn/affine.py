@@ -56,7 +56,7 @@ def affine(
     """`x @ kernel + bias` for a matrix and a vector of weights, and with `rectifies` its `relu`."""
     w, b = kernel._as_tensor(), bias._as_tensor()
     depth, width = w._array.shape
-    is_ours = (
+    is_one_op = (
         x._array.size * width >= SMALL * depth > 0
         and x._kind is w._kind is b._kind
         and x._kind.device is CPU  # on a GPU, a replay fuses the sum with what follows it
@@ -64,7 +64,7 @@ def affine(
         and x.ndim > 1
         and (x._array.shape[-1], *b._array.shape) == (depth, width)
     )
-    if not is_ours:
+    if not is_one_op:
         y = matmul(x, w) + b
         return relu(y) if rectifies else y
     op = RECTIFIED_AFFINE if rectifies else AFFINE

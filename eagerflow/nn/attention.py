@@ -33,7 +33,10 @@ _HEADS_FIRST = (0, 2, 1, 3)
 def attention_weights(
     query: Tensor, key: Tensor, bias: Tensor, mask: Tensor, scale: float, is_causal: bool
 ) -> Tensor:
-    """`[batch, heads, queries, keys]`. A bias or a mask of rank 0 stands for none."""
+    """The softmax of the scores, as `[batch, heads, queries, keys]`.
+
+    A bias or a mask of rank 0 stands for none.
+    """
     scores = matmul(
         transpose(query * scale, _HEADS_FIRST), transpose(key, _HEADS_FIRST), transpose_b=True
     )

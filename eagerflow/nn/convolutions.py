@@ -28,7 +28,7 @@ from eagerflow.nn import volumes
 from eagerflow.nn.patches import patches_of
 from eagerflow.nn.windows import Layout, Padding
 
-# A portable kernel, and the CPU's own. CUDA's has the name of the first.
+# A portable kernel, and the CPU's own. The CUDA kernel is found by the portable one's name.
 _KernelPair = tuple[Kernel, Kernel]
 
 
@@ -131,7 +131,7 @@ def _in_groups(images: Tensor, filters: Tensor, window: Window, groups: int) -> 
 
 
 def _in_one_product(images: Tensor, filters: Tensor, window: Window, groups: int) -> Tensor:
-    """For a GPU, on which a convolution for each group would be mostly launches."""
+    """A grouped convolution as one batched product, which saves a GPU the launches per group."""
     height, width, per_group, count = filters._array.shape
     positions, taps = (len(images), *window.positions), height * width
     patches = reshape(patches_of(images, window), (math.prod(positions), taps, groups, per_group))

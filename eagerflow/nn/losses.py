@@ -208,7 +208,7 @@ def compute_average_loss(
     sample_weight: TensorLike | None = None,
     global_batch_size: TensorLike | None = None,
 ) -> Tensor:
-    """The sum of the weighted losses, over the batch size."""
+    """The sum of the weighted losses, divided by `global_batch_size` or else by the batch size."""
     losses = as_tensor(per_example_loss)
     if sample_weight is not None:
         weights = cast(sample_weight, losses.dtype)
@@ -222,7 +222,7 @@ def compute_average_loss(
 
 
 def scale_regularization_loss(regularization_loss: TensorLike) -> Tensor:
-    """The sum of the losses, over the number of replicas, which is 1 in each process."""
+    """The sum of the losses, divided by the number of replicas, which is 1 in each process."""
     return reduce_sum(regularization_loss) / 1  # the division makes floats of integers
 
 

@@ -109,8 +109,8 @@ def normalized(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`, times `scale`, plus `offset`, in one op.
 
-    The two have one shape. The mean and the variance of `x` follow, with those axes kept, and of
-    at least float32.
+    `scale` and `offset` have one shape. It also returns the mean and the variance of `x`, with
+    those axes kept, and in at least float32.
     """
     wide = dtypes.float32 if x._kind.is_half else x.dtype
     inputs = x, cast(scale, wide), cast(offset, wide)
@@ -159,7 +159,10 @@ def batch_normalization(
     variance_epsilon: TensorLike,
     name: str | None = None,
 ) -> Tensor:
-    """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`. Either may be None."""
+    """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`.
+
+    `scale` and `offset` may be None.
+    """
     x = as_tensor(x)
     factor = rsqrt(as_tensor(variance, x.dtype) + variance_epsilon)
     terms = mean, factor if scale is None else factor * scale, 0 if offset is None else offset

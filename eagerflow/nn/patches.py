@@ -37,7 +37,8 @@ def _summed(patches: Tensor, window: Window) -> Tensor:
     return padded[:, top : top + window.image[0], left : left + window.image[1]]
 
 
-# On a GPU, slices would cost a launch each. On the CPU they join a replay's native code.
+# These ops are for a GPU, where slices would cost a launch each. The CPU uses the slices, which can
+# join a replay's native code.
 UNFOLD: Op[Tensor, Window] = Op(
     "Unfold",
     windows.unfold,

@@ -41,7 +41,7 @@ def gru_cell(
     gate: Activation = sigmoid,
     activation: Activation = tanh,
 ) -> list[Tensor]:
-    """The same for a GRU, whose reset gate acts after the recurrent product."""
+    """The new output of a GRU, whose reset gate acts after the recurrent product `inner`."""
     sizes = [2 * states[0].shape[1], states[0].shape[1]]
     (gates, candidate), (inner_gates, recurrent) = (
         split(projected, sizes, 1),

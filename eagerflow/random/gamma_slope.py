@@ -26,7 +26,7 @@ from eagerflow.math.exponentials import log
 from eagerflow.math.special import digamma
 from eagerflow.math.statistics import polyval
 
-# These go together. They give about 13 digits.
+# These thresholds and numbers of terms are tuned together, and give about 13 digits.
 _LARGE_ALPHA, _LARGE_X = 10.0, 5.0
 _SERIES_TERMS, _FRACTION_TERMS, _ASYMPTOTIC_TERMS = 36, 20, 14
 _NEGLIGIBLE = 1e-16
@@ -115,8 +115,8 @@ def _on_cpu(alpha: np.ndarray, x: np.ndarray) -> np.ndarray:
     return slopes.reshape(x.shape)
 
 
-# Of `alpha` and the numbers, in one shape. It is no `elementwise` op, since those run on NumPy for
-# small arrays, which would take a call for each of some 800 steps.
+# Its inputs are `alpha` and the samples, in one shape. It is not an `elementwise` op, because those
+# run on NumPy for small arrays, which would take a call for each of some 800 steps.
 GAMMA_SLOPE: Op[Tensor] = Op(
     "RandomGammaGrad",
     _on_cpu,

@@ -22,7 +22,13 @@ from eagerflow.core.resource import write
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.kernels.pcg import digest
-from eagerflow.random import stateless
+from eagerflow.random.stateless import (
+    require_own_algorithm,
+    split,
+    stateless_normal,
+    stateless_truncated_normal,
+    stateless_uniform,
+)
 from eagerflow.variables.variable import Variable
 
 
@@ -58,7 +64,7 @@ class Generator:
         state: TensorLike | None = None,
         alg: str | None = None,
     ) -> None:
-        stateless.require_own_algorithm(alg)
+        require_own_algorithm(alg)
         if (copy_from is None) == (state is None):
             raise ValueError("A Generator takes copy_from or state. See also Generator.from_seed.")
         start = state if copy_from is None else copy_from.state
@@ -86,7 +92,7 @@ class Generator:
         return self._state
 
     def reset(self, state: TensorLike) -> None:
-        """Goes on from an earlier value of `state`."""
+        """Sets `state`, so that the draws go on from an earlier value of it."""
         self._state.assign(state)
 
     def reset_from_seed(self, seed: TensorLike) -> None:
@@ -101,11 +107,11 @@ class Generator:
 
     def make_seeds(self, count: TensorLike = 1) -> Tensor:
         """Seeds for the stateless functions, as the columns of a matrix."""
-        return transpose(stateless.split(self._next_seed(), count))
+        return transpose(split(self._next_seed(), count))
 
     def split(self, count: TensorLike = 1) -> list[Self]:
         """New generators, independent of this one and of each other."""
-        seeds = stateless.split(self._next_seed(), count)
+        seeds = split(self._next_seed(), count)
         return [type(self)(state=seed * [1, 0]) for seed in seeds]
 
     def normal(
@@ -116,8 +122,8 @@ class Generator:
         dtype: DTypeLike = dtypes.float32,
         name: str | None = None,
     ) -> Tensor:
-        """See `random.normal`."""
-        return stateless.stateless_normal(shape, self._next_seed(), mean, stddev, dtype)
+        """Normally distributed numbers from this stream: see `random.normal`."""
+        return stateless_normal(shape, self._next_seed(), mean, stddev, dtype)
 
     def truncated_normal(
         self,
@@ -127,8 +133,8 @@ class Generator:
         dtype: DTypeLike = dtypes.float32,
         name: str | None = None,
     ) -> Tensor:
-        """See `random.truncated_normal`."""
-        return stateless.stateless_truncated_normal(shape, self._next_seed(), mean, stddev, dtype)
+        """Normal numbers within two `stddev` of the mean: see `random.truncated_normal`."""
+        return stateless_truncated_normal(shape, self._next_seed(), mean, stddev, dtype)
 
     def uniform(
         self,
@@ -138,5 +144,5 @@ class Generator:
         dtype: DTypeLike = dtypes.float32,
         name: str | None = None,
     ) -> Tensor:
-        """See `random.uniform`."""
-        return stateless.stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)
+        """Numbers spread evenly over `[minval, maxval)`: see `random.uniform`."""
+        return stateless_uniform(shape, self._next_seed(), minval, maxval, dtype)

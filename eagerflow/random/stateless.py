@@ -33,7 +33,7 @@ _SMALLEST_NORMAL = {
 
 
 def _anchor() -> tuple[Tensor, ...]:
-    """The last input of a draw without a parameter. On the CPU there is none."""
+    """The extra input that names the GPU for a draw without a parameter. The CPU needs none."""
     device = current_device()
     return () if device is CPU else (anchor_on(device),)
 
@@ -123,7 +123,7 @@ def stateless_categorical(
 def gamma_parameters(
     alpha: TensorLike, beta: TensorLike | None, dtype: DTypeLike
 ) -> tuple[Tensor, Tensor]:
-    """Both as tensors. Without `beta`, the rate is 1."""
+    """`alpha` and `beta` as tensors. Without `beta`, the rate is 1."""
     dtype = dtypes.as_dtype(dtype)
     if not dtype.is_floating:
         raise ValueError(f"Gamma-distributed numbers must be floats, not {dtype.name}.")
@@ -195,6 +195,6 @@ def split(seed: TensorLike, num: TensorLike = 2, alg: str | None = "auto_select"
 
 
 def fold_in(seed: TensorLike, data: TensorLike, alg: str | None = "auto_select") -> Tensor:
-    """A new seed for each integer `data`."""
+    """A new seed that follows from `seed` and the integer `data`."""
     data = as_tensor(data)
     return stack([stateless_uniform((), seed, None, None, data.dtype, alg=alg), data])

@@ -14,8 +14,18 @@ from eagerflow.core.interpreters import note_beyond_ops, only, unbatched
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DType, DTypeLike
 from eagerflow.interrupts import block
-from eagerflow.random import stateless
 from eagerflow.random.generators import Generator, first_state
+from eagerflow.random.stateless import (
+    gamma_parameters,
+    joint_shape,
+    shuffled,
+    stateless_categorical,
+    stateless_gamma,
+    stateless_normal,
+    stateless_poisson,
+    stateless_truncated_normal,
+    stateless_uniform,
+)
 
 # The name of a stream, with None for the main one; or an op seed, a distribution and a dtype.
 _Key: TypeAlias = tuple[str | None] | tuple[int, str, DType]
@@ -84,7 +94,7 @@ def global_seed() -> int | None:
 
 
 def seed_for_weights() -> Tensor:
-    """The next seed of the stream that only initializers draw from. Examples share weights."""
+    """The next seed of the initializers' own stream. Inside `vmap`, all examples share it."""
     return unbatched(_streams[_FOR_WEIGHTS]._next_seed)
 
 
@@ -112,7 +122,7 @@ def _key_of(name: str) -> _Key:
 
 
 def saved_state() -> dict[str, np.ndarray]:
-    """For a checkpoint: each global stream but that of the initializers."""
+    """The state of each global stream but the initializers', by name, for a checkpoint."""
     keys = dict.fromkeys([_MAIN, *_streams])  # the main stream, even if it has not been used yet
     return {_name_of(key): _streams[key].state.numpy() for key in keys if key != _FOR_WEIGHTS}
 
@@ -128,7 +138,7 @@ def restore(states: dict[str, np.ndarray]) -> None:
 
 @block
 def put_back() -> Iterator[None]:
-    """Afterwards, the global seed and the set of streams are what they were."""
+    """After the block, restores the global seed and the set of streams."""
     seed, streams = _streams.global_seed, dict(_streams)
     try:
         yield
@@ -150,9 +160,10 @@ def set_aside() -> Iterator[None]:
 
 
 def _next_seed(op_seed: int | None, distribution: str, dtype: DTypeLike) -> Tensor:
-    """With an op seed, each distribution of draw counts on its own, as in TensorFlow.
+    """The next seed of the main stream, or of the stream for an op seed.
 
-    Programs rely on it to shuffle features and labels alike.
+    As in TensorFlow, an op seed has a separate stream for each distribution and dtype. Programs
+    rely on that to shuffle features and labels alike.
     """
     key = _MAIN if op_seed is None else (as_int(op_seed), distribution, dtypes.as_dtype(dtype))
     return _streams[key]._next_seed()
@@ -167,9 +178,7 @@ def uniform(
     name: str | None = None,
 ) -> Tensor:
     """Numbers spread evenly over `[minval, maxval)`. For floats, `maxval` is 1 by default."""
-    return stateless.stateless_uniform(
-        shape, _next_seed(seed, "uniform", dtype), minval, maxval, dtype
-    )
+    return stateless_uniform(shape, _next_seed(seed, "uniform", dtype), minval, maxval, dtype)
 
 
 def normal(
@@ -181,7 +190,7 @@ def normal(
     name: str | None = None,
 ) -> Tensor:
     """Normally distributed numbers."""
-    return stateless.stateless_normal(shape, _next_seed(seed, "normal", dtype), mean, stddev, dtype)
+    return stateless_normal(shape, _next_seed(seed, "normal", dtype), mean, stddev, dtype)
 
 
 def truncated_normal(
@@ -194,7 +203,7 @@ def truncated_normal(
 ) -> Tensor:
     """Normally distributed numbers, drawn again while further than two `stddev` from the mean."""
     next_seed = _next_seed(seed, "truncated", dtype)
-    return stateless.stateless_truncated_normal(shape, next_seed, mean, stddev, dtype)
+    return stateless_truncated_normal(shape, next_seed, mean, stddev, dtype)
 
 
 def categorical(
@@ -207,7 +216,7 @@ def categorical(
     """For each row of logits, class numbers drawn from their softmax."""
     dtype = dtype or dtypes.int64
     next_seed = _next_seed(seed, "classes", dtype)
-    return stateless.stateless_categorical(logits, num_samples, next_seed, dtype)
+    return stateless_categorical(logits, num_samples, next_seed, dtype)
 
 
 def gamma(
@@ -223,9 +232,9 @@ def gamma(
     The result's shape is `shape` and then the parameters'. It has derivatives for both. No number
     is below the smallest normal float.
     """
-    alpha, beta = stateless.gamma_parameters(alpha, beta, dtype)
-    whole = as_ints(shape) + stateless.joint_shape(alpha, beta)
-    return stateless.stateless_gamma(whole, _next_seed(seed, "gamma", dtype), alpha, beta, dtype)
+    alpha, beta = gamma_parameters(alpha, beta, dtype)
+    whole = as_ints(shape) + joint_shape(alpha, beta)
+    return stateless_gamma(whole, _next_seed(seed, "gamma", dtype), alpha, beta, dtype)
 
 
 def poisson(
@@ -238,10 +247,10 @@ def poisson(
     """`shape` counts for each Poisson distribution of mean `lam`, whose shape comes last."""
     rate = as_tensor(lam)
     whole = as_ints(shape) + rate._array.shape
-    return stateless.stateless_poisson(whole, _next_seed(seed, "poisson", dtype), rate, dtype)
+    return stateless_poisson(whole, _next_seed(seed, "poisson", dtype), rate, dtype)
 
 
 def shuffle(value: TensorLike, seed: int | None = None, name: str | None = None) -> Tensor:
     """The rows of `value` in a random order."""
     x = as_tensor(value)
-    return stateless.shuffled(x, _next_seed(seed, "shuffle", x.dtype))
+    return shuffled(x, _next_seed(seed, "shuffle", x.dtype))

@@ -36,7 +36,7 @@ def _pack(*args: Any) -> Array:
 
 
 def _pack_on_gpu(*args: Any) -> Array:
-    """Hyperparameters that are on the GPU stay there."""
+    """`_pack` for a GPU. Hyperparameters that are there already are not copied to the host."""
     *operands, numbers, positions = args
     on_host, on_gpu = np.array(numbers, np.float64), {}
     for position, operand in zip(positions, operands, strict=True):
@@ -82,7 +82,7 @@ PACK_SCALARS: Op[Tensor, tuple[TensorLike, ...], tuple[int, ...]] = Op(
 
 
 class Packer:
-    """Makes a float64 vector of some values, again and again."""
+    """Packs the same hyperparameters into a float64 vector at each step, reading variables anew."""
 
     def __init__(self, values: Sequence[TensorLike]) -> None:
         numbers, positions, tensors = list(values), [], []
@@ -96,7 +96,7 @@ class Packer:
         self._is_lasting = all(map(is_handle, tensors))  # NumPy's arrays may change in place
 
     def is_for(self, values: Sequence[TensorLike]) -> bool:
-        """Whether it packs these too."""
+        """Whether `values` are the very objects that it packs, so that it can be used again."""
         return self._is_lasting and all(map(operator.is_, values, self._values))
 
     def packed(self) -> Tensor:

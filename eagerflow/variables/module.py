@@ -65,7 +65,7 @@ def variables_in(value: object) -> Iterator[Variable]:
 
 @block
 def building(module: Module) -> Iterator[None]:
-    """For code that makes a module's variables. They are in place when the outermost block ends."""
+    """A block that makes a module's variables. They are announced when the outermost one ends."""
     is_outermost = not new_state.is_in_batch()
     with new_state.batch():
         yield
@@ -77,7 +77,7 @@ def building(module: Module) -> Iterator[None]:
 
 
 def distinct(variables: list[Variable]) -> list[Variable]:
-    """Each variable once, where it came first."""
+    """The variables without repeats, in the order of their first appearance."""
     return list({variable._handle._id: variable for variable in variables}.values())
 
 
@@ -165,7 +165,7 @@ class Module:
 
     @property
     def non_trainable_variables(self) -> Usually[tuple[Variable, ...]]:
-        """The rest of `variables`."""
+        """Those of `variables` that are not trainable."""
         return tuple([variable for variable in self.variables if not variable.trainable])
 
     @property

@@ -18,10 +18,11 @@ _Result = TypeVar("_Result")
 
 
 class News:
-    """What a batch has announced."""
+    """The announcements that a `batch` block has collected for the listener."""
 
     def __init__(self) -> None:
-        self.ids: set[int] = set()  # of the new handles; it grows if the listener uses a new one
+        # The new handles' ids, which grow if the listener itself uses a new variable.
+        self.ids: set[int] = set()
         self.owners: list[object] = []  # the modules that got them, so the listener can look there
         self.may_be_anywhere = False
 
@@ -37,9 +38,10 @@ _batch = _Batch()
 
 
 def announce(variables: Iterable[Stateful] | None = None, owner: object = None) -> None:
-    """Calls the listener, now or at the end of the batch. Without one, it costs nothing more.
+    """Tells the listener of new variables: now, or at the end of the present batch.
 
-    Without `variables`, it asks the listener to look everywhere.
+    Without `variables`, it asks the listener to look everywhere. Without a listener, it does
+    nothing.
     """
     if listener is not None:
         uninterrupted(_announce, variables, owner)
@@ -87,7 +89,7 @@ def batch() -> Iterator[News]:
 
 @block
 def outside_any_batch() -> Iterator[None]:
-    """For code that must not wait for the batch around it to end."""
+    """Inside the block, announcements do not wait for an enclosing `batch` to end."""
     outer, _batch.news = _batch.news, None
     try:
         yield

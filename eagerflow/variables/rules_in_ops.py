@@ -59,7 +59,7 @@ def _parts(x: Tensor) -> list[Tensor]:
 
 
 def _evaluated(rule: Rule, arrays: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
-    """As in a kernel, steps on scalars alone compute in float64."""
+    """The rule's results, in ops. As in a kernel, steps on scalars alone compute in float64."""
     elements = [part for x in arrays for part in _parts(x)]
     is_double = any(x.dtype is dtypes.float64 for x in elements)
     precision = dtypes.float64 if is_double else dtypes.float32

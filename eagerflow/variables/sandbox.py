@@ -14,9 +14,10 @@ from eagerflow.variables import new_state
 
 
 class Sandbox(Interpreter):
-    """For one run. No variable that existed before changes, but those that it makes are real.
+    """Protects existing variables for one run, by giving its ops copies of them.
 
-    Random state is a variable like any other, so each run draws the same numbers.
+    Variables that the run makes are real. Random state is a variable like any other, so each run
+    draws the same numbers.
     """
 
     def __init__(self) -> None:
@@ -25,7 +26,7 @@ class Sandbox(Interpreter):
 
     @block
     def running(self) -> Iterator[None]:
-        """Takes over the thread. The caller's tapes and other recorders see nothing of it."""
+        """Runs the block in the sandbox. The caller's tapes and recorders see nothing of it."""
         note_beyond_ops("it ran a function in a sandbox", None)
         outer = [each for each in active() if isinstance(each, Sandbox)]
         # A tape goes below a placement, and must stay above the sandbox.

@@ -18,7 +18,7 @@ from eagerflow.variables.variable import Variable
 
 
 class Overriding(Protocol):
-    """What it needs of `autodiff.custom.Override`."""
+    """The part of `autodiff.custom.Override`, which lies in a higher layer, that is used here."""
 
     backward: Callable[..., object]
     rerun: Callable[..., object] | None
@@ -26,7 +26,10 @@ class Overriding(Protocol):
 
 
 class Substitution(Interpreter):
-    """Tapes above it see the variables. Those below see the values that take their places."""
+    """Runs ops on given values in place of some variables, which stay unchanged.
+
+    Tapes above it see the variables. Those below it see the values that take their places.
+    """
 
     is_barrier = True
 
@@ -49,7 +52,7 @@ class Substitution(Interpreter):
             self.values[variable._handle._id] = tensor
 
     def values_of(self, variables: Sequence[Variable]) -> list[Tensor]:
-        """Their present values."""
+        """The values that stand for these variables at present."""
         return [self.values[variable._handle._id] for variable in variables]
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
@@ -88,7 +91,7 @@ class Substitution(Interpreter):
                 resource_ops.ASSIGN.run((handle, value), (False,))
 
     def _on_copies(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-        """Any other write happens to a copy. No gradient follows it."""
+        """Runs a write without `on_values` on copies of the variables. No gradient follows it."""
         copies = {}
         for x in inputs:
             if x._id in self.values:
@@ -100,7 +103,7 @@ class Substitution(Interpreter):
         return output
 
     def _remembered_in(self, override: Overriding, has_same_inputs: bool) -> object:
-        """A custom gradient may read any of the variables, after this block has ended."""
+        """Wraps a custom gradient so that it reads the present values, even after this block."""
         values = dict(self.values)
 
         def later(function: Callable[..., object], *args: object) -> object:

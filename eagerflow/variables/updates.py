@@ -62,7 +62,7 @@ def by_counting(counter: Resource) -> Update:
 
 
 def _with_transfers(prepare: Prepare, device: Device) -> Prepare:
-    """Each variable is updated where it is, wherever its gradient was computed."""
+    """`prepare`, with its operands first copied to the variable's device."""
     if len(available()) == 1:
         return prepare
 
@@ -101,7 +101,10 @@ class Updates:
         return new
 
     def part_for(self, seen: Sequence[int]) -> tuple[list[int], Updates]:
-        """Only the updates with a handle at one of these positions, and where their inputs are."""
+        """Selects the updates that have a handle at one of the positions `seen`.
+
+        Returns the positions of their inputs, and those updates.
+        """
         chosen, start = [], self.num_handles
         handles: list[int] = []
         operands: list[int] = []
@@ -171,7 +174,7 @@ def _apply(
 
 
 def _write_all(writes: list[Write]) -> None:
-    """Once the first has begun, Ctrl-C takes effect only after the last."""
+    """Runs the writes. Once the first has begun, Ctrl-C takes effect only after the last."""
     done: list[object] = []
     try:
         done.extend(map(operator.call, writes))  # no Python runs between two of them

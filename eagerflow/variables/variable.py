@@ -24,7 +24,7 @@ from eagerflow.nest import Structure
 from eagerflow.variables import new_state
 from eagerflow.variables import resource_ops as ops
 
-# It gets the variable, but may be written for a tensor.
+# A constraint is called with the variable, but the user may have annotated it for a tensor.
 Constraint: TypeAlias = Callable[[Any], TensorLike]
 
 
@@ -95,7 +95,7 @@ class Variable(gathering.Gatherable):
 
     Args:
         initial_value: The value, or a function without arguments that returns it.
-        trainable: Whether tapes watch it unasked. True by default.
+        trainable: Whether tapes watch it without a call of `watch`. True by default.
         shape: Give one with unknown parts to let `assign` change the shape.
         constraint: A function that optimizers apply to the value after each update.
 
@@ -168,10 +168,11 @@ class Variable(gathering.Gatherable):
 
     @functools.cached_property
     def _handle(self) -> Tensor:
-        """The handle, which every use needs. Normally a plain attribute hides this property.
+        """The handle. Normally an instance attribute of the same name hides this property.
 
-        A variable that was made while `new_state` had a listener lacks that attribute at first. So
-        its first use comes here, and announces it: by now it is in its list or attribute.
+        A variable that is made while a restore waits for variables (see `new_state`) lacks that
+        attribute at first. Its first use then comes here and announces it, at a time when its owner
+        has stored it and the restore can find it.
         """
         return new_state.unbroken(self._first_use)
 
@@ -230,7 +231,7 @@ class Variable(gathering.Gatherable):
 
     @property
     def trainable(self) -> bool:
-        """Whether tapes watch it unasked."""
+        """Whether tapes watch it without a call of `watch`."""
         return self._trainable
 
     @trainable.setter
@@ -330,7 +331,7 @@ class Variable(gathering.Gatherable):
         name: str | None = None,
         read_value: bool = True,
     ) -> Usually[Self]:
-        """Adds a value of the same shape. Returns as `assign` does."""
+        """Adds a value of its shape. Returns the variable, or None without `read_value`."""
         ops.ASSIGN_ADD.run((self._handle, self._operand(ops.ASSIGN_ADD, delta)))
         return self if read_value else None
 
@@ -341,7 +342,7 @@ class Variable(gathering.Gatherable):
         name: str | None = None,
         read_value: bool = True,
     ) -> Usually[Self]:
-        """Subtracts a value of the same shape. Returns as `assign` does."""
+        """Subtracts a value of its shape. Returns the variable, or None without `read_value`."""
         ops.ASSIGN_SUB.run((self._handle, self._operand(ops.ASSIGN_SUB, delta)))
         return self if read_value else None
 
@@ -435,7 +436,7 @@ class VariableSlice(Tensor):
 
 
 def assign_all(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    """Gives each variable a value of its shape, or else none of them."""
+    """Assigns each variable its value. If a shape does not fit, it raises and assigns none."""
     for variable, value in zip(variables, values, strict=True):
         if variable.shape != value.shape:
             raise ValueError(f"{variable.name!r} has shape {variable.shape}, not {value.shape}.")
