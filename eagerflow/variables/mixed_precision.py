@@ -20,7 +20,7 @@ class MixedPrecisionVariable(Variable):
     """
 
     # Every read asks for this, and `attrgetter` answers without a Python call.
-    _trainable = property(operator.attrgetter("_master._trainable"))  # type: ignore[assignment]
+    _trainable = property(operator.attrgetter("_master._trainable"))
 
     def __init__(self, var: Variable, read_dtype: DTypeLike) -> None:
         if not isinstance(var, Variable):
