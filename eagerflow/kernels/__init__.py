@@ -81,8 +81,8 @@ class Backend(Protocol):
     def elementwise(self, formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
         """A kernel that applies a scalar formula to broadcast arrays of these dtypes."""
 
-    def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
-        """The functions that `fused` computes well in this precision.
+    def fusable(self, exactly: bool = False) -> Container[str]:
+        """The functions that `fused` computes well.
 
         With `exactly`, only those whose results have the bits of the eager op's.
         """

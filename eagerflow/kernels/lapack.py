@@ -159,7 +159,7 @@ def pinv(matrix: Array, rcond: Array) -> Array:
     return (v * np.where(s <= cutoff, 0, 1 / s)[..., None, :]) @ u.conj().swapaxes(-1, -2)
 
 
-def pinv_turning(g: Array, matrix: Array, rcond: Array) -> Array:
+def pinv_truncation_gradient(g: Array, matrix: Array, rcond: Array) -> Array:
     """What the gradient of `pinv` gains when a dropped singular value is above rounding error."""
     s, u, v = svd(matrix, False)
     highest = _highest(s)

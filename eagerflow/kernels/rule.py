@@ -7,6 +7,8 @@ import inspect
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from eagerflow.kernels.complex_scalars import in_parts
 from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, trace
 
@@ -84,3 +86,9 @@ class Rule:
                 known[name] = args[0]
         results = [known.get(result, result) for result in self.program.results]
         return results == [f"x{state}" for state in range(num_states)]
+
+
+@lru_cache(maxsize=16)
+def scatter_rule(ufunc: np.ufunc | None) -> Rule:
+    """The rule that sets an element to `ufunc(old, new)`, or to `new` if there is no ufunc."""
+    return Rule(ufunc or (lambda old, new: new), 1, 0)

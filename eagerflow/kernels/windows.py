@@ -49,6 +49,11 @@ class Window(NamedTuple):
         height, width = [max((length - span) // stride + 1, 0) for length, span, stride in axes]
         return height, width
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it sees each pixel alone, so that a convolution is one matrix product."""
+        return self.size == self.strides == (1, 1) and self.padded == self.image
+
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def backwards(self) -> Window | None:
         """The window over the result that gives the images' gradient, with the filters flipped."""

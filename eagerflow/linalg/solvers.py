@@ -182,7 +182,7 @@ SLOGDET: Op[tuple[Tensor, Tensor]] = matrix_op(
 )
 PINV_TRUNCATION_GRAD: Op[Tensor] = matrix_op(
     "PinvTruncationGrad",
-    lapack.pinv_turning,
+    lapack.pinv_truncation_gradient,
     [
         lambda h, g, a, rcond: dagger(PINV_TRUNCATION_GRAD.run((dagger(h), a, rcond))),
         not_implemented("a truncated Pinv, a second time,"),

@@ -17,7 +17,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import AxesLike, Tensor, TensorLike
 from eagerflow.dtypes import BOOL, NUMERIC, REAL, DType, DTypeLike, Family
 from eagerflow.kernels import Array, Axes, Kernel, Shape, cuda
-from eagerflow.kernels.cpu import reductions
+from eagerflow.kernels.cpu import extremes, reductions
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.math.scans import cumprod
 
@@ -263,7 +263,7 @@ def _arg_extreme(
     def on_cpu(x: np.ndarray, axis: int, dtype: DType) -> np.ndarray:
         if not reductions.is_large(x) or x.shape[axis] >= 1 << 31:
             return kernel(x, axis, dtype)
-        places = reductions.extreme_places("maximum" if worst < 0 else "minimum", x, axis)
+        places = extremes.extreme_places("maximum" if worst < 0 else "minimum", x, axis)
         return places.astype(dtypes.numpy_dtype(dtype), copy=False)
 
     fast = Kernels(cpu=on_cpu, cpu_small=kernel)

@@ -13,7 +13,7 @@ from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import INEXACT, NUMERIC, Family
 from eagerflow.kernels import Array, Kernel
-from eagerflow.kernels.cpu import reductions
+from eagerflow.kernels.cpu import reductions, scans
 from eagerflow.kernels.precision import BLOCK
 
 
@@ -41,9 +41,7 @@ def _cumprod(x: Array, axis: int) -> Array:
 
 def _on_cpu(function: str, portable: Kernel) -> Kernels:
     def kernel(x: np.ndarray, axis: int) -> np.ndarray:
-        return (
-            reductions.scanned(function, axis, x) if reductions.is_large(x) else portable(x, axis)
-        )
+        return scans.scanned(function, axis, x) if reductions.is_large(x) else portable(x, axis)
 
     return Kernels(cpu=kernel, cpu_small=portable)
 
@@ -61,7 +59,7 @@ def _recurrence(factors: Array, terms: Array, axis: int) -> Array:
 
 def _recurrence_on_cpu(factors: np.ndarray, terms: np.ndarray, axis: int) -> np.ndarray:
     if reductions.is_large(terms):
-        return reductions.scanned("multiply_add", axis, factors, terms)
+        return scans.scanned("multiply_add", axis, factors, terms)
     return _recurrence(factors, terms, axis)
 
 

@@ -88,7 +88,7 @@ def _group_key(program: Program, instruction: Instruction) -> Hashable | None:
     if not is_uniform or not numbers <= _FLOATS or 0 in shape:
         return None
     real = next(iter(numbers), dtypes.float32)
-    supported = kind.device.backend.fusable(dtypes.numpy_dtype(real), exactly=_rounds_as_eagerly)
+    supported = kind.device.backend.fusable(exactly=_rounds_as_eagerly)
     functions = _functions_of(op, len(inputs), attrs)
     if functions is None or not all(each in supported for each in functions):
         return None

@@ -52,7 +52,7 @@ def assert_like_numpy(name, actual, x, y):
         compared &= (abs(x) != 5e-324) & (x != -2.5)
     actual, expected = actual[compared], expected[compared]
     assert np.array_equal(np.signbit(actual), np.signbit(expected)), name
-    ulps = 0 if name in BACKEND.fusable(x.dtype, exactly=True) else 4
+    ulps = 0 if name in BACKEND.fusable(exactly=True) else 4
     limits = np.finfo(x.dtype)
     tolerances = ulps * limits.eps, ulps * limits.smallest_subnormal
     np.testing.assert_allclose(actual, expected, *tolerances, err_msg=name)
@@ -143,6 +143,5 @@ def test_the_sign_of_negative_zero_is_the_same_in_an_update_as_eagerly():
 
 
 def test_what_rounds_differently_is_not_fused_exactly():
-    single = np.dtype("f4")
-    assert BACKEND.fusable(single) - BACKEND.fusable(single, exactly=True) >= {"exp", "tanh", "erf"}
-    assert BACKEND.fusable(single, exactly=True) >= {"sqrt", "divide"}
+    assert BACKEND.fusable() - BACKEND.fusable(exactly=True) >= {"exp", "tanh", "erf"}
+    assert BACKEND.fusable(exactly=True) >= {"sqrt", "divide"}

@@ -19,11 +19,13 @@ from eagerflow.kernels.cpu import (
     copies,
     depthwise,
     elementwise,
+    extremes,
     gathers,
     pooling,
     products,
     reductions,
     rows,
+    scans,
     selection,
     substitution,
     winograd,
@@ -163,10 +165,10 @@ def test_positions_of_extremes(sample):
     x = sample.with_ties(sample.shape())
     axis = sample.rng.integers(x.ndim)
     assert np.array_equal(
-        reductions.extreme_places("maximum", x, axis), np.fmax(x, -np.inf).argmax(axis)
+        extremes.extreme_places("maximum", x, axis), np.fmax(x, -np.inf).argmax(axis)
     )
     assert np.array_equal(
-        reductions.extreme_places("minimum", x, axis), np.fmin(x, np.inf).argmin(axis)
+        extremes.extreme_places("minimum", x, axis), np.fmin(x, np.inf).argmin(axis)
     )
 
 
@@ -174,11 +176,9 @@ def test_positions_of_extremes(sample):
 def test_scans(sample):
     x = sample.array(sample.shape())
     axis, factors = sample.rng.integers(x.ndim), np.tanh(sample.array(x.shape))
-    assert_like(lambda x: reductions.scanned("add", axis, x), lambda x: x.cumsum(axis), x)
-    assert np.array_equal(
-        reductions.scanned("multiply", axis, np.sign(x)), np.sign(x).cumprod(axis)
-    )
-    h = np.moveaxis(reductions.scanned("multiply_add", axis, factors, x), axis, 0)
+    assert_like(lambda x: scans.scanned("add", axis, x), lambda x: x.cumsum(axis), x)
+    assert np.array_equal(scans.scanned("multiply", axis, np.sign(x)), np.sign(x).cumprod(axis))
+    h = np.moveaxis(scans.scanned("multiply_add", axis, factors, x), axis, 0)
     factors, x = np.moveaxis(factors, axis, 0), np.moveaxis(x, axis, 0)
     assert np.array_equal(h[0], x[0])
     np.testing.assert_allclose(h[1:], factors[1:] * h[:-1] + x[1:], 1e-5, 1e-5)
@@ -365,7 +365,7 @@ def test_winograds_convolutions(sample):
     x, count = random_images(sample, sample.choice([16, 19, 37])), sample.choice([16, 24, 37])
     margins = random_window(sample, x.shape[1:3]).margins
     window = windows.Window(x.shape[1:3], (3, 3), (1, 1), (1, 1), margins)
-    assert winograd.pays(x, window, count) == (x.dtype == "float32")
+    assert winograd.is_faster(x, window, count) == (x.dtype == "float32")
     assert_convolutions(sample, x, window, count)
 
 

@@ -13,16 +13,16 @@ from eagerflow.kernels.cpu import winograd
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, Int, vector_kernel
 from eagerflow.kernels.cpu.copies import add_into, contiguous, copy_into, zeros
 from eagerflow.kernels.cpu.image_blocks import (
-    ELEMENT,
+    ELEMENT_COST,
     MOST_PARTIAL_SUMS,
     Block,
     Blocks,
     each_block,
     empty_images,
     in_blocks,
-    or_else,
     sums_over_taps,
     tap_offsets,
+    with_fallback,
 )
 from eagerflow.kernels.cpu.launcher import Compiled
 from eagerflow.kernels.cpu.products import matrix_product
@@ -103,11 +103,6 @@ def _run_pass(blocks: Blocks, which: int, *arrays: np.ndarray) -> None:
     kernel(blocks.task, blocks.cut, blocks.scratch, which, *arrays)
 
 
-def _is_pointwise(window: Window) -> bool:
-    """Whether the convolution is a product with one matrix."""
-    return window.size == window.strides == (1, 1) and window.padded == window.image
-
-
 def _pixels(x: np.ndarray) -> np.ndarray:
     return x.reshape(-1, x.shape[3])
 
@@ -119,7 +114,7 @@ def _is_mostly_filters(batch: int, window: Window, count: int) -> bool:
 
 def _patches(x: np.ndarray, window: Window) -> np.ndarray:
     """A matrix with a row for each window: its pixels, as the filters have their weights."""
-    if _is_pointwise(window):
+    if window.is_pointwise:
         return _pixels(x)
     patches = zeros((len(x), *window.positions, *window.size, x.shape[3]), x.dtype, like=x)
     for (row, column), under, results in window.taps():
@@ -130,7 +125,7 @@ def _patches(x: np.ndarray, window: Window) -> np.ndarray:
 def _from_patches(matrix: np.ndarray, window: Window) -> np.ndarray:
     """The transpose of `_patches`."""
     depth = matrix.shape[1] // math.prod(window.size)
-    if _is_pointwise(window):
+    if window.is_pointwise:
         return matrix.reshape(-1, *window.image, depth)
     patches = matrix.reshape(-1, *window.positions, *window.size, depth)
     images = zeros((len(patches), *window.image, depth), matrix.dtype, like=matrix)
@@ -144,29 +139,29 @@ def _flipped(filters: np.ndarray) -> np.ndarray:
     return contiguous(contiguous(filters.mT)[::-1, ::-1])
 
 
-@or_else(windows.convolve)
+@with_fallback(windows.convolve)
 def convolve(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
-    if _is_pointwise(window) or _is_mostly_filters(len(x), window, count):
+    if window.is_pointwise or _is_mostly_filters(len(x), window, count):
         y = matrix_product(_patches(x, window), filters.reshape(-1, count), False, False)
         return y.reshape(len(x), *window.positions, count)
     if count < _FEW_CHANNELS <= depth and (back := window.backwards()):
         return convolve_for_input(x, _flipped(filters), back)
     # A tap that is masked with zeros must have no effect at all, not even by rounding.
-    if winograd.pays(x, window, count) and usually(filters):
+    if winograd.is_faster(x, window, count) and usually(filters):
         return winograd.convolve(x, filters, window)
     y, taps = empty_images(x, window.positions, count), tap_offsets(window, depth, depth)
-    blocks = in_blocks(x, window, y.size * (len(taps) + ELEMENT))
+    blocks = in_blocks(x, window, y.size * (len(taps) + ELEMENT_COST))
     tables = blocks.corners, taps, _steps(len(blocks.corners), count), _steps(1, 0)
     _run_pass(blocks, _FORWARD, *tables, x, y, filters.reshape(1, -1, count))
     return y
 
 
-@or_else(windows.convolve_for_input)
+@with_fallback(windows.convolve_for_input)
 @sums_over_taps
 def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     depth, count = filters.shape[2:]
-    if _is_pointwise(window) or _is_mostly_filters(len(g), window, count):
+    if window.is_pointwise or _is_mostly_filters(len(g), window, count):
         patches = matrix_product(_pixels(g), filters.reshape(-1, count), False, True)
         return _from_patches(patches, window)
     if depth >= _FEW_CHANNELS and (back := window.backwards()):
@@ -174,26 +169,28 @@ def convolve_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np
     dx = empty_images(g, window.image, depth)
     run = window.size[1] if window.dilations[1] == 1 else 1  # taps that are adjacent in memory
     matrices = contiguous(filters.reshape(-1, run * depth, count).mT)
-    blocks = in_blocks(dx, window, g.size * filters.size // count + dx.size * ELEMENT, spreads=True)
+    blocks = in_blocks(
+        dx, window, g.size * filters.size // count + dx.size * ELEMENT_COST, spreads=True
+    )
     operands = _steps(len(blocks.corners), count), _steps(count, 1)
     result = blocks.corners, frozen(tap_offsets(window, depth, 1)[::run].copy())
     _run_pass(blocks, _FOR_INPUT, *operands, *result, dx, g, matrices)
     return dx
 
 
-@or_else(windows.convolve_for_filters)
+@with_fallback(windows.convolve_for_filters)
 def convolve_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     depth, count = x.shape[3], g.shape[3]
-    if _is_pointwise(window) or _is_mostly_filters(len(x), window, count):
+    if window.is_pointwise or _is_mostly_filters(len(x), window, count):
         matrix = matrix_product(_patches(x, window), _pixels(g), True, False)
         return matrix.reshape(*window.size, depth, count)
     if count < _FEW_CHANNELS <= depth and (back := window.backwards()):
         return _flipped(convolve_for_filters(g, x, back))
-    if winograd.pays(x, window, count):
+    if winograd.is_faster(x, window, count):
         return winograd.convolve_for_filters(x, g, window)
     taps = tap_offsets(window, depth, depth)
     most = min(MOST_PARTIAL_SUMS, max(g.size // count // (2 * _PIXELS_IN_CACHE), 2))
-    blocks = in_blocks(x, window, g.size * (len(taps) + ELEMENT), most=most)
+    blocks = in_blocks(x, window, g.size * (len(taps) + ELEMENT_COST), most=most)
     sums = np.empty((blocks.chunks, len(taps), count), x.dtype, like=x)
     tables = taps, blocks.corners, _steps(len(taps), count), _steps(1, 0)
     _run_pass(blocks, _FOR_FILTERS, *tables, x, g, sums)

@@ -7,15 +7,15 @@ import numpy as np
 from eagerflow.kernels import windows
 from eagerflow.kernels.cpu.compiler import Chunk, Doubles, Indices, vector_kernel
 from eagerflow.kernels.cpu.image_blocks import (
-    ELEMENT,
+    ELEMENT_COST,
     MOST_PARTIAL_SUMS,
     Block,
     each_block,
     empty_images,
     in_blocks,
-    or_else,
     sums_over_taps,
     tap_offsets,
+    with_fallback,
 )
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import Expr, minimum, multiply_add
@@ -86,7 +86,7 @@ def _run_pass(
 ) -> np.ndarray:
     """Without filters, it returns the partial sums of their gradient."""
     taps, most = tap_offsets(window, x.shape[3], 1), MOST_PARTIAL_SUMS if filters is None else None
-    cost = y.size * 4 * len(taps) + x.size * ELEMENT
+    cost = y.size * 4 * len(taps) + x.size * ELEMENT_COST
     blocks = in_blocks(x, window, cost, which == _FOR_INPUT, most)
     sums = np.zeros((blocks.chunks if filters is None else 0, *window.size, x.shape[3]), like=x)
     filters = np.empty((0, 0, 0), x.dtype) if filters is None else filters
@@ -95,7 +95,7 @@ def _run_pass(
     return sums
 
 
-@or_else(windows.depthwise)
+@with_fallback(windows.depthwise)
 @sums_over_taps
 def depthwise(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     y = empty_images(x, window.positions, x.shape[3])
@@ -103,7 +103,7 @@ def depthwise(x: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     return y
 
 
-@or_else(windows.depthwise_for_input)
+@with_fallback(windows.depthwise_for_input)
 @sums_over_taps
 def depthwise_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> np.ndarray:
     if back := window.backwards():
@@ -113,6 +113,6 @@ def depthwise_for_input(g: np.ndarray, filters: np.ndarray, window: Window) -> n
     return dx
 
 
-@or_else(windows.depthwise_for_filters)
+@with_fallback(windows.depthwise_for_filters)
 def depthwise_for_filters(x: np.ndarray, g: np.ndarray, window: Window) -> np.ndarray:
     return _run_pass(_FOR_FILTERS, x, g, None, window).sum(0).astype(x.dtype)

@@ -24,7 +24,7 @@ Strides: TypeAlias = tuple[int, ...]
 _BROADCAST, _ADJACENT, _STRIDED = range(3)
 
 
-def fusable(real: np.dtype, exactly: bool = False) -> frozenset[str]:
+def fusable(exactly: bool = False) -> frozenset[str]:
     """See `Backend.fusable`. One call of the C library for each lane would be slower than NumPy."""
     return EXACT if exactly else VECTORISED
 

@@ -26,7 +26,7 @@ from eagerflow.kernels.expr import FLOATS, Expr, Index, apply, minimum, where
 from eagerflow.kernels.precision import BLOCK, in_float64
 from eagerflow.kernels.windows import Window
 
-ELEMENT = 64  # multiply-adds that take as long as an element of a pass over memory
+ELEMENT_COST = 64  # multiply-adds that take as long as an element of a pass over memory
 MOST_PARTIAL_SUMS = 16  # of a filter's gradient, each of its size
 _CHUNK = 1 << 22  # multiply-adds that are worth handing to another thread
 _BLOCK_ELEMENTS = 1 << 15
@@ -186,7 +186,7 @@ def each_block(
                     _write_copy(code, target, source, width * depth)
 
 
-def or_else(portable: Kernel) -> Callable[[Kernel], Kernel]:
+def with_fallback(portable: Kernel) -> Callable[[Kernel], Kernel]:
     """The decorated kernel gets contiguous floats that are not empty, and `portable` the rest."""
 
     def decorate(kernel: Kernel) -> Kernel:

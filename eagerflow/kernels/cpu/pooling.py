@@ -9,13 +9,13 @@ import numpy as np
 from eagerflow.kernels import windows
 from eagerflow.kernels.cpu.compiler import Chunk, Indices, vector_kernel
 from eagerflow.kernels.cpu.image_blocks import (
-    ELEMENT,
+    ELEMENT_COST,
     each_block,
     empty_images,
     in_blocks,
-    or_else,
     sums_over_taps,
     tap_offsets,
+    with_fallback,
 )
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import Expr, where
@@ -62,18 +62,18 @@ def _max_pool(
                 write_vector(corner + c, start + c, count)
 
 
-@or_else(windows.max_pool)
+@with_fallback(windows.max_pool)
 def max_pool(x: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
     y = empty_images(x, window.positions, x.shape[3])
     winners, taps = np.empty(y.shape, np.int32, like=y), tap_offsets(window, x.shape[3], 1)
-    _max_pool(*in_blocks(x, window, x.size * ELEMENT), taps, x, y, winners, spreads=False)
+    _max_pool(*in_blocks(x, window, x.size * ELEMENT_COST), taps, x, y, winners, spreads=False)
     return y, winners
 
 
-@or_else(windows.unpool)
+@with_fallback(windows.unpool)
 @sums_over_taps
 def unpool(g: np.ndarray, winners: np.ndarray, window: Window) -> np.ndarray:
     dx, taps = empty_images(g, window.image, g.shape[3]), tap_offsets(window, g.shape[3], 1)
-    blocks = in_blocks(dx, window, dx.size * ELEMENT, spreads=True)
+    blocks = in_blocks(dx, window, dx.size * ELEMENT_COST, spreads=True)
     _max_pool(*blocks, taps, dx, g, winners, spreads=True)
     return dx

@@ -1,4 +1,4 @@
-"""Reductions and scans of large arrays over any axes.
+"""Reductions of large arrays over any axes.
 
 Adjacent axes count as one, so each kernel sees `[outer, length, inner]` and works along `length`.
 A long axis is reduced in blocks, and then those results are. That keeps sums accurate, and makes
@@ -16,17 +16,17 @@ import numpy as np
 
 from eagerflow.kernels import SMALL, Axes, Shape, ceil_divide, is_planned
 from eagerflow.kernels.cpu import pool
-from eagerflow.kernels.cpu.compiler import Chunk, Int, vector_kernel
+from eagerflow.kernels.cpu.compiler import Chunk, vector_kernel
 from eagerflow.kernels.cpu.copies import contiguous
 from eagerflow.kernels.cpu.inner_formulas import Formula, source
-from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
-from eagerflow.kernels.expr import FLOAT64, FLOATS, Expr, apply, minimum, where
+from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
+from eagerflow.kernels.expr import FLOATS, apply, minimum, where
 from eagerflow.kernels.precision import accurate_sum
 from eagerflow.kernels.scalar import ScalarProgram
 
-_NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
+NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 _ROW_BLOCK, _COLUMN_BLOCK = 4096, 256  # terms of one block, along memory and across it
-_TILE = 512  # columns that a thread takes at a time
+TILE = 512  # columns that a thread takes at a time
 _AT_ONCE = 8  # rows for each store
 _CHAINS = 4  # sums of one row, so that no addition waits for the last
 _SHORT = 8  # rows of fewer terms are added one by one
@@ -52,7 +52,7 @@ def _reduce_rows(
 ) -> None:
     """`out[row, block]` gets a block of `x[row]`. The chunk is of the elements of `out`."""
     x = source(code, formula, arrays)
-    code.lanes, neutral = min(code.lanes, most_lanes), _NEUTRAL[function]
+    code.lanes, neutral = min(code.lanes, most_lanes), NEUTRAL[function]
     chains = _CHAINS if most_lanes > 8 else 1
     for row, block in code.grid(chunk.start, chunk.stop, out.shape[1]):
         terms = x.row(row) + block * _ROW_BLOCK
@@ -92,21 +92,21 @@ def _reduce_columns(
     """`out[i, block]` gets a block of the rows of `x[i]`. The chunk is of tiles of those."""
     x = source(code, formula, arrays)
     code.lanes, (_, blocks, width) = min(code.lanes, most_lanes), out.shape
-    tiles = (width + _TILE - 1) // _TILE
+    tiles = (width + TILE - 1) // TILE
     for matrix, item in code.grid(chunk.start, chunk.stop, blocks * tiles):
         block = item.astype(np.int32) // tiles.astype(np.int32)
         rows, top, start = (
             x.row(matrix),
             block.astype(np.int64) * _COLUMN_BLOCK,
-            (item - block * tiles) * _TILE,
+            (item - block * tiles) * TILE,
         )
         target, bottom = out.row(matrix).row(block), minimum(top + _COLUMN_BLOCK, x.shape[1])
         for first in code.range(top, bottom, _AT_ONCE):
-            for c, count in code.vectors(start, minimum(start + _TILE, width)):
-                total = code.local(code.vector(_NEUTRAL[function]))
+            for c, count in code.vectors(start, minimum(start + TILE, width)):
+                total = code.local(code.vector(NEUTRAL[function]))
                 for row in code.range(first, minimum(first + _AT_ONCE, bottom)):
                     total.value = apply(function, total.value, rows.row(row).load(c, count))
-                before = where(first > top, target.load(c, count), _NEUTRAL[function])
+                before = where(first > top, target.load(c, count), NEUTRAL[function])
                 target.store(c, apply(function, before, total.value), count)
 
 
@@ -125,7 +125,7 @@ def _in_blocks(
         )
     else:
         task, lanes = (
-            pool.split(outer * blocks * ceil_divide(inner, _TILE), x.size),
+            pool.split(outer * blocks * ceil_divide(inner, TILE), x.size),
             lanes_for(inner),
         )
         _reduce_columns(task, out, *arrays, formula=formula, function=function, most_lanes=lanes)
@@ -151,7 +151,7 @@ def takes_formulas(shape: Shape) -> bool:
     outer, length, inner = shape
     if inner == 1:
         return length >= 2 * _SHORT
-    tiles = outer * ceil_divide(length, _COLUMN_BLOCK) * ceil_divide(inner, _TILE)
+    tiles = outer * ceil_divide(length, _COLUMN_BLOCK) * ceil_divide(inner, TILE)
     return inner >= 2 * _SHORT and (tiles >= _LEAST_TILES or math.prod(shape) <= pool.CHUNK)
 
 
@@ -190,116 +190,3 @@ def summed(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
     if not is_large(x) or (axes == (0,) and x.size <= pool.CHUNK and len(x) <= _COLUMN_BLOCK):
         return small_sum(x, axes, keepdims)
     return reduced("add", x, axes, keepdims)
-
-
-@vector_kernel
-def _scan(
-    code: Code, chunk: Chunk, tile: Int, *arrays: Pointer, function: str, most_lanes: int
-) -> None:
-    """`out[row] = function(out[row - 1], *inputs[row])`, carried in float64. `out` is the last.
-
-    The chunk is of `tile` columns of one matrix. Rows may run backwards through memory.
-    """
-    code.lanes, (_, length, width) = min(code.lanes, most_lanes), arrays[0].shape
-    tiles, neutral = (width + tile - 1) // tile, _NEUTRAL.get(function, 0.0)
-    running = Pointer(code, code.allocate("double", _TILE + code.lanes), FLOAT64)
-
-    def write_step(before: Expr, matrices: list[Pointer], row: Expr, c: Expr, count: Count) -> Expr:
-        *inputs, out = [x.row(row) for x in matrices]
-        seen = [x.load(c, count) for x in inputs]
-        if function == "multiply_add":  # the first factor does not count
-            seen[0] = where(row > 0, seen[0], 0.0)
-        after = apply(function, before, *seen)
-        out.store(c, after, count)
-        return after
-
-    for matrix, number in code.grid(chunk.start, chunk.stop, tiles):
-        matrices, start = [x.row(matrix) for x in arrays], number * tile
-        stop = minimum(start + tile, width)
-        if most_lanes == 1:
-            for c in code.range(start, stop):
-                total = code.local(code.constant(neutral, FLOAT64))
-                for row in code.range(0, length):
-                    total.value = write_step(total.value, matrices, row, c, None)
-        else:
-            for row in code.range(0, length):
-                for c, count in code.vectors(start, stop):
-                    before = where(row > 0, running.load(c - start), neutral)
-                    running.store(c - start, write_step(before, matrices, row, c, count))
-
-
-def _as_three_axes(x: np.ndarray, axis: int) -> np.ndarray:
-    is_flipped = x.strides[axis] < 0  # as for a reverse scan, which then needs no copy
-    x = contiguous(np.flip(x, axis) if is_flipped else x)
-    x = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-    return x[:, ::-1] if is_flipped else x
-
-
-def scanned(function: str, axis: int, *inputs: np.ndarray) -> np.ndarray:
-    """The running "add", "multiply" or "multiply_add" of large arrays of one shape."""
-    x = inputs[-1]
-    result = np.empty(x.shape, x.dtype, like=x)
-    result = np.flip(result, axis) if x.strides[axis] < 0 else result
-    arrays = [_as_three_axes(each, axis) for each in (*inputs, result)]
-    outer, _, inner = arrays[0].shape
-    tile = _TILE if outer > 1 else min(_TILE, ceil_divide(inner, 32) * 16)
-    task = pool.split(outer * ceil_divide(inner, tile), x.size)
-    _scan(task, tile, *arrays, function=function, most_lanes=lanes_for(inner))
-    return result
-
-
-@vector_kernel
-def _find_extreme(
-    code: Code, chunk: Chunk, x: Pointer, places: Pointer, *, function: str, most_lanes: int
-) -> None:
-    """The chunk is of tiles of the columns of one `x[i]`."""
-    code.lanes, (_, length, width) = min(code.lanes, most_lanes), x.shape
-    tiles = (width + _TILE - 1) // _TILE
-    for matrix, number in code.grid(chunk.start, chunk.stop, tiles):
-        rows, start = x.row(matrix), number * _TILE
-        for c, count in code.vectors(start, minimum(start + _TILE, width)):
-            _, place = _write_extreme(code, function, length, rows + c, x.strides[1], count)
-            places.row(matrix).store(c, place, count)
-
-
-def _write_extreme(
-    code: Code, function: str, length: Expr, x: Pointer, step: Expr | int, count: Count
-) -> tuple[Expr, Expr]:
-    """For each lane, the best of `length` vectors that are `step` apart, and the first's number."""
-    best = code.local(code.vector(_NEUTRAL[function]))
-    place = code.local(code.vector(0).astype(np.int32))
-    for row in code.range(0, length):
-        seen = x.load(row * step, count)
-        wins = seen > best.value if function == "maximum" else seen < best.value
-        best.value = where(wins, seen, best.value)
-        place.value = where(wins, row.astype(np.int32), place.value)
-    return best.value, place.value
-
-
-@vector_kernel
-def _find_in_rows(code: Code, chunk: Chunk, x: Pointer, places: Pointer, *, function: str) -> None:
-    """For rows of at least one whole vector. The last vector overlaps the one before it."""
-    length = x.shape[1]
-    for row in code.range(chunk.start, chunk.stop):
-        line = x.row(row)
-        best, number = _write_extreme(code, function, length // code.lanes, line, code.lanes, None)
-        place = number.astype(np.int64) * code.lanes + code.lane_numbers()
-        last = line.load(length - code.lanes)
-        wins = last > best if function == "maximum" else last < best
-        place = where(wins, length - code.lanes + code.lane_numbers(), place)
-        best = where(wins, last, best)
-        extreme = code.across(lambda a, b: apply(function, a, b), best)
-        places[row] = code.across(minimum, where(best == extreme, place, length))
-
-
-def extreme_places(function: str, x: np.ndarray, axis: int) -> np.ndarray:
-    """The first position of the "maximum" or "minimum" of a large array. NaN never wins."""
-    rows = contiguous(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-    outer, length, inner = rows.shape
-    places = np.empty((outer, inner), np.int64, like=x)
-    if inner == 1 and length >= 16:
-        _find_in_rows(pool.split(outer, x.size), rows[..., 0], places, function=function)
-    else:
-        task = pool.split(outer * ceil_divide(inner, _TILE), x.size)
-        _find_extreme(task, rows, places, function=function, most_lanes=lanes_for(inner))
-    return places.reshape(x.shape[:axis] + x.shape[axis + 1 :])

@@ -87,13 +87,15 @@ def of_small_operands(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         _in_dots(task, with_adjacent_rows(a), with_adjacent_rows(b.mT), out)
         return result
     tiling = tiling_for(left.dtype, width)
-    tiling = tiling._replace(height=min((tiling.height, 4, 1), key=lambda n: _steps(height, n)))
+    tiling = tiling._replace(
+        height=min((tiling.height, 4, 1), key=lambda n: _estimated_time(height, n))
+    )
     lanes = lanes_for(2 * width - 1, may_be_scalar=False)
     b = b if _runs_along_rows(b) else with_adjacent_rows(b)
     _in_tiles(task, a, b, out, tiling=tiling, most_lanes=lanes)
     return result
 
 
-def _steps(height: int, rows: int) -> int:
+def _estimated_time(height: int, rows: int) -> int:
     """About the time for so many rows in tiles of `rows`. Each also loads the right operand."""
     return ceil_divide(height, rows) * (rows + 1)

@@ -45,7 +45,7 @@ _FOR_ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1
 _FILTER_TRANSFORM = np.kron(_FOR_ONE_AXIS, _FOR_ONE_AXIS)
 
 
-def pays(x: np.ndarray, window: Window, count: int) -> bool:
+def is_faster(x: np.ndarray, window: Window, count: int) -> bool:
     """Whether this method is the faster one for `count` filters. float64 keeps to plain sums."""
     return (
         window.size == (3, 3)

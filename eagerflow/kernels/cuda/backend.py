@@ -52,7 +52,7 @@ class CudaBackend:
     def elementwise(self, formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel:
         return self.on_device(loops.elementwise(formula, operands))
 
-    def fusable(self, real: np.dtype, exactly: bool = False) -> Container[str]:
+    def fusable(self, exactly: bool = False) -> Container[str]:
         return EXACT if exactly else IN_FORMULAS
 
     def fused(

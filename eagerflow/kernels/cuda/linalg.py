@@ -25,7 +25,7 @@ def checked(portable: Kernel, *args: Array) -> Array | tuple[Array, ...]:
         if all(x.size for x in arrays):
             try:
                 with cupyx.errstate(linalg="raise"):
-                    return _IN_THEIR_PLACE.get(portable, portable)(*given)
+                    return _GPU_VERSIONS.get(portable, portable)(*given)
             except np.linalg.LinAlgError:
                 pass
         return _on_host(portable, *given)
@@ -54,7 +54,7 @@ def _eig(matrix: Array) -> tuple[Array, Array]:
     return values, vectors / (phase * np.linalg.norm(vectors, axis=-2, keepdims=True))
 
 
-_IN_THEIR_PLACE: dict[Kernel, Kernel] = {
+_GPU_VERSIONS: dict[Kernel, Kernel] = {
     lapack.solve: lambda matrix, rhs: cupy.linalg.solve(*_of_one_batch(matrix, rhs)),
     lapack.triangular_solve: _triangular_solve,
     lapack.cholesky: cupy.linalg.cholesky,

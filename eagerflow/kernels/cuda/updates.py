@@ -21,7 +21,7 @@ from eagerflow.kernels.cuda.update_source import (
     kind_of_finite_test,
     kind_of_rule,
 )
-from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.rule import Loop, Rule, scatter_rule
 
 _PER_THREAD = 16  # elements, which share the cost of a rule's scalars in float64
 _SHORTEST_TABLE = 32
@@ -92,10 +92,10 @@ def _launch_of(updates: Sequence[Pending]) -> Write:
     table = np.zeros(length, np.int64)
     table[: len(words)] = words
     write = launch.prepared(body_for(tuple(kinds)), blocks, {"table": table})
-    return functools.partial(_keeping, write, updates)
+    return functools.partial(_launch_holding, write, updates)
 
 
-def _keeping(write: Write, updates: Sequence[Pending]) -> None:
+def _launch_holding(write: Write, updates: Sequence[Pending]) -> None:
     """The updates' arrays must live until the launch."""
     write()
 
@@ -135,11 +135,6 @@ def all_finite(*arrays: Array) -> Array:
     return result
 
 
-@functools.cache
-def _row_rule(ufunc: np.ufunc | None) -> Rule:
-    return Rule(ufunc or (lambda old, new: new), 1, 0)
-
-
 def change_rows(
     ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
 ) -> None:
@@ -150,7 +145,7 @@ def change_rows(
         indexing.combine_rows(ufunc, on_host, cupy.asnumpy(rows), cupy.asnumpy(values))
         table[...] = cupy.asarray(on_host)
         return
-    prepare = updater(_row_rule(ufunc), loop, (table.dtype, values.dtype))
+    prepare = updater(scatter_rule(ufunc), loop, (table.dtype, values.dtype))
     prepare(cupy.empty(0, np.float64), [table], values, rows)()
 
 

@@ -122,13 +122,9 @@ def _as_rows(x: Array, leading_axes: int = 3) -> Array:
     return x.reshape(math.prod(x.shape[:leading_axes]), math.prod(x.shape[leading_axes:]))
 
 
-def _is_pointwise(window: Window) -> bool:
-    return window.size == window.strides == (1, 1) and window.padded == window.image
-
-
 def unfold(x: Array, window: Window) -> Array:
     """`[batch, rows, columns, taps, depth]`."""
-    if _is_pointwise(window):
+    if window.is_pointwise:
         return x[:, :, :, None]
     out = _images(x, (*window.positions, math.prod(window.size)), x.shape[3])
     return _run(_UNFOLD, window, out, x=x)
@@ -154,7 +150,7 @@ def convolve(x: Array, filters: Array, window: Window) -> Array:
 
 def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
     dx, weights = _images(g, window.image, filters.shape[2]), _as_rows(filters).T
-    if _is_pointwise(window):
+    if window.is_pointwise:
         products.multiply(_as_rows(g), weights, _as_rows(dx))
         return dx
     for part in _parts(len(g), window, filters.shape[2], g.dtype):

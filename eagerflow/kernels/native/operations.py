@@ -21,7 +21,7 @@ from eagerflow.kernels.functions import IN_FORMULAS
 from eagerflow.kernels.integer_math import ON_INTEGERS
 from eagerflow.kernels.native.plan import NotNative
 from eagerflow.kernels.precision import BLOCK
-from eagerflow.kernels.rule import Loop, Rule
+from eagerflow.kernels.rule import Loop, scatter_rule
 from eagerflow.kernels.scalar import ON_BOOLS, ScalarProgram, Statement
 
 _FOR_BOOLS = {BOOL: "logical_and logical_or logical_xor logical_not where equal not_equal".split()}
@@ -138,11 +138,6 @@ def take(x: Array, indices: Array, axis: int) -> Array:
     return result
 
 
-@lru_cache(maxsize=16)
-def _rule_of(ufunc: np.ufunc | None) -> Rule:
-    return Rule(ufunc or (lambda old, new: new), 1, 0)
-
-
 def write_rows(
     ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
 ) -> None:
@@ -150,5 +145,5 @@ def write_rows(
     if table.dtype not in FLOATS or (ufunc is not None and len(rows) > BLOCK):
         raise NotNative("Long sums need more precision than the table has.")
     values = np.broadcast_to(values, (len(rows), *table.shape[1:]))
-    prepare = updater(_rule_of(ufunc), Loop.ROWS, (table.dtype, values.dtype))
+    prepare = updater(scatter_rule(ufunc), Loop.ROWS, (table.dtype, values.dtype))
     prepare(np.empty(0), [table], values, rows)()
