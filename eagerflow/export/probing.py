@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
 from typing import NamedTuple, TypeAlias
 
 from eagerflow import dtypes
@@ -42,11 +44,21 @@ class Sample(NamedTuple):
     work: int
 
 
+def _integer_literals(code: CodeType) -> Iterator[int]:
+    """The integers that are written in a function, alone or in a test like `n in (50, 60)`."""
+    # `co_consts` would not do: from Python 3.14 on, it lacks the integers below 256.
+    for load, following in itertools.pairwise(dis.get_instructions(code)):
+        if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            value = load.argval
+            is_tested = following.opname == "CONTAINS_OP" and isinstance(value, tuple | frozenset)
+            yield from [x for x in (value if is_tested else [value]) if type(x) is int]
+
+
 def _literals_near(lines: Iterable[Line | None]) -> list[int]:
     """Sizes at which `n == 100` or `n > 3000` would show, in the functions with these lines."""
     caller = user_line()
     codes = {line.code for line in lines if line and not (caller and line.code is caller.code)}
-    numbers = {x for code in codes for x in code.co_consts if type(x) is int}
+    numbers = {x for code in codes for x in _integer_literals(code)}
     chosen = sorted([x for x in numbers if 1 < x <= _LARGEST_LITERAL])[-_MOST_LITERALS:]
     return [size for number in chosen for size in (number, number + 1)]
 

@@ -213,3 +213,18 @@ def test_a_gradient_as_an_output(tmp_path):
         return -tape.gradient(energy, x)
 
     check(tmp_path, force, [spec(None, 3)], normal(9, 3))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: tf.sin(x) if len(x) == 100 else tf.cos(x),
+        lambda x: tf.sin(x) if len(x) == 300 else tf.cos(x),
+        lambda x: tf.sin(x) if len(x) > 3000 else tf.cos(x),
+        lambda x: tf.sin(x) if len(x) in (50, 60) else tf.cos(x),
+        lambda x: tf.sin(x) if len(x) in {50, 60} else tf.cos(x),
+    ],
+)
+def test_a_branch_on_a_size_that_the_code_names_is_refused(f, tmp_path):
+    with pytest.raises(tf.errors.UnimplementedError, match="Python depends on a dynamic size"):
+        tf.export.to_onnx(f, [spec(None)], tmp_path / "model.onnx")
