@@ -1,4 +1,4 @@
-"""Ops that move elements: shapes, slices, gathers and scatters."""
+"""The ONNX rules for ops that move elements: shapes, slices, gathers and scatters."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _WHOLE = slice(None)
 
 
 def _reshape(g: Builder, x: Value, shape: Shape) -> Value:
+    """It takes the recorded result's shape, in which any -1 of `shape` has been worked out."""
     return g.reshape(x, g.results[0].shape)
 
 
@@ -127,7 +128,7 @@ def _split(g: Builder, x: Value, sizes: Sequence[int], axis: int) -> list[Value]
 def _gather(g: Builder, x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
     if not batch_dims:
         return g.op("Gather", x, indices.cast(widened(indices.dtype)), axis=axis)
-    # GatherND takes from the axis after the batch, so the axes between those two step aside.
+    # GatherND indexes the axis just after the batch axes, so `axis` is moved there first.
     batch, between = range(batch_dims), range(batch_dims, axis)
     moved = g.transpose(x, [*batch, axis, *between, *range(axis + 1, x.rank)])
     vectors = g.op("Unsqueeze", indices.cast(INT64), [-1])
@@ -138,7 +139,7 @@ def _gather(g: Builder, x: Value, indices: Value, axis: int, batch_dims: int) ->
 
 
 def _scattered_rows(g: Builder, rows: Value, ids: Value, updates: Value, reduction: str) -> Value:
-    """Changes the rows of a matrix. Unlike ScatterND, this op is safe for ids that repeat."""
+    """Combines `updates` into the rows `ids`. Unlike ScatterND, this is safe for repeated ids."""
     shape = g.op("Concat", g.op("Size", ids, dtype=INT64) * [1], g.size_of(rows, 1), axis=0)
     places = g.op("Expand", g.op("Reshape", ids, [-1, 1]), shape)
     updates = g.op("Reshape", updates, shape, allowzero=1)
@@ -168,7 +169,7 @@ def _segments(reduction: str) -> Rule:
     def rule(g: Builder, data: Value, ids: Value, count: int) -> Value:
         limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
         start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[reduction]
-        # A negative id drops its row: that goes to a spare first one.
+        # A row with a negative id is dropped: it goes to an extra first row, which is then cut off.
         rows = g.full((count + 1, math.prod(data.shape[1:])), start, data.dtype)
         rows = _scattered_rows(g, rows, g.op("Max", ids.cast(INT64) + 1, 0), data, reduction)
         return g.reshape(g.op("Slice", rows, [1], [LARGEST_INDEX]), g.results[0].shape)

@@ -44,7 +44,7 @@ def _are_close(ours: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def reproduces(model: ModelProto, signature: Signature, sizes: Sequence[int]) -> bool:
-    """Whether the model gives what the function does, for all the inputs that this accepts."""
+    """Whether the model gives the function's results, on each trial that the function accepts."""
     evaluator = imported("onnx.reference").ReferenceEvaluator(model)
     shapes = signature.shapes(sizes)
     kinds = [dtypes.numpy_dtype(spec.dtype) for spec in signature.specs]
@@ -57,7 +57,7 @@ def reproduces(model: ModelProto, signature: Signature, sizes: Sequence[int]) ->
         try:
             with warnings.catch_warnings(action="ignore"):
                 outputs = evaluator.run(None, dict(zip(signature.names, inputs, strict=True)))
-        except Exception:  # it has no error class of its own
+        except Exception:  # the evaluator has no error class of its own
             return False
         if len(outputs) != len(expected) or not all(map(_are_close, outputs, expected)):
             return False

@@ -1,4 +1,4 @@
-"""Elementwise ops. Most need no rule, because their formula is translated step by step."""
+"""The ONNX rules for elementwise ops. Most need none: their formula is translated step by step."""
 
 from __future__ import annotations
 
@@ -92,7 +92,11 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Value]] = {
 def by_formula(
     g: Builder, formula: Callable[..., object], inputs: Sequence[Value], attrs: Sequence[object]
 ) -> Value:
-    """An op on floats and bools. In a formula, a bool may serve as a number, and the reverse."""
+    """Translates an op on floats and bools, step by step through its formula.
+
+    A formula may use a bool as a number and the reverse, so each operand is cast to what its step
+    takes.
+    """
     try:
         program = trace(lambda *scalars: formula(*scalars, *attrs), len(inputs))
     except TypeError:
@@ -116,13 +120,15 @@ def _source_of_reshape(x: Value) -> Value | None:
     return x.node.inputs[0] if x.node is not None and x.node.op_type == "Reshape" else None
 
 
-# A dense layer folds its leading axes into one. It unfolds them after the bias and `relu` if it is
-# large, and before them if it is small. These two rules make both the former.
+# A dense layer reshapes its input to a matrix. It reshapes the result back after the bias and
+# `relu` if it is large, and before them if it is small. The graph must be the same at every size,
+# so `_add` and `_relu` always move the Reshape to the end.
 def _add(g: Builder, x: Value, y: Value) -> Value:
     source = _source_of_reshape(x)
     is_product = source is not None and source.node is not None and source.node.op_type == "MatMul"
-    if source is not None and is_product and y.rank == 1 and x.shape[-1:] == source.shape[-1:]:
-        return g.reshape(source + y, x.shape) if y.shape == x.shape[-1:] else x + y
+    if source is not None and is_product and y.rank == 1:
+        is_bias = y.shape == x.shape[-1:] == source.shape[-1:]
+        return g.reshape(source + y, x.shape) if is_bias else x + y
     return x + y
 
 
@@ -151,7 +157,8 @@ def _check_numerics(g: Builder, x: Value, message: str) -> Value:
 
 
 def _assert(g: Builder, holds: Value, *args: object) -> list[Value]:
-    g.require(holds, str(args[-3]))
+    *_shown_tensors, claim, _labels, _summarize = args
+    g.require(holds, str(claim))
     return []
 
 
@@ -171,7 +178,7 @@ RULES: dict[str, Rule] = {
     "Gelu": _gelu,
 }
 
-# A formula is only for floats.
+# Formulas compute on floats, so the same ops on integers need rules of their own.
 INTEGER_RULES: dict[str, Rule] = {
     **{name: _plain(name) for name in "Sub Mul Neg Abs Sign Pow Equal Less Greater".split()},
     **{name: _plain(name) for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor")},

@@ -15,14 +15,15 @@ BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, "bool int32 int64 float32 f
 _NARROW = frozenset(map(np.dtype, "bool int8 int16 uint8 uint16 uint32".split()))
 DTYPES = _NARROW | {INT32, INT64, FLOAT32, FLOAT64}
 LARGEST_INDEX = 2**63 - 1
-# A node of our own, which never reaches a file. It says that Python looked at its first input, and
-# saw its second.
+# A node type of our own, which is never written to a file. It records that Python read the value of
+# its first input. Its second input is the constant that Python got.
 SEEN = "Seen"
 
-# What onnxruntime's CPU kernels lack. The second kind computes narrow integers in a wider type.
+# onnxruntime's CPU kernels have these ops only for float32.
 _ONLY_FLOAT32 = frozenset(
     "Acos Acosh Asin Asinh Atan Atanh Conv ConvTranspose Cosh Erf Sinh Tan".split()
 )
+# They lack these for narrow integers and bools, which are therefore cast to a wider type.
 _ONLY_WIDE = frozenset(
     "Abs Add ArgMax ArgMin CumSum Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min "
     "Mod Mul Neg Pad Pow ReduceMax ReduceMin ReduceProd ReduceSum ScatterElements Sign Sub TopK "
@@ -40,7 +41,7 @@ class Value:
 
     builder: Builder
     dtype: np.dtype
-    recorded_shape: Shape | None = None  # only what stands for a tensor has one
+    recorded_shape: Shape | None = None  # None for an intermediate value inside a rule
     array: np.ndarray | None = None
     node: Node | None = None
     name: str = ""  # of the variable that a constant holds
@@ -102,12 +103,14 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """One ONNX operator, with the eagerflow op and the user's line that it comes from."""
+
     op_type: str
     inputs: list[Value]
     outputs: list[Value]
     attrs: dict[str, object]
     origin: Origin
-    other_attrs: dict[str, object] | None = None  # which mean the same at the recorded sizes
+    other_attrs: dict[str, object] | None = None  # equivalent ones, for when `attrs` vary with size
     name: str = ""  # a runtime shows it when the node fails
     refusal: Refusal | None = None  # the node only holds the place of an op that ONNX lacks
 
@@ -135,7 +138,7 @@ class Graph:
         return needed
 
     def all_nodes(self) -> list[Node]:
-        """Those of its bodies too, in order."""
+        """Its nodes and those of their bodies, in order."""
         nodes = []
         for node in self.nodes:
             nodes += [inner for body in node.bodies.values() for inner in body.all_nodes()]
@@ -153,7 +156,7 @@ class Builder:
         self._checks: list[Value] = []
 
     def graph(self, inputs: Sequence[Value], build: Callable[[], Sequence[Value]]) -> Graph:
-        """The nodes that `build` adds. It returns the outputs."""
+        """A graph of the nodes that `build` adds, whose outputs are what `build` returns."""
         outer = self._nodes, self._checks, self.origin, self.results
         self._nodes, self._checks = [], []
         try:
@@ -163,7 +166,7 @@ class Builder:
             self._nodes, self._checks, self.origin, self.results = outer
 
     def _as_output(self, value: Value) -> Value:
-        """Each output needs a node of its own. It waits for the checks, so none is dropped."""
+        """A copy, since each output needs its own node. It depends on the checks, to keep them."""
         self.origin = Origin() if value.node is None else value.node.origin
         if self._checks:
             shape = sum(self._checks, self.op("Shape", value, dtype=INT64))
@@ -174,7 +177,11 @@ class Builder:
         return output
 
     def require(self, holds: Value, message: str) -> None:
-        """The model fails unless all are true. ONNX has no assertion, but it checks an index."""
+        """Makes the model fail unless all of `holds` is true.
+
+        ONNX has no assertion, so a failure becomes an index out of range, in a node that has the
+        message as its name.
+        """
         has_failed = self.op("ReduceSum", (~holds).cast(INT64), keepdims=0) > 0
         zero = self.op("Gather", self.constant([0], INT64), has_failed.cast(INT64))
         self._nodes[-1].name = message

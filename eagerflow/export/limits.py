@@ -1,4 +1,4 @@
-"""Finds the numbers at which what follows from a size changes course, as `x[:4096]` does at 4096.
+"""Finds the sizes at which a function starts to act differently, as `x[:4096]` does at 4096.
 
 Recordings on one side of such a limit say nothing about the other. So `probing.py` tries to pass
 each limit, and `merging.py` makes the model check those that were not passed.
@@ -24,18 +24,20 @@ _STEADY = frozenset(
 
 
 class Cut(NamedTuple):
-    """A fixed end or step of a slice of a dynamic axis; or the length of a fixed axis, if an end of
-    its slice moves.
+    """A limit in a slice: a fixed number that a varying one may pass.
+
+    Either the axis is dynamic, and the limit is a fixed start, stop or step. Or the start or the
+    stop varies, and the limit is the fixed length of the axis.
     """
 
     axis: int
     limit: int
-    reached: set[int]  # by that which moves, in the recordings
-    moving_end: tuple[int, int] | None  # which input of the node, and which element of that
+    reached: set[int]  # the values that the varying number had in the recordings
+    moving_end: tuple[int, int] | None  # if an end varies: which input of the node, which element
 
     @property
     def is_passed(self) -> bool:
-        """A far limit needs several recordings beyond it, as it does before it."""
+        """Whether enough recordings lie beyond the limit: one for a small limit, else several."""
         beyond = [x for x in self.reached if x > self.limit]
         return len(beyond) >= (_LEAST_BEYOND if self.limit > _NEAR_LIMIT else 1)
 
@@ -63,7 +65,7 @@ def _rounds(node: Node) -> bool:
 
 
 def marks_a_limit(node: Node) -> bool:
-    """Such a node counts even if no result needs it: one may need the length of a slice."""
+    """Whether pruning must keep an unused node: a result may depend on the length of a slice."""
     if node.op_type != "Slice":
         return node.op_type == SEEN
     return not any(x.node and x.node.refusal for x in _sources(node.outputs[0]))
@@ -86,9 +88,9 @@ def are_equal(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def cuts(slices: Sequence[Node]) -> Iterator[Cut]:
-    """For the twins of a Slice node. Its inputs are an array, starts, stops, axes and steps."""
+    """The limits in the twins of a Slice node: its inputs are data, starts, stops, axes, steps."""
     if slices[0].inputs[0].recorded_shape is None or len(slices[0].inputs) < 5:
-        return  # it is not the user's, but a part of some other op
+        return  # the slice is not the user's, but a part of the rule for some other op
     operands = [[np.asarray(x.array).tolist() for x in node.inputs[1:]] for node in slices]
     for element, axis in enumerate(operands[0][2]):
         lengths = {node.inputs[0].shape[axis] for node in slices}

@@ -52,13 +52,16 @@ def first_difference(
 
 
 def other_ops_refusal(nodes: Sequence[Node], where: str) -> Refusal:
-    """For a `first_difference`."""
+    """The refusal for graphs that differ at these nodes, which `first_difference` has found."""
     reason = f"Python depends on a dynamic size, or on earlier calls: it runs other ops {where}"
     return Refusal(reason, _FIX, *[node.origin.line for node in nodes])
 
 
 def merged(graphs: Sequence[Graph], check_inputs: Callable[[Builder, list[Value]], None]) -> Graph:
-    """For graphs without a `first_difference`. `check_inputs` may add requirements."""
+    """One graph for all sizes. The graphs must have no `first_difference`.
+
+    `check_inputs` may add checks of the inputs, with `Builder.require`.
+    """
     g = Builder()
     graph = _Merger(Sizes(g), {}).graph(graphs, check_inputs)
     graph.prune()
@@ -66,11 +69,11 @@ def merged(graphs: Sequence[Graph], check_inputs: Callable[[Builder, list[Value]
 
 
 class _Merger:
-    """For one graph or body. Its methods take the twins of one thing, from all the graphs."""
+    """Merges one graph or body. Its methods take twins: the same node or value of each graph."""
 
     def __init__(self, sizes: Sizes, values: dict[Value, Value]) -> None:
         self._g, self._sizes = sizes.g, sizes
-        self._values = values  # the new one, for each of the first graph
+        self._values = values  # from each value of the first graph to the merged one
 
     def graph(
         self,
@@ -128,7 +131,10 @@ class _Merger:
         self._g.require(holds, f"At this size, {place} passes a limit that the export did not try")
 
     def _require_within(self, cut: limits.Cut, inputs: list[Value]) -> None:
-        """Beyond the limit, a later constant could follow the slice's length or the whole one."""
+        """Makes the model fail beyond a limit that no recording passed.
+
+        Below it, the slice was as long as the axis, so a later constant could follow either length.
+        """
         if cut.moving_end is None:
             moving = self._g.size_of(inputs[0], cut.axis)
         else:
@@ -137,7 +143,7 @@ class _Merger:
         self._require_as_recorded(~(moving > max(cut.limit, *cut.reached)))
 
     def _seen(self, nodes: Sequence[Node]) -> None:
-        """Python got numbers that ops computed, such as `tf.minimum(n, 128)`."""
+        """Lets later constants follow a number that Python read, such as `tf.minimum(n, 128)`."""
         arrays = [x for node in nodes if (x := node.inputs[1].array) is not None]
         is_small = all(x.shape == arrays[0].shape and x.size <= limits.MOST_NUMBERS for x in arrays)
         if not is_small or limits.fixed_operands(nodes) is None:
@@ -149,7 +155,7 @@ class _Merger:
             lookalike = self._sizes.explain(numbers, INT64)
             if lookalike is None:
                 self._sizes.note_number(element, numbers)
-            else:  # which later constants will follow, though the two may part at other sizes
+            else:  # later constants will follow the lookalike, so check that the two stay equal
                 self._require_as_recorded(element.equals(lookalike))
 
     def _attrs(self, nodes: Sequence[Node]) -> dict[str, object]:
@@ -185,7 +191,7 @@ class _Merger:
         return value
 
     def _new_shape(self, shapes: Sequence[np.ndarray]) -> Value | None:
-        """One size needs no explanation, since -1 stands for it."""
+        """The shape for a Reshape. One varying size needs no expression: -1 can stand for it."""
         if len({len(shape) for shape in shapes}) > 1:
             return None
         columns = patterns.columns_of(shapes)

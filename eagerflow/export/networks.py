@@ -1,4 +1,4 @@
-"""Reductions, products, and the ops of neural networks."""
+"""The ONNX rules for reductions, products, and the ops of neural networks."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _matmul(g: Builder, a: Value, b: Value, transpose_a: bool, transpose_b: bool
 def _normalize(
     g: Builder, x: Value, scale: Value, offset: Value, axes: Axes, epsilon: float
 ) -> list[Value]:
-    """In the form that runtimes recognise as layer normalisation."""
+    """The result, mean and variance, in a form that runtimes recognise as layer normalisation."""
     mean = _mean(g, x, axes, True)
     centred = x - mean
     variance = _mean(g, g.op("Pow", centred, 2), axes, True)
@@ -106,7 +106,7 @@ def _sliding(g: Builder, op_type: str, window: Window, *inputs: Value, **attrs: 
 
 
 def _has_same_padding(window: Window) -> bool:
-    """Whether the margins are those of "SAME", for a window to which onnxruntime adds those."""
+    """Whether onnxruntime's `auto_pad="SAME_UPPER"` gives exactly this window's margins."""
     if max(window.dilations) > 1 or any(map(operator.lt, window.size, window.strides)):
         return False
     axes = zip(window.image, window.size, window.strides, strict=True)
@@ -115,7 +115,7 @@ def _has_same_padding(window: Window) -> bool:
 
 
 def _filters(g: Builder, filters: Value, rank: int, is_depthwise: bool) -> tuple[Value, int]:
-    """ONNX's layout for them, and the number of groups."""
+    """The filters in ONNX's layout, and the number of groups."""
     if is_depthwise:
         moved = g.transpose(filters, [rank, *range(rank)])
         return g.op("Unsqueeze", moved, [1]), filters.shape[-1]

@@ -15,7 +15,7 @@ _Arrays: TypeAlias = Sequence[np.ndarray]  # one for each recording
 
 
 def explain(sizes: Sizes, arrays: _Arrays) -> Value | None:
-    """A value that is each of the arrays in its recording."""
+    """Nodes that compute each recording's array from its sizes, or None if no pattern fits."""
     g, first = sizes.g, arrays[0]
     if first.size <= MOST_NUMBERS and all(x.shape == first.shape for x in arrays):
         flat = sizes.explain_all(columns_of(arrays), first.dtype)
@@ -45,7 +45,7 @@ def explain(sizes: Sizes, arrays: _Arrays) -> Value | None:
 
 
 def columns_of(arrays: _Arrays) -> list[Numbers]:
-    """For each element of arrays of one shape, what it is in each."""
+    """For arrays of one shape: for each position, the values that they have there."""
     return list(zip(*[x.ravel().tolist() for x in arrays], strict=True))
 
 
@@ -58,7 +58,7 @@ def _firsts(arrays: _Arrays) -> Numbers:
 
 
 def _progression(sizes: Sizes, vectors: _Arrays, positions: Value) -> Value | None:
-    """`start + step * positions`."""
+    """`start + step * positions`, if each vector is evenly spaced."""
     dtype = vectors[0].dtype
     is_float = dtype.kind == "f"
     steps: list[float | None] = []
@@ -85,7 +85,7 @@ def _progression(sizes: Sizes, vectors: _Arrays, positions: Value) -> Value | No
 
 
 def _mirrored(sizes: Sizes, vectors: _Arrays, positions: Value) -> Value | None:
-    """The indices with which `pad` mirrors an axis, about its edge elements or beyond them."""
+    """The indices with which `pad` mirrors an axis: `beyond` is 0 for REFLECT, 1 for SYMMETRIC."""
     if vectors[0].dtype.kind != "i" or not all(x.size for x in vectors):
         return None
     lasts = [int(x.max()) for x in vectors]

@@ -29,7 +29,7 @@ _MOST_WORK = 1 << 27  # for a call that passes a limit
 _MOST_LITERALS, _LARGEST_LITERAL = 8, 10_000
 _LEAST_SIZES = 3
 _MIXED_CALLS = 6
-_MOST_SETS_TRIED = 64  # of axes, for each that cannot change alone
+_MOST_SETS_TRIED = 64  # sets of axes to try together with an axis that cannot change alone
 
 _Sizes: TypeAlias = tuple[int, ...]  # one for each dynamic axis
 _Group: TypeAlias = tuple[int, ...]  # positions in that tuple
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     sizes: _Sizes
     graph: Graph
     output_names: list[str]
-    work: int
+    work: int  # how many elements the call computed
 
 
 def _integer_literals(code: CodeType) -> Iterator[int]:
@@ -64,7 +64,11 @@ def _literals_near(lines: Iterable[Line | None]) -> list[int]:
 
 
 class Probe:
-    """Calls the function. Afterwards it has `samples`, and `groups` of axes that are equal."""
+    """Records the function at many sizes.
+
+    Afterwards it has the `samples`, the `groups` of axes that must be equal, and for each group the
+    sizes that the function `accepted`.
+    """
 
     def __init__(self, signature: Signature) -> None:
         self._signature, self._pool = signature, ArrayPool()
@@ -112,7 +116,7 @@ class Probe:
             raise other_ops_refusal(nodes or [], f"for {shown[0]} than for {shown[1]}")
 
     def _try(self, sizes: _Sizes) -> Sample | None:
-        """None if the function does not accept these sizes."""
+        """The sample for these sizes, or None if the function raises for them."""
         if sizes not in self._tried:
             try:
                 self._tried[sizes] = self._call(sizes)
@@ -121,7 +125,7 @@ class Probe:
         return self._tried[sizes]
 
     def _first_sizes(self) -> _Sizes:
-        """The smallest that work. A leading axis is usually the batch, which can stay small."""
+        """The smallest sizes that work. A leading axis is usually the batch, and can stay small."""
         is_leading = [axis == 0 for _, axis in self._signature.axes]
         first_error = None
         for size in _FIRST_SIZES:
@@ -167,7 +171,7 @@ class Probe:
         }
         budget, base = max(_LEAST_WORK, 2 * sum(weights.values())), self._base[group[0]]
         accepted, work_for_one = [], 0.0
-        multiples = base, 2 * base, 3 * base  # it may take no others
+        multiples = base, 2 * base, 3 * base  # the function may accept only multiples of the base
         for size in sorted({*_SIZES, *multiples, *self._literals}):
             if size > max(_ALWAYS_TRIED, 3 * base) and work_for_one * size > budget:
                 break

@@ -29,7 +29,7 @@ class Port(NamedTuple):
 
 
 def onnx_package() -> ModuleType:
-    """It loads at the first export."""
+    """The package `onnx`, which is optional and so is imported only at the first export."""
     try:
         return imported("onnx")
     except ModuleNotFoundError as error:
@@ -38,7 +38,7 @@ def onnx_package() -> ModuleType:
 
 
 def _key(array: np.ndarray) -> Hashable:
-    """Equal for constants that can share an initializer."""
+    """A key that is equal for constants that can share an initializer."""
     is_small = array.nbytes <= _MOST_BYTES_COMPARED
     return (array.dtype, array.shape, array.tobytes()) if is_small else id(array)
 

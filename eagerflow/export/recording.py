@@ -24,9 +24,11 @@ _BUILD_FIRST = "If a layer has no weights yet, call the model once before you ex
 
 
 class Recorded(NamedTuple):
+    """One call of the function."""
+
     program: Program  # its results are the leaves of `result`, but for any None
     result: Structure
-    lines: dict[int, Line | None]  # that made each value
+    lines: dict[int, Line | None]  # the user's line that made each value
     escapes: dict[int, Line | None]  # where Python first looked at each value
 
 
@@ -41,7 +43,7 @@ class _Gate(Interpreter):
         self._start = next(ids)
 
     def process(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-        if op.only_checks:  # it is for the model's real inputs, not for our examples
+        if op.only_checks:  # an assertion is about real inputs, so it must not see made-up ones
             return None
         if op.has_effect:
             raise self._refusal(op, inputs)
@@ -66,12 +68,13 @@ class _Gate(Interpreter):
         self.escapes.setdefault(tensor._id, user_line())
 
     def beyond_ops(self, reason: str, fix: str | None) -> None:
-        if not reason.startswith("it caught an error"):  # which is said before anyone has caught it
+        # This reason is given whenever an op raises. The error itself must reach the caller.
+        if not reason.startswith("it caught an error"):
             raise Refusal(reason, fix or _BUILD_FIRST)
 
 
 def example(shape: Shape, dtype: np.dtype, integer: int = 1) -> np.ndarray:
-    """Values that most functions accept."""
+    """A made-up input, with values that most functions accept."""
     if dtype.kind == "f":
         return np.asarray(np.random.default_rng(0).uniform(0.25, 0.75, shape), dtype)
     return np.full(shape, 1 if dtype.kind == "b" else integer, dtype)
@@ -98,7 +101,9 @@ def record(function: Callable[..., Structure], arrays: Sequence[np.ndarray]) -> 
         with only([gate, tracer]):
             result = as_results(function(*arguments))
     except Exception:
-        _require_unseen(arguments, tracer, gate)  # or our made-up values may be why it failed
+        _require_unseen(
+            arguments, tracer, gate
+        )  # if Python read them, made-up values are the cause
         raise
     finally:
         thread.is_in_function = outer

@@ -19,7 +19,7 @@ Axis: TypeAlias = tuple[int, int]  # which input, and which of its axes
 
 
 def _names(structure: Structure, name: str, is_top: bool = True) -> Iterator[str]:
-    """One for each leaf: its path of keys, fields and positions. A key at the top needs no more."""
+    """A name for each leaf, from its path of keys and positions. A top-level key has no prefix."""
     if not nest.is_nested(structure):
         yield name
         return
@@ -32,13 +32,13 @@ def _names(structure: Structure, name: str, is_top: bool = True) -> Iterator[str
 
 
 def output_names(result: Structure) -> list[str]:
-    """For the tensors of a result. A None is left out."""
+    """A name for each tensor of a result. A None is left out."""
     pairs = zip(_names(result, "output"), nest.flatten(result), strict=True)
     return [name for name, leaf in pairs if leaf is not None]
 
 
 def unique(name: str, taken: set[str]) -> str:
-    """The name, with a number if it is taken. Afterwards it is."""
+    """The name, with a number appended if it is taken. The chosen name is added to `taken`."""
     chosen, count = name, 0
     while not chosen or chosen in taken:
         count += 1
@@ -107,12 +107,12 @@ class Signature:
         return self._f(*arguments)
 
     def shapes(self, sizes: Sequence[int]) -> list[Shape]:
-        """Those of the inputs, given a size for each dynamic axis."""
+        """The shapes of the inputs, given a size for each dynamic axis."""
         left = iter(sizes)
         return [tuple([next(left) if n is None else n for n in spec.shape]) for spec in self.specs]
 
     def described(self, sizes: Sequence[int]) -> str:
-        """The same as text."""
+        """The inputs' names and shapes at these sizes, for a message."""
         pairs = zip(self.names, self.shapes(sizes), strict=True)
         return ", ".join(f"{name}{list(shape)}" for name, shape in pairs) or "no inputs"
 

@@ -30,7 +30,7 @@ class _Term(NamedTuple):
 
 
 class Sizes:
-    """What varies, and a node can see: the lengths of axes, and the numbers that Python was given.
+    """The varying integers that a node can use: lengths of axes, and numbers that Python read.
 
     Every value that this builds is a vector with one element.
     """
@@ -41,19 +41,19 @@ class Sizes:
         self._built: dict[_Lengths, Value] = {}
 
     def for_body(self) -> Sizes:
-        """What a body adds to this copy is not visible outside it."""
+        """A copy for the body of a branch or a loop, whose values are not visible outside it."""
         inner = Sizes(self.g)
         inner._axes, inner._built = dict(self._axes), dict(self._built)
         return inner
 
     def note(self, value: Value, shapes: Sequence[Shape]) -> None:
-        """Of axes that were always equal, the first stands for all."""
+        """Notes the value's axes that vary. Of axes that were always equal, the first is used."""
         for axis, lengths in enumerate(zip(*shapes, strict=True)):
             if len(set(lengths)) > 1:
                 self._axes.setdefault(lengths, partial(self.g.size_of, value, axis))
 
     def note_number(self, value: Value, numbers: _Lengths) -> None:
-        """An integer that serves as a length does."""
+        """Notes an integer that expressions can use just as they use the length of an axis."""
         self._axes.setdefault(numbers, lambda: value)
 
     def _length(self, lengths: _Lengths) -> Value:
@@ -62,7 +62,7 @@ class Sizes:
         return self._built[lengths]
 
     def _terms(self) -> Iterator[_Term]:
-        """The simplest come first."""
+        """The candidates to explain a number with, the simplest first."""
         g, axes = self.g, [_Term(np.array(x, float), partial(self._length, x)) for x in self._axes]
 
         def product(factors: Sequence[_Term]) -> Value:
@@ -90,7 +90,7 @@ class Sizes:
                     yield _Term(rest, partial(divided, axis, "Mod", shift, divisor))
 
     def explain(self, numbers: Numbers, dtype: np.dtype) -> Value | None:
-        """A value that is each of the numbers in its recording, if a simple expression is."""
+        """Nodes that compute each recording's number, or None if no simple expression fits."""
         known = [number for number in numbers if number is not None] or [0]
         if all(number == known[0] for number in known):
             return self.g.constant(known[:1], dtype)
@@ -125,7 +125,7 @@ def _line_through(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
 
 
 def _whole_line(term: _Term, target: np.ndarray) -> Value | None:
-    """`slope * term + offset`, in integers."""
+    """`slope * term + offset`, if integer coefficients give the target exactly."""
     slope, offset = map(round, _line_through(term.seen, target))
     if max(abs(slope), abs(offset)) >= 2**31 or (slope * term.seen + offset != target).any():
         return None

@@ -43,7 +43,7 @@ class ArrayPool:
 
 
 class Translator:
-    """For one recording. `graph` is the result."""
+    """Translates one recording. Afterwards it has the `graph`, and the call's `work`."""
 
     def __init__(self, recorded: Recorded, pool: ArrayPool) -> None:
         self._g, self._recorded, self._pool = Builder(), recorded, pool
@@ -51,7 +51,9 @@ class Translator:
         self._fixed: dict[Value, Tensor] = {}  # the values that no input affects
         program = recorded.program
         inputs = [self._like(program.specs[x]) for x in program.arguments]
-        self.work = sum(math.prod(x.shape) for x in inputs)  # the elements of all the others
+        self.work = sum(
+            math.prod(x.shape) for x in inputs
+        )  # counts the elements that inputs affect
         with only(()):
             self.graph = self._g.graph(inputs, lambda: self._run(program, inputs))
         self._fixed.clear()
@@ -84,7 +86,8 @@ class Translator:
                 continue
             outer = g.origin, g.results
             if (line := self._line_of(instruction)) is not None or not g.results:
-                g.origin = Origin(instruction.op.name, line)  # but not within a composite
+                # The parts of a composite have no line, and keep the origin of the whole.
+                g.origin = Origin(instruction.op.name, line)
             g.results = [self._like(program.specs[y]) for y in instruction.outputs]
             values.update(zip(instruction.outputs, self._outputs(instruction, inputs), strict=True))
             for y in instruction.outputs:
@@ -109,7 +112,7 @@ class Translator:
             self._g.node(SEEN, [value, self._g.constant(self._fixed[value]._peek())], [], {})
 
     def _check_guard(self, guard: Instruction, value: Value) -> None:
-        """Python may look at a weight, which is as fixed in the file as any constant."""
+        """Refuses a guard on what the inputs affect. Weights are constants in the file."""
         if value in self._fixed:
             return
         made_at = self._recorded.lines.get(guard.inputs[0])
@@ -144,7 +147,7 @@ class Translator:
         return outputs
 
     def _evaluated(self, instruction: Instruction, inputs: list[Value]) -> tuple[Tensor, ...]:
-        """The outputs of an op on constants and weights. They stand in, if ONNX lacks the op."""
+        """Runs an op whose inputs are all constants. The results are used if ONNX lacks the op."""
         if instruction.outputs and not instruction.bodies and all(x in self._fixed for x in inputs):
             tensors = tuple([self._fixed[x] for x in inputs])
             with contextlib.suppress(errors.OpError):  # it may be in a branch that is not taken
@@ -152,6 +155,7 @@ class Translator:
         return ()
 
     def _missing(self, result: Value, problem: str) -> Value:
+        """A placeholder for a result that ONNX cannot compute. It is refused unless pruned."""
         (output,) = self._g.node("", [], [result.dtype], {})
         assert output.node is not None
         name, line = self._g.origin
@@ -188,10 +192,8 @@ class Translator:
             recorded = record(function, [example(x.shape, x.dtype, 0) for x in inputs])
         except (errors.OpError, Refusal):
             raise Unsupported("ONNX has no such op") from None
-        if (
-            recorded.escapes.keys()
-            & recorded.program.specs.keys() - recorded.program.constants.keys()
-        ):
+        computed = recorded.program.specs.keys() - recorded.program.constants.keys()
+        if not computed.isdisjoint(recorded.escapes):
             raise Unsupported("its parts depend on its values")
         return self._run(recorded.program, inputs)
 
@@ -231,7 +233,7 @@ class Translator:
             states = [advances.where(new, old) for new, old in zip(news, olds, strict=True)]
             for state, old in zip(states, olds, strict=True):
                 state.recorded_shape = old.shape
-            return states * 2
+            return states * 2  # once for the next step, and once to be stacked
 
         attrs = {"body": self._g.graph([*olds, row, is_valid], step), "num_scan_inputs": 2}
         by_time = [g.transpose(projected, [1, 0, 2]), g.transpose(mask, [1, 0])]

@@ -1,4 +1,4 @@
-"""`to_onnx`."""
+"""`to_onnx`: records a function, merges the recordings, checks the model and writes the file."""
 
 from __future__ import annotations
 

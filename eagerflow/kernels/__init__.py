@@ -17,7 +17,8 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 Kernel: TypeAlias = Callable[..., Any]
-# Either it runs no Python, so that Ctrl-C cannot split it, or calling it again only finishes it.
+# A call that writes a variable's memory, and that is safe against Ctrl-C: either it runs no Python,
+# and so cannot be interrupted, or calling it again finishes it without writing twice.
 Write: TypeAlias = Callable[[], object]
 # `prepare(scalars, states, grad, indices or None)` allocates what an update needs, and returns the
 # call that writes, which cannot fail. Shapes and indices have been checked; `scalars` is float64.
@@ -38,18 +39,22 @@ def is_planned(x: Array) -> bool:
 
 
 def usually(holds: Array) -> bool:
-    """Whether no element is false or zero. A plan takes that for granted, and checks as it runs."""
+    """Whether no element is false or zero, for a condition that nearly always holds.
+
+    A planned array has no values yet. Its plan assumes that the answer is yes, checks that in each
+    run, and falls back on Python if it is not.
+    """
     return holds.assume_true() if is_planned(holds) else bool(holds.all())
 
 
 def frozen(table: np.ndarray) -> np.ndarray:
-    """The array, made read-only. A plan takes only such a one for a kernel's constant."""
+    """The array, made read-only. A plan takes only read-only arrays as a kernel's constants."""
     table.flags.writeable = False
     return table
 
 
 def at_most_once(function: Callable[..., object], *args: object) -> Write:
-    """The call of a built-in function, which does nothing when it is made again."""
+    """A call of `function(*args)` that runs no Python of its own, and does nothing if repeated."""
     return partial(next, starmap(function, [args]), None)
 
 
@@ -64,7 +69,7 @@ class Backend(Protocol):
         """The array on this device. May return `array` itself."""
 
     def constant(self, array: np.ndarray) -> Array:
-        """The same, for a value that nobody will write to: others may get that very array."""
+        """`from_host` for a value that is never written, so that callers may share one array."""
 
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory. May return `array` itself."""
@@ -110,7 +115,7 @@ class Backend(Protocol):
 
 
 class Gpu(Backend, Protocol):
-    """A device that works while Python goes on, so that launches and waits are what costs."""
+    """A device that runs asynchronously, so that its costs are launches and waits for results."""
 
     def joined(self, writes: list[Write]) -> list[Write]:
         """Does `finish_checks`, and gives the same writes in as few launches as it can."""
@@ -119,7 +124,7 @@ class Gpu(Backend, Protocol):
         """The host's float64 numbers, with scalars of this device at some positions."""
 
     def deferring(self, kernel: Kernel, place: int) -> Kernel:
-        """`kernel`, but it does not wait for its checks of indices."""
+        """`kernel`, without the wait for its index checks. `place` is its position in a replay."""
 
     def finish_checks(self) -> None:
-        """Waits for those. The first that failed raises a `LateIndexError` with its place."""
+        """Waits for the deferred checks. The first that failed raises a `LateIndexError`."""

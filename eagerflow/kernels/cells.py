@@ -8,7 +8,7 @@ from typing import TypeAlias
 from eagerflow.kernels.expr import Expr, apply, where
 
 _Values: TypeAlias = Sequence[Expr]
-SAVED = 4  # values of each unit and time step, for the backward pass
+SAVED = 4  # how many values `step` keeps for the backward pass, for each unit and time step
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -40,6 +40,7 @@ def step_back(g: _Values, saved: _Values, states: _Values) -> tuple[_Values, _Va
             for_cell * enter * (1.0 - candidate * candidate),
             g[0] * squashed * leave * (1.0 - leave),
         )
+        # The previous output acts only through `inner`. So it gets a zero, with the type of `g`.
         return for_sums, for_sums, (where(g[0] == g[0], 0.0, g[0]), for_cell * forget)
     update, reset, candidate, recurrent = saved
     for_update = g[0] * (states[0] - candidate) * update * (1.0 - update)

@@ -11,6 +11,7 @@ _LARGE = 1e9  # from here on, the 1 in `x * x + 1` makes no difference in any pr
 
 
 def _half_exp(x: Expr) -> Expr:
+    """`exp(x) / 2`. The `where` makes an `Expr` of the constant, with the lanes of `x`."""
     return exp(x, factor=where(x == x, 0.5, x))
 
 

@@ -26,11 +26,12 @@ def cache_folder() -> Path:
 
 
 def name_for(tools: str, source: str) -> str:
+    """The name of a kernel's file. `tools` describes the compiler and its target."""
     return "eagerflow_" + hashlib.sha256((tools + source).encode()).hexdigest()[:32]
 
 
 def load(name: str) -> bytes | None:
-    """What `save` was given, if that is still whole."""
+    """The code that was saved under this name, or None if it is missing or damaged."""
     try:
         content = (cache_folder() / f"{name}.kernel").read_bytes()
     except (OSError, RuntimeError):  # RuntimeError: there is no home folder
@@ -40,6 +41,7 @@ def load(name: str) -> bytes | None:
 
 
 def save(name: str, code: bytes) -> None:
+    """Stores the code atomically, or does nothing if the folder cannot be written."""
     with contextlib.suppress(OSError, RuntimeError):
         folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ class Emitter(ABC):
 
     @abstractmethod
     def constant(self, number: float, dtype: np.dtype) -> Expr:
-        """A scalar that is known now."""
+        """A scalar that is known at compile time."""
 
     @abstractmethod
     def convert(self, x: Expr, dtype: np.dtype) -> Expr:
@@ -42,7 +42,7 @@ class Emitter(ABC):
 
     @abstractmethod
     def primitive(self, function: str, operands: list[Expr], result: np.dtype) -> Expr:
-        """A function that is no composite. Its operands have one dtype, but for its conditions."""
+        """Emits a function without a composite. All operands but its conditions have one dtype."""
 
     def cast(self, x: Number, dtype: np.dtype) -> Expr:
         """See `Expr.astype`."""

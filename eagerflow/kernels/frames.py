@@ -15,7 +15,7 @@ def frames(x: Array, axis: int, length: int, step: int) -> Array:
 
 
 def frames_on_cpu(x: np.ndarray, axis: int, length: int, step: int) -> np.ndarray:
-    """The same as a view."""
+    """`frames`, as a view of `x` and not a copy."""
     if length > x.shape[axis]:
         return frames(x, axis, length, step)
     windows = sliding_window_view(x, length, axis)[*[slice(None)] * axis, ::step]

@@ -19,7 +19,7 @@ class ScalarFunction(NamedTuple):
     llvm: Mapping[str, str] = {}
     libm: str = ""  # the C library's function that the CPU calls for each lane of floats
     vector_form: Callable[..., Expr] | None = None  # for vectors, it takes the place of `libm`
-    form_holds: Callable[..., Expr] | None = None  # in which lanes, if it leaves some to `libm`
+    form_holds: Callable[..., Expr] | None = None  # where the form is valid; `libm` does the rest
     is_approximate: bool = False  # its last bits may differ from NumPy's or SciPy's
     conditions: int = 0  # this many leading operands are truth values
     is_predicate: bool = False  # the result is a truth value
@@ -64,7 +64,7 @@ def _predicate(composite: Callable[..., Expr], conditions: int = 0) -> ScalarFun
 
 
 def _remainder(x: Expr, y: Expr) -> Expr:
-    """It has the sign of `y`, where C's has that of `x`."""
+    """Python's `x % y`, which has the sign of `y`. C's `fmod` has the sign of `x`."""
     rest = apply("fmod", x, y)
     moved = where((rest < 0) ^ (y < 0), rest + y, rest)
     return where(rest == 0, apply("copysign", 0, y), moved)
@@ -137,9 +137,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     # Integer division, which rounds towards zero.
     "quotient": _on_integers("/", "sdiv", "udiv"),
     "multiply_add": ScalarFunction(cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fmuladd"}),
-    "fma": ScalarFunction(
-        cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fma"}
-    ),  # one rounding, always
+    # Unlike `multiply_add`, this rounds once on every processor.
+    "fma": ScalarFunction(cuda="fma({0}, {1}, {2})", llvm={"f": "llvm.fma"}),
     # A power whose exponent is the same for all elements. As in NumPy, 1/2 takes a root, which is
     # many times faster. Ftrl's exponent is nearly always that.
     "uniform_power": _library("pow", vector_math.power)._replace(

@@ -12,7 +12,8 @@ from eagerflow.kernels import SMALL, Array, Kernel, Shape, usually
 from eagerflow.kernels.precision import BLOCK
 from eagerflow.kernels.rule import Loop
 
-# `writer(ufunc, loop, table, rows, values)`, by the type of another device's arrays.
+# What does `combine_rows` for arrays that are not NumPy's, by their type. Each back end adds its
+# own, as `writer(ufunc, loop, table, rows, values)`.
 ROW_WRITERS: dict[type, Callable[..., None]] = {}
 # The same for `check_indices`, where a device has its own.
 INDEX_CHECKERS: dict[type, Callable[[Array, int, str], None]] = {}

@@ -26,12 +26,13 @@ def check_system(matrix: Array, rhs: Array) -> None:
 
 
 def solve(matrix: Array, rhs: Array) -> Array:
+    """`x` with `matrix @ x == rhs`."""
     check_system(matrix, rhs)
     return np.linalg.solve(matrix, rhs)
 
 
 def triangular_solve(matrix: Array, rhs: Array, lower: bool) -> Array:
-    """By substitution. A zero on the diagonal gives infinity or NaN, not an error."""
+    """Solves by substitution. A zero on the diagonal gives infinity or NaN, not an error."""
     check_system(matrix, rhs)
     size, batch = matrix.shape[-1], np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
     result = np.broadcast_to(rhs, batch + rhs.shape[-2:]).copy()
@@ -49,7 +50,7 @@ def triangular_solve(matrix: Array, rhs: Array, lower: bool) -> Array:
 
 
 def cholesky(matrix: Array) -> Array:
-    """Where a matrix is not positive definite, its lower triangle is NaN."""
+    """The lower Cholesky factor. For a matrix that is not positive definite, that is NaN."""
     require_square(matrix)
     try:
         return np.linalg.cholesky(matrix)
@@ -84,7 +85,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 def eig(matrix: Array) -> tuple[Array, Array]:
-    """Each vector has length 1, and its largest element is real."""
+    """Eigenvalues and eigenvectors. Each vector has length 1, and its largest element is real."""
     require_square(matrix)
     if not np.isfinite(matrix).all():
         raise ValueError("the matrix holds NaN or infinity")
@@ -99,7 +100,7 @@ def eig(matrix: Array) -> tuple[Array, Array]:
 
 
 def svd(matrix: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
-    """A matrix that is not finite gives NaN, where LAPACK would fail or never return."""
+    """`s, u, v`. A matrix that is not finite gives NaN, where LAPACK would fail or never return."""
     is_finite = np.isfinite(matrix).all((-2, -1), keepdims=True)
     u, s, vh = np.linalg.svd(np.where(is_finite, matrix, 0), full_matrices)
     u, v = (np.where(is_finite, each, np.nan) for each in (u, vh.conj().swapaxes(-1, -2)))
@@ -149,7 +150,7 @@ def _eliminate(a: Array, rows: Array) -> None:
 
 
 def _highest(s: Array) -> Array:
-    """Of each matrix's singular values, which are sorted, if it has any."""
+    """Each matrix's largest singular value. It is a slice, since an empty matrix has none."""
     return s[..., :1]
 
 
@@ -180,7 +181,7 @@ def expm(matrix: Array) -> Array:
 
 
 def sqrtm(matrix: Array) -> Array:
-    """NaN for a matrix that is not finite, has no root, or is real and has no real one."""
+    """The square root: NaN for a matrix that is not finite, or has no root of its own dtype."""
     require_square(matrix)
     axes, eps = (-2, -1), np.finfo(matrix.dtype).eps
     wide = matrix.astype(np.result_type(matrix, np.float64))

@@ -6,7 +6,7 @@ import numpy as np
 
 from eagerflow.kernels import Array, Kernel
 
-_LONG, _BLOCK = 1 << 14, 1 << 12  # terms of one sum
+_LONG, _BLOCK = 1 << 14, 1 << 12  # a sum of more than `_LONG` terms is added up in blocks
 
 
 class Product(NamedTuple):
@@ -19,7 +19,7 @@ class Product(NamedTuple):
 
 
 def _rounds_often(a: Array) -> bool:
-    """BLAS keeps only a few partial sums, in the precision of its operands. A GPU keeps many."""
+    """Whether a long product loses digits: BLAS keeps few partial sums, where a GPU keeps many."""
     return type(a) is np.ndarray and a.dtype in (np.float32, np.complex64)
 
 

@@ -25,7 +25,8 @@ def normalize(
 ) -> tuple[Array, Array, Array]:
     """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, and that mean and variance.
 
-    Those keep their axes. `scale` and `offset` have one shape, which broadcasts to that of `x`.
+    The mean and the variance keep their axes. `scale` and `offset` have one shape, which broadcasts
+    to that of `x`.
     """
     mean = _mean(x, axes)
     centred = x - mean
@@ -36,7 +37,7 @@ def normalize(
 def normalize_gradient(
     g: Array, x: Array, scale: Array, mean: Array, variance: Array, axes: Axes, epsilon: float
 ) -> tuple[Array, Array, Array]:
-    """Those for `x`, the scale and the offset, from that for the first result above."""
+    """The gradients for `x`, the scale and the offset, from that for `normalize`'s first result."""
     factor = 1 / np.sqrt(variance + epsilon)
     y, scaled = (x - mean) * factor, g * scale
     dx = (scaled - _mean(scaled, axes) - y * _mean(scaled * y, axes)) * factor
@@ -61,7 +62,7 @@ def normalize_huge(
 def normalize_huge_gradient(
     g: Array, x: Array, scale: Array, variance: Array, axes: Axes, epsilon: float
 ) -> tuple[Array, Array, Array]:
-    """`normalize_gradient` for such a `variance`."""
+    """`normalize_gradient` for a `variance` that is not finite."""
     x, epsilon, unit = _in_range(x, variance, axes, epsilon)
     _, mean, variance = normalize(x, scale, scale, axes, epsilon)
     dx, for_scale, for_offset = normalize_gradient(g, x, scale, mean, variance, axes, epsilon)

@@ -51,7 +51,7 @@ def euclidean_norm_on_cpu(x: np.ndarray, axes: Axes, scale: float) -> np.ndarray
 
 
 def global_norm(*arrays_and_scale: Array) -> Array:
-    """The same over all elements of several arrays."""
+    """`scale * sqrt(sum(x ** 2))` over all elements of several arrays. The scale comes last."""
     *arrays, scale = arrays_and_scale
     first = arrays[0]
     if type(first) is np.ndarray:

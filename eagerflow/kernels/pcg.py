@@ -15,7 +15,7 @@ def digest(data: bytes, size: int) -> int:
 
 
 def state_for(seed: np.ndarray) -> tuple[int, int]:
-    """The state and the increment."""
+    """The generator's 128-bit state and its odd increment, from a hash of the seed."""
     if seed.shape != (2,):
         raise ValueError("a seed must be two integers")
     bits = digest(seed.astype("<i8").tobytes(), 32)

@@ -14,7 +14,7 @@ from eagerflow.kernels.scalar import ScalarFormula, ScalarProgram, trace
 
 
 class Loop(enum.IntEnum):
-    """How a rule meets its gradient."""
+    """Which elements an update visits, and with what gradient."""
 
     DENSE = 0  # every element, with a dense gradient
     ROWS = 1  # the given rows, one after another

@@ -145,7 +145,7 @@ def function_named(name: str) -> ScalarFormula:
 
 
 def rounded(value: object, half: dtypes.DType) -> Scalar:
-    """To the nearest number of a 16-bit float type. Only CUDA's emitter has that."""
+    """The value, rounded to a 16-bit float type. Only CUDA's emitter can compile this."""
     return Scalar("", f"round_to_{half.name}", (_operand(value),), _is_uniform(value))
 
 
@@ -182,7 +182,7 @@ class ScalarProgram(NamedTuple):
         return hash(repr(self))
 
     def gives_truth_value(self) -> bool:
-        """Of a program with steps and one result."""
+        """Whether the result is a bool. The program must have steps, and just one result."""
         return FUNCTIONS[self.steps[-1].function].is_predicate
 
 

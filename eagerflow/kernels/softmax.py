@@ -34,12 +34,12 @@ def log_softmax(logits: Array) -> Array:
 
 
 def softmax_gradient(g: Array, y: Array) -> Array:
-    """That for the logits, from that for their softmax `y`."""
+    """The gradient for the logits, from the gradient `g` for their softmax `y`."""
     return (g - accurate_sum(g * y, (g.ndim - 1,), True)) * y
 
 
 def log_softmax_gradient(g: Array, y: Array) -> Array:
-    """That for the logits, from that for their `log_softmax`, `y`."""
+    """The gradient for the logits, from the gradient `g` for their log-softmax `y`."""
     return g - np.exp(y) * accurate_sum(g, (g.ndim - 1,), True)
 
 

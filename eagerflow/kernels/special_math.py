@@ -35,7 +35,7 @@ def in_float64(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def _past_integer(x: Expr) -> Expr:
-    """`x` less the nearest integer, which is exact."""
+    """`x` minus the nearest integer. The subtraction is exact."""
     return x - apply("rint", x)
 
 

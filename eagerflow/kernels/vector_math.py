@@ -59,7 +59,7 @@ def _exact_product(x: Expr, y: Number) -> _Pair:
 
 
 def _exact_sum(large: Expr, small: Expr) -> _Pair:
-    """`large` must be the larger in size, or zero."""
+    """The rounded sum and its error (Fast2Sum). `large` must be the larger in size, or zero."""
     total = large + small
     return total, small - (total - large)
 
@@ -154,7 +154,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def _precise_log(x: Expr) -> _Pair:
-    """With a dozen more bits than a float has, since `power` magnifies its error."""
+    """`log(x)` with a dozen more bits than a float has, since `power` magnifies its error."""
     n, f = _log_reduced(x)
     divisor, divisor_low = _exact_sum(f * 0.0 + 2.0, f)
     inverse = 1.0 / divisor
@@ -191,7 +191,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def is_moderate_angle(x: Expr) -> Expr:
-    """Huge angles need hundreds of digits of pi."""
+    """Whether the vector forms can reduce this angle. Huge ones need hundreds of digits of pi."""
     return abs(x) <= _LARGEST_ANGLE[x.dtype.itemsize]
 
 

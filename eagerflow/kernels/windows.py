@@ -1,7 +1,8 @@
 """Portable convolution and pooling, on images of `[batch, height, width, depth]`.
 
-Each makes one pass for each position in the window, so its scratch memory is the size of one image
-tensor, whatever the window's.
+A *tap* is one place in the window, and the *margins* are the padding around an image. Each kernel
+makes one pass for each tap, so its scratch memory is the size of one image tensor, however large
+the window is.
 """
 
 from __future__ import annotations
@@ -66,9 +67,9 @@ class Window(NamedTuple):
         return self._replace(image=self.positions, margins=(vertical, horizontal))
 
     def taps(self) -> Iterator[tuple[Pair, _Key, _Key]]:
-        """Each place in the window, the key for the pixels under it, and that for their results.
+        """Each place in the window, the slices of the pixels under it, and those of their results.
 
-        The keys leave out the positions at which that place is in a margin.
+        The slices leave out the positions at which that place is in a margin.
         """
         for place in itertools.product(range(self.size[0]), range(self.size[1])):
             under, results = [slice(None)], [slice(None)]
@@ -95,7 +96,7 @@ def _times(x: Array, matrix: Array) -> Array:
 
 
 def unfold(x: Array, window: Window) -> Array:
-    """`[batch, rows, columns, taps, depth]`."""
+    """The pixels under each window, as `[batch, rows, columns, taps, depth]` (im2col)."""
     shape = (len(x), *window.positions, window.size[0] * window.size[1], x.shape[3])
     patches = np.zeros(shape, x.dtype)
     for tap, (_, under, results) in enumerate(window.taps()):
@@ -104,6 +105,7 @@ def unfold(x: Array, window: Window) -> Array:
 
 
 def fold(patches: Array, window: Window) -> Array:
+    """The transpose of `unfold`: adds each patch to the pixels under its window."""
     x = _zeros(patches, window.image, patches.shape[4])
     for tap, (_, under, results) in enumerate(window.taps()):
         x[under] += patches[:, :, :, tap][results]
@@ -111,6 +113,7 @@ def fold(patches: Array, window: Window) -> Array:
 
 
 def convolve(x: Array, filters: Array, window: Window) -> Array:
+    """The convolution with filters of `[height, width, depth, new depth]`."""
     y = _zeros(x, window.positions, filters.shape[3])
     for place, under, results in window.taps():
         y[results] += _times(x[under], filters[place])
@@ -118,6 +121,7 @@ def convolve(x: Array, filters: Array, window: Window) -> Array:
 
 
 def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
+    """The gradient of `convolve` for its images."""
     dx = _zeros(g, window.image, filters.shape[2])
     for place, under, results in window.taps():
         dx[under] += _times(g, filters[place].T)[results]
@@ -125,12 +129,13 @@ def convolve_for_input(g: Array, filters: Array, window: Window) -> Array:
 
 
 def convolve_for_filters(x: Array, g: Array, window: Window) -> Array:
+    """The gradient of `convolve` for its filters."""
     parts = [_pixels(x[under]).T @ _pixels(g[results]) for _, under, results in window.taps()]
     return np.stack(parts).reshape(*window.size, x.shape[3], g.shape[3])
 
 
 def depthwise(x: Array, filters: Array, window: Window) -> Array:
-    """With filters of `[height, width, depth]`."""
+    """Convolves each channel by itself, with filters of `[height, width, depth]`."""
     y = _zeros(x, window.positions, x.shape[3])
     for place, under, results in window.taps():
         y[results] += x[under] * filters[place]
@@ -138,6 +143,7 @@ def depthwise(x: Array, filters: Array, window: Window) -> Array:
 
 
 def depthwise_for_input(g: Array, filters: Array, window: Window) -> Array:
+    """The gradient of `depthwise` for its images."""
     dx = _zeros(g, window.image, g.shape[3])
     for place, under, results in window.taps():
         dx[under] += g[results] * filters[place]
@@ -145,6 +151,7 @@ def depthwise_for_input(g: Array, filters: Array, window: Window) -> Array:
 
 
 def depthwise_for_filters(x: Array, g: Array, window: Window) -> Array:
+    """The gradient of `depthwise` for its filters."""
     parts = [(x[under] * g[results]).sum(2).sum(1).sum(0) for _, under, results in window.taps()]
     return np.stack(parts).reshape(*window.size, x.shape[3])
 

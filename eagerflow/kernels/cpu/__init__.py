@@ -10,7 +10,7 @@ from eagerflow.kernels import Array, Kernel, Shape, Write
 from eagerflow.kernels.cpu import elementwise, fused, updates
 
 # glibc gives freed memory back to the system, so that each step would fault it in again, until it
-# has seen a large block freed. This one is never touched.
+# has seen a large block freed. So free one now. It is never touched, and so takes no real memory.
 np.empty(30 << 20, np.uint8)
 
 

@@ -102,7 +102,7 @@ def _write_weights(
 def _write_slopes(
     code: Code, weights: Pointer, slopes: Pointer, scale: Expr, factors: Pointer | None, width: Expr
 ) -> None:
-    """From the gradient for one row of weights after dropout, to that for its scores."""
+    """Turns the gradient for one row of weights after dropout into the gradient for its scores."""
 
     def dropped(x: Pointer, c: Expr, count: Count) -> Expr:
         return x.load(c, count) if factors is None else x.load(c, count) * factors.load(c, count)
@@ -123,7 +123,7 @@ def _attend(
     names: tuple[str, ...],
     tilings: tuple[Tiling, Tiling],
 ) -> None:
-    """The chunk is of the heads of all examples. With a "g" in `names`, it is the backward pass."""
+    """The chunk is a range of all examples' heads. A "g" in `names` makes it the backward pass."""
     heads, is_backward = arrays[0].shape[1], "g" in names
     for item in code.range(chunk.start, chunk.stop):
         given = {
@@ -262,9 +262,9 @@ def attention_gradients(
     scale: float,
     is_causal: bool,
 ) -> tuple[np.ndarray, ...]:
-    """Those for the query, the key and the value."""
+    """The gradients for the query, the key and the value."""
     if query.shape[1] > _BLOCK * MOST_IN_ONE_SUM and g.dtype == np.float32:
-        # Each block of queries adds to the gradients of the keys and values.
+        # Each block of queries adds to the keys' and values' gradients: too many for float32.
         operands = g, query, key, value, bias, mask, factors
         return in_float64(attention_gradients, *operands, scale, is_causal)
     inputs = {"query": query, "key": key, "value": value}

@@ -34,7 +34,8 @@ from eagerflow.kernels.precision import MOST_IN_ONE_SUM
 from eagerflow.kernels.windows import Window
 
 _PIXELS_IN_CACHE = 128
-_FEW_CHANNELS = 8  # fewer leave a vector mostly empty, so a pass runs from the other side
+# Fewer channels leave a vector mostly empty, so the transposed pass is used, with flipped filters.
+_FEW_CHANNELS = 8
 _MANY_FILTERS = 128
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes
 

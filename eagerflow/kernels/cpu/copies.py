@@ -43,7 +43,7 @@ def write_transposed(
 
 @vector_kernel
 def _transpose(code: Code, chunk: Chunk, x: Pointer, out: Pointer) -> None:
-    """`out[b] = x[b].T`. The chunk is of strips of the rows of `x`, through all matrices."""
+    """`out[b] = x[b].T`. The chunk covers strips of the rows of `x`, through all matrices."""
     _, height, width = x.shape
     strips = (height + _TILE - 1) // _TILE
     for strip in code.range(chunk.start, chunk.stop):
@@ -56,20 +56,21 @@ def _transpose(code: Code, chunk: Chunk, x: Pointer, out: Pointer) -> None:
             )
 
 
-def _is_ours(x: np.ndarray) -> bool:
+def _is_large_float(x: np.ndarray) -> bool:
+    """Whether a kernel copies it faster than NumPy does."""
     return x.size >= LARGE and x.dtype in FLOATS
 
 
 def copy_into(out: np.ndarray, x: np.ndarray) -> None:
     """`out[...] = x`, for arrays of one shape and dtype."""
-    if _is_ours(out):
+    if _is_large_float(out):
         copy_by_kernel(out, x)
     else:
         out[...] = x
 
 
 def copy_by_kernel(out: np.ndarray, x: np.ndarray) -> None:
-    """The same, however small they are."""
+    """`copy_into` by a compiled kernel, however small the arrays are."""
     if x.ndim > 1 and x.strides[-1] != x.itemsize and x.dtype in FLOATS:
         layouts = [Layout(each.dtype, each.shape, each.strides) for each in (x, out)]
         sizes, (source, target) = merged_axes(x.shape, layouts)
@@ -84,7 +85,7 @@ def copy_by_kernel(out: np.ndarray, x: np.ndarray) -> None:
 
 def add_into(out: np.ndarray, x: np.ndarray) -> None:
     """`out += x`, for arrays of one shape and dtype."""
-    if _is_ours(out):
+    if _is_large_float(out):
         _add(out, x, out)
     else:
         out += x
@@ -106,7 +107,7 @@ def padded(x: np.ndarray, block: Sequence[slice], shape: Shape) -> np.ndarray:
         start, leading = part.indices(shape[axis])[0], (slice(None),) * axis
         stop = start + x.shape[axis]
         for margin in (inside[*leading, :start], inside[*leading, stop:]):
-            if _is_ours(margin):
+            if _is_large_float(margin):
                 _clear(margin)
             else:
                 margin[...] = 0
@@ -141,10 +142,10 @@ def reshape(x: np.ndarray, shape: Shape) -> np.ndarray:
 
 def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     """`np.concatenate`, for an axis that is not negative."""
-    if not _is_ours(parts[0]) and not _is_ours(parts[-1]):
+    if not _is_large_float(parts[0]) and not _is_large_float(parts[-1]):
         return np.concatenate(parts, axis)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
-        return np.concatenate(parts, axis)  # which says what is wrong
+        return np.concatenate(parts, axis)  # to raise NumPy's error about the shapes
     shape, start = list(parts[0].shape), 0
     shape[axis] = sum(x.shape[axis] for x in parts)
     result = np.empty(shape, parts[0].dtype, like=parts[0])
@@ -156,7 +157,7 @@ def concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
 
 def stack(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     """`np.stack`, for an axis that is not negative."""
-    if not _is_ours(parts[0]) or len({x.shape for x in parts}) > 1:
+    if not _is_large_float(parts[0]) or len({x.shape for x in parts}) > 1:
         return np.stack(parts, axis)
     return concatenate([np.expand_dims(x, axis) for x in parts], axis)
 

@@ -16,7 +16,7 @@ from eagerflow.kernels.cpu.rows import write_softmax_row
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT64, Expr, apply, where
 
-# Beyond both of these, vectors along each row win.
+# Beyond both limits, it is faster to run vectors along each row than across several rows.
 _MOST_CLASSES, _MOST_LOGITS = 12, 2048
 
 

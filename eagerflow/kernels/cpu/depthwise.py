@@ -22,7 +22,7 @@ from eagerflow.kernels.expr import Expr, minimum, multiply_add
 from eagerflow.kernels.windows import Window
 
 _MOST_AT_ONCE = 9  # taps whose weights stay in registers
-_RUN, _RUN_OF_SUMS = 16, 64  # windows that they stay there for, or their gradients do
+_RUN, _RUN_OF_SUMS = 16, 64  # for how many windows the weights, or their gradients, stay there
 _FORWARD, _FOR_INPUT, _FOR_FILTERS = range(3)  # the passes
 
 
@@ -41,7 +41,7 @@ def _depthwise(
 ) -> None:
     """`results = sum(images * filters)` over each window, or the gradient for one of the two.
 
-    That for the filters adds up over all windows, so it goes to the chunk's row of `sums`.
+    The filters' gradient adds up over all windows, so it goes to the chunk's row of `sums`.
     """
     images, results, filters = arrays
     depth, run = images.shape[3], _RUN_OF_SUMS if which == _FOR_FILTERS else _RUN
@@ -84,7 +84,7 @@ def _depthwise(
 def _run_pass(
     which: int, x: np.ndarray, y: np.ndarray, filters: np.ndarray | None, window: Window
 ) -> np.ndarray:
-    """Without filters, it returns the partial sums of their gradient."""
+    """Runs one of the three passes. For the filters' gradient, it returns the partial sums."""
     taps, most = tap_offsets(window, x.shape[3], 1), MOST_PARTIAL_SUMS if filters is None else None
     cost = y.size * 4 * len(taps) + x.size * ELEMENT_COST
     blocks = in_blocks(x, window, cost, which == _FOR_INPUT, most)

@@ -57,7 +57,10 @@ def kernel_for(formula: ScalarFormula, operands: tuple[np.dtype, ...]) -> Kernel
 
 
 def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Kernel:
-    """The program as NumPy calls, written out. On small arrays, a Python number doubles a call."""
+    """The program as a function of NumPy calls, with its constants as arrays of `dtype`.
+
+    On small arrays, a Python number as an operand would double the time of a call.
+    """
     scope: dict[str, Any] = {step.function: function_named(step.function) for step in program.steps}
 
     def name(arg: str | float) -> str:
@@ -74,7 +77,7 @@ def _with_typed_constants(program: ScalarProgram, dtype: np.dtype) -> Kernel:
 
 
 def _size(arrays: Sequence[np.ndarray]) -> int:
-    """That of the result, or 0 for shapes that do not broadcast, which NumPy then reports."""
+    """The result's size, or 0 for shapes that do not broadcast, which NumPy then reports."""
     try:
         return np.broadcast(*arrays).size
     except ValueError:
@@ -102,7 +105,7 @@ def _chosen(condition: X, x: X, y: X) -> X:
 
 
 def select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """`np.where`, which branches on each element."""
+    """`np.where`. Large arrays get a vector loop, since NumPy's branches on each element."""
     if x.dtype not in FLOATS or max(condition.size, x.size, y.size) < SMALL:
         return np.where(condition, x, y)
     return run_fused(_chosen, (condition, x, y), x.dtype)

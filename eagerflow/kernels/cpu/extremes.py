@@ -19,7 +19,7 @@ from eagerflow.kernels.expr import Expr, apply, minimum, where
 def _find_extreme(
     code: Code, chunk: Chunk, x: Pointer, places: Pointer, *, function: str, most_lanes: int
 ) -> None:
-    """The chunk is of tiles of the columns of one `x[i]`."""
+    """The chunk covers tiles of the columns of one `x[i]`."""
     code.lanes, (_, length, width) = min(code.lanes, most_lanes), x.shape
     tiles = (width + TILE - 1) // TILE
     for matrix, number in code.grid(chunk.start, chunk.stop, tiles):

@@ -30,7 +30,7 @@ def fusable(exactly: bool = False) -> frozenset[str]:
 
 
 def _on_integers(program: ScalarProgram, elements: Sequence[Expr]) -> list[Expr]:
-    """A program without constants, in the types of its elements."""
+    """Emits a program on integers, in the types of its elements. It must have no constants."""
     known: dict[str | float, Expr] = {f"x{i}": element for i, element in enumerate(elements)}
     for name, function, args, _ in program.steps:
         known[name] = ON_INTEGERS[function](*[known[arg] for arg in args])
@@ -46,7 +46,7 @@ def _map(
     patterns: Sequence[int],
     most_lanes: int,
 ) -> None:
-    """The arrays are the program's elements, and then its results. The chunk is of axis 0."""
+    """The arrays are the program's elements, and then its results. The chunk covers axis 0."""
     sizes, count = arrays[-1].shape, program.num_elements
     code.lanes = min(code.lanes, most_lanes)
 
@@ -155,7 +155,7 @@ def loop_for(program: ScalarProgram, *layouts: Layout) -> FusedKernel:
 
 
 def loop_for_any_layout(program: ScalarProgram) -> Callable[..., None]:
-    """The same for any arrays, at the cost of a lookup in each call."""
+    """`loop_for` for arrays of any layout, at the cost of a lookup in each call."""
 
     @lru_cache(maxsize=512)
     def planned(*layouts: tuple[np.dtype, Shape, Strides]) -> FusedKernel:

@@ -18,7 +18,7 @@ from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
 from eagerflow.kernels.expr import FLOAT64, FLOATS, minimum
 from eagerflow.kernels.precision import BLOCK
 
-_AHEAD = 8  # rows are scattered over memory, so a later one is asked for early
+_AHEAD = 8  # how many rows ahead to prefetch, since they are scattered over memory
 _SHORTEST_SORTED = 16  # shorter rows add up faster on one thread than their indices sort
 
 
@@ -26,7 +26,7 @@ _SHORTEST_SORTED = 16  # shorter rows add up faster on one thread than their ind
 def _take(
     code: Code, chunk: Chunk, table: Pointer, rows: Indices, out: Pointer, *, most_lanes: int
 ) -> None:
-    """A negative row gives zeros."""
+    """`out[k] = table[rows[k]]`, or zeros for a negative row."""
     code.lanes, width = min(code.lanes, most_lanes), out.shape[1]
     for k in code.range(chunk.start, chunk.stop):
         table.row(rows[minimum(k + _AHEAD, chunk.stop - 1)]).prefetch(0)

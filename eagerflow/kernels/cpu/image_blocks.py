@@ -27,7 +27,7 @@ from eagerflow.kernels.precision import BLOCK, in_float64
 from eagerflow.kernels.windows import Window
 
 ELEMENT_COST = 64  # multiply-adds that take as long as an element of a pass over memory
-MOST_PARTIAL_SUMS = 16  # of a filter's gradient, each of its size
+MOST_PARTIAL_SUMS = 16  # of the filters' gradient; each takes as much memory as the filters
 _CHUNK = 1 << 22  # multiply-adds that are worth handing to another thread
 _BLOCK_ELEMENTS = 1 << 15
 _LEAST_WINDOWS = 96  # in a block: each reads all of the filters
@@ -66,13 +66,13 @@ class Blocks(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What a kernel sees of one."""
+    """One block, as the kernel's loop sees it."""
 
     pixels: Pointer  # with their margins
     line: Expr  # the distance between their rows
     first: Expr  # the number of its first window, among all of the batch
     windows: Expr
-    opens_chunk: Expr
+    opens_chunk: Expr  # whether it is the first block of its chunk
 
 
 @cached_arrays
@@ -111,7 +111,7 @@ def _cut(window: Window, shape: Shape, spreads: bool) -> tuple[_Cut[int], np.nda
 def in_blocks(
     images: np.ndarray, window: Window, cost: int, spreads: bool = False, most: int | None = None
 ) -> Blocks:
-    """For a pass of `cost` multiply-adds, in at most `most` chunks.
+    """Divides a pass of `cost` multiply-adds into blocks, and those into at most `most` chunks.
 
     A pass that sums over chunks gives `most`, so that its result does not depend on the threads.
     """
@@ -216,5 +216,5 @@ def sums_over_taps(kernel: Kernel) -> Kernel:
 
 
 def empty_images(like: np.ndarray, sizes: tuple[int, int], depth: int) -> np.ndarray:
-    """As many as `like` has, and of its dtype."""
+    """An uninitialised batch of as many images as `like` has, and of its dtype."""
     return np.empty((len(like), *sizes, depth), like.dtype, like=like)

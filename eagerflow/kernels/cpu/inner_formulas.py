@@ -21,7 +21,7 @@ class Formula(NamedTuple):
 
     @classmethod
     def on(cls, program: ScalarProgram, arrays: Sequence[np.ndarray]) -> Self:
-        """For these arrays, from `seen_as`."""
+        """The formula that runs `program` on these arrays, which come from `seen_as`."""
         return cls(program, tuple([not x.strides[-1] for x in arrays[: program.num_elements]]))
 
 
@@ -58,7 +58,7 @@ class Computed:
         return Computed(self._code, self._formula, moved)
 
     def load(self, index: Index, count: Count = None) -> Expr:
-        """Lanes from `count` on hold anything."""
+        """Computes a vector of the last result. The lanes from `count` on are undefined."""
         code, (program, is_broadcast) = self._code, self._formula
         elements = [
             code.vector(x[0]) if is_fixed else x.load(index, count)
@@ -71,5 +71,5 @@ class Computed:
 
 
 def source(code: Code, formula: Formula | None, arrays: Sequence[Pointer]) -> Pointer | Computed:
-    """The one array, or the formula on all."""
+    """What a kernel loads from: its only array, or else the formula's result on all of them."""
     return arrays[0] if formula is None else Computed(code, formula, arrays)

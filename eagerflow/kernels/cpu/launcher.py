@@ -17,7 +17,7 @@ from eagerflow.kernels.cpu.llvm import typed
 from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import FLOAT64, INT64, Expr
 
-# It checks that it gets arrays and numbers, and trusts their dtypes and ranks.
+# A compiled kernel. It checks that it gets arrays and numbers, and trusts their dtypes and ranks.
 Compiled: TypeAlias = Callable[..., int]
 
 # The kinds of argument, as `PyArg_ParseTuple` spells them.
@@ -27,14 +27,14 @@ DATA, _SHAPE, _STRIDES = [object.__basicsize__ // 8 + field for field in (0, 2, 
 
 
 class Parameter(NamedTuple):
-    """One of a kernel's, which gets them all as a row of 64-bit words."""
+    """A kernel's parameter. The kernel gets all its arguments as one row of 64-bit words."""
 
     kind: str
     rank: int = 0
 
     @property
     def words(self) -> int:
-        """An array is its address, its shape and its strides in bytes."""
+        """How many words it takes. An array's are its address, shape, and strides in bytes."""
         return 3 if self.kind == TASK else 1 + 2 * self.rank
 
 

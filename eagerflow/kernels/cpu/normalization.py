@@ -66,7 +66,7 @@ def _write_column_sums(
 
 @vector_kernel
 def _row_gradients(code: Code, chunk: Chunk, epsilon: Float, *arrays: Pointer) -> None:
-    """The chunk is of blocks of rows. `sums` gets their gradients for the scale and the offset."""
+    """The gradients of `_normalize_rows`. `sums` gets each block's, for the scale and offset."""
     g, x, scale, means, variances, dx, sums = arrays
     height, width = x.shape
     factors = code.scratch(_BLOCK)

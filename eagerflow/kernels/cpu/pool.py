@@ -3,6 +3,9 @@
 Numba's own parallel layers are avoided: their workers spin against those of BLAS, die in a forked
 child, or abort when two threads call them. Here the caller takes chunks too, so it never waits for
 a worker without a free core, and workers sleep after a fraction of a millisecond without work.
+
+A *task* is a range of indices that a kernel covers, and a *chunk* is the part of that range which
+one thread takes at a time.
 """
 
 from __future__ import annotations
@@ -104,13 +107,13 @@ def _close() -> None:
 
 
 def limit_threads(count: int) -> None:
-    """From now on, at most this many work on a kernel."""
+    """From now on, at most this many threads work on a kernel."""
     global _most_threads
     _most_threads = count
 
 
 def threads() -> int:
-    """How many may work at once, the caller included."""
+    """How many threads may work on a kernel at once, the caller included."""
     return min(imported("numba").config.NUMBA_NUM_THREADS, _most_threads)
 
 
@@ -138,7 +141,7 @@ def split(length: int, elements: int) -> Task:
 
 
 def deferred(kernel: Compiled, length: int, step: int, *arrays: np.ndarray) -> Write:
-    """The call `kernel(task(length, step), *arrays)`. What could fail in it is done now."""
+    """Prepares the call `kernel(task(length, step), *arrays)`, so that making it cannot fail."""
     if length <= step:
         return partial(kernel, (0, length, step), *arrays)
     _pool.start()

@@ -33,7 +33,7 @@ _MOST_TERMS = 384  # in one pass: a tile's rows of the left operand stay in the 
 _SHORTEST_SIDE = 48  # of a chunk, whose rows and columns must pay for its copies
 _AHEAD = 8  # rows are fetched early: the hardware cannot foresee so long a stride
 _BAND = 96  # rows of a transposed left operand that are copied at a time: whole tiles
-_PARTS, _LONGEST_SUM = 8, 1 << 16
+_PARTS, _LONGEST_SUM = 8, 1 << 16  # a long sum's least number of parts, and about their most terms
 _NO_BIAS = {dtype: np.empty(0, dtype) for dtype in FLOATS}
 
 
@@ -93,7 +93,7 @@ def _matmul(
     `a` runs along memory in either axis. `b` does in its rows, or if flipped in its columns.
     Unless `bias` is empty, it is added to each row, and the sum may be rectified.
     A formula then runs on its `arrays`, among them `out`, while those rows are in the cache.
-    It is a fault if it gets no memory.
+    It returns a fault if `malloc` fails.
     """
     (*batch, count, depth), width = a.shape, b.shape[-1]
     rest, places = chunk.number, []
@@ -200,7 +200,7 @@ def matrix_product(
 
 
 def _method(left: np.ndarray, right: np.ndarray) -> Callable[..., np.ndarray] | None:
-    """The best one for these shapes, or None to leave them to NumPy."""
+    """The fastest way to multiply these shapes, or None to leave them to NumPy."""
     *batch, depth, width = right.shape
     is_large = left.size * width > (_LEAST if depth > 1 else pool.CHUNK) and left.dtype in FLOATS
     if not is_large or left.shape != (*batch, left.shape[-2], depth):
@@ -244,7 +244,7 @@ def _in_tiles(
 
 
 def goes_in_tiles(product: matrices.Product) -> bool:
-    """Whether `then_formula` takes it."""
+    """Whether the tiled kernel computes this product, as `then_formula` requires."""
     return _method(product.left, product.right) is _in_tiles
 
 

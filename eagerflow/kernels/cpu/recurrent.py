@@ -99,7 +99,7 @@ def _backward(code: Code, chunk: Chunk, *arrays: Pointer, tiling: Tiling) -> Non
                 *for_gates, for_states = cells.step_back(
                     g, values, [x.load(c, count) for x in before]
                 )
-                # An LSTM's two are one array.
+                # For an LSTM these two gradients are equal, and share one array.
                 targets = [for_projected] if count_of_states == 2 else [for_projected, for_inner]
                 for target, gradients in zip(targets, for_gates, strict=False):
                     for gate, gradient in enumerate(gradients):
@@ -144,7 +144,7 @@ def sequence(
 def sequence_gradients(
     weights: np.ndarray, mask: np.ndarray, saved: np.ndarray, *arrays: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Those for the floats that `sequence` takes.
+    """The gradients for the float arguments of `sequence`.
 
     The arrays are the gradients for the sequences of states, the first states, and those sequences.
     """

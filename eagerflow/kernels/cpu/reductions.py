@@ -28,14 +28,14 @@ NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.in
 _ROW_BLOCK, _COLUMN_BLOCK = 4096, 256  # terms of one block, along memory and across it
 TILE = 512  # columns that a thread takes at a time
 _AT_ONCE = 8  # rows for each store
-_CHAINS = 4  # sums of one row, so that no addition waits for the last
+_CHAINS = 4  # independent sums of one row, so that no addition waits for the one before
 _SHORT = 8  # rows of fewer terms are added one by one
 _LEAST_TILES = 4  # for threads to share evenly
 _ONES = {dtype: np.ones(_COLUMN_BLOCK, dtype) for dtype in FLOATS}
 
 
 def is_large(x: np.ndarray) -> bool:
-    """Whether the kernels here take it. A plan cannot leave small arrays to NumPy."""
+    """Whether `x` is floats for a compiled kernel: many, or planned, which NumPy cannot take."""
     is_wanted = x.size >= SMALL or (type(x) is not np.ndarray and is_planned(x) and x.ndim > 0)
     return is_wanted and x.size > 0 and x.dtype in FLOATS
 
@@ -50,7 +50,7 @@ def _reduce_rows(
     function: str,
     most_lanes: int,
 ) -> None:
-    """`out[row, block]` gets a block of `x[row]`. The chunk is of the elements of `out`."""
+    """`out[row, block]` gets a block of `x[row]`. The chunk covers the elements of `out`."""
     x = source(code, formula, arrays)
     code.lanes, neutral = min(code.lanes, most_lanes), NEUTRAL[function]
     chains = _CHAINS if most_lanes > 8 else 1
@@ -89,7 +89,7 @@ def _reduce_columns(
     function: str,
     most_lanes: int,
 ) -> None:
-    """`out[i, block]` gets a block of the rows of `x[i]`. The chunk is of tiles of those."""
+    """`out[i, block]` gets a block of the rows of `x[i]`. The chunk covers tiles of those."""
     x = source(code, formula, arrays)
     code.lanes, (_, blocks, width) = min(code.lanes, most_lanes), out.shape
     tiles = (width + TILE - 1) // TILE
@@ -178,7 +178,7 @@ def reduced(function: str, x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndar
 
 
 def small_sum(x: np.ndarray, axes: Axes, keepdims: bool) -> np.ndarray:
-    """For the gradient of a bias, a product with ones takes a quarter of the time of a sum."""
+    """`accurate_sum`, but column sums (a bias's gradient) are a product with ones: 4x as fast."""
     is_short = x.ndim == 2 and len(x) <= _COLUMN_BLOCK and x.dtype in _ONES
     if axes == (0,) and is_short and not keepdims and type(x) is np.ndarray:
         return _ONES[x.dtype][: len(x)].dot(x)

@@ -27,7 +27,7 @@ class _Kept(NamedTuple):
     by_axis: dict[int, tuple[Shape, RowOrder]]
 
 
-# By the memory of the indices, since a replay has no tensors, and may have another view of that.
+# The key is the indices' memory, since a replay has no tensors, and may have another view of it.
 _KEPT: dict[Hashable, _Kept] = {}
 
 
@@ -75,7 +75,7 @@ def _sorted(indices: np.ndarray, shape: Shape, axis: int) -> RowOrder:
         places[:], columns[:] = order, others[order]
         bounds[1:-1] = np.bincount(rows, minlength=shape[axis]).cumsum()
     elif _counting_sort(rows, others, shape[1 - axis], bounds, columns, places):
-        sparse.check_matrix_indices(indices, shape)  # which says what is wrong
+        sparse.check_matrix_indices(indices, shape)  # raises, and names the bad index
     return RowOrder(*map(frozen, (bounds[:-1], columns, places)))
 
 

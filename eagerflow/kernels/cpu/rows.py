@@ -15,7 +15,7 @@ from eagerflow.kernels.cpu.reductions import is_large
 from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer, lanes_for
 from eagerflow.kernels.expr import Expr, apply, minimum, where
 
-_BLOCK = 4096  # terms of a long row that add up apart
+_BLOCK = 4096  # a long row is summed in blocks of this many terms, for accuracy
 
 
 def write_row_sum(code: Code, width: Expr, term: Callable[[Expr, Count], Expr]) -> Expr:

@@ -21,7 +21,7 @@ def _scan(
 ) -> None:
     """`out[row] = function(out[row - 1], *inputs[row])`, carried in float64. `out` is the last.
 
-    The chunk is of `tile` columns of one matrix. Rows may run backwards through memory.
+    The chunk covers `tile` columns of one matrix. Rows may run backwards through memory.
     """
     code.lanes, (_, length, width) = min(code.lanes, most_lanes), arrays[0].shape
     tiles, neutral = (width + tile - 1) // tile, NEUTRAL.get(function, 0.0)

@@ -59,7 +59,7 @@ def _hash(code: Code, seed: Pointer, words: Pointer) -> None:
 
 
 def _words_for(seed: np.ndarray) -> np.ndarray:
-    """Those of `_hash`, and two more for the half of a number that is left over."""
+    """The six words of `_hash`, and room for two more: a flag, and 32 bits not yet used."""
     words = np.empty(8, _UINT64, like=seed)
     _hash(seed, words)
     return words

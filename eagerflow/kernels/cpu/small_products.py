@@ -18,7 +18,7 @@ from eagerflow.kernels.cpu.vector_code import Code, Pointer, lanes_for
 from eagerflow.kernels.expr import minimum
 from eagerflow.kernels.precision import MOST_IN_ONE_SUM
 
-_LEAST_DOT = 16  # terms
+_LEAST_DOT = 16  # terms from which a thin result is faster as dot products than in tiles
 
 
 @vector_kernel
@@ -32,7 +32,7 @@ def _in_tiles(
     tiling: Tiling,
     most_lanes: int,
 ) -> None:
-    """The chunk is of matrices. `b` and `out` run along memory in their rows."""
+    """The chunk covers matrices. `b` and `out` run along memory in their rows."""
     code.lanes, (_, height, depth), width = min(code.lanes, most_lanes), a.shape, b.shape[2]
     for matrix in code.range(chunk.start, chunk.stop):
         left, right, result = a.row(matrix), b.row(matrix), out.row(matrix)
@@ -56,7 +56,7 @@ def _in_tiles(
 
 @vector_kernel
 def _in_dots(code: Code, chunk: Chunk, a: Pointer, b: Pointer, out: Pointer) -> None:
-    """`out = a @ b.mT`. The chunk is of matrices."""
+    """`out = a @ b.mT`. The chunk covers matrices."""
     for matrix in code.range(chunk.start, chunk.stop):
         for i in code.range(0, a.shape[1]):
             for j in code.range(0, b.shape[1]):

@@ -18,7 +18,7 @@ from eagerflow.kernels.cpu.vector_code import Code, Count, Pointer
 from eagerflow.kernels.expr import FLOAT64, FLOATS, Expr, minimum, multiply_add
 from eagerflow.kernels.precision import BLOCK
 
-_AHEAD = 8  # rows of the dense matrix are scattered over memory, so a later one is asked for early
+_AHEAD = 8  # how many entries ahead to prefetch the dense rows, which are scattered over memory
 _LINE = 64  # bytes that the cache fetches at once
 _MOST_VECTORS = 4  # of sums that stay in registers
 _ENTRY = 4  # finding an entry takes about as long as this many elements of its row
@@ -110,7 +110,7 @@ def product(
     shape: Shape,
     axis: int,
 ) -> np.ndarray:
-    """It also takes the `RowOrder` of the indices."""
+    """See `kernels.sparse.product`. `bounds`, `columns` and `places` are a `RowOrder`."""
     height, width = shape[axis], dense.shape[1]
     if len(values) * width < SMALL and type(values) is np.ndarray:
         return sparse.product(values, dense, indices, shape, axis)

@@ -24,7 +24,7 @@ _STRIP = 32  # columns, in whole tiles
 
 @vector_kernel
 def _substitute(code: Code, chunk: Chunk, matrices: Pointer, sides: Pointer) -> None:
-    """Turns each of `sides` into its solution, for lower triangles. The chunk is of strips."""
+    """Turns each of `sides` into its solution, for lower triangles. The chunk covers strips."""
     _, size, width = sides.shape
     for number, strip in code.grid(chunk.start, chunk.stop, (width + _STRIP - 1) // _STRIP):
         a, x = matrices.row(number), sides.row(number)

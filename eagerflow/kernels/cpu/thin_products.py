@@ -22,7 +22,7 @@ _AT_ONCE = 8  # of those rows, for each store
 def _small_products(
     code: Code, chunk: Chunk, a: Pointer, b: Pointer, out: Pointer, *, most_lanes: int
 ) -> None:
-    """The chunk is of the rows of all matrices."""
+    """The chunk covers the rows of all matrices."""
     code.lanes, (_, height, depth) = min(code.lanes, most_lanes), a.shape
     for matrix, i in code.grid(chunk.start, chunk.stop, height):
         line, right = a.row(matrix).row(i), b.row(matrix)
@@ -45,7 +45,7 @@ def of_small_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 @vector_kernel
 def _dots(code: Code, chunk: Chunk, few: Pointer, many: Pointer, out: Pointer) -> None:
-    """`out = many @ few.T`. The chunk is of the rows of `many`."""
+    """`out = many @ few.T`. The chunk covers the rows of `many`."""
     for i, j in code.grid(chunk.start * few.shape[0], chunk.stop * few.shape[0], few.shape[0]):
         x, y = many.row(i), few.row(j)
         out.row(i).row(j)[0] = write_row_sum(
@@ -64,7 +64,7 @@ def _weighted_rows(
     height: int,
     most_lanes: int,
 ) -> None:
-    """`out[block]` gets `weights @ x` over a block of the rows of `x`. The chunk is of tiles."""
+    """`out[block]` gets `weights @ x` over a block of the rows of `x`. The chunk covers tiles."""
     code.lanes, (depth, width) = min(code.lanes, most_lanes), x.shape
     for block, tile in code.grid(chunk.start, chunk.stop, (width + _TILE - 1) // _TILE):
         top, bottom = block * _BLOCK, minimum((block + 1) * _BLOCK, depth)

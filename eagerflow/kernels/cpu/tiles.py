@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(dtype: np.dtype, width: int) -> Tiling:
-    """The best one for a result of this width."""
+    """The best tiling for a result of this width."""
     lanes, widest = processor().vector_bytes // dtype.itemsize, processor().vector_registers // 8
     needed = ceil_divide(width, lanes)
     if widest == 2 and needed in (3, 9):  # pairs of vectors would leave one idle
@@ -45,7 +45,7 @@ def tiling_for(dtype: np.dtype, width: int) -> Tiling:
 
 
 def whole_tiling(dtype: np.dtype, height: int, width: int) -> Tiling:
-    """The best one for a result that is padded to whole tiles: it wastes the fewest rows."""
+    """The tiling that wastes the fewest rows of a result that is padded to whole tiles."""
     tiling = tiling_for(dtype, width)
     return Tiling(min((tiling.height, 4), key=lambda rows: -height % rows), tiling.vectors, False)
 

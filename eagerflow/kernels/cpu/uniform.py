@@ -64,7 +64,7 @@ def _as_floats(bits: Expr, is_double: bool) -> Expr:
 
 @vector_kernel
 def _draw(code: Code, chunk: Chunk, words: Pointer, out: Pointer, *, is_double: bool) -> None:
-    """See `pcg.words_of` for the words."""
+    """Fills `out` with the bits of uniform floats. See `pcg.words_of` for the words."""
     state = _WideLocal(code, Wide(code.vector(words[0]), code.vector(words[1])))
     zero = Wide(words[0] & 0, words[0] & 0)
     # Doubled again and again, these jump by each power of two.
@@ -93,7 +93,7 @@ def uniform(state: int, increment: int, shape: Shape, dtype: np.dtype) -> np.nda
 
 
 def from_words(words: np.ndarray, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """The same, for the words that `_draw` takes."""
+    """`uniform`, for a generator in the form that `pcg.words_of` gives."""
     size = math.prod(shape)
     out = np.empty(ceil_divide(size * dtype.itemsize, 8), _UINT64, like=words)
     _draw(pool.split(len(out), size), words, out, is_double=dtype.itemsize == 8)

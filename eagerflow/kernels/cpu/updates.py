@@ -22,8 +22,8 @@ from eagerflow.kernels.rule import Loop, Rule
 from eagerflow.kernels.scalar import ScalarProgram
 
 _ADD, _NO_SCALARS = Rule(np.add, 1, 0), np.empty(0)
-# Fresh rows are scattered over memory, where the hardware cannot foresee them. So the first cache
-# lines of a later row are asked for early.
+# The rows of a sparse update are scattered over memory, where the hardware cannot foresee them. So
+# the first cache lines of a later row are prefetched.
 _ROWS_AHEAD, _PREFETCHED, _PER_CACHE_LINE = 8, 128, 16
 _WIDE = 16  # a row of this many elements fills a vector of any processor
 # A span is a run of adjacent elements: its start, its length, and a loader of its gradient.
@@ -104,7 +104,7 @@ def _update(
 def _given_rows(
     code: Code, chunk: Chunk, tables: Sequence[_Numbers], grad: _Numbers, rows: Pointer
 ) -> _Spans:
-    """The chunk is of `rows`."""
+    """A span for each row in the chunk, which is a range of `rows`."""
     width = grad.floats.shape[1]
     for k in code.range(chunk.start, chunk.stop):
         ahead = rows[minimum(k + _ROWS_AHEAD, chunk.stop - 1)] * width
@@ -115,7 +115,7 @@ def _given_rows(
 
 
 def _all_rows(code: Code, chunk: Chunk, grad: _Numbers, rows: Pointer, firsts: Pointer) -> _Spans:
-    """The chunk is of the tables' rows. A span is a given row, or all those before the next one.
+    """The chunk covers the tables' rows. A span is a given row, or all those before the next one.
 
     `rows` is sorted, and ends with the tables' height. `firsts` has each chunk's first place in it.
     """

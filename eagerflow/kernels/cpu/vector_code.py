@@ -100,7 +100,7 @@ class Pointer:
         return result.value
 
     def store_up_to(self, index: Index, vector: Number, count: Expr) -> None:
-        """The same for `store`. With AVX2, a masked store is many times slower than a plain one."""
+        """`store`, without a mask for a whole vector: with AVX2, that is many times faster."""
         with self._code.when(count >= self._code.lanes):
             self.store(index, vector)
         with self._code.when(count < self._code.lanes):
@@ -160,7 +160,7 @@ class Code(LlvmEmitter):
         return chosen
 
     def choose_pointer(self, index: Expr, options: Sequence[Pointer]) -> Pointer:
-        """The same for places in arrays of one dtype. The result has no shape."""
+        """`choose` for pointers of one dtype. The result has no shape."""
         numbers = [self.integer(x.address) for x in options]
         return Pointer(self, self.address(self.choose(index, numbers)), options[0].dtype)
 

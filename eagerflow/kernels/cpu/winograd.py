@@ -95,7 +95,7 @@ def _parts(patches: Pointer, number: Expr, length: Expr) -> list[Pointer]:
 def _each_group(
     code: Code, chunk: Chunk, cut: Pointer, corners: Pointer, scratch: Pointer, *arrays: Pointer
 ) -> Iterator[tuple[Expr, Expr]]:
-    """A loop over groups of patches, which it transforms. It gives the first and the number."""
+    """A loop that transforms each group of patches, and gives its first patch and its size."""
     x, inputs = arrays
     depth = x.shape[3]
     for block in each_block(code, chunk, cut, scratch, x):

@@ -17,9 +17,16 @@ from eagerflow.kernels.cpu.vector_code import Code, Pointer
 from eagerflow.kernels.expr import INT64, Expr, Index
 
 # The fields of the queue.
-IN_USE, FUNCTION, ARGUMENTS, UNCLAIMED, UNFINISHED, TOTAL, CLOSED, DEPARTURES, HOLDS, SIZE = range(
-    10
-)
+IN_USE = 0  # 1 while a caller's task is in the queue
+FUNCTION = 1
+ARGUMENTS = 2
+UNCLAIMED = 3  # chunks that no thread has begun
+UNFINISHED = 4  # chunks that no thread has finished
+TOTAL = 5  # the sum of the chunks' results
+CLOSED = 6  # 1 when Python exits
+DEPARTURES = 7  # how often a worker has stopped polling
+HOLDS = 8  # callers that keep the workers awake: see `keeping_workers`
+SIZE = 9
 _POLLS_BETWEEN_YIELDS = 256
 _POLLS_BEFORE_SLEEP = 16384  # some 300 microseconds, which bridges the Python between two kernels
 

@@ -34,7 +34,7 @@ class CudaBackend:
         self.deferring, self.finish_checks = checks.deferring, self.on_device(checks.finish)
 
     def on_device(self, kernel: Kernel) -> Kernel:
-        """It leaves this GPU current on the thread: going back to GPU 0 would take memory there."""
+        """See `Backend`. This GPU stays current: going back to GPU 0 would take memory there."""
         ordinal = self.ordinal
 
         def on_this_gpu(*args: object) -> object:

@@ -1,4 +1,4 @@
-"""Checks indices on the GPU. A replay goes on meanwhile, and reads one flag for many checks.
+"""Checks indices on the GPU. A replay does not wait for each check, but reads one flag for many.
 
 So each kernel that follows a check must be safe with bad indices: CuPy's wrap them around, and ours
 skip them.

@@ -27,10 +27,9 @@ def constant(array: np.ndarray) -> Array:
 
 
 def on_host(array: Array) -> np.ndarray:
-    """A copy. That of such a scalar does not wait for the GPU."""
-    if not isinstance(
-        array, cupy.ndarray
-    ):  # what stands in for a missing value, and says so itself
+    """A copy in host memory. For a scalar from `constant`, it needs no wait for the GPU."""
+    # Anything else is the placeholder of a missing value, which raises its own error when used.
+    if not isinstance(array, cupy.ndarray):
         return array
     known = _on_host.get(id(array))
     return cupy.asnumpy(array) if known is None else known[1].copy()

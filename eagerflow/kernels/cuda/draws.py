@@ -136,6 +136,6 @@ def gamma(seed: np.ndarray, alpha: Array) -> Array:
 
 
 def poisson(seed: np.ndarray, rate: Array, usual: float) -> Array:
-    """As float64. From a rate of `usual` on, they are rounded normal numbers."""
+    """Poisson counts, as float64. From a rate of `usual` on, they are rounded normal numbers."""
     rates = loops.converted(rate, np.dtype(np.float64))
     return _draw(_POISSON, seed, cupy.empty_like(rates), rates=rates, usual=usual)

@@ -1,4 +1,4 @@
-"""Writes the kernels of `groups`."""
+"""Writes the CUDA C for the formulas that `groups` runs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ class Group:
 
     def reduce(self, function: str, *terms: Expr) -> list[Expr]:
         self.passes.append((function, terms))
-        if len(self.totals) < len(self.passes):  # not known yet: the compiler drops what uses them
+        if len(self.totals) < len(
+            self.passes
+        ):  # a later pass: placeholders, whose uses NVRTC drops
             self.totals.append([term + 0 for term in terms])
         return self.totals[len(self.passes) - 1]
 
@@ -44,6 +46,8 @@ class Group:
 
 
 class Outline(NamedTuple):
+    """The reductions and the results of a formula, found by running it once on placeholders."""
+
     passes: list[tuple[str, int]]  # the function of each, and its number of terms
     totals: list[tuple[int, int] | None]  # for each result that is a total: its pass and place
     per_element: list[bool]  # for each result

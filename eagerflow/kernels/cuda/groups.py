@@ -41,7 +41,7 @@ class _Division(NamedTuple):
     shape: Shape
     axes: Axes
     lanes: int  # threads of a block that share a group
-    spacing: int  # between their numbers
+    spacing: int  # the distance between the numbers of those threads
     parts: int  # blocks that share a group
     divisor: int  # what a mean divides by
 
@@ -52,7 +52,7 @@ def _power_of_two_from(number: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _divided(axes: Axes, *layouts: Layout) -> _Division:
-    """Neighbouring threads read neighbouring elements of the first input."""
+    """Divides the work so that neighbouring threads read neighbouring elements of input 0."""
     shape = np.broadcast_shapes(*[each for _, each, _ in layouts])
     size = math.prod([shape[axis] for axis in axes])
     groups = math.prod([n for axis, n in enumerate(shape) if axis not in axes])
@@ -107,7 +107,7 @@ def _launch(stage: Stage, division: _Division, numbers: tuple[float, ...], *arra
 
 @functools.lru_cache(maxsize=256)
 def _joining(function: str, places: tuple[int, ...]) -> Formula:
-    """From partial totals to whole ones: all, and then once more those at these places."""
+    """The formula that joins partial totals. It gives all, and then those at `places` again."""
 
     def formula(group: Group, *partial: Expr) -> list[Expr]:
         totals = group.reduce(function, *partial)

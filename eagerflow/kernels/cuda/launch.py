@@ -60,7 +60,7 @@ def source_of(body: Body, parameters: Sequence[str], index: np.dtype) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def compiled(body: Body, parameters: tuple[str, ...], index: np.dtype) -> Function:
-    """Not by `cupy.RawKernel`, which would flush subnormal numbers to zero."""
+    """Compiles by NVRTC directly: `cupy.RawKernel` would flush subnormal numbers to zero."""
     source = source_of(body, parameters, index)
     target = cupy.cuda.Device().compute_capability, os.environ.get("CUPY_COMPILE_WITH_PTX")
     name = disk_cache.name_for(repr((nvrtc.getVersion(), target, OPTIONS)), source)
@@ -106,7 +106,7 @@ def prepared(body: Body, blocks: int, arguments: Mapping[str, Argument]) -> Writ
 
 
 def blocks_for(size: int) -> int:
-    """For a kernel that loops with `FOR_EACH`."""
+    """How many blocks to launch for a kernel that loops over `size` elements with `FOR_EACH`."""
     return min(ceil_divide(size, THREADS), MOST_BLOCKS)
 
 

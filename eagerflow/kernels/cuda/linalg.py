@@ -35,7 +35,7 @@ def checked(portable: Kernel, *args: Array) -> Array | tuple[Array, ...]:
 
 
 def _of_one_batch(matrix: Array, rhs: Array) -> list[Array]:
-    """CuPy's solvers do not broadcast."""
+    """Both operands, broadcast to one batch shape, since CuPy's solvers do not broadcast."""
     lapack.check_system(matrix, rhs)
     batch = np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
     return [cupy.broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, rhs)]
@@ -47,7 +47,7 @@ def _triangular_solve(matrix: Array, rhs: Array, lower: bool) -> Array:
 
 
 def _eig(matrix: Array) -> tuple[Array, Array]:
-    """cuSOLVER does not say how it scales its vectors."""
+    """`lapack.eig` with the vectors scaled as LAPACK's are, which cuSOLVER does not promise."""
     values, vectors = lapack.eig(matrix)
     largest = np.take_along_axis(vectors, abs(vectors).argmax(-2)[..., None, :], -2)
     phase = np.where(largest.imag == 0, 1, largest / abs(largest))

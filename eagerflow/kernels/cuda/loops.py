@@ -127,7 +127,7 @@ def _summing(dtype: np.dtype) -> Loop:
 
 
 def _as_integer(x: Expr, dtype: np.dtype) -> Expr:
-    """As on x86, where CUDA would saturate: through a signed type, whose lowest means overflow."""
+    """Truncates a float as x86 does: an overflow gives the lowest integer, where CUDA saturates."""
     signed = INT64 if dtype.itemsize == 8 or dtype == np.uint32 else np.dtype(np.int32)
     limit = 2.0 ** (8 * signed.itemsize - 1)
     whole = where(abs(x) < limit, x, -limit).astype(signed).astype(dtype)

@@ -29,7 +29,7 @@ _FACTORS = {dtype: [np.array(number, dtype) for number in (0, 1)] for dtype in F
 
 
 class _Handle:
-    """Each thread has its own, because a handle must not serve two at once."""
+    """A cuBLAS handle. Each thread has its own, because one must not serve two threads at once."""
 
     def __init__(self) -> None:
         self.address = cublas.create()
@@ -50,7 +50,7 @@ class _Stack(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _as_stack(layout: Layout, batch: Shape) -> _Stack | None:
-    """None if it must be copied first."""
+    """How cuBLAS can read an array where it is, or None if it must be copied first."""
     rows, columns = layout[1][-2:]
     *outer, down, across = strides.steps_in(layout, len(batch) + 2)
     axes = strides.merged_axes(batch, [tuple(outer)], range(len(batch)))
@@ -79,7 +79,7 @@ def _compute_type(dtype: np.dtype) -> int:
 
 
 def multiply(a: Array, b: Array, out: Array, adds: bool = False) -> Array:
-    """`out = a @ b`, or `out += a @ b`. It is contiguous, and may be float32 for 16-bit factors."""
+    """`out = a @ b`, or `out += a @ b`. `out` is contiguous, and may be float32 for 16 bits."""
     batch, (rows, columns), depth = out.shape[:-2], out.shape[-2:], a.shape[-1]
     if not out.size or not depth:
         if not adds:

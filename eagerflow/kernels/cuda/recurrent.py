@@ -54,7 +54,7 @@ def _backward(dtype: np.dtype, count: int) -> str:
     g = [own[k] + code.load(f"carried{k}[i]", code.real) for k in range(count)]
     values = [code.load(each, code.real) for each in _blocks("saved", "now", cells.SAVED)]
     *for_gates, for_states = cells.step_back(g, values, old)
-    # An LSTM's two are one array.
+    # For an LSTM these two gradients are equal, and share one array.
     targets = ["for_projected"] if count == 2 else ["for_projected", "for_inner"]
     for target, gradients in zip(targets, for_gates, strict=False):
         for element, gradient in zip(_blocks(target, "now", 2 + count), gradients, strict=True):

@@ -41,7 +41,7 @@ def _division(dtype: np.dtype) -> loops.Loop:
 
 
 def divided(x: Array, count: int) -> Array:
-    """The count need not fit a 16-bit dtype."""
+    """`x / count`, in at least float32, since the count may be too large for a 16-bit dtype."""
     return _division(x.dtype)(x, constant(np.array(count, precision_of([x.dtype]))))[0]
 
 

@@ -17,7 +17,7 @@ from eagerflow.kernels.functions import FUNCTIONS
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str:
-    """NumPy works it out anew each time, which takes as long as a launch."""
+    """`dtype.name`, cached: NumPy works it out anew each time, which takes as long as a launch."""
     return dtype.name
 
 
@@ -57,7 +57,7 @@ class CudaCode(Emitter):
         return self.local(element, FLOAT32 if is_half(dtype) else dtype)
 
     def store(self, element: str, value: Number, dtype: np.dtype) -> None:
-        """The reverse. It also serves for a `local`."""
+        """Writes a value to an array's element, or to a `local`."""
         self.write(f"{element} = {self.cast(value, dtype).name};")
 
     def constant(self, number: float, dtype: np.dtype) -> Expr:

@@ -47,7 +47,7 @@ def as_numbers(axes: Sequence[Axis]) -> list[int]:
 
 
 def reach(axes: Sequence[Axis]) -> int:
-    """No offset is larger."""
+    """An upper bound on the offset of any operand's element."""
     return sum([size * max(map(abs, steps)) for size, steps in axes])
 
 

@@ -88,7 +88,7 @@ class _RuleWriter:
         states = [code.load(*each) for each in parts]
         results = code.run_program(self._program, [*states, *grad], self._uniforms)
         for i, (element, dtype) in enumerate(parts):
-            if self._program.results[i] != f"x{i}":  # or the rule leaves this state alone
+            if self._program.results[i] != f"x{i}":  # otherwise the rule leaves this state alone
                 code.store(element, results[i], dtype)
 
     def write(self, loop: Loop) -> None:
@@ -123,7 +123,7 @@ def kind_of_counter(dtype: np.dtype) -> Kind:
 
 
 def kind_of_finite_test(dtype: np.dtype) -> Kind:
-    """No update, but it too takes all gradients. A complex number counts as two."""
+    """The test for NaN and infinity. Like the updates, it takes many arrays in one launch."""
     fields = (f"{part_dtype(dtype).name}*", "numbers"), ("bool*", "are_finite")
     return Kind(fields, f"{_EACH} if (numbers[i] - numbers[i] != 0) are_finite[0] = false;")
 

@@ -28,7 +28,7 @@ _SHORTEST_TABLE = 32
 
 
 class Pending:
-    """An update that is ready. `joined` makes one launch of many, and calling it one of itself."""
+    """An update that is ready. Calling it launches it alone, and `joined` launches many at once."""
 
     __slots__ = ("fields", "kind", "size", "states")
 
@@ -42,7 +42,7 @@ class Pending:
 
 
 def _require_dtypes(arrays: Sequence[Array], dtypes: Sequence[np.dtype]) -> None:
-    """A table has only addresses."""
+    """Checks what the kernel cannot: its table holds only the arrays' addresses."""
     if [type(x) is cupy.ndarray and x.dtype for x in arrays] != list(dtypes):
         raise TypeError(f"The update is for arrays of {list(map(str, dtypes))} on the GPU.")
 
@@ -87,7 +87,7 @@ def _launch_of(updates: Sequence[Pending]) -> Write:
         records += [x if isinstance(x, int) else x.data.ptr for x in each.fields]
         blocks += launch.blocks_for(ceil_divide(each.size, _PER_THREAD))
     words = [*header, blocks, 0, *records]
-    # Few lengths, since each is another kernel.
+    # The length is rounded up to a power of two, since each length compiles another kernel.
     length = min(max(1 << (len(words) - 1).bit_length(), _SHORTEST_TABLE), _longest_table())
     table = np.zeros(length, np.int64)
     table[: len(words)] = words
@@ -96,12 +96,12 @@ def _launch_of(updates: Sequence[Pending]) -> Write:
 
 
 def _launch_holding(write: Write, updates: Sequence[Pending]) -> None:
-    """The updates' arrays must live until the launch."""
+    """Launches. Taking `updates` keeps their arrays alive until then."""
     write()
 
 
 def _batches(updates: Sequence[Pending]) -> Iterator[list[Pending]]:
-    """A launch has no order, so an update of a state that is in it already starts the next."""
+    """The updates of each launch. Those run in no order, so no two may write the same state."""
     batch: list[Pending] = []
     written: set[int] = set()
     length = 3
@@ -138,7 +138,7 @@ def all_finite(*arrays: Array) -> Array:
 def change_rows(
     ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
 ) -> None:
-    """Never by CuPy's scatter, whose result for repeated rows is undefined or unordered."""
+    """See `indexing.ROW_WRITERS`. CuPy's scatter is undefined or unordered for repeated rows."""
     values = cupy.broadcast_to(values, (len(rows), *table.shape[1:]))
     if table.dtype.kind in "iubc":  # generated kernels are for real floats
         on_host = cupy.asnumpy(table)

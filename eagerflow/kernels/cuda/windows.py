@@ -123,7 +123,7 @@ def _as_rows(x: Array, leading_axes: int = 3) -> Array:
 
 
 def unfold(x: Array, window: Window) -> Array:
-    """`[batch, rows, columns, taps, depth]`."""
+    """The pixels under each window, as `[batch, rows, columns, taps, depth]`."""
     if window.is_pointwise:
         return x[:, :, :, None]
     out = _images(x, (*window.positions, math.prod(window.size)), x.shape[3])
@@ -135,7 +135,7 @@ def fold(patches: Array, window: Window) -> Array:
 
 
 def _parts(batch: int, window: Window, depth: int, dtype: np.dtype) -> Iterator[slice]:
-    """At least one."""
+    """Slices of the batch whose patches fit into `_MOST_PATCH_BYTES`. There is at least one."""
     each = math.prod((*window.positions, *window.size, depth)) * max(dtype.itemsize, 4)
     step = max(_MOST_PATCH_BYTES // max(each, 1), 1)
     return (slice(start, start + step) for start in range(0, max(batch, 1), step))

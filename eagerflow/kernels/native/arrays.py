@@ -1,6 +1,6 @@
 """`PlannedArray`: takes NumPy's calls, and adds to a plan the kernels that will compute them.
 
-Whatever it lacks raises, and the op is then left to Python.
+A NumPy call that it does not support raises, and that op is then left to Python.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _reducing(function: str) -> Callable[..., PlannedArray]:
 
 
 class PlannedArray(NDArrayOperatorsMixin):
-    """`layout` is a real array that is never read. NumPy works out the views of that."""
+    """An array without values. `layout` is a real one, never read, for NumPy to make views of."""
 
     def __init__(self, plan: Plan, block: Block, layout: np.ndarray, offset: int = 0) -> None:
         self.plan, self.layout = plan, layout
@@ -85,7 +85,7 @@ class PlannedArray(NDArrayOperatorsMixin):
     sum, prod, max, min = map(_reducing, ("add", "multiply", "maximum", "minimum"))
 
     def seen_as(self, view: np.ndarray) -> PlannedArray:
-        """The view of it that `view` is of its layout."""
+        """The planned array that matches `view`, which is a view of this one's `layout`."""
         offset = self.place.offset + view.ctypes.data - self.layout.ctypes.data
         return PlannedArray(self.plan, self.place.block, view, offset)
 
@@ -151,7 +151,7 @@ class PlannedArray(NDArrayOperatorsMixin):
         return self.seen_as(self.layout[tuple(parts)])
 
     def _at(self, axis: int, index: PlannedArray) -> PlannedArray:
-        """The view at an index that only the run can tell."""
+        """The view at an index that is known only when the plan runs."""
         if index.ndim or index.dtype.kind not in "iu":
             raise NotNative("Only slices and scalars are indices.")
         first = self[*[slice(None)] * axis, 0]
@@ -165,7 +165,7 @@ class PlannedArray(NDArrayOperatorsMixin):
         operations.assign(target, target._source(self._operand(value, self.dtype)))
 
     def _source(self, x: PlannedArray) -> PlannedArray:
-        """An operand for a kernel that writes this array, one element after another."""
+        """`x`, or a copy if a kernel that writes this array could overwrite `x` before reading."""
         return x.copy() if self.overlaps(x) and self.place != x.place else x
 
     def _operand(self, value: Array, dtype: np.dtype | None = None) -> PlannedArray:
@@ -211,7 +211,7 @@ class PlannedArray(NDArrayOperatorsMixin):
         return True
 
     def plan_launch(self, kernel: Machinery, args: Sequence[Array]) -> int:
-        """A compiled kernel was called with it. Returns the number of faults to expect."""
+        """Adds to the plan a kernel that was called with this array. Returns 0, for no faults."""
 
         def as_argument(x: Array) -> Array:
             if isinstance(x, np.ndarray):

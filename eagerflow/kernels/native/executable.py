@@ -1,4 +1,4 @@
-"""`Executable`: a finished plan."""
+"""`Executable`: a finished plan, encoded as commands for `machine`, and the loop that runs it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _length(command: Command) -> int:
 
 
 def _encoded(command: Command, positions: list[int]) -> list[int]:
-    """See `machine`."""
+    """The command's words, in the format that `machine` describes."""
     if command is None:
         return [machine.STOP]
     if isinstance(command, Jump):
@@ -42,7 +42,7 @@ def _encoded(command: Command, positions: list[int]) -> list[int]:
 
 
 class Executable:
-    """Call it with a contiguous array for each of the plan's given blocks. Any thread may."""
+    """Call it, from any thread, with a contiguous array for each of the plan's given blocks."""
 
     def __init__(self, plan: Plan, results: Sequence[Place], arenas: Arenas) -> None:
         self._arenas, self._num_given = arenas, plan.num_arrays
@@ -66,11 +66,14 @@ class Executable:
         self.num_launches = len(launches)
         self._most_chunks = max([launch.chunks for launch in launches], default=1)
         self._run = machine.compiled()
-        # The words hold only the addresses of machine code and constants.
+        # The words hold only the addresses of machine code and constants, so keep those alive.
         self._kept = {launch.kernel for launch in launches}, plan.constants
 
     def _returned(self, place: Place) -> int | Place:
-        """Takes a result out of the arena. Returns the number of its array, if it is all of one."""
+        """Moves a result from the arena to an array that each run makes anew.
+
+        Returns the number of that array if the result is all of it, and otherwise the place.
+        """
         if (block := place.block.root).slot != ARENA:
             return place
         block.slot = FIRST_ARRAY + self._num_given + len(self._fresh)

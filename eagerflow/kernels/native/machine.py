@@ -19,7 +19,8 @@ SKIP_UNLESS = 1  # where to go on, and the slot and the offset of a bool
 JUMP = 2  # where to go on, and what a turn of the loop costs
 STOP = 3  # nothing: Python takes over
 MOST_WORDS = 2048  # of a launch
-_FUEL = 1 << 24  # in the units of that cost, about nanoseconds. Then Python gets to see Ctrl-C.
+# A loop returns to Python when its turns have cost this much, about in nanoseconds, for Ctrl-C.
+_FUEL = 1 << 24
 MOST_COST = _FUEL - 1
 _TUPLE_ITEMS = tuple.__basicsize__ // 8
 
@@ -79,5 +80,5 @@ def _run(
 
 @functools.cache
 def compiled() -> Compiled:
-    """`_run`. It reads up to three words beyond the last command."""
+    """The machine code of `_run`. It reads up to three words beyond the last command."""
     return _run.compiled((INT64, 1), (np.dtype(np.uint8), 0))

@@ -26,7 +26,7 @@ class Block:
     last_use: int
     slot: int = ARENA
     offset: int = 0
-    parent: Block | None = None  # of a view whose start only the run can tell
+    parent: Block | None = None  # of a view whose start is known only when the plan runs
     constant: np.ndarray | None = None
 
     @property

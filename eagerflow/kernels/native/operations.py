@@ -1,4 +1,4 @@
-"""The kernels for what an eager call leaves to NumPy. Their arrays are planned ones."""
+"""Kernels on planned arrays, for the work that an eager call would leave to NumPy."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _count_zeros(code: Code, x: Pointer) -> Faults:
 
 
 def count_zeros(x: Array) -> None:
-    """Any zero in a contiguous vector is a fault."""
+    """Plans a check that a contiguous vector has no zero. A zero is a fault."""
     _count_zeros(x)
 
 
@@ -113,7 +113,7 @@ def locate(first: Array, index: Array, length: int, stride: int, address: Array)
 def _take(
     code: Code, chunk: Chunk, x: Pointer, indices: Pointer, out: Pointer, *, most_lanes: int
 ) -> Faults:
-    """`out[i, k] = x[i, indices[k]]`. The chunk is of those rows."""
+    """`out[i, k] = x[i, indices[k]]`. The chunk covers those rows."""
     code.lanes, faults = min(code.lanes, most_lanes), code.local(0)
     for i, k in code.grid(chunk.start, chunk.stop, indices.shape[0]):
         row = indices[k].astype(INT64)
@@ -141,7 +141,7 @@ def take(x: Array, indices: Array, axis: int) -> Array:
 def write_rows(
     ufunc: np.ufunc | None, loop: Loop, table: Array, rows: Array, values: Array
 ) -> None:
-    """See `indexing.ROW_WRITERS`."""
+    """See `indexing.ROW_WRITERS`. Short sums need no merging, so each `loop` goes row by row."""
     if table.dtype not in FLOATS or (ufunc is not None and len(rows) > BLOCK):
         raise NotNative("Long sums need more precision than the table has.")
     values = np.broadcast_to(values, (len(rows), *table.shape[1:]))

@@ -30,7 +30,7 @@ class NotNative(TypeError):
 
 
 class InPython(NamedTuple):
-    """What takes the place of some commands: `outputs[:] = function(*inputs)`."""
+    """The Python that replaces some commands after a fault: `outputs[:] = function(*inputs)`."""
 
     function: Callable[..., Sequence[np.ndarray]]
     inputs: Sequence[Place | object]
@@ -39,6 +39,8 @@ class InPython(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """The command that calls a kernel, with its arguments as 64-bit words."""
+
     kernel: Machinery
     chunks: int
     words: list[int]
@@ -47,6 +49,8 @@ class Launch(NamedTuple):
 
 @dataclass
 class Jump:
+    """The command that goes on at `target`: always, or unless the bool at `unless` is true."""
+
     target: int = 0
     unless: Place | None = None
     cost: int = 0
@@ -73,17 +77,17 @@ class Plan:
         return self.blocks[-1]
 
     def given_block(self) -> Block:
-        """That of the next array that a run is given."""
+        """The block of the next array that a run is given."""
         self.num_arrays += 1
         return Block(0, 0, 0, FIRST_ARRAY + self.num_arrays - 1)
 
     def constant_block(self, array: np.ndarray) -> Block:
-        """That of a contiguous array which never changes."""
+        """The block of a contiguous array that never changes."""
         self.constants.append(array)
         return Block(0, 0, 0, NOWHERE, array.ctypes.data, constant=array)
 
     def moving_block(self, parent: Block) -> tuple[Block, Block]:
-        """That of a view whose start only the run can tell, and the word for that address."""
+        """The block of a view whose start is known only in a run, and one for that address."""
         block, slot = Block(0, 0, 0, parent=parent), Block(0, 0, 0)
         self.views.append((block, slot))
         return block, slot
