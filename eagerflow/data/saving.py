@@ -288,7 +288,7 @@ class _StateReader:
             raise ValueError("the number of values does not match the shapes.")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _named_tuple(name: str, *fields: str) -> Callable[..., tuple[object, ...]]:
     """A new class. To import the one that a file names would run code of the file's choice."""
     return collections.namedtuple(name, fields, rename=True)

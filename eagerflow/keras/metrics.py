@@ -182,7 +182,7 @@ class MeanMetricWrapper(Mean):
         dtype: DTypeLike | None = None,
         **kwargs: object,
     ) -> None:
-        super().__init__(name or fn.__name__, dtype)
+        super().__init__(name or getattr(fn, "__name__", snake_case(type(fn).__name__)), dtype)
         self._function = functools.partial(fn, **kwargs)
 
     def update_state(  # type: ignore[override]

@@ -146,6 +146,8 @@ class Model(Layer):
         if not isinstance(x, Dataset):
             x = Dataset.from_tensor_slices((_tupled(x),)).batch(batch_size or 32)
         parts = [self.predict_on_batch(each[0] if type(each) is tuple else each) for each in x]
+        if not parts:
+            raise ValueError("predict got no data.")
         return nest.map_structure(lambda *each: np.concatenate(each), *parts)
 
     def predict_on_batch(self, x: Structure) -> Structure:
@@ -176,7 +178,7 @@ class Model(Layer):
         """Left out: write the loop with a tape."""
         raise errors.UnimplementedError(
             "This Model has no compile, fit, evaluate or save. Write the training loop with a "
-            f"GradientTape, as its README shows, and use save_weights, or "
+            "GradientTape, as eagerflow's README shows, and use save_weights, or "
             f"tf.export.to_onnx for another runtime. {REAL_KERAS}"
         )
 

@@ -328,3 +328,9 @@ def test_a_subclassed_model_has_no_input_to_build_on():
     model.build((None, 3))
     with pytest.raises(ValueError, match=r"Model\(x, model\(x\)\)"):
         tf.keras.Model(model.input, model.output)
+
+
+@pytest.mark.parametrize("data", [X[:0], tf.data.Dataset.from_tensor_slices(X).batch(2).take(0)])
+def test_predict_says_when_it_gets_no_data(data):
+    with pytest.raises(ValueError, match="no data"):
+        keras.Sequential([layers.Dense(2)]).predict(data)

@@ -1,5 +1,7 @@
 """A loss that runs as one op against its chain of ops, on kinks and at the edges of clipping."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,10 @@ def test_hinge_reads_labels_of_zero_as_minus_one():
 def test_the_delta_of_huber_has_a_gradient():
     value, *_, for_delta = value_and_gradients(tf.keras.losses.huber, [0.0, 0], [1.0, 5], 2.0)
     assert value == 4.25 and for_delta == 1.5
+
+
+@pytest.mark.parametrize(
+    "function", [tf.keras.losses.MeanSquaredError(), functools.partial(tf.keras.losses.mse)]
+)
+def test_a_metric_wraps_a_callable_that_has_no_name(function):
+    assert tf.keras.metrics.MeanMetricWrapper(function)([[1.0, 2.0]], [[2.0, 5.0]]) == 5

@@ -62,7 +62,7 @@ class Weight(MixedPrecisionVariable):
         return Weight, (self._master, self.dtype)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _training_position(call: Callable[..., object]) -> int | None:
     """Where `call` takes `training` among its arguments, if it does. Keyword-only is past all."""
     parameters = list(inspect.signature(call).parameters.values())[1:]

@@ -111,7 +111,10 @@ def _vector_norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
     if order == 0:
         return tf.reduce_sum(tf.cast(sizes != 0, sizes.dtype), axes)
     if order == 2:
-        return tf.sqrt(tf.reduce_sum(tf.square(sizes), axes))
+        return tf.math.reduce_euclidean_norm(sizes, axes)
+    if order > 0:  # this does not overflow, and has a finite gradient at 0
+        (axis,) = axes
+        return tf.norm(sizes, order, axis)
     return tf.reduce_sum(sizes**order, axes) ** (1 / order)
 
 
@@ -122,9 +125,9 @@ def _matrix_norm(x: Tensor, order: float | str) -> Tensor:
         sizes = tf.reduce_sum(tf.abs(x), -2 if order in (1, -1) else -1)
     else:
         raise ValueError(f"There is no matrix norm of the order {order!r}.")
-    return (
-        tf.reduce_sum if isinstance(order, str) else tf.reduce_max if order > 0 else tf.reduce_min
-    )(sizes, -1)
+    if isinstance(order, str):
+        return tf.reduce_sum(sizes, -1)
+    return tf.reduce_max(sizes, -1) if order > 0 else tf.reduce_min(sizes, -1)
 
 
 def norm(

@@ -68,7 +68,7 @@ def cdist(x: TensorLike, y: TensorLike) -> Tensor:
     x, y = as_floats(x, y)
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
         raise ValueError(f"cdist needs matrices of equally long rows, not {x.shape} and {y.shape}.")
-    return tf.sqrt(tf.reduce_sum(tf.square(x[..., :, None, :] - y[..., None, :, :]), -1))
+    return tf.math.reduce_euclidean_norm(x[..., :, None, :] - y[..., None, :, :], -1)
 
 
 def extract_sequences(x: TensorLike, sequence_length: int, sequence_stride: int) -> Tensor:

@@ -216,8 +216,13 @@ def select(
 
 
 def sinc(x: TensorLike) -> Tensor:
+    """Near 0 it is the Taylor series, because the derivative of the quotient cancels there."""
     angle = as_float(x) * math.pi
-    return tf.where(angle == 0, tf.ones_like(angle), tf.sin(angle) / angle)
+    is_small = tf.abs(angle) < 0.25
+    squared, series = tf.square(tf.where(is_small, angle, 0)), tf.ones_like(angle)
+    for n in range(12, 0, -2):
+        series = 1 - series * squared / (n * (n + 1))
+    return tf.where(is_small, series, tf.sin(angle) / angle)
 
 
 def heaviside(x1: TensorLike, x2: TensorLike) -> Tensor:
@@ -227,10 +232,10 @@ def heaviside(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 def logaddexp(x1: TensorLike, x2: TensorLike) -> Tensor:
     x, y = as_floats(x1, x2)
-    gap = x - y  # NaN for two equal infinities
-    return tf.where(
-        tf.math.is_nan(gap), x + y, tf.maximum(x, y) + tf.math.log1p(tf.exp(-tf.abs(gap)))
-    )
+    # With `maximum` and `abs`, two equal inputs would get the slopes 1 and 0, and not a half each.
+    larger, smaller = tf.where(x >= y, x, y), tf.where(x >= y, y, x)
+    gap = smaller - larger  # NaN for two equal infinities
+    return tf.where(tf.math.is_nan(gap), x + y, larger + tf.math.log1p(tf.exp(gap)))
 
 
 def logaddexp2(x1: TensorLike, x2: TensorLike) -> Tensor:
