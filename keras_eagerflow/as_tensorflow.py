@@ -9,7 +9,7 @@ from types import ModuleType
 import eagerflow
 
 _FROM_KERAS = ("optimizers", "losses", "metrics", "initializers")
-# Keras asks whether values are of these classes. Of those that eagerflow lacks, none is.
+# Keras passes these classes of TensorFlow to `isinstance`, so each gets a class without instances.
 _LOOKED_FOR = ("TypeSpec", "RaggedTensor", "RaggedTensorSpec", "SparseTensorSpec")
 
 
@@ -21,7 +21,7 @@ def _absent(name: str) -> type:
 
 
 class Tensorflow(ModuleType):
-    """`import eagerflow` still gives eagerflow as it is, with its own layers."""
+    """A module apart from `eagerflow`, so that `eagerflow.keras` still means its own layers."""
 
     def __init__(self) -> None:
         super().__init__("tensorflow", eagerflow.__doc__)

@@ -1,4 +1,8 @@
-"""Fixes what a function's free names mean, as TensorFlow does by tracing it at once."""
+"""Reads the variables that a user's function takes from its closure and its globals.
+
+TensorFlow traces the function of a `map` at once, which freezes their values. Here it runs later,
+so `frozen` takes a snapshot of them.
+"""
 
 from __future__ import annotations
 

@@ -33,7 +33,10 @@ _MOST_TRIES = 100  # inner datasets, to find one that is not empty
 
 
 class InnerCall(Marker):
-    """The call for input `number` of a pass. It notes the results that may not repeat."""
+    """Marks the call that makes the inner dataset for input `number` of a pass.
+
+    It records the results of draws and Python functions, which a second call would not repeat.
+    """
 
     def __init__(self, seed: int, number: int) -> None:
         self._seed, self._number, self._keys = seed, number, 0
@@ -44,15 +47,16 @@ class InnerCall(Marker):
             self.results.setdefault(op.name, []).append(output)
 
     def next_key(self) -> int:
-        """For a shuffle without a seed."""
+        """The key for the next shuffle without a seed that this call makes."""
         self._keys += 1
         return nth_random(nth_random(self._seed, self._number), self._keys - 1)
 
 
 def new_key(seed: int | None) -> int:
-    """A shuffle's key. That of an inner dataset follows from its seed or from the outer's key.
+    """The key from which a shuffle derives its orders.
 
-    The global seed has no part there, since a resumed pass may find another.
+    In an inner dataset, it follows from `seed` or else from the key of the interleave. The global
+    seed plays no part there, since it may differ when a saved pass is resumed.
     """
     if (inner_call := find(InnerCall)) is None:
         return streams.key_for_shuffle(seed)
@@ -98,7 +102,8 @@ class Interleave(Stage):
     def __init__(
         self, source: Stage, function: Callable[..., Structure], cycle: int, block: int, given: int
     ) -> None:
-        # The cycle length as `given` must match a checkpoint. The default depends on the cores.
+        # A checkpoint is matched by `given`, the user's cycle length or -1, since the default
+        # `cycle` depends on the machine's cores.
         super().__init__([source], given, block)
         self.function, self.cycle, self.block = function, cycle, block
         self.key, self.passes = new_key(None), 0

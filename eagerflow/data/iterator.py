@@ -61,7 +61,7 @@ class DatasetIterator:
                 uninterrupted(log.undo)
                 raise
             finally:
-                log.bookmarks, log.repairs = {}, []  # no call, which Ctrl-C could prevent
+                log.bookmarks, log.repairs = {}, []  # not in a method, where Ctrl-C could strike
         raise StopIteration
 
     def next(self) -> Structure:
@@ -76,7 +76,7 @@ class DatasetIterator:
 
     @property
     def element_spec(self) -> Structure:
-        """See `Dataset.element_spec`."""
+        """The `TensorSpec`s of an element, as `Dataset.element_spec` gives them."""
         return self._cursor.stage.spec()
 
     def _saved_state(self) -> PipelineState:

@@ -107,7 +107,7 @@ def _random(seed: int, start: int, count: int) -> np.ndarray:
 
 
 def nth_random(seed: int, index: int) -> int:
-    """One of those numbers."""
+    """The number at `index` in the random sequence of `seed`."""
     return int(_random(seed, index, 1)[0])
 
 
@@ -117,6 +117,7 @@ def _exchange(buffer: Items, slots: np.ndarray, incoming: Items) -> Items:
     ordered = slots[order]
     again = ordered[1:] == ordered[:-1]
     displaced = buffer[slots]
+    # Where a slot is drawn again, it holds the item that came in at the draw before.
     displaced[order[1:][again]] = incoming[order[:-1][again]]
     is_last = np.ones(len(slots), bool)
     is_last[:-1] = ~again

@@ -106,7 +106,7 @@ class Padding:
         return map_leaves(_rule_for, like, shapes, values)
 
     def spec(self, batch_size: int | None) -> Structure:
-        """That of a batch."""
+        """The spec of a padded batch."""
 
         def batched(spec: TensorSpec, rule: _Rule) -> TensorSpec:
             # A spec that comes from trying one element does not show which sizes vary.

@@ -79,7 +79,10 @@ def _stored_inners(prefix: str, cursor: Cursor) -> PipelineState:
 
 
 def restorer(state: PipelineState, root: Stage, fresh: Cursor | None = None) -> Callable[[], None]:
-    """Checks `state` and loads it into a cursor not yet in use. The result sets the stages."""
+    """Checks `state`, loads it into the unused cursor `fresh`, and returns a function to commit it.
+
+    No stage changes until that function is called, so a state that does not fit does no harm.
+    """
     reader = _StateReader(state)
     if (found := reader.text("pipeline")) != str(root):
         raise ValueError(f"The state is of the pipeline {found:.2000}, but this one is {root}.")
@@ -131,7 +134,7 @@ def _load_buckets(reader: _StateReader, prefix: str, cursor: Cursor) -> None:
 def _load_inners(
     reader: _StateReader, prefix: str, cursor: Cursor, stage: Interleave
 ) -> list[Callable[[], None]]:
-    """Makes each open inner dataset again. The results set their stages."""
+    """Makes each open inner dataset again, and returns the functions that commit their states."""
     commits = []
     for (slot, number), element, results in reader.records(f"{prefix}/calls", stage, object, dict):
         inner = cursor.inners[slot] = stage.reopened(cursor, number, element, results)
@@ -147,6 +150,7 @@ def _load_inners(
 
 
 def _is_possible(cursor: Cursor, is_cached: bool, cycle: int) -> bool:
+    """Whether a real pass could have left the cursor so. Otherwise the file is damaged."""
     stage, held = cursor.stage, len(cursor.held[0])
     if isinstance(stage, Shuffle):
         is_whole = cursor.phase != FILLING or held == stage.size
@@ -290,5 +294,5 @@ class _StateReader:
 
 @functools.lru_cache(maxsize=256)
 def _named_tuple(name: str, *fields: str) -> Callable[..., tuple[object, ...]]:
-    """A new class. To import the one that a file names would run code of the file's choice."""
+    """Makes the class anew, since importing the one that a file names could run any code."""
     return collections.namedtuple(name, fields, rename=True)

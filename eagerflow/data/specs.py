@@ -33,7 +33,7 @@ class DatasetSpec:
 
 
 def spec_of(leaf: Tensor | DatasetBase) -> TensorSpec | DatasetSpec:
-    """The spec that fits just this."""
+    """The exact spec of a tensor or of a dataset."""
     if isinstance(leaf, DatasetBase):
         return DatasetSpec(leaf._stage.spec())
     return TensorSpec(leaf.shape, leaf.dtype)

@@ -32,7 +32,7 @@ Reading: TypeAlias = Generator[Request, Items, Items]
 
 
 def boxed(elements: Iterable[Structure]) -> Items:
-    """Elements as items. `np.array` would look inside them."""
+    """The elements in a vector of objects. `np.array` would unpack tuples and tensors."""
     return np.fromiter(list(elements), object)
 
 
@@ -41,7 +41,8 @@ class Stage:
 
     name: str  # with `settings`, part of the checkpoint format
     runs_user_code = False  # then `spec` has to run that code too
-    needs_every_item = False  # whether a gap in its input would spoil more than that element
+    # Whether it goes wrong if Ctrl-C loses an input, as a zip does, whose pairs would then shift.
+    needs_every_item = False
     captured: Sequence[Stage] = ()  # the datasets that its function names, and may read from
 
     def __init__(self, inputs: list[Stage], *settings: int | str) -> None:
@@ -53,9 +54,10 @@ class Stage:
         self.has_static_spec: bool = not self.runs_user_code and all(
             source.has_static_spec for source in inputs
         )
+        # Whether its elements are known to hold datasets, such as windows.
         self.has_datasets: bool = not self.runs_user_code and any(
             source.has_datasets for source in inputs
-        )  # in its elements, as far as that is known
+        )
         self._spec: Structure = None
         # The nearest stage that has a `gather` of its own, unless this is one.
         self._gatherer: Stage | None = (inputs[0]._gatherer or inputs[0]) if inputs else None
@@ -65,7 +67,7 @@ class Stage:
         raise NotImplementedError
 
     def produce(self, cursor: Cursor, count: int) -> Items:
-        """The same, for a stage without inputs."""
+        """Takes the place of `read` in a stage without inputs, which has no requests to yield."""
         raise NotImplementedError
 
     def gather(self, rows: np.ndarray) -> Structure:
@@ -128,7 +130,7 @@ class Cursor:
 
     def __init__(self, stage: Stage, log: UndoLog) -> None:
         self.stage, self.log = stage, log
-        self.turn = log.turn  # the last in which it was made or bookmarked
+        self.turn = log.turn  # the latest call of `next` in which it was made or bookmarked
         self.inputs: tuple[Cursor, ...] = ()
         # Each stage uses what it needs of these: docs/data.md has the table.
         self.ended = self.position = self.phase = self.seed = 0
@@ -153,7 +155,8 @@ class Cursor:
 
     def read(self, count: int) -> Items:
         """The next `count` items, or all that are left."""
-        waiting: list[tuple[Cursor, int, Reading]] = []  # each for the items of the one after it
+        # The stack of suspended reads. Each waits for the items of the one after it.
+        waiting: list[tuple[Cursor, int, Reading]] = []
         cursor, log = self, self.log
         while True:
             if cursor.ended or not count:
@@ -163,7 +166,7 @@ class Cursor:
                     log.bookmarks[cursor], cursor.turn = Bookmark(cursor), log.turn
                 if cursor.inputs:
                     waiting.append((cursor, count, cursor.stage.read(cursor, count)))
-                    items = None  # which starts a generator
+                    items = None  # a new generator must be sent None first
                 else:
                     items = cursor.stage.produce(cursor, count)
                     cursor.ended = int(len(items) < count)

@@ -255,7 +255,7 @@ class Zip(Stage):
 
 
 def _parts_of(concatenation: Cursor) -> list[Cursor]:
-    """What nested concatenations join, in order, so that an element need not pass through all."""
+    """The inputs of nested concatenations in a flat list, so that a long chain reads quickly."""
     parts, stack = [], [concatenation]
     while stack:
         if isinstance((cursor := stack.pop()).stage, Concatenation):

@@ -52,7 +52,8 @@ class Bookmark:
         self.changed_buckets: dict[int, tuple[Bucket | None, int]] = {}  # each with its length
         self.held, self.pieces = cursor.held, len(cursor.held)
         self.overwritten: list[tuple[np.ndarray, np.ndarray]] = []  # slots, and what they held
-        self.room = len(cursor.held[0])  # to note more items than that would cost more than a copy
+        # How many more items `overwritten` may take, before a copy of the buffer is cheaper.
+        self.room = len(cursor.held[0])
 
     def go_back(self) -> None:
         cursor = self.cursor

@@ -41,13 +41,14 @@ class World:
 
     def agree(self, intent: str) -> None:
         """Raises on every rank unless all are about to do the same. MPI itself would hang."""
+        # One maximum gives the largest fingerprint and, negated, the smallest.
         extremes = np.array([_fingerprint(intent), -_fingerprint(intent)])
         request = self.peers.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX)
         while not request.Test():  # a rank that waits must leave its core to the others
             time.sleep(0.01 if intent == _ENDING else 0)
         if extremes[0] != -extremes[1]:
             intents = self.peers.allgather(intent)
-            distinct = reversed(dict.fromkeys(reversed(intents)))  # each intent once
+            distinct = dict.fromkeys(intents)
             lines = [f"  rank {intents.index(each)}: {each:.600}" for each in distinct]
             raise errors.InvalidArgumentError("\n".join(["The ranks disagree:", *lines]))
 
@@ -120,14 +121,14 @@ def init() -> None:
 
 
 def world() -> World:
-    """The job."""
+    """The job that `init` has joined."""
     if not _joined:
         raise errors.FailedPreconditionError("Call distributed.init() first.")
     return _joined[0]
 
 
 def has_other_ranks() -> bool:
-    """It needs no `init`."""
+    """Whether this process has joined a job of several. Before `init`, it is False."""
     return bool(_joined) and _joined[0].size > 1
 
 

@@ -45,7 +45,7 @@ def target_size(height: TensorLike, width: TensorLike, caller: str) -> tuple[int
 
 
 def is_known(value: TensorLike) -> bool:
-    """Whether Python may look at it: no replay, and no other example of `vmap`, has another."""
+    """Whether Python may read the value: it is the same in each replay and example of `vmap`."""
     return not (isinstance(value, Convertible) and may_differ(as_tensor(value)))
 
 
@@ -57,6 +57,6 @@ def for_checks(value: TensorLike) -> np.ndarray:
 
 
 def error_for(*values: TensorLike) -> type[Exception]:
-    """TensorFlow checks Python's numbers in Python, and tensors in an op."""
+    """The class of error that TensorFlow raises, which differs for tensors and Python's numbers."""
     has_tensor = any(isinstance(value, Convertible) for value in values)
     return InvalidArgumentError if has_tensor else ValueError

@@ -1,7 +1,7 @@
 """The one op behind resizes, blurs and edge filters: a linear map of the height, and of the width.
 
-It is no product with two matrices, which would spread one NaN over the whole image. Its composite
-of gathers takes several times as long as its kernel.
+It is an op of its own for two reasons. A product with two dense matrices would spread one NaN over
+the whole image, and its composite of gathers takes several times as long as its kernel.
 """
 
 from __future__ import annotations

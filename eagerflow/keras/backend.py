@@ -34,7 +34,7 @@ def dtype_or_floatx(dtype: DTypeLike | None) -> dtypes.DType:
 
 
 def set_floatx(value: str) -> None:
-    """Sets `floatx`, for those made from now on."""
+    """Sets the dtype of the layers, losses and metrics that are made from now on."""
     if not isinstance(value, str) or value not in [each.name for each in dtypes.FLOAT]:
         raise ValueError(f"floatx must be the name of a float type, not {value!r:.80}.")
     settings.floatx = value

@@ -40,13 +40,14 @@ def _calls_between(inputs: Structure, outputs: Structure) -> tuple[list[Call], l
 
 
 class Graph:
-    """`layers` is in Keras's order: the furthest from the outputs first."""
+    """The calls of a functional model. `layers` has the furthest from the outputs first."""
 
     def __init__(self, inputs: Structure, outputs: Structure) -> None:
         if not all(isinstance(x, KerasTensor) for x in nest.flatten([inputs, outputs])):
             raise ValueError("A model's inputs must come from Input, and its outputs from layers.")
         self.inputs, self.outputs = inputs, outputs
         met, self._calls = _calls_between(inputs, outputs)
+        # Keras orders layers by their longest distance to an output, and `get_weights` follows it.
         depths: Counter[int] = Counter()  # by the id of a call or of a layer
         for call in reversed(self._calls):
             depth = depths[id(call)] = max(depths[id(call)], depths[id(call.function)])

@@ -10,7 +10,10 @@ def _plain(name: str) -> str:
 
 
 def by_name(identifier: object, namespace: dict[str, Any], kind: str) -> Any:
-    """Anything callable stands for itself, and a class for a new instance. Case does not matter."""
+    """Looks a name up in a module's `__all__`, whatever its case and underscores.
+
+    A function or an instance is returned as it is. A class gives a new instance.
+    """
     found = identifier
     if isinstance(identifier, str):
         public = [name for name in namespace["__all__"] if name != "get"]

@@ -62,7 +62,7 @@ __all__ = [
 
 
 def aligned(y_true: TensorLike, y_pred: TensorLike) -> tuple[Tensor, Tensor]:
-    """Both in the predictions' dtype. If one has an extra last axis of size 1, in one rank too."""
+    """Labels and predictions in one float dtype. A spare last axis of size 1 is evened out."""
     y_pred = as_tensor(y_pred)
     y_pred = y_pred if y_pred.dtype.is_floating else cast(y_pred, backend.floatx())
     labels: Tensor = cast(y_true, y_pred.dtype)
@@ -202,7 +202,7 @@ def binary_crossentropy(
 
 
 def _class_logits(y_pred: TensorLike, from_logits: bool, axis: int) -> tuple[Tensor, bool]:
-    """The logits if known, or else the probabilities, with the classes last; and if logits."""
+    """The predictions with their classes last, as logits where known; and whether they are."""
     x = as_tensor(y_pred)
     if not x.ndim:
         raise ValueError("The predictions need an axis for the classes.")
@@ -249,7 +249,10 @@ def sparse_categorical_crossentropy(
     axis: int = -1,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The same for class numbers. Labels that equal `ignore_class` have a loss of 0."""
+    """The cross-entropy between class numbers and predictions, whose classes are along `axis`.
+
+    Labels that equal `ignore_class` have a loss of 0.
+    """
     x, are_logits = _class_logits(y_pred, from_logits, axis)
     given = class_numbers(y_true, x.ndim)
     labels = given if ignore_class is None else keep_where(given != ignore_class, given)

@@ -230,7 +230,7 @@ def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tenso
 
 
 def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
-    """The same for one-hot labels."""
+    """1 where the highest prediction is that for the one-hot label's class, and 0 elsewhere."""
     y_true, y_pred = as_tensor(y_true), _class_scores(y_pred)
     if y_true.ndim < y_pred.ndim:
         raise ValueError(
@@ -318,7 +318,7 @@ class RootMeanSquaredError(Mean):
         super().update_state(errors, sample_weight)
 
     def result(self) -> Tensor:
-        """The root."""
+        """The root of the mean squared error since the last reset."""
         return math.sqrt(super().result())
 
 

@@ -40,7 +40,7 @@ class DTypePolicy:
 
 
 def as_policy(value: PolicyLike) -> DTypePolicy:
-    """None stands for the global one."""
+    """Reads a layer's `dtype` argument, for which None stands for the global policy."""
     if value is None:
         return backend.settings.policy or DTypePolicy(backend.floatx())
     return value if isinstance(value, DTypePolicy) else DTypePolicy(value)

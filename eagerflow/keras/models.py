@@ -102,12 +102,12 @@ class Model(Layer):
 
     @replaceable
     def inputs(self) -> list[KerasTensor]:
-        """`input`, as a list."""
+        """The symbols of the model's inputs, as a flat list."""
         return nest.flatten(self.input)
 
     @replaceable
     def outputs(self) -> list[KerasTensor]:
-        """`output`, as a list."""
+        """The symbols of the model's outputs, as a flat list."""
         return nest.flatten(self.output)
 
     @property
@@ -167,7 +167,7 @@ class Model(Layer):
         save_object(self, Path(filepath), weights_only=True)
 
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
-        """Undoes `save_weights`. Layers that are not built yet get their weights when they are.
+        """Loads a file of `save_weights`. A layer that is not built gets its weights when it is.
 
         If a weight has no counterpart or another shape, it raises and changes nothing; with
         `skip_mismatch`, it warns and loads the rest.

@@ -1,7 +1,8 @@
 """`KerasTensor`: what `Input` gives, and layers give for it, while a model is being described.
 
 For shape inference, a layer runs on made-up values, twice, with other sizes for the unknown axes.
-Those runs change no variable that existed before.
+Those runs change no variable that existed before. The back end for the real Keras has a slower and
+more thorough form of this, in `keras_eagerflow/src/shape_inference.py`.
 """
 
 from __future__ import annotations

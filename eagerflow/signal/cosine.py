@@ -14,7 +14,8 @@ from eagerflow.dtypes import FLOAT
 from eagerflow.kernels import spectra
 from eagerflow.signal.arguments import require_rank, resized
 
-_INVERSE = {1: 1, 2: 3, 3: 2, 4: 4}  # by type, up to a factor; it has the transposed cosines
+# For each type of DCT, the type that inverts it up to a factor. Their cosines are transposes.
+_INVERSE = {1: 1, 2: 3, 3: 2, 4: 4}
 _HALVED = {1: [0, -1], 2: [], 3: [0], 4: []}  # by type, the samples that have half the weight
 
 

@@ -59,7 +59,7 @@ RFFT: Op[Tensor, Axes, Norm] = Op(
     fast=Kernels(cpu=spectra.rfft_on_cpu),
     linear=True,
 )
-# Its input may lack the highest bins, as it does after a low-pass filter, but has none to spare.
+# Its input may have fewer bins than `length` needs, as after a low-pass filter, but never more.
 IRFFT: Op[Tensor, Axes, int, Norm] = Op(
     "IRFFT",
     spectra.irfft,
@@ -82,7 +82,7 @@ def _as_norm(norm: Norm | None) -> Norm:
 def _axes_and_lengths(
     function: str, x: Tensor, axes: AxesLike, fft_length: TensorLike | None
 ) -> tuple[Axes, Shape]:
-    """By default, the last axes that have a length given, or all; and their own lengths."""
+    """The axes to transform and their lengths, with the defaults that `fftnd` describes."""
     lengths = None if fft_length is None else as_ints(fft_length)
     chosen = range(-len(lengths or x.shape), 0) if axes is None else as_ints(axes)
     require_rank(x, len(chosen) or 1, function)

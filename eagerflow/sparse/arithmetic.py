@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from eagerflow import dtypes, nest
 from eagerflow.array.creation import ones_like, zeros_like
-from eagerflow.array.gathering import GATHER_GRAD, gather, take
+from eagerflow.array.gathering import gather, take
 from eagerflow.array.joining import concat
 from eagerflow.array.selecting import where
 from eagerflow.core.conversion import as_axis, as_ints, as_tensor
@@ -15,7 +15,7 @@ from eagerflow.debugging import assert_equal
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.nest import Structure
 from eagerflow.sparse.conversion import to_dense
-from eagerflow.sparse.ordering import along_axes, flat_indices, merged
+from eagerflow.sparse.ordering import along_axes, flat_indices, merged, summed_into
 from eagerflow.sparse.tensor import SparseTensor, require_sparse
 
 
@@ -48,7 +48,7 @@ def add(a: TensorLike, b: TensorLike, threshold: TensorLike = 0) -> SparseTensor
     total, targets = merged(SparseTensor(indices, values, a._dense_shape))
     if keeps_all:
         return total
-    terms = GATHER_GRAD.run((ones_like(targets), targets), ((len(total.values),), 0, 0))
+    terms = summed_into(len(total.values), targets, ones_like(targets))  # how many make each sum
     kept = where((terms == 1) | ~(abs(total.values) < threshold))[:, 0]
     return SparseTensor(gather(total.indices, kept), take(total.values, kept, 0), a._dense_shape)
 

@@ -10,7 +10,7 @@ import numpy as np
 from eagerflow import dtypes
 from eagerflow.array.casting import widened
 from eagerflow.array.creation import ones, ones_like
-from eagerflow.array.gathering import GATHER_GRAD, GATHER_ND
+from eagerflow.array.gathering import GATHER_ND
 from eagerflow.array.selecting import where
 from eagerflow.array.shaping import reshape
 from eagerflow.core.conversion import as_int, as_tensor
@@ -18,7 +18,7 @@ from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.interrupts import imported
-from eagerflow.sparse.ordering import flat_indices
+from eagerflow.sparse.ordering import flat_indices, summed_into
 from eagerflow.sparse.tensor import SparseTensor, require_sparse
 
 if TYPE_CHECKING:
@@ -59,8 +59,7 @@ def to_dense(
     flat = flat_indices(x, bool(validate_indices))
 
     def placed(values: Tensor) -> Tensor:
-        whole = GATHER_GRAD.run((values, flat), ((math.prod(x._dense_shape),), 0, 0))
-        return reshape(whole, x._dense_shape)
+        return reshape(summed_into(math.prod(x._dense_shape), flat, values), x._dense_shape)
 
     if default_value is None:
         return placed(x.values)

@@ -28,6 +28,11 @@ def flat_indices(x: SparseTensor, must_ascend: bool = False) -> Tensor:
     return FLAT_INDICES.run((x.indices,), (x._dense_shape, must_ascend))
 
 
+def summed_into(length: int, places: Tensor, values: Tensor) -> Tensor:
+    """`length` rows of zeros, with each of `values` added to the row at its place."""
+    return GATHER_GRAD.run((values, places), ((length, *values._array.shape[1:]), 0, 0))
+
+
 def along_axes(x: SparseTensor, axes: list[int]) -> SparseTensor:
     """The same entries, with only these coordinates."""
     indices = gather(x.indices, axes, axis=1)
@@ -39,8 +44,8 @@ def merged(x: SparseTensor) -> tuple[SparseTensor, Tensor]:
     flat, shape = flat_indices(x), x._dense_shape
     order = argsort(flat)
     distinct, groups = unique(gather(flat, order))
-    targets = GATHER_GRAD.run((groups, order), ((len(flat),), 0, 0))  # undoes the sort
-    values = GATHER_GRAD.run((x.values, targets), ((len(distinct),), 0, 0))
+    targets = summed_into(len(flat), order, groups)  # undoes the sort
+    values = summed_into(len(distinct), targets, x.values)
     sizes = np.array([max(size, 1) for size in shape], np.int64)
     strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(shape))], np.int64)
     indices = distinct[:, None] // as_tensor(strides) % as_tensor(sizes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from eagerflow.array.casting import conj
-from eagerflow.array.gathering import GATHER_GRAD, take
+from eagerflow.array.gathering import take
 from eagerflow.array.shaping import move_axis, reshape, transpose
 from eagerflow.autodiff.batch_rules import RULES
 from eagerflow.autodiff.batcher import Batcher, Rule, in_a_loop, in_ops
@@ -22,6 +22,7 @@ from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import SMALL, Shape, sparse
 from eagerflow.kernels.cpu import row_order, sparse_products
 from eagerflow.math.reductions import reduce_sum
+from eagerflow.sparse.ordering import summed_into
 from eagerflow.sparse.tensor import SparseTensor
 
 _INDICES = frozenset({int64})
@@ -110,7 +111,7 @@ def _product_in_ops(
     axis: int,
 ) -> Tensor:
     terms = values[:, None] * take(dense, indices[:, 1 - axis], 0)
-    return GATHER_GRAD.run((terms, indices[:, axis]), ((shape[axis], dense.shape[1]), 0, 0))
+    return summed_into(shape[axis], indices[:, axis], terms)
 
 
 def _sampled_product_in_ops(left: Tensor, right: Tensor, indices: Tensor) -> Tensor:
@@ -118,7 +119,10 @@ def _sampled_product_in_ops(left: Tensor, right: Tensor, indices: Tensor) -> Ten
 
 
 def _for_each_example(function: Callable[..., Tensor]) -> Rule:
-    """Large examples take turns in the op's kernel, which needs no memory for the terms."""
+    """A batching rule that runs `function`, or for large examples the op's kernel in a loop.
+
+    The kernel needs no memory for the terms of the sums, which `function` does.
+    """
 
     def rule(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         is_large = len(inputs[2]) * inputs[1].shape[1] >= SMALL and batcher.size > 0

@@ -120,7 +120,7 @@ def image(
 
 
 def _png(pixels: np.ndarray) -> bytes:
-    """tensorboardX would need Pillow for this."""
+    """Encodes an image as PNG. tensorboardX's encoder would need Pillow."""
 
     def chunk(kind: bytes, body: bytes) -> bytes:
         return struct.pack(f">I4s{len(body)}sI", len(body), kind, body, zlib.crc32(kind + body))

@@ -46,7 +46,7 @@ class SummaryWriter:
 
     @block
     def as_default(self, step: TensorLike | None = None) -> Iterator[Self]:
-        """`set_as_default`, inside a `with` block."""
+        """Sends this thread's summaries here inside a `with` block, with `step` as the default."""
         outer_writer, outer_step = current.writer, current.step
         self.set_as_default(step)
         try:

@@ -80,9 +80,10 @@ class CheckpointManager:
         return uninterrupted(self._save, checkpoint_number, step, options)
 
     def _save(self, checkpoint_number: TensorLike | None, step: int, options: None) -> str:
-        """A file is listed for as long as it exists, so that after a kill the next run deletes it.
+        """Writes the checkpoint and the index, and deletes the checkpoints that are too old.
 
-        The list may name more: whoever reads it skips those that do not exist.
+        The index lists a file before it is written and until it is deleted, so a kill leaves no
+        file that the next run does not know of. A reader skips listed files that do not exist.
         """
         folder = Path(self.directory)
         with self.checkpoint._counted() as count:

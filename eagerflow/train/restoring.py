@@ -1,4 +1,9 @@
-"""Matches a file's values with variables: those that exist, and those that are made later."""
+"""Matches a file's values with variables: those that exist, and those that are made later.
+
+A layer makes its weights at its first call, and an optimizer its slots at its first step. So a
+`Restore` keeps the values that nothing has taken yet, and an anchor on each object that it has
+visited. When `new_state` announces new variables, it searches from those anchors again.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +49,7 @@ def _waiting_restores() -> list[Restore]:
 
 
 def _catch_up(news: new_state.News) -> None:
-    """A new variable takes its saved value once it is in place. Later, it may have been trained."""
+    """Gives new variables their saved values, before they can be used or trained."""
     for restore in _waiting_restores():
         restore.catch_up(news)
     if not _waiting:
@@ -84,7 +89,7 @@ def _is_unbuilt(owner: object) -> bool:
 
 
 def _assign_late(variable: Variable, value: Tensor) -> None:
-    """A sandbox would keep the value to its own copy, but there is no second chance to write it."""
+    """Assigns to a new variable, also past a sandbox, since each value is restored only once."""
     variable.assign(value)
     if find(Sandbox) is not None:
         with only([each for each in active() if isinstance(each, Placement)]):
@@ -127,7 +132,7 @@ class Restore:
         self._released: set[int] = set()  # the ids of the objects that a later restore has taken
         self.missing: list[str] = []
         self.is_quiet = False
-        # It is there only while it has something to say: Ctrl-C is lost if it strikes a finalizer.
+        # A finalizer exists only while there is a warning to give, as Python drops a Ctrl-C in one.
         self._reminder: weakref.finalize[[Path, dict[str, np.ndarray]], Restore] | None = None
         self.unused: dict[str, np.ndarray] = {}
         self.has_matched = False
@@ -253,7 +258,10 @@ class Restore:
         return owners
 
     def _wait_for(self, owners: list[Located]) -> None:
-        """Takes these objects over from earlier restores. Stops waiting if nothing can come."""
+        """Anchors these objects to this restore, in place of any earlier one.
+
+        It then waits for new variables, if it has unused values or an object is not built yet.
+        """
         taken: dict[Restore, dict[int, str]] = {}
         for path, owner in owners:
             earlier = _anchors.get(key := id(owner))
@@ -282,7 +290,10 @@ class Restore:
         return id(value) in _anchors and _anchors[id(value)].restore is self
 
     def _release(self, paths: dict[int, str]) -> None:
-        """Gives up objects, by id, and their values, but not those for others that still wait."""
+        """Hands objects over to a later restore. `paths` has the path of each, by its id.
+
+        Their unused values are dropped, but for those below an object that this restore keeps.
+        """
         self._released.update(paths)
         is_kept = {anchor.path: True for anchor in self._own_anchors().values()}
         is_kept |= dict.fromkeys(paths.values(), False)
@@ -308,7 +319,10 @@ class Restore:
         return {key: module for key, (module, _) in tree.items()}
 
     def _new_matches(self, news: new_state.News) -> Iterator[Located]:
-        """It searches only the modules that changed, if it can: each layer's `build` comes here."""
+        """The matches for new variables.
+
+        Each layer's `build` leads here, so it searches only the modules that changed, if it can.
+        """
         modules = self._modules_with(news)
         if modules is None:
             owners = [(each.path, each.owner()) for each in self._own_anchors().values()]

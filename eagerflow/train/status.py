@@ -19,7 +19,7 @@ class Status:
 
     def __init__(self, restore: Restore | None) -> None:
         self._restore = restore
-        # It is there only while it has something to say: Ctrl-C is lost if it strikes a finalizer.
+        # A finalizer exists only while there is a warning to give, as Python drops a Ctrl-C in one.
         self._reminder: weakref.finalize[[str], Status] | None = None
         if restore is not None and restore.missing:
             self._reminder = weakref.finalize(
@@ -48,7 +48,7 @@ class Status:
         return self
 
     def assert_consumed(self) -> Self:
-        """The same, and also if any of the file's values has found no variable yet."""
+        """Raises `AssertionError` unless each variable has a value, and each value a variable."""
         restore = self.assert_existing_objects_matched()._current()
         if unused := list(restore.unused):
             raise AssertionError(f"These values of {restore.path} are unused: {some_of(unused)}.")

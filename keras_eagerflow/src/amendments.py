@@ -22,7 +22,7 @@ def _declining(name: str) -> Callable[..., None]:
 
 
 def _without_float8(quantize: Callable[..., None]) -> Callable[..., None]:
-    """Otherwise the layer would change, and only its next call would raise."""
+    """Makes `quantize` refuse float8 before it changes the layer, and not at the next call."""
 
     @functools.wraps(quantize)
     def checked(self: object, mode: str | None = None, *args: object, **kwargs: object) -> None:
@@ -34,7 +34,7 @@ def _without_float8(quantize: Callable[..., None]) -> Callable[..., None]:
 
 
 def _in_one_op(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Keras's batch normalisation is two ops in training, whose gradients take more passes."""
+    """Makes batch normalisation one op in training. Keras's two ops have a slower gradient."""
 
     @functools.wraps(call)
     def fused(
@@ -67,7 +67,7 @@ def _in_one_op(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def amend(cls: private.Keras) -> None:
-    """For each class of layer, as it is defined."""
+    """Applies the changes that concern this class of layer. It runs when the class is defined."""
     if private.is_builtin(cls, "LSTM", "GRU"):
         cls.inner_loop = rnn.with_zeros_for_masks(cls.inner_loop)
     elif private.is_builtin(cls, "BatchNormalization"):

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
-import numpy as np
-
 import eagerflow as tf
 from eagerflow.nest import Structure
 from keras_eagerflow.src import private
@@ -32,7 +30,7 @@ class _DatasetAdapter(private.DataAdapter):
         self._dataset, self._class_weight = dataset, class_weight
 
     def get_numpy_iterator(self) -> Iterator[Structure]:
-        """Tensors serve as well."""
+        """The batches. They stay tensors, since the trainer would only convert arrays back."""
         if self._class_weight is None:
             return iter(self._dataset)
         return (weighted_by_class(batch, self._class_weight) for batch in self._dataset)
@@ -44,17 +42,17 @@ class _DatasetAdapter(private.DataAdapter):
 
 
 def on_host(data: Structure) -> Structure:
-    """Keras slices arrays by NumPy's rules, which are not those of tensors."""
+    """Turns tensors into NumPy arrays, since Keras slices its data by NumPy's rules."""
 
     def converted(x: Structure) -> Structure:
-        return np.asarray(convert_to_numpy(x)) if is_tensor(x) else x
+        return convert_to_numpy(x) if is_tensor(x) else x
 
     return private.map_structure(converted, data)
 
 
 @contextlib.contextmanager
 def reusing(epochs: private.Keras, x: Structure) -> Iterator[None]:
-    """Meanwhile `epochs_of(x)` gives these again. New ones would use up some of a generator."""
+    """Inside the block, `epochs_of(x)` returns `epochs` for the generator `x`."""
     token = _reused.set((x, epochs))
     try:
         yield

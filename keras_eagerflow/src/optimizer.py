@@ -29,13 +29,13 @@ def _masters(variables: Iterable[tf.Variable]) -> list[tf.Variable]:
 
 
 class _Fused:
-    """Our optimizer of the same rule. It has no state of its own."""
+    """The eagerflow optimizer that takes the steps of one of Keras's, on that one's variables."""
 
     def __init__(self, optimizer: Keras, rule: str) -> None:
         kind, entries = getattr(tf.optimizers, rule), private.slots_of(optimizer, rule)
         arguments = inspect.signature(kind).parameters
         self._names = [x for x in arguments if x != "learning_rate" and hasattr(optimizer, x)]
-        with only(()):  # it makes variables, which it never uses
+        with only(()):  # no tape or trace should see its own variables, which it never uses
             self.ours: Optimizer = kind(**{name: getattr(optimizer, name) for name in self._names})
         self.ours._adopt(
             private.step_count(optimizer).master,
@@ -45,7 +45,7 @@ class _Fused:
         )
 
     def in_step_with(self, optimizer: Keras) -> Optimizer:
-        """A callback may have changed any attribute."""
+        """Copies the settings of Keras's optimizer, since a callback may have changed any."""
         vars(self.ours).update({x: getattr(optimizer, x) for x in (*self._names, *_OPTIONS)})
         self.ours.ema_overwrite_frequency = optimizer.ema_overwrite_frequency or None
         self.ours.gradient_accumulation_steps = optimizer.gradient_accumulation_steps or None
@@ -57,7 +57,7 @@ class _Fused:
 
 
 def _fused_for(optimizer: Keras) -> Optimizer | None:
-    """None if the optimizer must run as it is written."""
+    """The fused form of a Keras optimizer, or None if Keras's own step must run."""
     if private.in_stateless_scope() or not optimizer.built:
         return None
     if "fused_step" not in vars(optimizer):

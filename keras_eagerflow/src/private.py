@@ -27,7 +27,6 @@ _MODULES = {
     "backend.common.variables": "Variable",
     "backend.common.name_scope": "name_scope",
     "backend.common.keras_tensor": "KerasTensor",
-    "backend.common.autocast_scope": "get_autocast_scope",
     "backend.common.stateless_scope": "StatelessScope in_stateless_scope",
     "backend.common.symbolic_scope": "SymbolicScope",
     "backend.common.backend_utils": "compute_conv_transpose_output_shape standardize_argnums "
@@ -91,7 +90,10 @@ def tf_keras() -> Keras:
 
 
 class VariableHooks:
-    """Gives Keras's hooks public names. `master` is its `_value`, which is None for a while."""
+    """Gives the private hooks of Keras's `Variable` public names.
+
+    `master` is Keras's `_value`: the plain variable that holds the data, or None until it is made.
+    """
 
     _value: Keras
     _maybe_autocast: Callable[[Keras], Keras]
@@ -126,7 +128,7 @@ class VariableHooks:
 
 
 def let_tensors_keep_masks(tensor_class: type, attribute: property) -> None:
-    """Keras's own table for tensors without attributes is for one thread only."""
+    """Gives tensors the attribute for a mask. Keras's fallback is a table for one thread only."""
     tensor_class._keras_mask = attribute  # type: ignore[attr-defined]
 
 
@@ -139,7 +141,7 @@ def is_builtin(cls: type, *names: str) -> bool:
 
 
 def own_state(layer: Keras) -> dict[str, object]:
-    """What a layer holds directly, each list in the order of its making."""
+    """The variables and layers that a layer holds directly, in the order in which it got them."""
     input_layer = __getattr__("InputLayer")  # a Sequential gets one when it is built
     return {
         "trainable": list(layer._trainable_variables),
@@ -181,7 +183,7 @@ def require_compiled(model: Keras, method: str) -> None:
 
 
 def resumed_epoch(model: Keras) -> int | None:
-    """What `BackupAndRestore` has found."""
+    """The epoch to resume from, if the callback `BackupAndRestore` has found a backup."""
     return model._initial_epoch
 
 
@@ -223,7 +225,7 @@ _STEP_METHODS = """update_step assign assign_add assign_sub _backend_apply_gradi
 
 
 def builtin_rule_of(optimizer: Keras) -> str | None:
-    """The name of the built-in optimizer whose very step this one takes, if we have its rule."""
+    """The name of the optimizer's built-in class, if it has a fused rule and an unchanged step."""
     for name in _SLOTS:
         builtin = getattr(_module(f"optimizers.{name.lower()}"), name)
         if isinstance(optimizer, builtin):
@@ -264,7 +266,10 @@ def take_over_optimizers(
     apply: Callable[[Keras, Sequence[Keras], Iterable[Keras] | None], None],
     apply_scaled: Callable[[Keras, Sequence[Keras], Sequence[Keras] | None], bool],
 ) -> None:
-    """Keras has no hook for this. `apply_scaled` may decline, by returning False."""
+    """Patches Keras's optimizers to call these functions, since it has no hook for a back end.
+
+    If `apply_scaled` returns False, Keras's own step for a scaled loss runs instead.
+    """
     base, scaling = __getattr__("BackendOptimizer"), __getattr__("LossScaleOptimizer")
     base._var_key, base.apply = lambda self, variable: key_of(variable), apply
     as_written = scaling._common_apply

@@ -17,7 +17,7 @@ Seed: TypeAlias = private.Keras  # an integer, a `SeedGenerator` or None
 
 
 def __getattr__(name: str) -> object:
-    """Keras's own, which import this module in turn."""
+    """Looks Keras's seed helpers up at first use, because their module imports this one."""
     if name in ("SeedGenerator", "make_default_seed", "draw_seed"):
         return getattr(private, name)
     raise AttributeError(name)
@@ -152,7 +152,11 @@ def binomial(
     dtype: DTypeName = None,
     seed: Seed = None,
 ) -> Tensor:
-    """The middle one of n uniform numbers has a beta law, and its side of p settles half."""
+    """Counts how many of n uniform numbers lie below p, by bisection.
+
+    Each round draws their median, which has a beta distribution. If it is below p, so is the lower
+    half; if not, neither is the upper half. The next round looks at the half that is undecided.
+    """
     n, p = [
         tf.broadcast_to(convert_to_tensor(x, tf.float64), shape) for x in (counts, probabilities)
     ]

@@ -59,7 +59,7 @@ def rnn(
 
 
 def with_zeros_for_masks(inner_loop: Callable[..., Results]) -> Callable[..., Results]:
-    """Keras does not tell `lstm` and `gru` of a layer's `zero_output_for_mask`."""
+    """Applies a layer's `zero_output_for_mask`, which Keras does not pass to `lstm` and `gru`."""
 
     def loop(
         self: private.Keras,
@@ -85,15 +85,16 @@ def cudnn_ok(*args: object, **kwargs: object) -> bool:
     return False
 
 
-def _two_layers_serve(*args: object, **kwargs: object) -> NoReturn:
+def _no_bidirectional_kernel(*args: object, **kwargs: object) -> NoReturn:
+    """Keras then runs the forward and the backward layer one after the other."""
     raise NotImplementedError
 
 
-bidirectional_lstm = bidirectional_gru = _two_layers_serve
+bidirectional_lstm = bidirectional_gru = _no_bidirectional_kernel
 
 
 def _require_usual(activation: Activation, recurrent_activation: Activation) -> None:
-    """Keras catches the error, and runs the cell."""
+    """Raises unless these are tanh and sigmoid. Keras catches that, and runs the cell in a loop."""
     homes = {
         getattr(each, "__module__", "").partition(".")[0]
         for each in (activation, recurrent_activation)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import TypeAlias
 
@@ -26,7 +27,7 @@ Step: TypeAlias = Callable[[Structure], Structure]
 
 
 def _as_tensors(batch: Structure) -> Structure:
-    if type(batch) is tuple:  # the usual case, for which a walk would take as long as a small step
+    if type(batch) is tuple:  # the usual case: map_structure would take as long as a small step
         return tuple(map(_as_tensors, batch))
     if type(batch) is np.ndarray or type(batch) is Tensor:
         return convert_to_tensor(batch)
@@ -54,7 +55,7 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
     def _tracked_loss(
         self, data: Structure, training: bool
     ) -> tuple[Tensor, tuple[Structure, ...]]:
-        """Also the arguments of `compute_metrics`."""
+        """A batch's loss, which it adds to the running mean, and `compute_metrics`' arguments."""
         x, y, sample_weight = private.unpack_x_y_sample_weight(data)
         arguments = x, y, self._predicted(x, training), sample_weight
         loss = private.loss_of(self, *arguments, training=training)
@@ -112,14 +113,44 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
         on_begin, on_end = [getattr(callbacks, f"on_{mode}_batch_{x}") for x in ("begin", "end")]
         make_step, logs = getattr(self, f"make_{mode}_function"), {}
         self.reset_metrics()
-        for first, last, some in epochs:
+        for first, last, group in epochs:
             on_begin(first)
-            for batch in some:
+            for batch in group:
                 logs = make_step()(_as_tensors(batch))  # a callback may have compiled again
             on_end(last, logs)
             if getattr(self, stop):
                 break
         return private.pythonify_logs(private.final_logs(self, logs))
+
+    def _validator(
+        self, data: Structure, batch_size: int | None, steps: int | None
+    ) -> Callable[[Keras], Logs]:
+        """A function from callbacks to the logs of `evaluate`, which a model may override."""
+        x, y, sample_weight = private.unpack_x_y_sample_weight(data)
+        epochs = None
+        if isinstance(x, Iterator):  # each new EpochIterator would use up some of its batches
+            epochs = batches.epochs_of(
+                x,
+                y,
+                sample_weight,
+                batch_size=batch_size,
+                steps_per_epoch=steps,
+                steps_per_execution=self.steps_per_execution,
+            )
+
+        def validate(callbacks: Keras) -> Logs:
+            with nullcontext() if epochs is None else batches.reusing(epochs, x):
+                return self.evaluate(
+                    x=x,
+                    y=y,
+                    sample_weight=sample_weight,
+                    batch_size=batch_size,
+                    steps=steps,
+                    callbacks=callbacks,
+                    return_dict=True,
+                )
+
+        return validate
 
     def fit(
         self,
@@ -149,7 +180,6 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
             (x, y, sample_weight), validation_data = private.train_validation_split(
                 arrays, validation_split
             )
-        shared = {"steps_per_execution": self.steps_per_execution}
         training = batches.epochs_of(
             x,
             y,
@@ -158,15 +188,12 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
             batch_size=batch_size,
             steps_per_epoch=steps_per_epoch,
             shuffle=shuffle,
-            **shared,
+            steps_per_execution=self.steps_per_execution,
         )
-        validation = None
+        validate = None
         if validation_data is not None:
             size = validation_batch_size or batch_size
-            parts = private.unpack_x_y_sample_weight(validation_data)
-            validation = batches.epochs_of(
-                *parts, batch_size=size, steps_per_epoch=validation_steps, **shared
-            )
+            validate = self._validator(validation_data, size, validation_steps)
         listed = self._callback_list(
             callbacks, verbose, add_history=True, epochs=epochs, steps=training.num_batches
         )
@@ -175,18 +202,8 @@ class Trainer(private.TrainerHooks, private.BaseTrainer):
         for epoch in range(private.resumed_epoch(self) or initial_epoch, epochs):
             listed.on_epoch_begin(epoch)
             logs = self._one_pass(training, listed, "train", "stop_training")
-            if validation is not None and private.validates_after(self, epoch, validation_freq):
-                with batches.reusing(validation, parts[0]):  # a model may override `evaluate`
-                    found = self.evaluate(
-                        x=parts[0],
-                        y=parts[1],
-                        sample_weight=parts[2],
-                        batch_size=size,
-                        steps=validation_steps,
-                        callbacks=listed,
-                        return_dict=True,
-                    )
-                logs |= {f"val_{name}": value for name, value in found.items()}
+            if validate is not None and private.validates_after(self, epoch, validation_freq):
+                logs |= {f"val_{name}": value for name, value in validate(listed).items()}
             listed.on_epoch_end(epoch, logs)
             if self.stop_training:
                 break

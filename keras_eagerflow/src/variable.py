@@ -14,7 +14,7 @@ from keras_eagerflow.src.ops.conversion import convert_to_tensor
 
 
 class DTypeName(str):
-    """A dtype's name, as Keras wants it, with the attributes of the `DType`, as eagerflow does."""
+    """A dtype that is a string, for Keras, and has the attributes of a `DType`, for eagerflow."""
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
@@ -26,7 +26,7 @@ class DTypeName(str):
 
 
 class Variable(private.VariableHooks, private.Variable, tf.Variable):
-    """It shares the handle of `master`, a plain variable. Where the classes differ, Keras wins."""
+    """Keeps its data in `master`, a plain variable. Where the bases differ, it acts as Keras's."""
 
     def make_master(self, value: Tensor) -> tf.Variable:
         # Draws read their seeds on the host.
@@ -53,7 +53,7 @@ class Variable(private.VariableHooks, private.Variable, tf.Variable):
         return self._master_copy()._origin
 
     def __setattr__(self, name: str, value: bool | Constraint | ShapeLike) -> None:
-        """Both classes have these attributes, under the same names."""
+        """Keeps the attributes that both base classes use in a form that suits eagerflow's."""
         if name == "_shape" and value is not None:
             value = tf.TensorShape(value)  # type: ignore[arg-type]
         elif name in ("_trainable", "_constraint") and self.master is not None:
@@ -72,6 +72,7 @@ class Variable(private.VariableHooks, private.Variable, tf.Variable):
         return self.current._as_tensor()
 
     def _is_direct(self) -> bool:
+        """Whether reads and writes go to `master`, and not to a value of a `StatelessScope`."""
         return self.master is not None and not private.in_stateless_scope()
 
     def _read_part(self, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Tensor:

@@ -69,3 +69,9 @@ def test_only_one_file_imports_keras():
     files = Path(private.__file__).parents[1].rglob("*.py")
     pattern = re.compile(r"keras\.src|keras\._|^\s*(from|import) keras\b", re.MULTILINE)
     assert {file.name for file in files if pattern.search(file.read_text())} == {"private.py"}
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "list_devices", "get_device_count", "initialize"])
+def test_distribution_says_that_it_is_left_out(name):
+    with pytest.raises(NotImplementedError, match=r"no keras\.distribution"):
+        getattr(keras.distribution, name)()

@@ -33,6 +33,7 @@ def fetch(checksums: dict[str, str], folders: list[Path], alias: str | None = No
         paths = [folder / (alias or name) for name in checksums]
         if all(map(os.path.isfile, paths)):
             return paths
+    # No folder has them all, so `paths` is in the last one, where downloads go.
     for path, (name, checksum) in zip(paths, checksums.items(), strict=True):
         try:
             if not path.is_file():

@@ -36,7 +36,8 @@ class _Projection(Affine):
 
     def __init__(self, rank: int, sizes: tuple[int, ...], **options: Unpack[AffineOptions]) -> None:
         make = initializers.get(options.get("kernel_initializer", "glorot_uniform"))
-        if isinstance(make, initializers.VarianceScaling):  # it would take the axes for a window's
+        # VarianceScaling would count the inputs and outputs as if this were a convolution's kernel.
+        if isinstance(make, initializers.VarianceScaling):
             make = functools.partial(_as_matrix, make, rank)
         options["kernel_initializer"] = make
         super().__init__(**options)
@@ -126,9 +127,8 @@ class MultiHeadAttention(Layer):
         options = self.key_dim**-0.5, bool(use_causal_mask)
         if return_attention_scores:
             weights = attention_weights(q, k, absent, mask, *options)
-            return self.attention_output(
-                mixed(self.dropout(weights, training=training), v)
-            ), weights
+            dropped = self.dropout(weights, training=training)
+            return self.attention_output(mixed(dropped, v)), weights
         factors = absent
         if self.dropout.rate:
             ones = broadcast_to(

@@ -39,7 +39,8 @@ def _mark_stale(reference: weakref.ref[Layer]) -> None:
         layer._traced_at = next(clock)
 
 
-# It is an op so that each replay of a `function` runs it too. To repeat it is harmless.
+# A replay of a `function` runs no Python, so it does not renew a layer's `losses`. This op runs in
+# each replay and notes that, so that `losses` can raise instead of returning old tensors.
 MARK_LOSSES_STALE: Op[None, weakref.ref[Layer]] = Op(
     "MarkLossesStale", _mark_stale, (), attrs=("layer",)
 )
@@ -86,9 +87,10 @@ class Layer(WeightHolder):
     # These let a layer that skipped `__init__` get as far as the error that says so.
     autocast, built, _compute_dtype = False, False, dtypes.float32
     _losses: list[Tensor]
-    _called_in = 0  # when the outermost call began in which it last ran, by `clock`
     _is_being_built = False
-    _traced_at = 0  # when a `function` last added a loss to it, or would have
+    # These two are readings of `clock`.
+    _called_in = 0  # the start of the outermost layer call in which this layer last ran
+    _traced_at = 0  # the last run of a `function` in which this layer adds a loss
 
     def __init__(
         self,
@@ -277,7 +279,7 @@ class Layer(WeightHolder):
 
     @property
     def output(self) -> Structure:
-        """The symbols that it gave for those."""
+        """The symbols that it first returned in a model made from `Input`."""
         return self._ends()[1]
 
     @replaceable

@@ -38,7 +38,7 @@ contexts = _Contexts()
 
 
 def _passed_on() -> str:
-    """A `function` keeps a recording for each value of this."""
+    """The context as a key: a `function` keeps a recording for each `training` and dtype."""
     context = contexts.current
     return f"training={bool(context.training)} in {context.dtype and context.dtype.name}"
 
@@ -64,7 +64,7 @@ class Weight(MixedPrecisionVariable):
 
 @functools.lru_cache(maxsize=1024)
 def _training_position(call: Callable[..., object]) -> int | None:
-    """Where `call` takes `training` among its arguments, if it does. Keyword-only is past all."""
+    """The position of `call`'s parameter `training`: None if absent, and huge if keyword-only."""
     parameters = list(inspect.signature(call).parameters.values())[1:]
     for position, each in enumerate(parameters):
         if each.name == "training":

@@ -170,9 +170,7 @@ class _Recurrent(Layer):
         return (result, *states) if self.return_state else result
 
     def _fits_one_op(self, projected: Tensor, mask: Tensor | None) -> bool:
-        is_plain = self.recurrent_activation is sigmoid and self.activation is activations.get(
-            "tanh"
-        )
+        is_plain = self.recurrent_activation is sigmoid and self.activation is activations.tanh
         is_whole = mask is None or mask.shape == projected.shape[:2]
         fits = is_plain and is_whole and projected._array.size > 0
         if projected._kind.device is not CPU:

@@ -86,7 +86,7 @@ class Activation(_Activating):
 
 
 class ReLU(_Activating):
-    """See `activations.relu`."""
+    """`x` above the threshold, up to `max_value`, and `negative_slope * (x - threshold)` below."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class ReLU(_Activating):
 
 
 class LeakyReLU(_Activating):
-    """See `activations.leaky_relu`. Keras 2 calls the slope `alpha`."""
+    """`x` where positive, and `negative_slope * x` elsewhere. Keras 2 calls the slope `alpha`."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class LeakyReLU(_Activating):
 
 
 class Softmax(_Activating):
-    """See `activations.softmax`."""
+    """`exp(x)`, scaled to sum to 1 over an axis, or over several."""
 
     def __init__(
         self, axis: int | list[int] | tuple[int, ...] = -1, **kwargs: Unpack[LayerOptions]

@@ -38,7 +38,7 @@ clock = itertools.count(1)  # orders the making, attaching and calling of layers
 
 
 class OwnList(list[Module]):
-    """A list of layers that no user can reach, so it never changes unnoticed."""
+    """A private list of layers. Its owner reports each change, so `weights` can stay cached."""
 
 
 class WeightHolder(Module):
@@ -94,8 +94,8 @@ class WeightHolder(Module):
         variables += [variable for variable, trains in self._weights if not trains]
         timed: list[tuple[int, Module]] = []
         for name, value in self._holders.items():
-            # Keras lists layers as they were attached. For one in a list, that was no earlier than
-            # the time at which it was made.
+            # Keras lists layers in the order in which they were attached. An append to a list goes
+            # unseen, so the time at which such a layer was made stands in for that.
             time = self._times.get(name, 0)
             for each in (value,) if isinstance(value, (Variable, Module)) else held_in(value):
                 if isinstance(each, Variable):
@@ -202,7 +202,7 @@ class WeightHolder(Module):
         return self._known_weights[1][:]
 
     def _build_if_input_is_declared(self) -> None:
-        """For a model that can build itself without a call."""
+        """Does nothing here. A model that can build itself without a call overrides it."""
 
     def _is_fixed(self) -> bool:
         """Whether it notices every change of its parts. It would miss an append to a plain list."""

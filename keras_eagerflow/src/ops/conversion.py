@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Generic, NoReturn, TypeAlias, TypeGuard, TypeVar
+from typing import NoReturn, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -13,16 +12,15 @@ import eagerflow as tf
 from eagerflow.core.conversion import as_tensor, dtype_of
 from eagerflow.core.tensor import Convertible, Operand, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
-from eagerflow.interrupts import entry_ref
 from keras_eagerflow.src import private
 
 DTypeName: TypeAlias = DTypeLike | None  # None stands for Keras's `floatx`
 Axis: TypeAlias = int | Sequence[int] | None
-_Value = TypeVar("_Value")
 _NUMBERS = (bool, int, float)
 
 
 def decline(what: str) -> NoReturn:
+    """Raises the error for a feature of Keras that this back end leaves out."""
     raise NotImplementedError(f"Keras on eagerflow has no {what}. See docs/keras.md in eagerflow.")
 
 
@@ -57,7 +55,7 @@ def convert_to_numpy(x: TensorLike) -> np.ndarray:
 
 
 def is_tensor(x: object) -> TypeGuard[Operand]:
-    """A Keras variable is none."""
+    """Whether Keras should treat `x` as a tensor. Keras's own variables do not count."""
     return isinstance(x, Convertible) and not isinstance(x, private.Variable)
 
 
@@ -111,28 +109,7 @@ def as_axis(axis: int, rank: int) -> int:
 
 
 def as_axes(axis: Axis, rank: int) -> list[int]:
-    """None means all."""
+    """The axes as a list of numbers from 0. None stands for all axes."""
     if axis is None:
         return list(range(rank))
     return [as_axis(each, rank) for each in (axis if isinstance(axis, Sequence) else [axis])]
-
-
-class Notes(Generic[_Value]):
-    """A value for each of some tensors, for as long as that lives. Tensors take no attributes."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Tensor], _Value]] = {}
-
-    def get(self, tensor: object) -> _Value | None:
-        entry = self._entries.get(id(tensor))
-        return None if entry is None else entry[1]
-
-    def set(self, tensor: Tensor, value: _Value | None) -> None:
-        if value is None:
-            self._entries.pop(id(tensor), None)
-        else:
-            self._entries[id(tensor)] = entry_ref(tensor, self._entries, id(tensor)), value
-
-
-_masks: Notes[Tensor] = Notes()
-private.let_tensors_keep_masks(Tensor, property(_masks.get, _masks.set))

@@ -100,7 +100,7 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Structure, Structure]:
-    """It is always unrolled."""
+    """The loop is always unrolled, whatever `unroll` is."""
     if xs is None and length is None:
         raise ValueError("scan got no `xs` to scan over, and no `length`.")
     items = [None] * (length or 0) if xs is None else _along_first_axis(xs)
@@ -181,7 +181,7 @@ def slice(inputs: TensorLike, start_indices: TensorLike, shape: Sequence[int]) -
 
 
 def slice_update(inputs: TensorLike, start_indices: TensorLike, updates: TensorLike) -> Tensor:
-    """The start may be a tensor, so the places are computed."""
+    """Scatters to computed indices, since a slice could not take its start from a tensor."""
     x = convert_to_tensor(inputs)
     part, starts = convert_to_tensor(updates, x.dtype), tf.unstack(cast(start_indices, tf.int32))
     ranges = [start + tf.range(size) for start, size in zip(starts, part.shape, strict=True)]

@@ -80,7 +80,8 @@ def resize(
 
     def resized(x: Tensor) -> Tensor:
         old = np.array(x.shape[1:3])
-        fitting = old[::-1] * np.array(size) // np.array(size)[::-1]  # each, if the other stays
+        # The height that gives the old width the new aspect ratio, and the width likewise.
+        fitting = old[::-1] * np.array(size) // np.array(size)[::-1]
         if crop_to_aspect_ratio:
             height, width = new = np.clip(fitting, 1, old)
             top, left = (old - new) // 2
@@ -97,7 +98,7 @@ def resize(
 
 
 def _mirrored(index: Tensor, size: int) -> Tensor:
-    """About the centres of the outermost pixels."""
+    """Reflects an index back into the image, about the centres of the outermost pixels."""
     last = max(size - 1, 1)
     return tf.minimum(tf.abs((index + last) % (2 * last) - last), size - 1)
 
@@ -124,7 +125,7 @@ def _sampled(
     fill_value: float,
     batch_dims: int = 0,
 ) -> Tensor:
-    """The coordinates are for the axes after the batch's. Those that follow are taken whole."""
+    """Interpolates `x` at coordinates for the axes after the batch. Later axes are taken whole."""
     _require_one_of("The order", order, [0, 1])
     _require_one_of("fill_mode", fill_mode, list(_FILL_MODES))
     x, neighbours = widened(as_float(x)), []
@@ -175,16 +176,14 @@ def _grid(images: Tensor) -> Sequence[Tensor]:
 def _projected(images: Tensor, transform: Tensor) -> list[Tensor]:
     """The rows and columns that each pixel is taken from."""
     numbers = tf.broadcast_to(tf.cast(transform, tf.float32), [len(images), 8])
-    (y, x), (a0, a1, a2, b0, b1, b2, c0, c1) = (
-        _grid(images),
-        tf.unstack(numbers[:, None, None], axis=-1),
-    )
+    y, x = _grid(images)
+    a0, a1, a2, b0, b1, b2, c0, c1 = tf.unstack(numbers[:, None, None], axis=-1)
     depth = c0 * x + c1 * y + 1
     return [(b0 * x + b1 * y + b2) / depth, (a0 * x + a1 * y + a2) / depth]
 
 
 def _moved_inside(place: Tensor, size: int, fill_mode: str) -> Tensor:
-    """TensorFlow's projective transform folds the coordinates, and not the pixels' numbers."""
+    """Applies the fill mode to coordinates before they are rounded, as TensorFlow's warp does."""
     if fill_mode == "reflect":
         outside = tf.where(place < 0, -place - 1, place) % (2 * size)
         place = tf.where(outside >= size, 2 * size - 1 - outside, outside) * tf.cast(

@@ -49,7 +49,7 @@ logdet = _on_promoted_floats(tf.linalg.logdet)
 
 
 def top_k(x: TensorLike, k: int, sorted: bool = True, is_stable: bool = True) -> Pair:
-    """It is always stable."""
+    """Equal values always keep their order, whatever `is_stable` is."""
     values, indices = tf.math.top_k(convert_to_tensor(x), k, sorted)
     return values, indices
 
@@ -116,7 +116,7 @@ def irfft(x: Sequence[TensorLike], fft_length: int | None = None) -> Tensor:
 
 
 def _window(window: Window, length: int, fft_length: int, dtype: tf.DType) -> Tensor:
-    """In the middle of `fft_length` zeros. Without one, whole frames count."""
+    """The window, padded with zeros on both sides to `fft_length`. For None, it is all ones."""
     if window is None and length <= fft_length:
         return tf.ones([fft_length], dtype)
     named = {"hann": tf.signal.hann_window, "hamming": tf.signal.hamming_window}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import eagerflow as tf
 from eagerflow.core.tensor import Tensor, TensorLike
-from keras_eagerflow.src.ops.conversion import Notes, as_float, convert_to_tensor, on_floats
+from keras_eagerflow.src.attached import AttachedValues
+from keras_eagerflow.src.ops.conversion import as_float, convert_to_tensor, on_floats
 from keras_eagerflow.src.ops.numpy.elementwise import chosen
 from keras_eagerflow.src.ops.numpy.shapes import moveaxis, ravel
 
 # For probabilities: their logits, and the softmax's axis or None for a sigmoid. As on TensorFlow, a
 # cross-entropy uses those, so its gradient does not vanish where a prediction is sure and wrong.
-logits_behind: Notes[tuple[Tensor, int | None]] = Notes()
+logits_behind: AttachedValues[tuple[Tensor, int | None]] = AttachedValues()
 
 
 tanh, softplus, softsign = map(on_floats, (tf.tanh, tf.nn.softplus, tf.nn.softsign))

@@ -34,9 +34,8 @@ def ctc_loss(
     labels = tf.where(tf.range(labels.shape[1]) < counts, labels, blanks)
     states = tf.reshape(tf.stack([blanks, labels], -1), [len(labels), -1])
     states = tf.pad(states, [[0, 0], [0, 1]], constant_values=mask_index)
-    may_skip = states != _moved_right(
-        states, 2, mask_index
-    )  # a blank between two equal labels stays
+    # A path may skip the blank between two labels, unless they are equal.
+    may_skip = states != _moved_right(states, 2, mask_index)
     emissions = tf.gather(tf.nn.log_softmax(logits), states, axis=2, batch_dims=1)
     impossible = tf.constant(_IMPOSSIBLE, logits.dtype)
     paths = tf.where(

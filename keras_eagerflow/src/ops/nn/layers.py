@@ -66,10 +66,8 @@ def _normalized(
     epsilon: float,
 ) -> Sequence[Tensor]:
     """The result, the mean and the variance. `gamma` and `beta` are for `axes`."""
-    sizes, wide = (
-        [x.shape[each] for each in axes],
-        tf.float64 if x.dtype is tf.float64 else tf.float32,
-    )
+    sizes = [x.shape[each] for each in axes]
+    wide = tf.float64 if x.dtype is tf.float64 else tf.float32
     scale = _along(axes, x, tf.ones(sizes) if gamma is None else gamma, wide)
     offset = _along(axes, x, tf.zeros(sizes) if beta is None else beta, wide)
     y, mean, variance = normalized(x, scale, offset, over, epsilon)
@@ -79,7 +77,7 @@ def _normalized(
 def batch_normalized(
     x: TensorLike, axis: int, gamma: TensorLike | None, beta: TensorLike | None, epsilon: float
 ) -> tuple[Tensor, ...]:
-    """By the batch's own mean and variance, which it returns too."""
+    """`x` normalised by the batch's own mean and variance, and then that mean and variance."""
     x = as_float(x)
     axes = as_axes(axis, x.ndim)
     others = [each for each in range(x.ndim) if each not in axes]
@@ -126,7 +124,7 @@ def dot_product_attention(
     result = tf.nn.dot_product_attention(q, k, v, bias, mask, scale, is_causal)
     if allowed is None:
         return result
-    # In Keras, a query that may see no key sees all alike.
+    # In Keras, a query whose keys are all masked gets the mean of all values.
     sees_any = tf.broadcast_to(tf.reduce_any(allowed, -1), [len(q), q.shape[2], q.shape[1]])
     average = tf.repeat(tf.reduce_mean(v, 1, True), q.shape[2] // v.shape[2], 2)
     return tf.where(tf.transpose(sees_any, [0, 2, 1])[..., None], result, average)

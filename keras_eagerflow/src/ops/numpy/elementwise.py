@@ -24,7 +24,7 @@ _Function: TypeAlias = Callable[..., Tensor]
 
 
 def _on_pairs(function: _Function, for_bools: _Function | None = None) -> _Function:
-    """Without `for_bools`, those count as int32."""
+    """Promotes two operands to one dtype. Bools go to `for_bools`, or else count as int32."""
 
     def promoting(x1: TensorLike, x2: TensorLike) -> Tensor:
         x, y = promoted(x1, x2)
@@ -82,12 +82,12 @@ isneginf = _test_of_floats(lambda x: x == -math.inf, False)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
-    """For integers. It wraps around as they do."""
+    """`2 ** exponent` in the exponent's integer dtype, in which it wraps around."""
     return tf.pow(tf.cast(2, exponent.dtype), exponent)
 
 
 def _shifted_right(x: Tensor, places: Tensor) -> Tensor:
-    """In two halves, since a power of two may not fit the type."""
+    """Divides in two steps, since `2 ** places` may not fit the dtype."""
     places = tf.minimum(places, 8 * x.dtype.size - (not x.dtype.is_unsigned))
     return x // _power_of_two(places // 2) // _power_of_two(places - places // 2)
 
@@ -178,10 +178,8 @@ def round(x: TensorLike, decimals: int = 0) -> Tensor:
     x = convert_to_tensor(x)
     if not decimals or (decimals > 0 and not x.dtype.is_floating):
         return tf.round(x) if x.dtype.is_floating else x
-    factor, wide = (
-        10.0 ** math.fabs(decimals),
-        tf.cast(x, tf.float64 if x.dtype.is_integer else x.dtype),
-    )
+    factor = 10.0 ** math.fabs(decimals)
+    wide = tf.cast(x, tf.float64 if x.dtype.is_integer else x.dtype)
     rounded = tf.round(wide * factor) / factor if decimals > 0 else tf.round(wide / factor) * factor
     return tf.cast(rounded, x.dtype)
 
@@ -198,6 +196,7 @@ def where(
 
 
 def chosen(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`where` with both branches, which it promotes to one dtype."""
     x, y = promoted(x1, x2)
     return tf.where(convert_to_tensor(condition, tf.bool), x, y)
 

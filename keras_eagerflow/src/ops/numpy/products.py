@@ -14,7 +14,7 @@ from keras_eagerflow.src.ops.numpy.shapes import moveaxis, ravel
 
 
 def _factors(*values: TensorLike) -> tuple[list[Tensor], tf.DType]:
-    """Also the dtype of their product, which for int8 is int32."""
+    """The values in one numeric dtype, and the dtype of their product, which for int8 is int32."""
     tensors = promoted(*values)
     dtype = tf.int32 if tensors[0].dtype is tf.int8 else tensors[0].dtype
     return [as_number(tf.cast(x, dtype)) for x in tensors], dtype

@@ -26,7 +26,7 @@ _Function: TypeAlias = Callable[..., Tensor]
 
 
 def _for_sums(x: TensorLike) -> Tensor:
-    """Small integers and bools would overflow."""
+    """Widens small integers and bools to 32 bits, since their sums would overflow."""
     x = convert_to_tensor(x)
     if x.dtype.size < 4 and not x.dtype.is_floating:
         return tf.cast(x, tf.uint32 if x.dtype.is_unsigned else tf.int32)
