@@ -1,4 +1,4 @@
-"""The state of a pipeline and of a pass, as arrays. docs/data.md describes this lasting format."""
+"""The state of a pipeline and of a pass, as arrays. docs/checkpoint-format.md has the format."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ class Cursor:
         self.stage, self.log = stage, log
         self.turn = log.turn  # the latest call of `next` in which it was made or bookmarked
         self.inputs: tuple[Cursor, ...] = ()
-        # Each stage uses what it needs of these: docs/data.md has the table.
+        # Each stage uses what it needs of these: docs/checkpoint-format.md has the table.
         self.ended = self.position = self.phase = self.seed = 0
         self.held = [stage.nothing()]  # in pieces, so that adding to it is cheap
         self.generator: Iterator[Structure] | None = None

@@ -73,7 +73,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 _TWO = "{0}, {1}"
 _OWN_FORMS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
 SPECIAL = ("gammaln", "psi", "trigamma", "erfinv", "ndtri", "i0e", "i1e", "i2e")
-# Each is named as in NumPy or SciPy, if they have it. docs/kernels.md shows how to add one.
+# Each is named as in NumPy or SciPy, if they have it. To add one: docs/scalar-functions.md.
 FUNCTIONS: dict[str, ScalarFunction] = {
     "add": _arithmetic("+", "add"),
     "subtract": _arithmetic("-", "sub"),

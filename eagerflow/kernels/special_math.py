@@ -1,8 +1,8 @@
 """Special functions that the C library lacks, without branches, for both devices.
 
 Each takes and returns float64: `in_float64` makes an entry of `functions.FUNCTIONS` of it. At
-poles and infinities they agree with SciPy, which computes them for small arrays. docs/kernels.md
-has their error bounds.
+poles and infinities they agree with SciPy, which computes them for small arrays.
+docs/scalar-functions.md has their error bounds.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The C library's functions for whole vectors, in float32 and float64, without branches.
 
 Each reduces its argument to a small range, evaluates a polynomial there, and undoes the reduction.
-`functions.FUNCTIONS` names them, and docs/kernels.md has their error bounds.
+`functions.FUNCTIONS` names them, and docs/scalar-functions.md has their error bounds.
 """
 
 from __future__ import annotations

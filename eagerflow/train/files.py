@@ -1,4 +1,4 @@
-"""The checkpoint file: safetensors, with a manifest. docs/checkpoints.md gives the format."""
+"""The checkpoint file: safetensors, with a manifest. docs/checkpoint-format.md describes it."""
 
 from __future__ import annotations
 

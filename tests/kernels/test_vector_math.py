@@ -14,7 +14,7 @@ from eagerflow.kernels.scalar import function_named, trace
 from tests.helpers import run_python
 from tests.kernels import fit_polynomials
 
-PAGE = Path(__file__).parents[2] / "docs" / "kernels.md"
+PAGE = Path(__file__).parents[2] / "docs" / "scalar-functions.md"
 BOUNDS = {
     name: float(bound)
     for bound, names in re.findall(r"^\| ([\d.]+) ulp \| (.*) \|$", PAGE.read_text(), re.MULTILINE)
