@@ -1,4 +1,10 @@
-"""The backward pass: one loop over a tape's records, from last to first."""
+"""The backward pass: one loop over a tape's records, from last to first.
+
+Below, `g` is the gradient of the target with respect to an op's output, also called the upstream
+gradient. Each derivative of the op turns `g` into the gradient for one input, and the gradients
+that reach the same tensor are added. Every use of a tensor was recorded after the op that made it,
+so that sum is complete by the time the loop gets to that op.
+"""
 
 from __future__ import annotations
 
@@ -38,18 +44,19 @@ Seeds: TypeAlias = Sequence[tuple[int, _Pending]]  # the id and the gradient of 
 def backward(
     tape: TapeRecorder, records: list[Record], kept: list[Kept], seeds: Seeds, sources: set[int]
 ) -> dict[int, Gradient]:
-    """The gradient for each source that has one.
+    """Returns, by id, the gradient of each source that the targets depend on.
 
     Args:
         records: Those of the tape, or some of them.
         kept: The values for each. This list is emptied along the way, so that each value is freed
             as soon as it has been used.
+        seeds: The id of each target, and the gradient to start from there.
         sources: The ids whose gradients to return.
     """
     journal = tape.journal
     if journal is None and not active():
         return walk_back(tape, records, kept, seeds, sources)
-    if journal is not None:
+    if journal is not None:  # a debug tape shows the intermediate gradients too
         sources = sources | depending_on(sources, records, tape.tracked)
     with BackwardPass(records, kept, tape.switches[0]):
         found = walk_back(tape, records, kept, seeds, sources)
@@ -62,17 +69,20 @@ def backward(
 def walk_back(
     tape: TapeRecorder, records: list[Record], kept: list[Kept], seeds: Seeds, sources: set[int]
 ) -> dict[int, Gradient]:
-    """`backward`, of which no interpreter is told."""
+    """The loop of `backward`, without telling other interpreters that a backward pass runs.
+
+    It is one long function because a Python call for each record would slow down small ops.
+    """
     tracked = tape.tracked
-    # No other gradient is computed.
+    # The ids of the tensors that depend on a source. Only their gradients are computed.
     needed = set(tracked) if tape.watched <= sources else depending_on(sources, records, tracked)
-    # By id: a gradient, or the `GradientSum` of several. The tuple of several ids is never a key.
+    # By id, what has reached a tensor so far: one gradient, or the `GradientSum` of several.
     pending: dict[Any, Any] = {}
     results: dict[int, Gradient] = {}
-    need_masks: set[object] | None = None  # found at the first `where`
+    need_masks: set[object] | None = None  # computed when the first `where` is met
     for target_id, seed in seeds:
         if target_id in pending:
-            seed = _plus(
+            seed = _accumulated(
                 pending[target_id],
                 seed.total() if isinstance(seed, GradientSum | MaskedSum) else seed,
             )
@@ -80,23 +90,30 @@ def walk_back(
 
     for op, input_ids, output_id, _ in reversed(records):
         args = kept.pop()
+
+        # 1. Take the complete gradient of the op's output. Skip an op that has none.
         g = pending.pop(output_id, None)
         if g is None:
+            # An op with several outputs lands here too: `pending` has each under its own id.
             if type(output_id) is not tuple or pending.keys().isdisjoint(output_id):
                 continue
             g = tuple(
-                [_settle(pending.pop(each, None), each, sources, results) for each in output_id]
+                [
+                    _complete_gradient(pending.pop(each, None), each, sources, results)
+                    for each in output_id
+                ]
             )
             if needed.isdisjoint(input_ids):
                 continue
             g = tuple([each if each is None else each._as_tensor() for each in g])
         elif type(g) is not Tensor or output_id in sources:
-            g = _settle(g, cast(int, output_id), sources, results, op)
+            g = _complete_gradient(g, cast(int, output_id), sources, results, op)
             if g is None or needed.isdisjoint(input_ids):
                 continue
             if not (type(g) is Tensor or type(g) is MaskedGradient or _keeps_gradient_sparse(op)):
                 g = g._as_tensor()
 
+        # 2. A `where`, or an op in one of its branches, passes a mask on. See `masks.py`.
         if op.selects or type(g) is MaskedGradient:
             need_masks = masks.in_need_of_masks(records) if need_masks is None else need_masks
             wanted = [each in needed for each in input_ids]
@@ -106,9 +123,10 @@ def walk_back(
                 if found is not None and input_id in needed:
                     mask = g.mask if type(g) is MaskedGradient else None
                     found = masks.passed_on(found, mask, tracked[input_id], input_id in need_masks)
-                    pending[input_id] = _plus(pending.get(input_id), found)
+                    pending[input_id] = _accumulated(pending.get(input_id), found)
             continue
 
+        # 3. For any other op, get one derivative for each input.
         derivatives: Any = op.derivatives
         if type(derivatives) is Joint or (op.holomorphic and g._kind.dtype.is_complex):
             derivatives = _precomputed(op, g, [each in needed for each in input_ids], args)
@@ -117,7 +135,9 @@ def walk_back(
                 derivatives = _with_masks(derivatives, [each in need_masks for each in input_ids])
         elif args and op.elementwise and g._array.size >= SMALL:
             derivatives = _each_in_one_pass(op, len(args))
-        position = -1  # `enumerate` or `zip` here shows in the profile of small ops
+
+        # 4. Apply each to `g`, undo broadcasting, and add the result to the input's gradient.
+        position = -1  # counted by hand: `enumerate` or `zip` measurably slows down small ops
         for derivative in derivatives:
             position += 1
             input_id = input_ids[position]
@@ -137,19 +157,20 @@ def walk_back(
                 elif type(earlier := pending[input_id]) is GradientSum:
                     earlier.add(gradient)
                 else:
-                    pending[input_id] = _plus(earlier, gradient)
+                    pending[input_id] = _accumulated(earlier, gradient)
 
+    # What is still pending belongs to tensors that no recorded op made, such as variables.
     for source in sources.intersection(pending):
         g = pending[source]
         if type(g) is Tensor:
             results[source] = g
         else:
-            _settle(g, source, sources, results)
+            _complete_gradient(g, source, sources, results)
     return results
 
 
 def _keeps_gradient_sparse(op: AnyOp) -> bool:
-    """Whether its gradient is that of its output, as for the read of a variable."""
+    """Whether the op hands `g` on unchanged, as a variable's read does, so `g` can stay sparse."""
     derivatives = op.derivatives
     if op.broadcasts or isinstance(derivatives, Joint):
         return False
@@ -157,7 +178,7 @@ def _keeps_gradient_sparse(op: AnyOp) -> bool:
 
 
 def depending_on(sources: set[int], records: list[Record], tracked: dict[int, Shape]) -> set[int]:
-    """The ids of the tensors whose gradients could reach one of the sources."""
+    """The ids of the sources, and of all tensors that depend on them differentiably."""
     needed = tracked.keys() & sources
     for op, input_ids, output_id, _ in records:
         if not needed.isdisjoint(input_ids) and op.derivatives:
@@ -171,7 +192,7 @@ def depending_on(sources: set[int], records: list[Record], tracked: dict[int, Sh
 def leading_to(
     target: int, records: list[Record], kept: list[Kept]
 ) -> tuple[list[Record], list[Kept]]:
-    """Only the records that `target` depends on, with their values: for many passes from it."""
+    """The records that `target` depends on, and their values. A jacobian walks only these."""
     reached, positions = {target}, []
     for position in reversed(range(len(records))):
         _, input_ids, output_id, _ = records[position]
@@ -181,7 +202,8 @@ def leading_to(
     return [records[i] for i in positions[::-1]], [kept[i] for i in positions[::-1]]
 
 
-def _plus(earlier: _Pending | None, gradient: Gradient | PartialGradient) -> _Pending:
+def _accumulated(earlier: _Pending | None, gradient: Gradient | PartialGradient) -> _Pending:
+    """Adds a gradient to what has reached a tensor so far. It may change `earlier` in place."""
     if earlier is None:
         return gradient
     if isinstance(earlier, MaskedGradient):
@@ -192,14 +214,18 @@ def _plus(earlier: _Pending | None, gradient: Gradient | PartialGradient) -> _Pe
     return earlier
 
 
-def _settle(
+def _complete_gradient(
     gradient: _Pending | None,
     tensor_id: int,
     sources: set[int],
     results: dict[int, Gradient],
     maker: AnyOp | None = None,
 ) -> Gradient | PartialGradient | None:
-    """The complete gradient of a tensor, for its `maker`. It is also a result, for a source."""
+    """Finishes the sum of a tensor's gradients, and stores it in `results` if that is a source.
+
+    Returns the gradient in the form that `maker`, the op that made the tensor, can take: a mask or
+    a partial gradient is kept where it can go further back, and made a whole tensor otherwise.
+    """
     if isinstance(gradient, GradientSum | MaskedSum):
         gradient = gradient.total()
     is_source = tensor_id in sources
@@ -224,7 +250,8 @@ def _before_masking(
     """The gradients for the inputs of a pointwise op, as if `g` had no mask."""
     if isinstance(g, Tensor):
         return _gradients_or_parts(op, g, wanted, args)
-    values = g._as_tensor() if op.has_user_gradient else g.values  # it may look at all of them
+    # A user's gradient function may read any element, so it gets the mask applied.
+    values = g._as_tensor() if op.has_user_gradient else g.values
     return masks.under(g.mask, _gradients_or_parts, op, values, wanted, args)
 
 
@@ -235,7 +262,7 @@ def _precomputed(op: AnyOp, g: Upstream, wanted: list[bool], args: Kept) -> list
 
 
 def _with_masks(derivatives: list[Derivative | None], needs: list[bool]) -> list[Derivative | None]:
-    """Precomputed derivatives whose zeros, where needed, do not meet the slopes of earlier ops."""
+    """Wraps precomputed derivatives, so that the zeros in their results count as masked."""
     return [
         (lambda *_, each=each: masks.inferred(each()._as_tensor())) if each and is_needed else each
         for each, is_needed in zip(derivatives, needs, strict=False)
@@ -253,6 +280,7 @@ def input_gradients(
 def _gradients_or_parts(
     op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> Sequence[Gradient | PartialGradient | None]:
+    """`input_gradients`, but a result may still be a `PartialGradient`."""
     if op.derivatives is BY_COMPOSITE:
         return _composite_gradients(op, g, wanted, args)
     # TensorFlow's convention for complex numbers is g * conj(f'), which is conj(conj(g) * f').
@@ -278,6 +306,8 @@ def _gradients_or_parts(
 def _composite_gradients(
     op: AnyOp, g: Upstream, wanted: list[bool], args: Kept
 ) -> Sequence[Gradient | None]:
+    """The gradients of an op that is defined in other ops, in the fastest way that is valid."""
+    # `first_gradients` runs kernels that can be neither differentiated nor batched.
     is_transformed = any(each.differentiates or each.batches for each in active())
     if op.first_gradients is not None and not is_transformed:
         count = len(wanted)
@@ -290,12 +320,13 @@ def _composite_gradients(
 
 @functools.lru_cache(maxsize=1024)
 def _each_in_one_pass(op: AnyOp, num_kept: int) -> list[Derivative | None]:
+    """The derivatives of an elementwise op, each fused into one kernel where that is possible."""
     assert not isinstance(op.derivatives, Joint)
     return [_in_one_pass(op, each, num_kept) for each in op.derivatives]
 
 
 def _in_one_pass(op: AnyOp, derivative: Derivative | None, num_kept: int) -> Derivative | None:
-    """The derivative of an elementwise op as one op, if it is several that have formulas."""
+    """Fuses the ops of one derivative into one op, so that large arrays are read only once."""
     if derivative is None or derivative is passthrough:
         return derivative
     function, accepts = cast(Callable[..., Tensor], derivative), [FLOAT] * (1 + num_kept)
@@ -334,11 +365,9 @@ def through_composite(
 ) -> list[Gradient | None]:
     """Runs the op again as its composite, under a tape, and differentiates that."""
     assert op.composite is not None
-    # New tensors, since one may be given for several inputs.
-    inputs, attrs = (
-        [identity(cast(Tensor, x)) for x in args[: len(wanted)]],
-        args[len(args) - len(op.attrs) :],
-    )
+    # Each input gets its own id, or the gradients of a tensor that is passed twice would be mixed.
+    inputs = [identity(cast(Tensor, x)) for x in args[: len(wanted)]]
+    attrs = args[len(args) - len(op.attrs) :]
     with TapeRecorder() as tape:
         for x in itertools.compress(inputs, wanted):
             tape.watch(x)

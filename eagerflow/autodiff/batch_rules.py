@@ -58,7 +58,7 @@ def _shifted_attrs(op: AnyOp, attrs: Attrs, size: int) -> Attrs:
 
 
 def _at_indices(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-    """`x[i]` gathers if `i` is batched, so these ops mostly meet shared indices."""
+    """For slices at indices in tensors. Batched indices loop, but `x[i]` gathers for those."""
     (key,) = attrs
     assert isinstance(key, tuple)
     count = len(inputs) - key.count(Index.GIVEN)
@@ -68,12 +68,16 @@ def _at_indices(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Ou
 
 
 def shifted(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-    """For ops that take any further leading axis."""
+    """The rule for ops that accept one more leading axis, once their attrs are shifted by it."""
     return op.run(tuple(map(batcher.whole, inputs)), _shifted_attrs(op, attrs, batcher.size))
 
 
 def on_last_axes(count: int, rule: Rule = shifted) -> Rule:
-    """An example with fewer axes must raise its own error, and not lend the op the batch's axis."""
+    """The rule for an op that works on the last `count` axes, such as a matrix op.
+
+    An example with too few axes runs in a loop, to raise its error. Batched, the op would mistake
+    the batch's axis for one of its own.
+    """
 
     def checked(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         ranks = [x._array.ndim for x in (inputs if op.broadcasts else inputs[:1])]
@@ -97,12 +101,13 @@ def _fill(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
 
 
 def on_given(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-    """For ops whose other inputs broadcast against the first, or say nothing of its shape."""
+    """The rule for ops whose other inputs broadcast against the first, so they can stay shared."""
     others = [batcher.aligned(x, inputs[0].ndim) for x in inputs[1:]]
     return op.run((batcher.whole(inputs[0]), *others), _shifted_attrs(op, attrs, batcher.size))
 
 
 def _with_cutoff(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
+    """For matrix ops whose last input is a threshold for each matrix."""
     *operands, cutoff = inputs
     return op.run((*map(batcher.whole, operands), batcher.aligned(cutoff, operands[0].ndim - 2)))
 
@@ -118,6 +123,7 @@ def _matmul(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output
 
 
 def _by_rows(many: Tensor, one: Tensor, flip_many: bool, flip_one: bool) -> Tensor:
+    """`many @ one`, for a stack of matrices and a single one, as one product of all their rows."""
     many = move_axis(many, 1, 2) if flip_many else many
     size, height, depth = many._array.shape
     product = products.MATMUL.run((reshape(many, (size * height, depth)), one), (False, flip_one))
@@ -136,7 +142,7 @@ def _gather(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output
 
 
 def _with_index_vectors(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-    """Each vector of the last input gets its example's number as its first coordinate."""
+    """For `gather_nd` and scatters: each index vector gets its example's number in front."""
     if not inputs[-1].ndim:
         return in_a_loop(batcher, op, inputs, attrs)  # which raises
     *operands, indices = map(batcher.whole, inputs)
@@ -160,7 +166,10 @@ def _segments(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Outp
 
 
 def _draw(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
-    """Seeds that the caller gave must draw what each would alone. Those of a stream need not."""
+    """For random ops. If the seeds come from a stream, one draw with a batch axis serves all.
+
+    A seed that the caller gave must draw exactly what it would alone, so then the op loops.
+    """
     seed, *others = inputs
     if not isinstance(seed._array, StreamSeed) or not batcher.owns(seed):
         return batcher.fallback_for(op)(batcher, op, inputs, attrs)
@@ -204,7 +213,7 @@ def _global_norm(*args: Any) -> Tensor:
 
 
 def _sequence(*inputs: Tensor) -> Output:
-    """Only the fused gradient would use the last output."""
+    """A recurrent layer in ops. Its last output stays empty: only the fused gradient reads it."""
     composite = recurrent.SEQUENCE.composite
     assert composite is not None
     states = composite(*inputs)

@@ -25,7 +25,7 @@ from eagerflow.nn.patches import from_patches, patches_of
 
 
 def _folded(batcher: Batcher, op: AnyOp, images: Inputs, attrs: Attrs, *filters: Tensor) -> Output:
-    """The images of all examples, as one batch."""
+    """Runs the op once, with the examples' axis folded into the images' own batch axis."""
     count = len(images[0])
     flat = [reshape(batcher.whole(x), (batcher.size * count, *x.shape[1:])) for x in images]
     output = op.run((*flat, *filters), attrs)
@@ -34,6 +34,8 @@ def _folded(batcher: Batcher, op: AnyOp, images: Inputs, attrs: Attrs, *filters:
 
 
 def _with_filters(for_own_filters: Callable[..., Tensor]) -> Rule:
+    """The rule for a convolution. If each example has its own filters, it runs that function."""
+
     def rule(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         if batcher.owns(inputs[1]):
             return in_ops(for_own_filters)(batcher, op, inputs, attrs)
@@ -64,6 +66,7 @@ def _for_filters(x: Tensor, g: Tensor, window: Window) -> Tensor:
 
 
 def _by_place(filters: Tensor) -> Tensor:
+    """Depthwise filters as `[place in the window, channel]`."""
     return reshape(filters, (math.prod(filters.shape[:2]), filters.shape[2]))
 
 

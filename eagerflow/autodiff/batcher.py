@@ -1,4 +1,8 @@
-"""`Batcher`: the interpreter that runs each op once, for all examples."""
+"""`Batcher`: the interpreter behind `vmap`, which runs each op once for all examples.
+
+The mapped function sees *examples*: tensors without the batch's axis. Each stands for a *whole*,
+which has the values of all examples along its first axis. A *rule* says how to run an op on wholes.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,14 @@ WithoutRule: TypeAlias = Literal["loop", "warn", "raise"]
 
 
 class StreamSeed(Example):
-    """Seeds that were split from `source`. One draw from that can serve all examples."""
+    """A random seed for each example, split from `source`. A rule may draw once from `source`."""
 
     __slots__ = ("source",)
     source: Tensor
 
 
 class Batcher(Interpreter):
-    """Those above it see the ops of one example. Those below see the ops of the whole batch."""
+    """Interpreters above it see the ops of one example. Those below see the whole batch's."""
 
     is_barrier = batches = True
 
@@ -45,17 +49,17 @@ class Batcher(Interpreter):
         return wrap(Example(whole, self), whole._kind)
 
     def owns(self, x: Tensor) -> bool:
-        """Whether `x` differs between its examples."""
+        """Whether `x` is an example of this batch, rather than a tensor that all examples share."""
         return isinstance(x._array, Example) and x._array.owner is self
 
     def whole(self, x: Tensor) -> Tensor:
-        """The values of all examples. Any other tensor is repeated."""
+        """The values of `x` for all examples, along a first axis. A shared tensor is repeated."""
         if self.owns(x):
             return x._array.whole
         return BROADCAST_TO.run((x,), ((self.size, *x._array.shape),))
 
     def aligned(self, x: Tensor, rank: int) -> Tensor:
-        """`x`, made to broadcast against the wholes of examples of this rank."""
+        """`x` in a shape that broadcasts against wholes whose examples have this rank."""
         if not self.owns(x):
             return x
         whole, shape = x._array.whole, x._array.shape
@@ -92,7 +96,7 @@ class Batcher(Interpreter):
         return self.fallback_for(op)
 
     def fallback_for(self, op: AnyOp) -> Rule:
-        """The loop, if the caller allows it, with the warning that the caller wants."""
+        """The loop, for an op without a rule. It warns or raises, as `without_rule` says."""
         if self._without_rule == "raise":
             raise ValueError(f"{op.name} has no batching rule, and a loop is not allowed.")
         if self._without_rule == "warn" and op.name not in self._looped:
@@ -119,7 +123,7 @@ def pointwise(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Outp
 
 
 def in_ops(function: Callable[..., Output]) -> Rule:
-    """The rule for an op that `function(*inputs, *attrs)` computes for one example."""
+    """Makes a rule from `function(*inputs, *attrs)`, which computes one example in other ops."""
 
     def rule(batcher: Batcher, op: AnyOp, inputs: Inputs, attrs: Attrs) -> Output:
         with batcher:

@@ -1,4 +1,8 @@
-"""Functions that bring their own gradient."""
+"""`custom_gradient`: lets a function replace the gradient of its own ops.
+
+The function runs as usual. Then its results pass through one more op, `OVERRIDE`, whose derivative
+calls the user's gradient function and sends nothing back into the function's ops.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ def _own_gradients(
 
 
 def _without_closure(override: Override) -> tuple[Override]:
-    """The gradient function holds the values of one call, so it would be wrong for any other."""
+    """What a recorded program keeps: not the gradient function, which holds one call's values."""
     refuse = not_implemented(f"{override.name} in a recorded program")
     return (Override(override.name, override.num_inputs, refuse),)
 
@@ -96,7 +100,7 @@ class VariableWatcher(Marker):
         self.variables.setdefault(variable._handle._id, variable)
 
 
-class _Like(NamedTuple):
+class _GradientSpec(NamedTuple):
     """What a gradient has in common with its tensor or variable."""
 
     shape: Shape
@@ -104,7 +108,7 @@ class _Like(NamedTuple):
     device: Device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Like:
+    def of(cls, tensor: Tensor) -> _GradientSpec:
         if is_handle(tensor):
             resource = resource_of(tensor)
             return cls(resource.dims or (), resource.dtype, resource.device)
@@ -114,7 +118,7 @@ class _Like(NamedTuple):
 def checked_gradient(
     gradient: TensorLike | None, shape: Shape, dtype: DType, function_name: str
 ) -> Gradient | None:
-    """What a user's gradient function returned, for an input of this shape and dtype."""
+    """Converts what a user's gradient function returned to `dtype`, and checks its shape."""
     if gradient is None:
         return None
     if isinstance(gradient, IndexedSlices):
@@ -138,6 +142,7 @@ def _takes_variables(function: Callable[..., object]) -> bool:
 def _call(
     f: Callable[..., Structure], args: tuple[Structure, ...], kwargs: dict[str, Structure]
 ) -> Structure:
+    """Calls `f`, and attaches the gradient function that it returns to its result."""
     name = getattr(f, "__name__", "a custom gradient")
     order = list(inspect.signature(f).parameters) if kwargs else []
     keys = sorted(kwargs, key=lambda key: order.index(key) if key in order else len(order))
@@ -145,7 +150,8 @@ def _call(
     arguments = positional + named
     places = [place for place, each in enumerate(arguments) if isinstance(each, Convertible)]
     inputs = [as_tensor(arguments[place]) for place in places]
-    # By its length, the list of gradients says which keyword arguments it covers.
+    # `grad_fn` may return gradients for the positional arguments only, for the tensors among the
+    # keyword arguments too, or for all arguments. Their number tells which.
     first = list(range(len(positional)))
     layouts = [first, first + [p for p in places if p >= len(first)], list(range(len(arguments)))]
 
@@ -163,8 +169,8 @@ def _call(
         )
     inputs += [variable._handle for variable in variables]
     result = nest.map_structure(lambda y: y if y is None else as_tensor(y), result)
-    input_specs = list(map(_Like.of, inputs))
-    output_specs = [_Like.of(y) for y in nest.flatten(result) if y is not None]
+    input_specs = list(map(_GradientSpec.of, inputs))
+    output_specs = [_GradientSpec.of(y) for y in nest.flatten(result) if y is not None]
 
     def backward(g: list[Tensor | None], wanted: Sequence[bool]) -> list[Gradient | None]:
         upstream = [

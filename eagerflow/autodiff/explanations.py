@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eagerflow import nest
-from eagerflow.autodiff.links import link_of, value_dtype
+from eagerflow.autodiff.links import holds_floats, link_of
 from eagerflow.autodiff.partial_cuts import PartialCuts
 from eagerflow.autodiff.paths import Cut, Paths
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.resource import is_handle
 from eagerflow.core.tensor import Tensor
-from eagerflow.dtypes import INEXACT
 from eagerflow.nest import Structure
 from eagerflow.variables.variable import Origin, Variable
 
@@ -42,7 +41,7 @@ _FIXES = {
 
 
 class Diagnosis(NamedTuple):
-    """What is known of one source."""
+    """Why one source gets no gradient, or not all of it."""
 
     label: str
     causes: list[Cut]
@@ -75,13 +74,13 @@ def explain(
     sources: Structure,
     gradients: Sequence[Gradient | None] | None = None,
 ) -> Explanation:
-    """See `GradientTape.explain`. With the `gradients`, it covers those that are None."""
+    """See `GradientTape.explain`. Given `gradients`, it explains only those that are None."""
     flat = nest.flatten(sources)
-    case = _Case(tape, nest.flatten(target), is_none=gradients is not None)
+    diagnoser = _Diagnoser(tape, nest.flatten(target), is_none=gradients is not None)
     return Explanation(
         sources,
         [
-            case.diagnose(source, _title(position, len(flat)))
+            diagnoser.diagnose(source, _title(position, len(flat)))
             for position, source in enumerate(flat)
             if gradients is None or gradients[position] is None
         ],
@@ -92,7 +91,7 @@ def require_whole_gradients(
     tape: TapeRecorder, target: Structure, sources: Sequence[object], trusts_gradients: bool
 ) -> None:
     """For a strict tape: raises if a part of any source's gradient is lost."""
-    partial = _Case(tape, nest.flatten(target), is_none=False).partial_cuts
+    partial = _Diagnoser(tape, nest.flatten(target), is_none=False).partial_cuts
     assert partial is not None
     diagnoses = []
     for position, source in enumerate(sources):
@@ -116,12 +115,8 @@ def _origin_of(tensor: Tensor) -> Origin | None:
     return getattr(tensor, "_origin", None)
 
 
-def _has_floats(link: Tensor) -> bool:
-    return value_dtype(link) in INEXACT
-
-
-class _Case:
-    """One question to a tape: its targets, and the paths that lead to them."""
+class _Diagnoser:
+    """Diagnoses sources for one set of targets. `is_none` says that their gradients were None."""
 
     def __init__(self, tape: TapeRecorder, targets: Sequence[object], is_none: bool) -> None:
         self._tape, self._is_none = tape, is_none
@@ -132,14 +127,14 @@ class _Case:
 
     @functools.cached_property
     def partial_cuts(self) -> PartialCuts | None:
-        """Only a journal can show them."""
+        """None for a tape without a journal, which cannot find them."""
         targets = [each._id for each in self._targets]
         return None if self._tape.journal is None else PartialCuts(self._tape, targets)
 
     def diagnose(self, source: object, title: str) -> Diagnosis:
         link = link_of(source, "source")
         label = f"{title}, {_described(link)},"
-        if not _has_floats(link):
+        if not holds_floats(link):
             cause = Cut("integer dtype", "It does not hold floats, so it has no gradient.")
             return Diagnosis(f"{label} gets None.", [cause], [])
         cuts = self._paths.cuts_from(link._id)
@@ -156,6 +151,7 @@ class _Case:
         return Diagnosis(f"{label} gets None.", causes, remarks)
 
     def _connected(self, link: Tensor, label: str) -> Diagnosis:
+        """The diagnosis for a source with at least one uncut path to a target."""
         custom = self._paths.custom_gradients_between(link._id)
         if custom and self._is_none:
             cut = Cut("custom gradient", "A custom gradient on the way returned None for it.")
@@ -171,7 +167,7 @@ class _Case:
         return Diagnosis(f"{label} is connected to the target.", [], remarks if custom else [])
 
     def _about_targets(self) -> Iterator[Cut]:
-        floats = [target for target in self._targets if _has_floats(target)]
+        floats = [target for target in self._targets if holds_floats(target)]
         if not floats:
             yield Cut("integer dtype", "The target does not hold floats, so it has no gradient.")
         elif not any(is_handle(each) or self._tape.was_recording(each._id) for each in floats):

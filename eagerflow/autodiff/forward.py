@@ -1,4 +1,8 @@
-"""`ForwardAccumulator`: carries a tangent along with each tensor, as the ops run."""
+"""Forward mode: `ForwardAccumulator` computes a tangent for each tensor, as the ops run.
+
+A tensor's *tangent* is its derivative along one direction, in which the *primals* (the inputs)
+move. Most ops declare only reverse derivatives, and the tangent is worked out from those.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,8 @@ from eagerflow.array.shaping import broadcast_to
 from eagerflow.autodiff.backward import input_gradients
 from eagerflow.autodiff.links import filled_like, link_of
 from eagerflow.autodiff.records import Kept, Node
-from eagerflow.autodiff.sides import require_inside
 from eagerflow.autodiff.tape import GradientTape, UnconnectedGradients
+from eagerflow.autodiff.vmap_boundary import require_inside
 from eagerflow.core.callers import is_being_shown
 from eagerflow.core.conversion import as_tensor, convert_to_tensor
 from eagerflow.core.derivatives import Joint
@@ -47,7 +51,7 @@ class ForwardAccumulator(Interpreter):
 
     def __init__(self, primals: Structure, tangents: Structure) -> None:
         self.tracked: dict[int, _Tangent] = {}  # the tangents, by the ids of their tensors
-        self._owners: list[weakref.ref[Tensor]] = []  # each frees its tensor's tangent
+        self._owners: list[weakref.ref[Tensor]] = []  # each drops a tangent when its tensor dies
         flat = nest.flatten(primals)
         directions = nest.flatten(tangents) if nest.is_nested(primals) else [tangents]
         if len(flat) != len(directions):
@@ -101,7 +105,10 @@ class ForwardAccumulator(Interpreter):
         primals: Structure,
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
     ) -> Structure:
-        """The tangent of each tensor in `primals`: None, or zeros, where it has none."""
+        """The tangent of each tensor in `primals`, nested as they are.
+
+        For a tensor that has none, `unconnected_gradients` chooses: "none", "zero" or "raise".
+        """
         unconnected = UnconnectedGradients(unconnected_gradients)
         wants_zeros = unconnected is UnconnectedGradients.ZERO
         require_inside(self, nest.flatten(primals), "accumulator")
@@ -121,12 +128,13 @@ class ForwardAccumulator(Interpreter):
 def _output_tangents(
     op: AnyOp, inputs: Inputs, given: list[_Tangent], output: Output, attrs: Attrs
 ) -> Sequence[_Tangent]:
+    """The tangent of each output of an op, from the `given` tangents of its inputs."""
     for tangent in given:
         if isinstance(tangent, LookupError) and not op.overrides_gradient:
             raise tangent
     if op.tangent is not None:
         return [op.tangent(given, *inputs, *attrs)]
-    if op.linear:
+    if op.linear:  # a linear op is its own derivative
         arguments = [
             tangent if isinstance(tangent, Tensor) else _without_tangent(x)
             for x, tangent in zip(inputs, given, strict=True)
@@ -137,6 +145,7 @@ def _output_tangents(
         return op.tangents(given, *args)
     if not op.elementwise or isinstance(op.derivatives, Joint):
         return _by_transposition(Node(op, (), (), attrs), given, output, args)
+    # An elementwise derivative multiplies by a slope, which is the same in both directions.
     pairs = zip(op.derivatives, given, strict=True)
     terms = [derivative(t, *args) for derivative, t in pairs if derivative and t is not None]
     total = functools.reduce(add, [as_tensor(term) for term in terms if term is not None])
@@ -144,13 +153,13 @@ def _output_tangents(
 
 
 def _stretched(tangent: Tensor, like: Tensor) -> Tensor:
-    """Broadcast only if it must be: the mask of a `where` would stop at that op."""
+    """Broadcasts to the shape of `like`, only if needed: the op would stop a `where`'s mask."""
     shape = like._array.shape
     return tangent if tangent._array.shape == shape else broadcast_to(tangent, shape)
 
 
 def _without_tangent(x: Tensor) -> Tensor:
-    """What a linear op gets in place of such an input: zeros, or the same indices."""
+    """What a linear op gets for an input without a tangent: zeros, or else the indices as given."""
     return zeros_like(x) if x._kind.differentiable else x
 
 
@@ -170,7 +179,11 @@ class _Escapes(Marker):
 def _by_transposition(
     node: Node, tangents: list[_Tangent], output: Output, args: Kept
 ) -> list[Tensor | None]:
-    """The reverse derivative is linear in the output's gradient. Its own reverse is the forward."""
+    """The tangents of an op's outputs, from its reverse derivatives alone.
+
+    For an op with the jacobian `J`, the reverse derivative is `w -> J.T @ w`. That is linear in
+    `w`, so differentiating it in reverse once more, at any `w`, gives `t -> J @ t`: the tangent.
+    """
     weights = [ones_like(y) for y in outputs_of(output)]
     gradients, directions = [], []
     with GradientTape(watch_accessed_variables=False) as tape, _Escapes() as escapes:
@@ -183,6 +196,7 @@ def _by_transposition(
             if gradient is not None and tangent is not None
         ]
     tracked = tape._recorder.tracked
+    # If a user's gradient function took `w` out to NumPy, the tape may have missed a part of it.
     is_cut = node.op.has_user_gradient and not tracked.keys().isdisjoint(escapes.ids)
     for gradient, tangent in pairs:
         if isinstance(tangent, LookupError):

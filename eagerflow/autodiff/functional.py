@@ -29,7 +29,7 @@ Argnums = int | Sequence[int]
 
 
 def _fresh(value: Structure) -> Structure:
-    """New tensors, so that an argument is told apart from other uses of the same value."""
+    """The value with a new id for each tensor, so that other uses of it get no derivative."""
     if isinstance(value, list) and not any(hasattr(x, "dtype") for x in nest.flatten(value)):
         value = as_tensor(value)
     if nest.is_nested(value):
@@ -41,7 +41,7 @@ def _fresh(value: Structure) -> Structure:
 
 
 def _fitted(like: Structure, values: Structure) -> list[Tensor]:
-    """`values` as the leaves of a structure like `like`, in their dtypes."""
+    """`values` as a flat list of tensors, one for each leaf of `like` and in its dtype."""
     return [
         convert_to_tensor(x._master_copy() if isinstance(x, Variable) else x, leaf.dtype)
         for leaf, x in zip(nest.flatten(like), _for_each_leaf(like, values), strict=True)
@@ -66,7 +66,7 @@ def _dense(gradients: Structure) -> Structure:
 
 
 def _chosen(args: tuple[Structure, ...], argnums: Argnums) -> tuple[list[Structure], Structure]:
-    """The arguments with the chosen ones made fresh, and those."""
+    """Returns all arguments, with `_fresh` ones at `argnums`; and those fresh ones alone."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= position < len(args) for position in positions):
         raise TypeError(f"argnums={argnums} does not fit {len(args)} positional arguments.")
@@ -159,7 +159,10 @@ def value_and_grad(
 
 
 def grad(f: TensorFunction, argnums: Argnums = 0, has_aux: bool = False) -> TensorFunction:
-    """A function that returns the gradient of the scalar `f(...)`; with `has_aux`, and the rest."""
+    """A function that returns the gradient of the scalar `f(...)` for the arguments `argnums`.
+
+    With `has_aux`, `f` returns `(scalar, extra)`, and the new function `(gradient, extra)`.
+    """
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
@@ -179,7 +182,7 @@ def _arguments(primals: Sequence[Structure]) -> tuple[Structure, ...]:
 def jvp(
     f: TensorFunction, primals: Sequence[Structure], tangents: Sequence[Structure]
 ) -> tuple[Structure, Structure]:
-    """`f(*primals)`, and how it changes as each argument moves along its tangent."""
+    """The Jacobian-vector product: `f(*primals)`, and its derivative along the `tangents`."""
     arguments = _arguments(primals)
     with ForwardAccumulator(nest.flatten(arguments), _fitted(arguments, tangents)) as accumulator:
         result = _dense(_call(f, primals, arguments, {}))
@@ -187,7 +190,11 @@ def jvp(
 
 
 def vjp(f: TensorFunction, *primals: Structure) -> tuple[Structure, TensorFunction]:
-    """`f(*primals)`, and a function from weights for it to a tuple of the arguments' gradients."""
+    """Returns `f(*primals)`, and a function for its vector-Jacobian products.
+
+    That function takes a weight for each element of the result, and returns a tuple with the
+    gradient for each primal.
+    """
     arguments = _arguments(primals)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(arguments)
@@ -224,9 +231,9 @@ def hessian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
 
 
 def jacobian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
-    """A function that returns the derivative of each element of `f(...)` for each of an argument.
+    """A function that returns the jacobian of `f(...)` for the arguments `argnums`.
 
-    Each has the shape of the result, and then that of the argument. For a structure of results,
+    Its shape is that of the result, and then that of the argument. For a structure of results,
     each leaf holds the structure of the arguments. `f` runs once. Then batched passes find the
     rows, in reverse mode; or the columns, in forward mode, if those are far fewer.
     """
@@ -253,7 +260,7 @@ def jacobian(f: TensorFunction, argnums: Argnums = 0) -> TensorFunction:
 
 
 def _by_columns(tape: GradientTape, y: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    """Forward mode. A gradient is linear in the target's weights, so its transpose is a tangent."""
+    """Jacobians in forward mode, found by differentiating a gradient for the target's weights."""
     weights = ones_like(y)
     with GradientTape(persistent=True, watch_accessed_variables=False) as outer:
         outer.watch(weights)

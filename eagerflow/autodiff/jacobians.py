@@ -21,8 +21,9 @@ from eagerflow.core.placement import Placement
 from eagerflow.core.tensor import Tensor, wrap
 from eagerflow.kernels import Shape
 
+# One backward pass: from a weight for each element of the target, to the gradient of each source.
 PullBack: TypeAlias = Callable[[Tensor], list[Gradient | None]]
-_MOST_ELEMENTS = 1 << 20
+_MOST_ELEMENTS = 1 << 20  # in all gradients of one backward pass
 
 
 def _memory_bytes() -> float:
@@ -94,6 +95,7 @@ def _in_chunks(
 
 
 def _rows(pull_back: PullBack, like: Tensor, axis: int, numbers: range) -> list[Tensor | None]:
+    """The rows with these numbers, from one backward pass that starts at one-hot weights."""
     shape, backend = like._array.shape, like._kind.device.backend
     seeds = np.zeros((len(numbers), *shape[:axis], math.prod(shape[axis:])), like._array.dtype)
     seeds[np.arange(len(numbers)), ..., numbers] = 1
@@ -107,5 +109,5 @@ def _rows(pull_back: PullBack, like: Tensor, axis: int, numbers: range) -> list[
 
 
 def rows_at_once(shapes: Iterable[Shape]) -> int:
-    """As many as keep the gradients of one pass, of these shapes, within some megabytes."""
+    """How many rows one pass can find in some megabytes, if a row has gradients of these shapes."""
     return max(_MOST_ELEMENTS // max(sum(map(math.prod, shapes)), 1), 1)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eagerflow.autodiff.detours import Call, Flow, calls_that_made
 from eagerflow.autodiff.records import Node, differentiated_now
+from eagerflow.autodiff.source_flow import Call, Flow, calls_that_made
 from eagerflow.core.callers import Line, is_being_shown, user_line, user_lines
 from eagerflow.core.derivatives import Gradient
 from eagerflow.core.interpreters import Recorder
@@ -18,7 +18,7 @@ from eagerflow.dtypes import DType
 
 
 class Escape(NamedTuple):
-    """A value that went to Python. Tensors with a higher id than `time` are younger."""
+    """A value that left the ops for Python or NumPy. Tensors with ids above `time` came later."""
 
     tensor: Tensor
     calls: tuple[Line, ...]  # the innermost first
@@ -35,13 +35,12 @@ class Journal(Recorder):
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.tensors: dict[int, Tensor] = {}
-        self.makers: dict[int, Node] = {}
+        self.makers: dict[int, Node] = {}  # by id, the op that made a tensor
         self._first_uses: dict[int, Node] = {}
         self.escapes: list[Escape] = []
         self._from_numpy: set[int] = set()
-        self._origins: dict[
-            int, tuple[Call, ...]
-        ] = {}  # of each constant that came after an escape
+        # For each constant that was made after an escape, the user's calls that made it.
+        self._origins: dict[int, tuple[Call, ...]] = {}
         self.watched_at: dict[int, int] = {}  # by id: the next id when a tape was told to watch it
         # The targets and sources of the latest backward pass, and each gradient on the way.
         self.targets: list[int] = []
@@ -75,7 +74,10 @@ class Journal(Recorder):
         return tensor
 
     def coming_back(self, constants: list[Tensor]) -> list[Escape]:
-        """The floats that went to Python, and seem to have made one of these constants."""
+        """The escapes whose values seem to have come back into the ops as one of the constants.
+
+        No gradient follows such a value. The evidence is the user's source code, or an exact copy.
+        """
         escapes = [each for each in self.escapes if each.tensor._kind.differentiable]
         if not escapes:
             return []
@@ -106,14 +108,14 @@ class Journal(Recorder):
         return list(filter(comes_back, escapes))
 
     def _is_returned_gradient(self, constant: Tensor) -> bool:
-        """An array that a gradient function returns becomes a tensor outside the user's code."""
+        """Whether a gradient function returned this as an array, which no user's line converts."""
         use = self._first_uses.get(constant._id)
         if use is None or use.gradient_of is None or constant._id not in self._from_numpy:
             return False
         return use.op.is_view and use.gradient_of.op.has_user_gradient
 
     def _looks_like(self, escape: Escape, constant: Tensor) -> bool:
-        """A guess, for when the source cannot tell."""
+        """Guesses from lines, shapes and values whether the constant came from the escape."""
         if constant._id < escape.time:
             return False
         use = self._first_uses.get(constant._id)
@@ -126,7 +128,7 @@ class Journal(Recorder):
 
 
 def _fingerprint(x: Tensor) -> bytes:
-    """Equal for copies. It is empty if there are so few different numbers that chance could do."""
+    """A hash that copies share. It is empty for few distinct values, which may match by chance."""
     values = x._peek()
     is_varied = values.size > 2 and len(np.unique(values)) > 2
     return hashlib.blake2b(values.tobytes()).digest() if is_varied else b""

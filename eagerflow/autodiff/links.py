@@ -1,4 +1,8 @@
-"""Sources and targets, as a tape knows them."""
+"""Turns the user's sources and targets into *links*: the tensors whose ids a tape records.
+
+A tensor is its own link. A variable's link is its handle, at which the gradients of all its reads
+add up.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,13 @@ from eagerflow.core.conversion import convert_to_tensor
 from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.resource import is_handle, resource_of
 from eagerflow.core.tensor import Tensor
-from eagerflow.dtypes import DType
+from eagerflow.dtypes import INEXACT, DType
 from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
 
 
 def link_of(value: object, role: str) -> Tensor:
-    """The tensor by which a tape knows a source or a target."""
+    """The link of a tensor, a variable or `IndexedSlices`. `role` names the value in an error."""
     if isinstance(value, Variable):
         return value._handle
     if isinstance(value, Tensor):
@@ -31,6 +35,11 @@ def value_dtype(link: Tensor) -> DType:
     return resource_of(link).dtype if is_handle(link) else link.dtype
 
 
+def holds_floats(link: Tensor) -> bool:
+    """Whether a tensor, or the variable behind a handle, has real or complex floats."""
+    return value_dtype(link) in INEXACT
+
+
 def filled_like(value: object, number: int) -> Tensor:
     """Zeros or ones like a source or a target, without reading it."""
     tensor = link_of(value, "source")
@@ -42,7 +51,10 @@ def filled_like(value: object, number: int) -> Tensor:
 
 
 def seeds_of(target: Structure, output_gradients: Structure) -> list[tuple[int, Tensor]]:
-    """The id of each differentiable target, with the gradient that starts from it."""
+    """The id of each differentiable target, and its *seed*: the gradient to start from there.
+
+    That is the target's entry in `output_gradients`, or else ones.
+    """
     if type(target) is Tensor and output_gradients is None and target._kind.dtype.is_floating:
         return [
             (target._id, filled(target._array.shape, 1, target._kind.dtype, target._kind.device))

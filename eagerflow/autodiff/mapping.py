@@ -24,7 +24,7 @@ _Function: TypeAlias = Callable[..., Structure]
 def _with_axes(
     convert: Callable[[Structure, int | None], Structure], value: Structure, axes: Structure
 ) -> Structure:
-    """Converts each leaf, given its axis. An axis stands for all that is nested in its place."""
+    """Calls `convert(leaf, axis)` on each leaf. One axis may stand for a whole nested part."""
     if axes is None:
         return convert(value, None)
     if isinstance(axes, int | np.integer):
@@ -83,7 +83,7 @@ def _mapped(
 
 
 def vmap(f: _Function, in_axes: Structure = 0, out_axes: Structure = 0) -> _Function:
-    """A function that gives the results of `f` for each example, stacked. `f` runs once.
+    """Vectorises `f`: the result runs it once for a batch, and stacks each example's results.
 
     Args:
         in_axes: The axis along which the examples lie, or None for an argument that they share.
@@ -105,7 +105,9 @@ def vectorized_map(
     fallback_to_while_loop: bool = True,
     warn: bool = True,
 ) -> Structure:
-    """`map_fn`, but `fn` runs once, for all slices. Tensors of one slice are shared by all.
+    """Like `map_fn`, but `fn` runs once for all slices of `elems` along the first axis.
+
+    A tensor whose first axis has size 1 is shared by all slices.
 
     An op without a batching rule runs in a loop, with a warning if `warn`. Without
     `fallback_to_while_loop`, it is a `ValueError`.

@@ -1,7 +1,10 @@
-"""Carries the mask of a `where` back through pointwise ops, so that its unused branch gives no NaN.
+"""Keeps the unused branch of a `where` from putting NaN into gradients.
 
-A gradient of zero would meet that branch's slope, and `0 * inf` is NaN. So the whole gradient goes
-on, with the mask beside it. The zeros go in where it leaves the pointwise ops, or meets others.
+Take `where(x > 0, sqrt(x), 0)` at `x = 0`. The plain chain rule sends a gradient of 0 into the
+unused branch, and multiplies it by the slope of `sqrt`, which is infinite: `0 * inf` is NaN. So
+`where` passes the whole gradient back instead, together with a mask of the places that count. The
+other places are set to zero later: when the gradient leaves the pointwise ops, or is added to one
+with another mask.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ _Arguments = TypeVarTuple("_Arguments")
 
 
 class UnderMask(Marker):
-    """Tells the other interpreters that results count only where this mask keeps them."""
+    """Tells other interpreters, such as the NaN checker, to ignore the places that are masked."""
 
     takes_programs = True
 
@@ -36,7 +39,7 @@ class UnderMask(Marker):
 
 
 def under(mask: Mask, function: Callable[[*_Arguments], _Result], *args: *_Arguments) -> _Result:
-    """Calls a function whose ops work on gradients that this mask is still to be applied to."""
+    """Calls `function(*args)`, which works on gradients that still await this mask."""
     if not active():
         return function(*args)
     with UnderMask(mask):
@@ -44,9 +47,10 @@ def under(mask: Mask, function: Callable[[*_Arguments], _Result], *args: *_Argum
 
 
 def in_need_of_masks(records: Sequence[Record]) -> set[object]:
-    """The ids of the results of pointwise ops whose slopes, or earlier ones, may not be finite.
+    """The ids of the tensors whose gradients must keep their masks unapplied.
 
-    For any other tensor, the mask is applied.
+    These are the results of pointwise ops whose slope may not be finite, and of the pointwise ops
+    that follow those. For any other tensor, plain zeros do no harm.
     """
     found: set[object] = set()
     for op, input_ids, output_id, _ in records:
@@ -62,12 +66,12 @@ def has_finite_slopes(op: AnyOp) -> bool:
 
 
 def can_infer_masks() -> bool:
-    """Whether zeros may count as masked. They may not if their own derivatives are wanted."""
+    """Whether a gradient's zeros may count as masked. Not if it is itself differentiated."""
     return not any(each.differentiates for each in active())
 
 
 def inferred(g: Tensor) -> MaskedGradient:
-    """A mask ends at a branch, a loop or a replayed call. The zeros show where it was."""
+    """`g` with its zeros masked. A real mask cannot cross a recorded branch, loop or call."""
     return MaskedGradient(g, Mask(g != 0, True), goes_on=True)
 
 
@@ -88,6 +92,7 @@ def _both(a: Mask, b: Mask) -> Mask:
 
 
 def _either(a: Mask, b: Mask) -> Mask:
+    """Keeps the places that at least one of two masks keeps."""
     return _inverse(_both(_inverse(a), _inverse(b)))
 
 
@@ -108,7 +113,10 @@ def _summed_to(mask: Mask, shape: Shape) -> Mask:
 def passed_on(
     gradient: Gradient | PartialGradient, mask: Mask | None, shape: Shape, needs_mask: bool
 ) -> Tensor | MaskedGradient:
-    """The gradient for an input of `shape`, from what its derivative made of one with `mask`."""
+    """Gives a derivative's result the mask of the upstream gradient, and the input's `shape`.
+
+    Summing over broadcast axes mixes places, so the mask is applied before such a sum.
+    """
     if isinstance(gradient, MaskedGradient):
         mask = gradient.mask if mask is None else _both(mask, gradient.mask)
         gradient = gradient.values
@@ -132,7 +140,7 @@ class MaskedSum:
         self._goes_on = first.goes_on
 
     def add(self, term: Gradient | PartialGradient) -> None:
-        """Takes one more."""
+        """Adds a term to the sum."""
         if not isinstance(term, MaskedGradient):
             self._goes_on = False
             self._add_earlier(term)

@@ -17,7 +17,7 @@ _NO_FAULT = ("stop_gradient", "outside the tape", "integer dtype", "no gradient"
 
 
 class PartialCuts:
-    """Those on the way to some targets, on a tape that has a journal."""
+    """Finds the partial cuts on the way to some targets. The tape must have a journal."""
 
     def __init__(self, tape: TapeRecorder, targets: list[int]) -> None:
         assert tape.journal is not None
@@ -39,21 +39,22 @@ class PartialCuts:
         self._is_sound = not self._returning and not any(map(self._may_lose, nodes))
 
     def _may_lose(self, node: Node) -> bool:
+        """A quick test of whether this op could lose a part of any source's gradient."""
         is_special = not node.outputs or node.is_custom or node.op.drops_terms is not None
         return is_special or any(self._is_too_early(node, key) for key in node.inputs)
 
     def _is_too_early(self, node: Node, key: int) -> bool:
-        """Whether it used that input before the tape watched it."""
+        """Whether the op used this input before the tape watched it."""
         return node.outputs[0] < self._journal.watched_at.get(key, -1)
 
     def _results(self, node: Node) -> tuple[int, ...]:
-        """Its outputs, or the variables that it writes."""
+        """The ids of the op's outputs, or of the variables that it writes."""
         if node.outputs or not node.op.writes:
             return node.outputs
         return tuple([key for key in node.inputs if is_handle(self._journal.tensors[key])])
 
     def _moving_inputs(self, node: Node) -> list[int]:
-        """Those that its results have a slope for, whether or not the tape knows it."""
+        """The inputs that the op's results change with, whether or not a gradient follows."""
         if node.override is not None and node.override.is_recomputed:
             return list(node.inputs[node.num_arguments :])
         floats = [
@@ -69,7 +70,7 @@ class PartialCuts:
         return [key for key, cut in cuts if cut is None or cut.cause not in _NO_FAULT]
 
     def of(self, source: int, trusts_gradients: bool = True) -> list[Cut]:
-        """Those for one source. The gradients of the latest backward pass can rule some out."""
+        """The partial cuts for one source. The latest backward pass can rule some out."""
         if self._is_sound:
             return []
         journal, cuts = self._journal, list[Cut]()
@@ -101,6 +102,7 @@ class PartialCuts:
         return list({cut.text: cut for cut in cuts}.values())
 
     def _at(self, node: Node, varying: set[int], knows_gradients: bool) -> Iterator[Cut]:
+        """The cuts at one op whose inputs depend on the source."""
         where = f"{node.name}{node.place}"
         if not node.outputs:
             text = f"What depends on it is written to a variable by {where}, and read again."
@@ -116,7 +118,7 @@ class PartialCuts:
                 yield Cut("repeated values", text, node)
 
     def _gradient(self, key: int, is_known: bool) -> np.ndarray | None:
-        """That of a tensor; if it is not known, ones if the targets use the tensor."""
+        """A tensor's gradient. If that is not known, ones stand in where the targets use it."""
         if not is_known or key not in self._tracked:
             return (
                 np.ones(self._journal.tensors[key]._array.shape) if key in self._relevant else None

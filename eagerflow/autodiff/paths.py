@@ -16,7 +16,7 @@ from eagerflow.core.tensor import Tensor
 
 
 class Cut(NamedTuple):
-    """A reason for a missing gradient."""
+    """A place at which a gradient stops: a short `cause` for programs, and a `text` for people."""
 
     cause: str
     text: str
@@ -87,19 +87,19 @@ class Paths:
     def in_journal(
         cls, journal: Journal, targets: list[int], tape: TapeRecorder | None = None
     ) -> Paths:
-        """Those among all that ran."""
+        """The paths among all ops in a journal."""
         floats = {key for key, tensor in journal.tensors.items() if tensor._kind.differentiable}
         return cls(journal.nodes, targets, floats, journal, tape)
 
     @classmethod
     def on_tape(cls, tape: TapeRecorder, targets: list[int]) -> Paths:
-        """Those that a tape knows of."""
+        """The paths among the ops that a tape knows: its journal's, or else its records."""
         if tape.journal is not None:
             return cls.in_journal(tape.journal, targets, tape)
         return cls(list(map(Node.of, tape.records)), targets, tape.tracked, None, tape)
 
     def cut(self, node: Node, position: int) -> Cut | None:
-        """`cut_at`, and what this tape's own history adds to it."""
+        """Why no gradient reaches this input of an op, also counting when the tape was on."""
         gives_floats = any(key in self._floats for key in node.outputs)
         found, tape, key = cut_at(node, position, gives_floats), self._tape, node.inputs[position]
         if found or tape is None or not node.outputs:
@@ -113,6 +113,7 @@ class Paths:
         return self._withheld(node, key) if node.op.has_user_gradient else None
 
     def _withheld(self, node: Node, key: int) -> Cut | None:
+        """The cut at a user's gradient function that returned None for this input."""
         journal = self._journal
         if journal is None or journal.targets != self._targets or key not in journal.sources:
             return None
@@ -184,10 +185,10 @@ class Paths:
         return [leaf for leaf in self.leaves() if tape and not tape.was_recording(leaf._id)]
 
     def through_numpy(self, source: int) -> tuple[list[Cut], list[Cut]]:
-        """Where a value that depends on the source went to Python, and a constant came after.
+        """The places where a value that depends on the source escaped before a constant was made.
 
-        The first list has the cases in which the constant
-        was made of that value. The second has the rest.
+        Returns two lists: where the constant was made from that value, and where it only may have
+        been.
         """
         reached, leaves = self._spread(source, self.all_nodes), self.leaves()
         likely: dict[str, Cut] = {}

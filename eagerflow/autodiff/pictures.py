@@ -34,6 +34,7 @@ def _quoted(*lines: str, limit: int = _LONGEST_LINE) -> str:
 
 
 def _small(label: str, value: Gradient | None) -> str:
+    """A short text for a value: its elements if there are few, or else their range."""
     if not isinstance(value, Tensor):
         return "" if value is None else f"{label}sparse"
     if is_handle(value) or not value._array.size:
@@ -66,7 +67,7 @@ class _Picture:
         self._has_gradient = set(tape.watched)
 
     def _to_fold(self, max_ops: int) -> set[int]:
-        """The positions of the ops in the middle. Cuts are the last to go."""
+        """The positions of the ops to hide: from the middle outwards, and those at cuts last."""
         count = len(self._nodes)
 
         def interest(position: int) -> tuple[bool, int]:
@@ -177,7 +178,7 @@ def to_dot(tape: TapeRecorder, max_ops: int) -> str:
 
 
 def to_svg(dot: str) -> str:
-    """Runs Graphviz."""
+    """Draws DOT source as SVG, with Graphviz's program `dot`."""
     import subprocess
 
     try:

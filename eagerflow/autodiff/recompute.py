@@ -31,7 +31,7 @@ class _Captures(Recorder):
     differentiates = True
 
     def __init__(self, hidden: Sequence[Interpreter] = ()) -> None:
-        self._hidden = hidden  # tapes that see none of its ops, but must watch its variables
+        self._hidden = hidden  # tapes that miss the function's ops, but watch its variables
         self._start = next(ids)
         self.tensors: dict[int, Tensor] = {}
         self.size = 0  # the elements of all results
@@ -53,12 +53,13 @@ class _Captures(Recorder):
 
 
 def _state_key(op: AnyOp, inputs: Inputs) -> _StateKey | None:
+    """The key under which a read's or a draw's results are saved; None for any other op."""
     handles = tuple([x._id for x in inputs if is_handle(x)])
     return (op, handles) if handles and op.effect is not Effect.NONE else None
 
 
 class _FirstRun(Interpreter):
-    """Keeps what each read and draw gave. A read keeps its value, whatever is assigned later."""
+    """Saves the result of each variable read and random draw, for the second run."""
 
     def __init__(self) -> None:
         self.results: dict[_StateKey, list[Tensor]] = defaultdict(list)
@@ -75,7 +76,7 @@ class _FirstRun(Interpreter):
 
 @functools.cache  # there are three ops that read a variable and have a gradient
 def _repeated(read: AnyOp) -> AnyOp:
-    """An op with the derivatives of a read. It takes one more input: the value to give."""
+    """A stand-in for a read: it has the read's derivatives, but returns an extra input."""
     assert not isinstance(read.derivatives, Joint) and read.tangent is not None
     count, tangent = len(read.derivatives), read.tangent
     return Op(
@@ -110,7 +111,10 @@ class _SecondRun(Interpreter):
         return _repeated(op).run((*inputs, earlier), attrs) if op.derivatives else earlier
 
     def is_shifted(self) -> bool:
-        """The draws that made a new variable are not repeated, so later ones got their results."""
+        """Whether some saved results are left over, so that others went to the wrong ops.
+
+        That happens if the first run drew numbers to initialise a variable, and this one did not.
+        """
         results = self._first.results
         return any(0 < len(left) < len(results[key]) for key, left in self._queues.items())
 
@@ -123,11 +127,13 @@ def _not_repeatable(name: str) -> RuntimeError:
 
 
 class _Recomputation:
+    """One call of the function: first hidden from the tapes, then again in the backward pass."""
+
     def __init__(self, function: Callable[[], object], name: str) -> None:
         self._function, self._name, self._first = function, name, _FirstRun()
 
     def _call(self) -> object:
-        """Each result is a new tensor, also one that is an argument or a variable."""
+        """Calls the function, and gives each result a new id, even one that is an argument."""
         return nest.map_structure(
             lambda y: identity(y) if isinstance(y, Convertible) else y, self._function()
         )
@@ -173,7 +179,7 @@ def _tensors(result: Structure) -> list[Tensor]:
 
 
 def recompute_grad(f: Callable[_Parameters, Structure]) -> Callable[_Parameters, Structure]:
-    """`f`, but tapes keep none of its intermediate values: the backward pass runs it again.
+    """Wraps `f` to save memory: tapes keep none of its values, and the backward pass reruns it.
 
     That run gets the same random draws, and reads the values that the variables had. It does not
     repeat writes. Gradients reach every tensor and variable that `f` uses, closed over or not.

@@ -14,26 +14,32 @@ from eagerflow.kernels import Shape
 
 
 class TapeRecorder(Recorder):
-    """Keeps each op that has a tracked input."""
+    """Records each op that has a tracked input.
+
+    A tensor is *watched* if gradients may be asked for it from the start, and *tracked* if it is
+    watched or was computed from a tracked one. Records name tensors by id, so the tape keeps alive
+    only the values that derivatives need.
+    """
 
     differentiates = takes_programs = True
 
     def __init__(self, watches_variables: bool = False, journal: Journal | None = None) -> None:
         self.watches_variables, self.journal = watches_variables, journal
         self.records: list[Record] = []  # in the order in which the ops ran
-        self.kept: list[Kept] = []  # for each record
-        self.tracked: dict[int, Shape] = {}  # by id, each tensor that it follows
-        self.watched: set[int] = set()  # the ids from which all of those stem
+        self.kept: list[Kept] = []  # for each record, the values that its derivatives need
+        self.tracked: dict[int, Shape] = {}  # the shape of each tracked tensor, by id
+        self.watched: set[int] = set()  # the ids of the watched tensors and handles
         self.variables: dict[int, Stateful] = {}  # the watched ones, by the ids of their handles
         self.is_spent = False  # a backward pass has used up `kept`
-        self.switches: list[int] = []  # the next tensor's id, whenever recording starts or stops
+        # Ids grow with time. These are the moments at which recording started and stopped, in turn.
+        self.switches: list[int] = []
 
     def was_recording(self, tensor_id: int) -> bool:
-        """Whether it was recording when that tensor was made."""
+        """Whether the tape was recording when the tensor with this id was made."""
         return bisect.bisect(self.switches, tensor_id) % 2 == 1
 
     def watch(self, tensor: Tensor) -> None:
-        """Follows a tensor of floats, or a handle, from now on."""
+        """Tracks a tensor of floats, or a variable's handle, from now on."""
         is_new = tensor._id not in self.tracked
         self.tracked[tensor._id] = tensor._array.shape
         self.watched.add(tensor._id)
@@ -47,6 +53,7 @@ class TapeRecorder(Recorder):
             self.watched.add(key)
 
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
+        # This runs for every op, so the usual cases of two inputs and of one are written out.
         tracked = self.tracked
         if len(inputs) == 2:
             x, y = inputs
@@ -78,5 +85,5 @@ class TapeRecorder(Recorder):
             attrs = (inputs if keeps is keep_inputs else keeps(inputs, output)) + attrs
         try:
             self.kept.append(attrs)
-        finally:  # Ctrl-C must not part the two lists
+        finally:  # the two lists must stay equally long, even after Ctrl-C
             self.records.append(record)

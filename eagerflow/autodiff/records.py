@@ -1,4 +1,4 @@
-"""What a tape keeps of an op, and how diagnostics look at that."""
+"""The record that a tape keeps of an op, and `Node`, its readable form for diagnostics."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ Kept: TypeAlias = tuple[object, ...]
 
 
 class Node(NamedTuple):
-    """One run of an op, between the ids of its tensors. A plain tape knows only that much."""
+    """One run of an op, with the ids of its tensors. Only a journal fills in the other fields."""
 
     op: AnyOp
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     attrs: Attrs = ()
     line: Line | None = None  # in a backward pass, that of the forward op
-    gradient_of: Node | None = None
+    gradient_of: Node | None = None  # in a backward pass, the forward op
 
     @classmethod
     def of(cls, record: Record) -> Node:
@@ -34,17 +34,17 @@ class Node(NamedTuple):
 
     @property
     def is_custom(self) -> bool:
-        """Whether this gives a function its own gradient."""
+        """Whether this is the op that attaches a custom gradient to a function's results."""
         return self.op.overrides_gradient
 
     @property
     def num_arguments(self) -> int:
-        """Its inputs, less the results that follow them if this is a custom gradient."""
+        """The number of inputs. For a custom gradient, the function's results do not count."""
         return len(self.inputs) - len(self.outputs) if self.is_custom else len(self.inputs)
 
     @property
     def override(self) -> Override | None:
-        """That gradient, if the attrs are known."""
+        """The custom gradient, if this op has one and its attrs are known."""
         return next((each for each in self.attrs if isinstance(each, Override)), None)
 
     @property
@@ -54,7 +54,7 @@ class Node(NamedTuple):
 
     @property
     def place(self) -> str:
-        """For a sentence: the line, if it is known."""
+        """The source line in parentheses, to follow the name in a message; empty if unknown."""
         return f" ({self.line})" if self.line else ""
 
 
@@ -65,7 +65,7 @@ def output_shapes(record: Record) -> tuple[Shape, ...]:
 
 
 class BackwardPass(Marker):
-    """Tells the other interpreters which ops are derivatives, and of what.
+    """Tells the other interpreters that the ops now running are derivatives, and of which op.
 
     Args:
         kept: The pass empties this list as it goes, so its length says how far that has come.

@@ -13,9 +13,9 @@ from eagerflow.core.indexed_slices import IndexedSlices
 from eagerflow.core.tensor import Tensor
 from eagerflow.math.arithmetic import ADD_N
 
-_BLOCK = 128  # terms
-_SMALL = 1024  # elements
-_ALWAYS_WAIT = 1 << 19  # elements of partial gradients
+_BLOCK = 128  # so many terms are added up before their sum joins the rest
+_SMALL = 1024  # a term with more elements is added at once
+_ALWAYS_WAIT = 1 << 19  # partial gradients with fewer elements in all are not added up yet
 
 
 class GradientSum:
@@ -30,15 +30,15 @@ class GradientSum:
     def __init__(self, first: Gradient | PartialGradient) -> None:
         self._dtype = first.dtype
         self._dense: list[Tensor] = []
-        self._count = 0
-        self._blocks: GradientSum | None = None
+        self._count = 0  # the terms in the current block
+        self._blocks: GradientSum | None = None  # the sum of the full blocks
         self._sparse: list[IndexedSlices] = []
         self._parts: list[PartialGradient] = []
         self._parts_size = 0
         self.add(first)
 
     def add(self, term: Gradient | PartialGradient) -> None:
-        """Takes one more."""
+        """Adds a term to the sum."""
         if not isinstance(term, Tensor):
             self._add_partial(term)
             return
@@ -94,6 +94,7 @@ def _sum(terms: list[Tensor]) -> Tensor:
 
 
 def _joined(terms: list[IndexedSlices]) -> IndexedSlices:
+    """The sum of sparse gradients: all their rows, one after another."""
     indices = [term.indices for term in terms]
     if len({each.dtype for each in indices}) > 1:
         indices = [cast(each, dtypes.int64) for each in indices]

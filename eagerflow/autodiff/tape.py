@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, cast
 from eagerflow import errors, nest
 from eagerflow.array.creation import zeros
 from eagerflow.array.shaping import reshape
-from eagerflow.autodiff import explanations, jacobians, pictures, sides
+from eagerflow.autodiff import explanations, jacobians, pictures, vmap_boundary
 from eagerflow.autodiff.backward import backward, depending_on, leading_to
 from eagerflow.autodiff.journal import Journal
 from eagerflow.autodiff.links import filled_like, link_of, seeds_of
@@ -34,7 +34,7 @@ from eagerflow.kernels import Shape
 from eagerflow.nest import Structure
 from eagerflow.variables.variable import Variable
 
-_LEAVES = frozenset({Tensor, Variable})
+_PLAIN_SOURCES = frozenset({Tensor, Variable})
 
 
 class UnconnectedGradients(enum.Enum):
@@ -62,7 +62,7 @@ class GradientTape(Block):
         watch_accessed_variables: Watch every trainable variable that is read.
         debug: Also keep every other op, with its values and its line, for `explain` and `to_dot`.
         strict: `debug`, and a `ValueError` in place of a gradient of which a part was lost: on a
-            way through NumPy or a variable, or at repeated values in `svd` or `eigh`.
+            path through NumPy or a variable, or at repeated values in `svd` or `eigh`.
     """
 
     def __init__(
@@ -92,7 +92,8 @@ class GradientTape(Block):
         self._thread, recorder = threads.state, self._recorder
         recorder.switches.append(next(ids))
         self._thread.push(recorder, self._resumes_under)
-        self._batcher = None if self._thread.stack.below is None else sides.batcher_below(recorder)
+        is_alone = self._thread.stack.below is None
+        self._batcher = None if is_alone else vmap_boundary.batcher_below(recorder)
         if recorder.journal is not None:
             self._thread.push(recorder.journal, self._resumes_under)
             if self._strict:
@@ -116,7 +117,7 @@ class GradientTape(Block):
             self._thread = None
 
     def watch(self, tensor: Structure) -> None:
-        """Follows a tensor or variable, or a nested structure of them, from now on."""
+        """Records the ops on a tensor or variable, or a nested structure of them, from now on."""
         for each in nest.flatten(tensor):
             each = each.values if isinstance(each, SparseForm) else each
             if isinstance(each, Variable):
@@ -124,7 +125,7 @@ class GradientTape(Block):
             if not isinstance(each, Tensor):
                 raise ValueError(f"A tape watches tensors and variables, not {each!r:.80}.")
             if is_batched(each):
-                sides.require_inside(self._recorder, [each], "tape")
+                vmap_boundary.require_inside(self._recorder, [each], "tape")
             if each._kind.differentiable:
                 self._recorder.watch(each)
             else:
@@ -158,7 +159,10 @@ class GradientTape(Block):
                 self._resume(barrier)
 
     def _resume(self, barrier: Interpreter | None) -> None:
-        """A tape from outside `vmap` or `functional_call` stays outside, if it paused in there."""
+        """Records again. If the tape paused inside a `vmap` that began after it, it stays outside.
+
+        `barrier` is the interpreter of that `vmap`, or of a `functional_call`.
+        """
         self._resumes_under = barrier
         try:
             self.__enter__()
@@ -196,11 +200,12 @@ class GradientTape(Block):
         """
         self._check_usable()
         if self._thread is not None or self._batcher is not None:
-            self._check_side(target)
+            self._check_vmap_boundary(target)
         unconnected = unconnected_gradients
         if type(unconnected) is not UnconnectedGradients:
             unconnected = UnconnectedGradients(unconnected)
-        is_flat = type(sources) is list and _LEAVES.issuperset(map(type, sources))
+        # The usual case, a plain list of variables, skips the cost of `nest`.
+        is_flat = type(sources) is list and _PLAIN_SOURCES.issuperset(map(type, sources))
         flat_sources = sources if is_flat else nest.flatten(sources)
         source_ids = [
             (each._handle if type(each) is Variable else link_of(each, "source"))._id
@@ -208,7 +213,7 @@ class GradientTape(Block):
         ]
         seeds = seeds_of(target, output_gradients)
 
-        found = backward(self._recorder, *self._hand_over(), seeds, set(source_ids))
+        found = backward(self._recorder, *self._take_records(), seeds, set(source_ids))
 
         if self._strict:
             explanations.require_whole_gradients(self._recorder, target, flat_sources, True)
@@ -236,7 +241,7 @@ class GradientTape(Block):
             raise ValueError(str(explanations.explain(self._recorder, target, sources, gradients)))
 
     def explain(self, target: Structure, sources: Structure) -> explanations.Explanation:
-        """Why each source gets no gradient, and what to do. Call it before `gradient` or after.
+        """Says why a source gets no gradient, and what to do. Call it before or after `gradient`.
 
         With `debug`, it also reports what `strict` would raise.
         """
@@ -266,7 +271,9 @@ class GradientTape(Block):
         parallel_iterations: int | None = None,
         experimental_use_pfor: bool = True,
     ) -> Structure:
-        """For each source, the gradient of each element of `target`: its shape, then the source's.
+        """For each source, the gradient of every element of `target`.
+
+        A result's shape is that of the target, followed by that of the source.
 
         Each backward pass finds a chunk of rows: `parallel_iterations`, or as many as fit in some
         megabytes. Without `experimental_use_pfor`, it finds one.
@@ -284,7 +291,10 @@ class GradientTape(Block):
         parallel_iterations: int | None = None,
         experimental_use_pfor: bool = True,
     ) -> Structure:
-        """The jacobian of each `target[i]` for `source[i]`, which must be all it depends on."""
+        """The jacobian of each `target[i]` with respect to `source[i]`, stacked.
+
+        `target[i]` must not depend on any other row of `source`. The options are as in `jacobian`.
+        """
         shapes = [filled_like(each, 0).shape for each in (target, source)]
         if min(map(len, shapes)) < 2 or shapes[0][0] != shapes[1][0]:
             raise ValueError(
@@ -303,7 +313,7 @@ class GradientTape(Block):
         chunk: int | None,
     ) -> list[Tensor | None]:
         self._check_usable()
-        self._check_side(target)
+        self._check_vmap_boundary(target)
         if chunk is not None and chunk < 1:
             raise ValueError(f"parallel_iterations must be at least 1, not {chunk}.")
         unconnected = UnconnectedGradients(unconnected)
@@ -314,7 +324,7 @@ class GradientTape(Block):
         shapes = jacobians.shapes_that_fit(like, likes, batched)
         if self._strict:
             explanations.require_whole_gradients(self._recorder, target, sources, False)
-        records, kept = leading_to(target_id, *self._hand_over())
+        records, kept = leading_to(target_id, *self._take_records())
 
         def pull_back(seed: Tensor) -> list[Gradient | None]:
             seeds = [(target_id, seed)] if seed._kind.differentiable else []
@@ -324,7 +334,7 @@ class GradientTape(Block):
         tracked = self._recorder.tracked
         on_the_way = depending_on(set(source_ids), records, tracked)
         calls_user = any(op.overrides_gradient and on_the_way & {*ids} for op, ids, *_ in records)
-        if self._debug or calls_user:  # either may keep a gradient, so that must be a value
+        if self._debug or calls_user:  # these may store a gradient, so it cannot be batched
             chunk = 1
         elif chunk is None:
             sizes = [*map(tracked.__getitem__, on_the_way), *[x._array.shape for x in likes]]
@@ -354,14 +364,14 @@ class GradientTape(Block):
                 "one call, or use GradientTape(persistent=True)."
             )
 
-    def _check_side(self, target: Structure) -> None:
+    def _check_vmap_boundary(self, target: Structure) -> None:
         links = [link_of(each, "target") for each in nest.flatten(target)]
-        sides.require_inside(self._recorder, links, "tape")
+        vmap_boundary.require_inside(self._recorder, links, "tape")
         if self._batcher is not None and all(x._id not in self._recorder.tracked for x in links):
-            sides.require_unfinished(self._batcher)
+            vmap_boundary.require_unfinished(self._batcher)
 
-    def _hand_over(self) -> tuple[list[Record], list[Kept]]:
-        """The records and their values, for a backward pass to use up."""
+    def _take_records(self) -> tuple[list[Record], list[Kept]]:
+        """The records and their values, for a backward pass. Unless persistent, the tape ends."""
         recorder = self._recorder
         if self._persistent:  # it may still be recording, and then records that pass too
             return recorder.records[:], recorder.kept[:]

@@ -16,7 +16,7 @@ from eagerflow.kernels.scalar import Scalar, ScalarFormula, ScalarProgram, evalu
 
 
 class _NoTensors(Interpreter):
-    """A tensor that the function used behind the op's back would get no gradient."""
+    """Refuses tensors inside a user's kernel: one that is not an input would get no gradient."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -36,7 +36,11 @@ class _NoTensors(Interpreter):
 
 
 def call_on_copies(name: str, call: Callable[..., object], arrays: Sequence[np.ndarray]) -> object:
-    """Read-only views would be cheaper, but some compiled code refuses them, and some writes on."""
+    """Calls a user's function on copies of the arrays, and raises if it wrote to one.
+
+    Read-only views would be cheaper, but some compiled code refuses them, and some ignores the
+    flag.
+    """
     copies = [array.copy() for array in arrays]
     with only([_NoTensors(name)]):
         result = call(*copies)

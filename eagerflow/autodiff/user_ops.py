@@ -25,7 +25,7 @@ _MOST_FORMULAS = 64  # of one op, for different static arguments
 
 
 class UserOp:
-    """What `define_op` returns."""
+    """The callable op that `define_op` returns."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class UserOp:
         return values, tuple([_frozen(self._name, key, given[key]) for key in self._static_names])
 
     def _bound(self, statics: Attrs) -> Callable[..., object]:
-        """The function of the inputs alone."""
+        """The user's function with its static arguments filled in."""
 
         def call(*inputs: object) -> object:
             args, kwargs = list(inputs), self._op.named(statics)
@@ -126,7 +126,7 @@ class UserOp:
         return tuple(map(convert, result))
 
     def _formula_op(self, num_inputs: int, statics: Attrs) -> AnyOp:
-        """An elementwise op has no attrs: static values are constants in its formula."""
+        """The elementwise op for these static values, which are constants in its formula."""
         key = num_inputs, attr_key(statics)
         if (op := self._formula_ops.get(key)) is None:
             op = Op(
@@ -189,7 +189,7 @@ class UserOp:
 def _find_parameters(
     function: Callable[..., object], names: Sequence[str], op_name: str
 ) -> tuple[dict[int, str], dict[str, object]]:
-    """Of the named parameters, those that can come by position, and their defaults."""
+    """For the static parameters `names`: their names by position, and their defaults by name."""
     try:
         parameters = list(inspect.signature(function).parameters.values()) if names else []
     except ValueError:  # some compiled functions have no signature, so keywords must do
@@ -205,7 +205,7 @@ def _find_parameters(
 
 
 def _frozen(op_name: str, key: str, value: object) -> object:
-    """A static argument as it is now: the backward pass and replays use it later."""
+    """A copy of a static argument, since the backward pass and replays use it after the call."""
     if isinstance(value, Convertible):
         raise TypeError(f"The argument {key!r} of {op_name} is static, so it holds no tensor.")
     if isinstance(value, np.ndarray):
@@ -220,7 +220,7 @@ def _frozen(op_name: str, key: str, value: object) -> object:
 
 
 def _precision(given: Sequence[dtypes.DType]) -> dtypes.DType | None:
-    """The real dtype of the first that is for floats or complex numbers."""
+    """The real dtype of the first float or complex dtype in the list."""
     return next((dtype.real_dtype for dtype in given if dtype in dtypes.INEXACT), None)
 
 

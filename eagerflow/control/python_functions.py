@@ -22,13 +22,14 @@ from eagerflow.autodiff.backward import walk_back
 from eagerflow.autodiff.batch_rules import RULES
 from eagerflow.autodiff.batcher import in_a_loop
 from eagerflow.autodiff.custom import Override, with_gradient
+from eagerflow.autodiff.links import holds_floats
 from eagerflow.autodiff.recorder import TapeRecorder
 from eagerflow.core.conversion import as_tensor
 from eagerflow.core.devices import CPU
 from eagerflow.core.interpreters import active, find, is_varying, note_beyond_ops
 from eagerflow.core.op import AnyOp, Attrs, Effect, Inputs, Output
 from eagerflow.core.program import ProgramRecorder
-from eagerflow.core.resource import is_handle, resource_of
+from eagerflow.core.resource import is_handle
 from eagerflow.core.shapes import TensorSpec
 from eagerflow.core.tensor import Convertible, Stateful, Tensor, TensorLike, ids, wrap
 from eagerflow.data.interleaving import InnerCall
@@ -97,10 +98,6 @@ class _UserFunction:
             ) from None
 
 
-def _holds_floats(x: Tensor) -> bool:
-    return (resource_of(x).dtype if is_handle(x) else x.dtype) in dtypes.INEXACT
-
-
 class _InnerTape(TapeRecorder):
     """Records one run. It watches the inputs, and all else of floats that comes from outside.
 
@@ -119,7 +116,7 @@ class _InnerTape(TapeRecorder):
             self.tracked, self.watched = dict(earlier.tracked), set(earlier.watched)
             self.inputs, self.captured = earlier.inputs[:], dict(earlier.captured)
         self.inputs += inputs
-        for x in filter(_holds_floats, inputs):
+        for x in filter(holds_floats, inputs):
             self.watch(x)
 
     def variable_accessed(self, variable: Stateful) -> None:
@@ -128,7 +125,7 @@ class _InnerTape(TapeRecorder):
     def record(self, op: AnyOp, inputs: Inputs, output: Output, attrs: Attrs) -> None:
         for x in inputs if op.derivatives else ():
             is_outer = x._id < self._start or (op.effect is Effect.READ and is_handle(x))
-            if is_outer and x._id not in self.tracked and _holds_floats(x):
+            if is_outer and x._id not in self.tracked and holds_floats(x):
                 self.captured[x._id] = x
                 self.watch(x)
         super().record(op, inputs, output, attrs)
@@ -192,7 +189,7 @@ def _differentiably(
     given = [*inputs] if earlier_token is None else [*inputs, earlier_token]
     on_arrays = _OnArrays(function, is_taped, earlier_token is not None)
     results, token, outcomes = _as_op(name, on_arrays, given)
-    if not is_taped or not any(map(_holds_floats, results)):
+    if not is_taped or not any(map(holds_floats, results)):
         return results
     tapes = [each.memo for each in outcomes if isinstance(each.memo, _InnerTape)]
     for variable in [variable for tape in tapes for variable in tape.read.values()]:
@@ -204,8 +201,8 @@ def _differentiably(
 
     def backward(g: list[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
         _ = tapes  # this closure keeps them alive, for their tokens
-        weights = {i: y for i, y in enumerate(g) if y is not None and _holds_floats(y)}
-        places = [i for i, x in enumerate(own + captured) if wanted[i] and _holds_floats(x)]
+        weights = {i: y for i, y in enumerate(g) if y is not None and holds_floats(y)}
+        places = [i for i, x in enumerate(own + captured) if wanted[i] and holds_floats(x)]
         gradient = functools.partial(_inner_gradients, list(weights), places, captured)
         found = _differentiably(
             f"the gradient of {name}", gradient, [*weights.values()], own, token

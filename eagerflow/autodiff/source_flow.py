@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 def calls_that_made(constant: Tensor) -> tuple[Call, ...]:
-    """The user's present calls, the innermost first."""
+    """The user's calls that are running as this constant appears, the innermost first."""
 
     def holds_other_tensors(value: object) -> bool:
         latest = value[-8:] if isinstance(value, list | tuple) and value else [value]
@@ -98,7 +98,7 @@ def _located(line: Line) -> tuple[_Source, ast.AST] | None:
 
 
 def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
-    """Each target that this node stores to, and what it stores."""
+    """The `(target, value)` pairs that a syntax node stores, as by `=`, `append` or `out=`."""
     match node:
         case ast.Assign(targets, value):
             for target in targets:
@@ -122,7 +122,7 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.AST]]:
 
 
 def _parts_that_count(node: ast.AST) -> Sequence[ast.AST]:
-    """The parts of an expression that its value has a slope for."""
+    """The parts of an expression that its value depends on smoothly. A comparison has none."""
     match node:
         case ast.Compare() | ast.JoinedStr():
             return []
@@ -140,23 +140,23 @@ def _parts_that_count(node: ast.AST) -> Sequence[ast.AST]:
 
 
 def _is_literal(node: ast.AST, constant: Tensor) -> bool:
-    """Whether this is the constant, written out."""
+    """Whether this syntax node is a number with the constant's value."""
     if not isinstance(node, ast.Constant) or not isinstance(node.value, int | float):
         return False
     return not constant._array.ndim and bool(constant._peek() == node.value)
 
 
 class Flow:
-    """The expressions and names that may hold what Python made of one value."""
+    """The expressions and names in the user's source that may hold one escaped value."""
 
     def __init__(self, ops: Container[ast.AST]) -> None:
-        self._ops = ops  # these expressions gave tensors, whose own constants are judged apart
+        self._ops = ops  # expressions that ran ops: a value is not followed through them
         self._expressions: set[ast.AST] = set()
         self._names: set[_Key] = set()
 
     @classmethod
     def from_calls(cls, lines: Sequence[Line], op_lines: Iterable[Line]) -> Flow | None:
-        """That of a value which left the ops in these calls. None if Python lacks their source."""
+        """The flow of a value that escaped in these calls. None if their source is missing."""
         flow = cls({found[1] for found in map(_located, op_lines) if found})
         for line in lines:
             if (found := _located(line)) is None:
@@ -170,7 +170,7 @@ class Flow:
         return flow if lines else None
 
     def reaches(self, calls: Sequence[Call], constant: Tensor) -> bool:
-        """Whether the innermost call made a constant of the value. Each may pass it on."""
+        """Whether the value, passed down through these calls, went into the constant."""
         flow, is_passed, is_used = Flow(self._ops), False, False
         flow._expressions, flow._names = self._expressions, set(self._names)
         for line, tensors in reversed(calls):

@@ -13,7 +13,7 @@ from eagerflow.core.tensor import Tensor
 
 
 def batcher_below(recorder: Interpreter) -> Interpreter | None:
-    """That of the innermost `vmap` which an active tape is inside."""
+    """The batcher of the innermost `vmap` that this active tape began inside, if any."""
     members = active()
     below = members[: members.index(recorder)]
     return next((each for each in reversed(below) if each.batches and each.is_barrier), None)
@@ -33,7 +33,7 @@ def require_inside(interpreter: Interpreter, values: Iterable[object], title: st
 
 
 def require_unfinished(batcher: Interpreter) -> None:
-    """For a tape that recorded inside that batcher's `vmap`, and knows none of its targets."""
+    """Refuses a tape that recorded inside this batcher's `vmap`, once that call has returned."""
     if batcher not in active():
         raise BatchedValueError(
             "This tape recorded inside vmap or vectorized_map, so it followed single examples, and "
