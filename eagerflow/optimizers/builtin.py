@@ -15,13 +15,8 @@ from eagerflow.array.selecting import where
 from eagerflow.core.tensor import Tensor, TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
-from eagerflow.optimizers.optimizer import (
-    NUMBERS,
-    CommonOptions,
-    Optimizer,
-    Options,
-    require_within,
-)
+from eagerflow.optimizers.optimizer import Optimizer
+from eagerflow.optimizers.options import NUMBERS, CommonOptions, Options, require_within
 from eagerflow.optimizers.schedules import LearningRate
 from eagerflow.variables.variable import Variable
 

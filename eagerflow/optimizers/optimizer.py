@@ -6,9 +6,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Self, TypedDict
-
-import numpy as np
+from typing import Any, Self
 
 from eagerflow import dtypes
 from eagerflow.array.casting import cast
@@ -23,6 +21,7 @@ from eagerflow.nest import Structure
 from eagerflow.optimizers import schedules
 from eagerflow.optimizers.fusion import AVERAGE, RuleOptions, fuse
 from eagerflow.optimizers.gradients import as_variables, present
+from eagerflow.optimizers.options import is_clipping, is_zero, require_within
 from eagerflow.optimizers.schedules import CustomObjects, LearningRate
 from eagerflow.optimizers.slots import Slots
 from eagerflow.optimizers.step import Step
@@ -31,31 +30,8 @@ from eagerflow.variables import new_state
 from eagerflow.variables.updates import locked
 from eagerflow.variables.variable import Variable, assign_all
 
-NUMBERS = (int, float, np.integer, np.floating)
 _id_of = operator.attrgetter("_handle._id")
 _MOST_STEPS_KEPT = 64  # one for each set of variables that get gradients together
-
-
-class CommonOptions(TypedDict, total=False):
-    """The keywords that every built-in optimizer passes on to `Optimizer`."""
-
-    clipnorm: TensorLike | None
-    clipvalue: TensorLike | None
-    global_clipnorm: TensorLike | None
-    use_ema: bool
-    ema_momentum: TensorLike
-    ema_overwrite_frequency: int | None
-    loss_scale_factor: float | Operand | None
-    gradient_accumulation_steps: int | None
-    name: str | None
-    use_locking: bool
-    lazy: bool
-
-
-class Options(CommonOptions, total=False):
-    """Those of an optimizer that has no `weight_decay` among its own arguments."""
-
-    weight_decay: TensorLike | None
 
 
 class Optimizer(Stepper):
@@ -188,10 +164,10 @@ class Optimizer(Stepper):
             tuple(map(self.__getattribute__, parameters_of(formula).flags)),
             unscale,
             self.gradient_accumulation_steps is not None,
-            self.clipnorm is not None and _is_on(self.clipnorm),
-            self.global_clipnorm is not None and _is_on(self.global_clipnorm),
-            self.clipvalue is not None and _is_on(self.clipvalue),
-            self.weight_decay is not None and not _is_zero(self.weight_decay),
+            self.clipnorm is not None and is_clipping(self.clipnorm),
+            self.global_clipnorm is not None and is_clipping(self.global_clipnorm),
+            self.clipvalue is not None and is_clipping(self.clipvalue),
+            self.weight_decay is not None and not is_zero(self.weight_decay),
             self.use_ema,
             self.use_ema and self.ema_overwrite_frequency is not None,
             guarded,
@@ -399,18 +375,3 @@ class Optimizer(Stepper):
         if isinstance(rate := arguments.get("learning_rate"), Mapping):
             arguments["learning_rate"] = schedules.deserialize(rate, custom_objects)
         return cls(**arguments)
-
-
-def _is_on(limit: TensorLike) -> bool:
-    """Numbers up to zero turn clipping off. A tensor's value is not looked at."""
-    return not (isinstance(limit, NUMBERS) and limit <= 0)
-
-
-def _is_zero(value: TensorLike) -> bool:
-    return isinstance(value, NUMBERS) and value == 0
-
-
-def require_within(name: str, value: TensorLike, low: float, high: float) -> None:
-    """Checks a hyperparameter that is a Python number. A tensor's value is not looked at."""
-    if isinstance(value, NUMBERS) and not low <= value <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, not {value}.")

@@ -12,7 +12,8 @@ from eagerflow.core.tensor import TensorLike
 from eagerflow.kernels import formulas
 from eagerflow.kernels.formulas import New, X
 from eagerflow.optimizers.builtin import Accumulating
-from eagerflow.optimizers.optimizer import Optimizer, Options, require_within
+from eagerflow.optimizers.optimizer import Optimizer
+from eagerflow.optimizers.options import Options, require_within
 from eagerflow.optimizers.schedules import LearningRate
 
 

@@ -33,6 +33,7 @@ from eagerflow.tracing import keys
 from eagerflow.tracing.callbacks import Diverged
 from eagerflow.tracing.calls import DifferentiatedRecording
 from eagerflow.tracing.compiling import Account
+from eagerflow.tracing.entries import Entry
 from eagerflow.tracing.guards import GuardFailed
 from eagerflow.tracing.keys import Unrecordable
 from eagerflow.tracing.pullbacks import let_go_of_tensors
@@ -44,28 +45,10 @@ from eagerflow.tracing.values import as_results
 
 _TENSORS = frozenset({Tensor})
 _MOST_KEYS = 256
-_MOST_BRANCHES = 8  # recordings for one key, which differ in their guards
-_MOST_CALLS_MAKING_VARIABLES = 3  # TensorFlow refuses a second call that makes variables
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
 _LEAST_OPS_UNDER_A_TAPE = 16  # fewer run faster as they are
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, SparseForm)
 _Arguments: TypeAlias = tuple[tuple[Structure, ...], dict[str, Structure]]
-_FIX_FOR_GUARDS = (
-    "Use tf.cond, tf.where or tf.while_loop with fixed shapes, or tf.print; or return the value, "
-    "and look at it outside the function."
-)
-
-
-class _Entry:
-    """All that is known of the calls with one key."""
-
-    def __init__(self, reason: str) -> None:
-        self.recordings: tuple[Recording, ...] = ()
-        self.reason = reason  # for the next recording
-        self.obstacle = ""  # why they all run eagerly
-        self.misses = 0  # calls that no recording fitted, since one first did
-        self.calls_making_variables = 0  # in a row
-        self.owners: list[object] = []  # see `_new_entry`
 
 
 class Function:
@@ -81,7 +64,7 @@ class Function:
         self.python_function, self.input_signature = python_function, input_signature
         self._account = Account(jit_compile)
         self._warns = True  # when it first falls back for good
-        self._entries: OrderedDict[keys.CallKey, _Entry] = OrderedDict()
+        self._entries: OrderedDict[keys.CallKey, Entry] = OrderedDict()
         self._bound: dict[int, Function] = {}
         self._log: deque[str] = deque(maxlen=12)
         self._lock = threading.RLock()  # so that two first calls do not both make the variables
@@ -156,7 +139,8 @@ class Function:
                 try:
                     result = recording(tensors)
                 except Diverged as diverged:
-                    self._note_divergence(entry, recording, diverged)
+                    self._note(f"finished eagerly: {diverged}")
+                    entry.note_divergence(recording, str(diverged))
                     with diverged.catching_up():
                         return self._eagerly(args, kwargs)
                 except GuardFailed:
@@ -166,17 +150,11 @@ class Function:
                 if recording.replays == 1:
                     entry.misses = 0
                 return result
-            if self._is_worth_recording(entry):
+            if (hopeless := entry.note_miss()) is not None:
+                self._give_up(entry, hopeless)
+            elif entry.is_worth_recording():
                 return with_lock(self._lock, self._record, entry, (args, kwargs), is_differentiated)
         return self._eagerly(args, kwargs)
-
-    def _note_divergence(self, entry: _Entry, recording: Recording, diverged: Diverged) -> None:
-        """A recording that mostly does not fit is dropped. New ones are made ever more rarely."""
-        self._note(f"finished eagerly: {diverged}")
-        recording.divergences += 1
-        if recording.divergences > recording.replays:
-            entry.recordings = tuple([each for each in entry.recordings if each is not recording])
-            entry.reason = str(diverged)
 
     def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
         """As in a recording, a tensor that is passed twice is two, to a tape inside."""
@@ -212,7 +190,7 @@ class Function:
     def _name(self) -> str:
         return getattr(self, "__name__", type(self.python_function).__name__)
 
-    def _new_entry(self, key: keys.CallKey, objects: list[object]) -> _Entry | None:
+    def _new_entry(self, key: keys.CallKey, objects: list[object]) -> Entry | None:
         if len(self._entries) >= _MOST_KEYS:
             self._overflows += 1
             reason = f"it has had more than {_MOST_KEYS} kinds of arguments"
@@ -223,37 +201,17 @@ class Function:
             self._entries.popitem(last=False)
         last = next(reversed(self._entries), None)
         self._account.is_steady &= last is None
-        entry = _Entry("the first call" if last is None else keys.difference(last, key))
+        entry = Entry("the first call" if last is None else keys.difference(last, key))
         for each in objects:  # the entry goes when one of them does, or else keeps it alive
             has_references = hasattr(type(each), "__weakref__") or inspect.isfunction(each)
             entry.owners.append(entry_ref(each, self._entries, key) if has_references else each)
         return self._entries.setdefault(key, entry)
 
-    def _is_worth_recording(self, entry: _Entry) -> bool:
-        entry.misses += 1
-        recordings = sorted(entry.recordings, key=lambda each: -each.replays)
-        if reason := next(filter(None, [each.staleness() for each in recordings]), ""):
-            entry.recordings, entry.reason = (), reason
-        elif recordings and recordings[0].guards:
-            guard, *others = recordings[0].guards
-            entry.reason = f"a guard failed: {guard}{' or a later one' if others else ''}"
-            if len(recordings) >= _MOST_BRANCHES:
-                if entry.misses > sum([each.replays for each in recordings]):
-                    self._give_up(
-                        entry,
-                        Unrecordable(f"{_changing(recordings)} keeps changing", _FIX_FOR_GUARDS),
-                    )
-                    return False
-                recordings = [each for each in recordings if each.replays]
-            entry.recordings = tuple(recordings)
-        is_due = entry.misses <= _MOST_BRANCHES or entry.misses.bit_count() == 1  # ever more rarely
-        return is_due and len(entry.recordings) < _MOST_BRANCHES
-
-    def _give_up(self, entry: _Entry, obstacle: Unrecordable) -> None:
-        entry.obstacle, entry.recordings = str(obstacle), ()
+    def _give_up(self, entry: Entry, obstacle: Unrecordable) -> None:
+        entry.give_up(str(obstacle))
         self._warn(obstacle)
 
-    def _record(self, entry: _Entry, arguments: _Arguments, is_differentiated: bool) -> Structure:
+    def _record(self, entry: Entry, arguments: _Arguments, is_differentiated: bool) -> Structure:
         tracer = Tracer(is_differentiated)
         tapes = [(x, len(x.records)) for x in active() if isinstance(x, TapeRecorder)]
         self._num_recordings += 1
@@ -270,7 +228,7 @@ class Function:
         program = tracer.program(keys.tensors_in(result))
         if any(isinstance(each, ForwardAccumulator) for each in active()):
             tracer.made.clear()  # a tangent lives only as long as the very object of its tensor
-        if not (self._is_kept(entry, tracer) and self._keep(entry, tracer, program, result)):
+        if entry.discards(tracer) or not self._keep(entry, tracer, program, result):
             return result
         # The objects of this call will lose their values, so its tapes and its caller get others.
         for tape, start in tapes:
@@ -280,32 +238,16 @@ class Function:
         kept[:] = [each for each in kept + tracer.made if each() is not None]
         return result
 
-    def _is_kept(self, entry: _Entry, tracer: Tracer) -> bool:
-        entry.calls_making_variables = (
-            entry.calls_making_variables + 1 if tracer.made_variable else 0
-        )
-        if entry.calls_making_variables == _MOST_CALLS_MAKING_VARIABLES and not tracer.obstacle:
-            warn_user(
-                f"This function makes a variable ({tracer.made_variable!r}) in every call, so each "
-                "starts afresh. Make layers, optimizers and variables once, outside it."
-            )
-        # A first call may do things that no later one does. What a third call does, all will do.
-        if tracer.reason_to_discard and not (
-            tracer.obstacle and entry.calls_making_variables >= _MOST_CALLS_MAKING_VARIABLES
-        ):
-            entry.reason = f"the last recording was discarded, because {tracer.reason_to_discard}"
-            return False
+    def _keep(self, entry: Entry, tracer: Tracer, program: Program, result: Structure) -> bool:
         if tracer.obstacle:
             self._give_up(entry, tracer.obstacle)
-        return not tracer.obstacle
-
-    def _keep(self, entry: _Entry, tracer: Tracer, program: Program, result: Structure) -> bool:
+            return False
         is_short = len(program.instructions) < _LEAST_OPS_UNDER_A_TAPE
         try:
             if not tracer.is_differentiated:
                 entry.recordings += (Recording(tracer, program, result, self._account),)
             elif is_short and not any(each.bodies for each in program.instructions):
-                entry.obstacle, entry.recordings = "for so few ops, that is faster", ()
+                entry.give_up("for so few ops, that is faster")
             else:
                 recording = DifferentiatedRecording(
                     tracer,
@@ -341,14 +283,6 @@ class Function:
 def _renamed(tensor: Tensor) -> Tensor:
     """A new tensor for an argument, since another argument or a closure might be the same."""
     return wrap(tensor._array, tensor._kind)
-
-
-def _changing(recordings: Sequence[Recording]) -> str:
-    """What the first guard is for on which the recordings differ."""
-    for guards in zip(*[each.expectations for each in recordings], strict=False):
-        if len(set(guards)) > 1:
-            return guards[0][1]
-    return recordings[0].guards[0]
 
 
 def _derived(jit_compile: bool, python_function: Callable[..., Structure]) -> Function:
