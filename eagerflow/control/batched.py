@@ -20,7 +20,7 @@ from eagerflow.tensor_array import TensorArray
 
 
 def as_predicate(pred: TensorLike) -> Tensor:
-    """A bool scalar."""
+    """The predicate as a bool scalar."""
     tensor = as_tensor(pred)
     is_ready = tensor.dtype is dtypes.bool and not tensor.ndim
     return tensor if is_ready else reshape(casting.cast(tensor, dtypes.bool), ())
@@ -35,14 +35,14 @@ def batched_or_none(pred: TensorLike) -> Tensor | None:
 
 
 def holds_for_any(pred: Tensor) -> bool:
-    """Whether it is true for some example."""
+    """Whether the predicate is true for at least one example."""
     return bool(reduce_any(of_all_examples(pred)))
 
 
 class OnlyFor(Interpreter):
-    """For code that all examples run, though it is due only where `pred` holds.
+    """Runs code for all examples, though only those where `pred` holds should run it.
 
-    The others get the inputs of one for which it is due. So they neither fail nor make a NaN, which
+    The others borrow the inputs of one that should. So they neither fail nor make a NaN, which
     would reach the gradients of shared weights.
     """
 
@@ -71,7 +71,7 @@ class OnlyFor(Interpreter):
 
 
 def for_each_example(pred: Tensor, if_true: Structure, if_false: Structure) -> Structure:
-    """The one or the other."""
+    """Gives each example `if_true` where its `pred` holds, and `if_false` elsewhere."""
 
     def chosen(x: Structure, y: Structure) -> Structure:
         if x is y and not isinstance(x, TensorArray):

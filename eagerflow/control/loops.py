@@ -226,7 +226,10 @@ def scan(
     reverse: bool = False,
     name: str | None = None,
 ) -> Structure:
-    """Each `state = fn(state, slice)` along the first axis of `elems`, stacked."""
+    """Runs `state = fn(state, slice)` along the first axis of `elems`, and stacks the states.
+
+    The first state is `initializer`, or else the first slice. `reverse` starts from the last slice.
+    """
     tensors = [x[::-1] if reverse else x for x in _tensors(elems)]
     first, tensors = _start(elems, tensors, initializer)
     states = _over_slices(lambda state, each: (fn(state, each),) * 2, first, elems, tensors).stacks
@@ -249,7 +252,10 @@ def foldl(
     swap_memory: bool = False,
     name: str | None = None,
 ) -> Structure:
-    """The last state of `scan`."""
+    """Runs `state = fn(state, slice)` along the first axis of `elems`, and returns the last.
+
+    The first state is `initializer`, or else the first slice.
+    """
     first, tensors = _start(elems, _tensors(elems), initializer)
     ended = _over_slices(lambda state, each: (fn(state, each), ()), first, elems, tensors)
     return _finished(ended.state, back_prop)

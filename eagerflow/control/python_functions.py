@@ -47,7 +47,7 @@ RULES.update({STATELESS_CALLBACK: in_a_loop})
 
 
 def _breadth(dtype: DType) -> int:
-    """Bools, integers, floats and complex numbers each hold those before them."""
+    """Orders bools, integers, floats and complex numbers. Each kind can hold the earlier ones."""
     return [dtype is dtypes.bool, dtype.is_integer, dtype.is_floating, dtype.is_complex].index(True)
 
 
@@ -162,7 +162,7 @@ class _OnArrays:
 def _as_op(
     name: str, function: _OnArrays, inputs: Sequence[Tensor], stateful: bool = True
 ) -> tuple[list[Tensor], Tensor, list[Outcome]]:
-    """The results, the token, and what each run left: there is one for each example of a batch."""
+    """Runs the callback op. Returns its results, its token, and an outcome for each example."""
     if find(Speculation) is not None:  # only a call could tell the shapes, and none is due
         raise Abandoned
     outcomes: list[Outcome] = []
@@ -184,7 +184,10 @@ def _differentiably(
     earlier_inputs: Sequence[Tensor] = (),
     earlier_token: Tensor | None = None,
 ) -> list[Tensor]:
-    """`function(*inputs)` as an op with a gradient. The last two are for such a gradient."""
+    """Runs `function(*inputs)` as an op that has a gradient.
+
+    If `function` is itself such a gradient, the last two arguments name the run that it is for.
+    """
     is_taped = any(each.differentiates for each in active())
     given = [*inputs] if earlier_token is None else [*inputs, earlier_token]
     on_arrays = _OnArrays(function, is_taped, earlier_token is not None)

@@ -140,7 +140,7 @@ def assert_near(
 
 
 def assert_all_finite(x: TensorLike, message: str, name: str | None = None) -> Tensor:
-    """`x`, unless it holds NaN or infinity."""
+    """Returns `x`. Raises `InvalidArgumentError` if it holds NaN or infinity."""
     x = as_tensor(x)
     _require(comparisons.is_finite(x), "is_finite(x)", message, None, x=x)
     return x

@@ -28,7 +28,7 @@ give it a harmless input:
 def in_backward(
     forward: Node, records: Sequence[Record], conditions: dict[int, Tensor], bad: np.ndarray
 ) -> list[str]:
-    """The advice, if the op feeds a `where` that discards it wherever the gradient is `bad`."""
+    """Advice, if a `where` discards the op's result at every place whose gradient is `bad`."""
     reached = set(forward.outputs)  # what the op feeds other than through such a `where`
     beyond: set[int] = set()  # what it feeds through one
     for node in map(Node.of, records):
@@ -56,7 +56,7 @@ def _covers(unused: np.ndarray, bad: np.ndarray) -> bool:
 
 
 def in_source(line: Line) -> list[str]:
-    """The advice, if the source shows the failed expression going into a branch of a `where`.
+    """Advice for a forward NaN, if the source shows it going into a branch of a `where`.
 
     In the forward pass that `where` has not run yet, so only the source can tell.
     """

@@ -39,7 +39,7 @@ def _on_host(value: Tensor | Resource) -> np.ndarray:
 
 
 def _counting_faults(value: Tensor | Resource) -> np.ndarray:
-    """Where it is not finite, but for the places that the mask of a `where` will set to zero."""
+    """Where the value is not finite, leaving out places that a `where`'s mask will zero."""
     is_bad = ~np.isfinite(_on_host(value))
     for each in active():
         if isinstance(each, UnderMask):
@@ -188,5 +188,5 @@ CHECK_NUMERICS: Op[Tensor, str] = Op(
 
 
 def check_numerics(tensor: TensorLike, message: str, name: str | None = None) -> Tensor:
-    """`tensor`. If it holds NaN or infinity, or later its gradient does, that is an error."""
+    """Returns `tensor`. Raises `InvalidArgumentError` for NaN or infinity in it or its gradient."""
     return CHECK_NUMERICS.run((as_tensor(tensor),), (f"{message} ({user_line()})",))

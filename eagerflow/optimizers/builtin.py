@@ -159,7 +159,7 @@ class Adamax(_TwoMoments):
     def update_rule(
         var: X, m: X, v: X, grad: X, learning_rate: X, step: X, beta_1: X, beta_2: X, epsilon: X
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         return formulas.ada_max(
             var, m, v, grad, beta_1**step, learning_rate, beta_1, beta_2, epsilon
         )
@@ -181,7 +181,7 @@ class Nadam(_TwoMoments):
         beta_2: X,
         epsilon: X,
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         return formulas.nadam(
             var, m, v, grad, learning_rate, step, _product, beta_1, beta_2, epsilon
         )
@@ -235,7 +235,7 @@ class Adagrad(Accumulating):
 
     @staticmethod
     def update_rule(var: X, accumulator: X, grad: X, learning_rate: X, epsilon: X) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         return formulas.keras_adagrad(var, accumulator, grad, learning_rate, epsilon)
 
 
@@ -257,7 +257,7 @@ class Adadelta(Optimizer):
     def update_rule(
         var: X, accum: X, accum_update: X, grad: X, learning_rate: X, rho: X, epsilon: X
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         return formulas.adadelta(var, accum, accum_update, grad, learning_rate, rho, epsilon)
 
 
@@ -325,5 +325,5 @@ class Lion(Optimizer):
 
     @staticmethod
     def update_rule(var: X, m: X, grad: X, learning_rate: X, beta_1: X, beta_2: X) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         return formulas.lion(var, m, grad, learning_rate, beta_1, beta_2)

@@ -32,7 +32,7 @@ class RuleOptions(NamedTuple):
     overwrite: bool = False  # now and then, replace the variable with its average
     guarded: bool = False  # change nothing unless `proceed`
     lazy: bool = False
-    is_complex: bool = False  # the variable is
+    is_complex: bool = False  # the variable holds complex numbers
 
 
 _SCALARS = {
@@ -84,7 +84,7 @@ def _with_options(
         grad = total * (1 / period)
     if options.clip_norm or options.clip_global_norm:
         norm, limit = given[NORM], given["clipnorm" if options.clip_norm else "global_clipnorm"]
-        grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # NaN if infinite
+        grad = grad * (np.where(norm <= limit, 1, limit / norm) + (norm - norm))  # inf gives NaN
     if options.clip_value:
         grad = _clipped(grad, given["clipvalue"])
     if options.decay:
@@ -109,7 +109,7 @@ def _with_options(
 
 @lru_cache(maxsize=1024)
 def fuse(options: RuleOptions) -> Fused:
-    """The rule for these options."""
+    """The optimizer's formula and its options, as one rule."""
     names = parameters_of(options.formula)
     chosen = partial(options.formula, **dict(zip(names.flags, options.flags, strict=True)))
     bare = Rule(chosen, len(names.states), len(names.scalars))

@@ -147,7 +147,7 @@ class LossScaleOptimizer(Stepper):
 
     @property
     def learning_rate(self) -> Any:
-        """That of the inner optimizer. It can be set."""
+        """The inner optimizer's learning rate. It can be set."""
         return self.inner_optimizer.learning_rate
 
     @learning_rate.setter

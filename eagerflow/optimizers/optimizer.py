@@ -157,7 +157,7 @@ class Optimizer(Stepper):
                 raise ValueError(f"{name} must be None or an integer from {least}, not {value!r}.")
 
     def _settings(self, unscale: bool, guarded: bool) -> tuple[Any, ...]:
-        """The fields of `RuleOptions`. Each step asks, since any attribute may have changed."""
+        """The fields of `RuleOptions`. Each step reads them anew, as the user may set any."""
         formula = self.update_rule
         return (
             formula,
@@ -240,12 +240,12 @@ class Optimizer(Stepper):
         extra_state: list[Variable],
         undecayed: list[Variable],
     ) -> None:
-        """In place of `build`: it keeps its state in these variables of a Keras optimizer."""
+        """Replaces `build` for the Keras back end: the state lives in Keras's own variables."""
         self._calls, self._extra_state, self._undecayed = calls, extra_state, undecayed
         self._slots = Slots(self.name, slots)
 
     def _complete_slots(self) -> None:
-        Optimizer.build(self, self._trained)  # that of a subclass may be meant to run once
+        Optimizer.build(self, self._trained)  # a subclass's `build` may be meant to run only once
 
     def _built_slots(self) -> Slots:
         if self._slots is None:
@@ -262,7 +262,7 @@ class Optimizer(Stepper):
     def exclude_from_weight_decay(
         self, var_list: Iterable[Variable] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
-        """Spares these variables, and those whose names match one of these regular expressions."""
+        """Turns off weight decay for `var_list`, and for names matching a regex in `var_names`."""
         if self.built:
             raise ValueError("exclude_from_weight_decay must be called before the first step.")
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
@@ -287,8 +287,9 @@ class Optimizer(Stepper):
 
         Without `trainable_variables`, the gradients are for those given to `build`.
         """
-        listed: list[Any] = list(grads)  # of tensors, if a step is found for their kinds
+        listed: list[Any] = list(grads)
         scale = self.loss_scale_factor
+        # The fast path: an earlier step has checked these variables, and gradients of these kinds.
         if type(trainable_variables) is list and not self.use_locking:
             fields = self._settings(scale is not None, False)
             try:
@@ -296,7 +297,7 @@ class Optimizer(Stepper):
                 step = self._steps[key]
             except (AttributeError, KeyError):
                 pass
-            else:  # dense gradients of these kinds have passed the checks for these variables
+            else:
                 return step.run(self, listed, scale, None)
         self._step(*self._checked(listed, trainable_variables), scale, None)
 
@@ -327,7 +328,7 @@ class Optimizer(Stepper):
             options, slots = RuleOptions(*fields), self._built_slots()
             step = Step(self, self._op_name(), options, slots, grads, variables)
             new_state.announce()  # it may have made slots
-            self._steps[key] = step  # only now, or after Ctrl-C they would go unannounced
+            self._steps[key] = step  # last, so that Ctrl-C cannot skip the announcement
         if not self.use_locking:
             return step.run(self, grads, scale, proceed)
         with locked(self._calls._handle):  # so that no two steps get the same number

@@ -28,7 +28,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class Options(CommonOptions, total=False):
-    """Those of an optimizer that has no `weight_decay` among its own arguments."""
+    """`CommonOptions` and `weight_decay`, for all optimizers but AdamW, which names that itself."""
 
     weight_decay: TensorLike | None
 

@@ -65,7 +65,7 @@ class Ftrl(Accumulating):
         l2_shrinkage_regularization_strength: X,
         beta: X,
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         l2 = l2_regularization_strength + beta / (2 * learning_rate)
         penalties = l1_regularization_strength, l2, l2_shrinkage_regularization_strength
         return formulas.ftrl_v2(
@@ -95,7 +95,7 @@ class ProximalGradientDescent(Optimizer):
         l1_regularization_strength: X,
         l2_regularization_strength: X,
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         penalties = l1_regularization_strength, l2_regularization_strength
         return formulas.proximal_gradient_descent(var, grad, learning_rate, *penalties)
 
@@ -125,7 +125,7 @@ class ProximalAdagrad(Accumulating):
         l1_regularization_strength: X,
         l2_regularization_strength: X,
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         penalties = l1_regularization_strength, l2_regularization_strength
         return formulas.proximal_adagrad(var, accumulator, grad, learning_rate, *penalties)
 
@@ -158,6 +158,6 @@ class AdagradDA(Accumulating):
         l1_regularization_strength: X,
         l2_regularization_strength: X,
     ) -> New:
-        """The formula."""
+        """One step for one element: returns the new variable, and then its slots."""
         penalties = l1_regularization_strength, l2_regularization_strength
         return formulas.adagrad_da(var, total, accumulator, grad, learning_rate, *penalties, step)

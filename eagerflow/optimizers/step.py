@@ -85,7 +85,7 @@ class Step:
             )
         self._rules: list[Fused] = []
         self._handles: Inputs = ()
-        self._packers: dict[tuple[str, ...], Packer] = {}  # the last for each rule's scalars
+        self._packers: dict[tuple[str, ...], Packer] = {}  # by the names of a rule's scalars
         updates: list[Update] = []
 
         def fused_for(variable: Variable, options: RuleOptions) -> Fused:
@@ -168,7 +168,7 @@ class Step:
                 variable.assign(allowed if proceed is None else where(proceed, allowed, variable))
 
     def _operands(self, optimizer: Owner, grads: list[Gradient], given: _Given) -> list[Tensor]:
-        """See `Updates`. Neighbours with the same rule share their scalars."""
+        """The inputs that follow the handles (see `Updates`). Equal neighbours share scalars."""
         operands: list[Tensor] = []
         packed_for = None
         for position, (grad, fused) in enumerate(zip(grads, self._rules, strict=True)):
@@ -184,7 +184,7 @@ class Step:
         return operands
 
     def _norm(self, grad: Gradient, variable: Variable, given: _Given) -> Tensor:
-        """That of the gradient that the kernel clips: unscaled, and averaged if accumulated."""
+        """The norm of what the kernel clips: the unscaled gradient, averaged if accumulated."""
         divisor = given[fusion.LOSS_SCALE]
         if self._options.accumulate:
             earlier = self._slots.of(variable)[fusion.ACCUMULATOR]

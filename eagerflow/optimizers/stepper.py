@@ -60,7 +60,7 @@ class Stepper(ABC):
         grads: Iterable[TensorLike | None],
         trainable_variables: Sequence[TensorLike],
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The values of the trained variables, and of `variables`, one step after those given.
+        """One step on the given values. Returns new `(trainable, optimizer)` variable values.
 
         Nothing changes. The rule runs in ops, so gradients flow through the step.
         """
@@ -97,7 +97,7 @@ class Stepper(ABC):
         var_list: Structure,
         tape: GradientTape | None = None,
     ) -> None:
-        """Takes one step down `loss`: a function without arguments, or a tensor with its `tape`."""
+        """Takes one step to lower `loss`: a function without arguments, or a tensor with `tape`."""
         if not callable(loss) and tape is None:
             raise ValueError("minimize needs the loss as a function, or the tape that recorded it.")
         tape = tape or GradientTape()

@@ -79,12 +79,12 @@ class _Objective:
         return self._gradient.copy()
 
     def is_finite(self, point: np.ndarray) -> bool:
-        """Whether `value` and `gradient` are the loss's own there."""
+        """Whether the loss and its gradient are finite there, and so have not been replaced."""
         self._evaluate(point)
         return self._is_finite
 
     def hessian_times(self, point: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        """Only a backward pass, through the recorded gradient."""
+        """The Hessian times a vector, by one backward pass through the recorded gradient."""
         self._evaluate(point)
         assert self._outer is not None
         if not self._is_finite:  # SciPy may ask for it before it turns back

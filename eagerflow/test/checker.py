@@ -142,7 +142,7 @@ class _Check:
 
 
 def _blamed(finding: Finding, inquiry: Inquiry) -> tuple[Finding, Suspect | None]:
-    """A kink can hide a wrong derivative elsewhere, so each op is checked whatever the verdict."""
+    """The final finding and its culprit. Each op is checked, as a kink can hide a wrong one."""
     irregular: list[tuple[Finding, Suspect]] = []
     for suspect in inquiry.suspects():
         assert isinstance(suspect.evidence, Finding)

@@ -32,7 +32,7 @@ class Culprit(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """A culprit, and the evidence: what it does alone, or a sentence."""
+    """An op that may be at fault. The evidence is the finding for it alone, or a sentence."""
 
     name: str
     line: Line | None
@@ -131,6 +131,7 @@ class Inquiry:
                     yield Suspect(_title(node), node.line, finding, matters)
 
     def _alone(self, node: Node, varying: list[int]) -> Prober | None:
+        """A prober for this op by itself, on the values and upstream gradients that it met."""
         tensors, override = [self._journal.tensors[key] for key in node.inputs], node.override
         if override is not None:
             tensors = tensors[: override.num_inputs]

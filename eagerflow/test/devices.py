@@ -9,7 +9,7 @@ def gpu_device_name() -> str:
 
 
 def is_gpu_available(cuda_only: bool = False, min_cuda_compute_capability: None = None) -> bool:
-    """Whether a GPU is in use. Any is one of CUDA's."""
+    """Whether a GPU is in use. `cuda_only` changes nothing, since only CUDA is supported."""
     if min_cuda_compute_capability is not None:
         raise errors.UnimplementedError("min_cuda_compute_capability is not supported.")
     return bool(gpu_device_name())

@@ -20,7 +20,10 @@ _ROUNDING = 2.0**-17  # relative: a few dozen units of float32
 
 
 class Smoothness:
-    """What a function is like at the point. NumPy would probe an enum, and swallow Ctrl-C there."""
+    """What a function is like at the point.
+
+    This is not an enum, because NumPy would probe one for attributes, and swallow a Ctrl-C there.
+    """
 
     SMOOTH = 0
     UNKNOWN = 1
@@ -29,7 +32,10 @@ class Smoothness:
 
 
 class Estimate(NamedTuple):
-    """For each output. At a jump, `left` and `right` are the values on the two sides."""
+    """A slope and its error bar for each output.
+
+    `left` and `right` are the one-sided slopes; or at a jump, the values on the two sides.
+    """
 
     slope: np.ndarray
     error: np.ndarray
@@ -55,7 +61,7 @@ class Level:
 
 
 def estimate(levels: list[Level], value: np.ndarray, may_round: bool) -> Estimate:
-    """The best that the levels, one for each of `STEPS`, say about each output."""
+    """Combines the levels, one for each of `STEPS`, into the best estimate for each output."""
     steps, columns = np.array(STEPS)[:, None], np.arange(len(value))
     slope, left, right, leftover, change, rounding, own_error = (
         np.array([getattr(level, name) for level in levels])

@@ -53,7 +53,7 @@ def _is_in_a_custom_gradient() -> bool:
 
 
 class DoublePrecision(Sandbox):
-    """For one run.
+    """The sandbox for one run in double precision.
 
     Args:
         values: Other values for some variables, by the ids of their handles.
@@ -136,6 +136,7 @@ class DoublePrecision(Sandbox):
         return wrap(earlier._array, x._kind) if fits else x
 
     def _disguise(self, y: Tensor, precision: DType | None) -> None:
+        """Labels a wide result with the dtype that it would have had outside the checker."""
         if y.dtype in dtypes.INEXACT and precision not in (None, dtypes.float64):
             dtype = dtypes.complex64 if y.dtype.is_complex else precision
             y._kind = y._kind.device.kinds[numpy_dtype(dtype)]

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 
 
 def gravest(findings: Sequence[Finding]) -> Finding:
-    """The one that decides the verdict."""
+    """The worst of the findings, which decides the verdict."""
     return min(
         findings,
         key=lambda each: (
@@ -69,7 +69,7 @@ class Prober:
         self._sizes = [reals(each).size for each in problem.results]
 
     def findings(self, narrows: bool = True) -> Iterator[Finding]:
-        """One for each input. The first that is not correct is narrowed down to one element."""
+        """A finding for each input. The first fault is narrowed down to one element."""
         for position, array in enumerate(self.problem.point if len(self.problem.value) else ()):
             x = reals(array)
             if 0 < x.size <= _ONE_BY_ONE:
@@ -116,7 +116,7 @@ class Prober:
         return next((each for each in tried if each[0].verdict == "correct"), tried[0])
 
     def _named(self, finding: Finding, position: int, index: int | None, scale: float) -> Finding:
-        """In words, and for a step of 1."""
+        """The finding with its input and output named, and its numbers scaled to a step of 1."""
         problem = self.problem
         moved = f"{problem.names[position]} along a random direction"
         if index is not None:
@@ -179,6 +179,7 @@ class Prober:
         return float(self._gradients[key][position][changed] @ direction[changed])
 
     def _along(self, position: int, direction: np.ndarray) -> Finding:
+        """Compares the derivatives along one direction: with one step, and with all if in doubt."""
         level = functools.cache(functools.partial(self._level, position, direction))
         tangent = functools.cache(lambda: self.problem.pushed_forward(position, direction))
         usual = level(USUAL_STEP)
@@ -257,7 +258,7 @@ class Prober:
         return self._finding("forward", tangent, found, ranks)
 
     def _mixes(self, found: Estimate) -> Iterator[np.ndarray]:
-        """The weights; and where steep outputs would drown the rest, some that even them out."""
+        """The outputs' weights; then evened ones, if steep outputs would drown the rest."""
         yield self.weights
         sizes = np.where(
             found.smoothness == Smoothness.SMOOTH, abs(found.slope) + found.error / _LOOSEST, 0

@@ -44,7 +44,7 @@ def element_name(name: str, like: np.ndarray, position: int) -> str:
 
 
 def derivative_of(function: FlatFunction, mode: str, count: int) -> FlatFunction:
-    """From `count` inputs, and then weights or tangents, to gradients or tangents."""
+    """The derivative as a function. It takes the `count` inputs, then weights or tangents."""
 
     def reverse(links: list[Tensor]) -> list[Tensor]:
         with GradientTape(watch_accessed_variables=False) as tape:
@@ -175,7 +175,7 @@ class Problem:
 
 
 def joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """One vector of the reals of all."""
+    """The reals of all the arrays, as one vector."""
     return np.concatenate([np.empty(0), *map(reals, arrays)])
 
 

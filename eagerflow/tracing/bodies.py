@@ -1,8 +1,9 @@
 """Cuts the body of a branch or a loop out of a recording.
 
-Code that is due runs as any other does, seen by the tracer and by the tapes. If its ops make a
-program, they are then taken back, and one op with that program stands in their place. If not, they
-stay, with a guard on each decision. So no Python runs twice.
+Code is *due* if the eager call would run it: the branch that is taken, or a loop's first turn.
+Such code runs as any other does, seen by the tracer and by the tapes. If its ops make a program,
+they are then taken back, and one op with that program stands in their place. If not, they stay,
+with a guard on each decision. So no Python runs twice.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from eagerflow import dtypes
 from eagerflow.array.creation import filled
@@ -39,7 +40,7 @@ _NEVER_RAN = (
 
 
 class Body(NamedTuple):
-    """What some code returned, and its ops, unless those cannot stand for it."""
+    """What a body's code returned, and its ops; or None if those cannot replace the code."""
 
     result: Flat
     instructions: list[Instruction] | None
@@ -48,7 +49,7 @@ class Body(NamedTuple):
 def varying_through(
     instructions: Sequence[Instruction], program: Program, varying: set[int]
 ) -> None:
-    """Adds the values that follow from those in the set, from a variable or from an effect."""
+    """Adds to `varying` the values that depend on it, on a variable or on an effect."""
     for op, inputs, outputs, *_ in instructions:
         if op.has_effect or not varying.isdisjoint(inputs) or any(map(program.is_handle, inputs)):
             varying.update(outputs)
@@ -63,7 +64,7 @@ def can_record_bodies() -> bool:
 
 
 class Attempt:
-    """One to make an op of a branch or a loop."""
+    """An attempt to record a branch or a loop as one op."""
 
     def __init__(self, tracer: Tracer, tapes: list[TapeRecorder]) -> None:
         self.tracer, self._tapes = tracer, tapes
@@ -72,13 +73,13 @@ class Attempt:
         self.restart()
 
     def restart(self) -> None:
-        """The ops so far will not be taken back."""
+        """Begins the attempt anew from here, so that `take_back` leaves the ops so far."""
         self._start = len(self.tracer.instructions)
         self._tape_starts = [len(tape.records) for tape in self._tapes]
 
     @classmethod
     def begin(cls) -> Attempt | None:
-        """A new one, if `can_record_bodies`."""
+        """A new attempt, or None unless `can_record_bodies`."""
         if (tracer := find(Tracer)) is None or not can_record_bodies():
             return None
         return cls(tracer, [each for each in active() if isinstance(each, TapeRecorder)])
@@ -94,12 +95,12 @@ class Attempt:
             tracer.seen = outer
 
     def tensor(self, value: int) -> Tensor:
-        """One that a body has used, made or returned."""
+        """The tensor with this id, which a body has used, made or returned."""
         assert self.tracer.seen is not None
         return twin(self.tracer.seen[value])
 
     def new_tensor(self, value: int) -> Tensor:
-        """Another with the same array."""
+        """A tensor with the same array as that one, and a new id."""
         tensor = self.tensor(value)
         return wrap(tensor._array, tensor._kind)
 
@@ -111,12 +112,12 @@ class Attempt:
         return flat.packed(tensors)
 
     def constant(self, tensor: Tensor) -> int:
-        """The value for one that no body has seen."""
+        """Makes a new tensor known to the tracer, and returns its id."""
         self.tracer.note(tensor)
         return tensor._id
 
     def decide(self, pred: Tensor) -> bool:
-        """Its value. It gets a guard only if the attempt is given up."""
+        """The predicate's value. It gets a guard only if the attempt is given up."""
         self._decided = pred
         return bool(pred._peek())
 
@@ -129,12 +130,12 @@ class Attempt:
         )
 
     def _state(self) -> object:
-        """What a body must leave as it is."""
+        """A summary of all that a body must not change, if its ops are to replace it."""
         tapes = [(len(x.switches), len(x.watched) - len(x.variables)) for x in self._tapes]
         return self.tracer.num_events, active(), tapes
 
     def run(self, function: Callable[[], Structure], is_due: bool = True) -> Body:
-        """Calls the code of a body."""
+        """Calls the code of a body, and returns its result and its ops."""
         tracer, before = self.tracer, self._state()
         start, made = len(tracer.instructions), len(tracer.made)
         constants = len(tracer.computed_constants)
@@ -161,9 +162,9 @@ class Attempt:
             let_go_of_tensors(tape, tape_start)
         # A tensor that Python has kept would lose its place in the program, and its gradient.
         tensors = tracer.made[made:] + tracer.computed_constants[constants:]
-        if _any_alive(tensors):
+        if _alive(tensors):
             gc.collect(1)  # it may only be caught in a cycle
-        return Body(result, None if _any_alive(tensors) else instructions)
+        return Body(result, None if _alive(tensors) else instructions)
 
     def _can_be_in_a_body(self, instruction: Instruction) -> bool:
         op, _, outputs, *_ = instruction
@@ -185,9 +186,9 @@ class Attempt:
         del tracer.instructions[start:]
         for tape, tape_start in zip(self._tapes, tape_starts, strict=True):
             del tape.records[tape_start:], tape.kept[tape_start:]
-        for tensor in filter(_is_there, [reference() for reference in tracer.made[made:]]):
+        for tensor in _alive(tracer.made[made:]):
             take_value_from(tensor, _NEVER_RAN)
-        for tensor in filter(_is_there, [each() for each in tracer.computed_constants[constants:]]):
+        for tensor in _alive(tracer.computed_constants[constants:]):
             if any(tensor._id in tape.tracked for tape in self._tapes):
                 take_value_from(tensor, _NEVER_RAN)
             else:  # such as a cached table. Its op is gone, so it is a constant like any other.
@@ -201,7 +202,10 @@ class Attempt:
             del tape.records[start:], tape.kept[start:]
 
     def give_up(self, constants: Collection[int]) -> None:
-        """The ops stay, behind a guard. The `constants` were taken to vary from turn to turn."""
+        """Leaves the ops as they ran, with a guard on the predicate before them.
+
+        `constants` are loop state that was assumed to vary from turn to turn, and no longer does.
+        """
         tracer, instructions = self.tracer, self.tracer.instructions[self._start :]
         tracer.varying.difference_update(constants, *[each.outputs for each in instructions])
         varying_through(instructions, self.program((), (), ()), tracer.varying)
@@ -215,7 +219,7 @@ class Attempt:
     def program(
         self, arguments: Sequence[int], instructions: Sequence[Instruction], results: Sequence[int]
     ) -> Program:
-        """A body. Handles are its arguments, and also its constants, as in any program."""
+        """The program for a body. The handles among its arguments are listed as constants too."""
         specs = self.tracer.specs
         handles = {x: self.tensor(x) for x in arguments if specs[x].kind.dtype is dtypes.resource}
         return Program(tuple(arguments), tuple(instructions), tuple(results), specs, handles)
@@ -248,18 +252,14 @@ class Attempt:
         return rest
 
     def _could_spoil_a_gradient(self, instruction: Instruction) -> bool:
-        """Before a loop, it would get zeros for turns that skip it, and its slope may be NaN."""
+        """Whether, if hoisted, it could multiply the zero gradient of a skipped turn by NaN."""
         op, inputs, *_ = instruction
         is_harmless = not op.derivatives or op.effect is Effect.READ or has_finite_slopes(op)
         return not is_harmless and self.is_differentiated(inputs)
 
 
-def _any_alive(references: Sequence[weakref.ref[Tensor]]) -> bool:
-    return any(reference() is not None for reference in references)
-
-
-def _is_there(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    return tensor is not None
+def _alive(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
 
 
 def captured_by(instructions: Sequence[Instruction], results: Sequence[int]) -> list[int]:
@@ -270,22 +270,19 @@ def captured_by(instructions: Sequence[Instruction], results: Sequence[int]) -> 
 
 
 def effect_of(bodies: Sequence[Program]) -> Effect:
-    """That of an op with these bodies."""
+    """The effect that an op with these bodies must declare."""
     if any(each.op.has_effect for body in bodies for each in body.instructions):
         return Effect.WRITE
     return Effect.READ if bodies[0].constants else Effect.NONE
 
 
 def float_arguments(body: Program) -> list[int]:
-    """Those that can have a gradient: floats, and variables of floats."""
+    """The body's arguments that can have a gradient: floats, and variables of floats."""
 
     def dtype_of(value: int) -> dtypes.DType:
-        is_variable = value in body.constants
-        return (
-            resource_of(body.constants[value]).dtype
-            if is_variable
-            else body.specs[value].kind.dtype
-        )
+        if value in body.constants:
+            return resource_of(body.constants[value]).dtype
+        return body.specs[value].kind.dtype
 
     return [value for value in body.arguments if dtype_of(value) in dtypes.INEXACT]
 

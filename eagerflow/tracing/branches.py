@@ -38,7 +38,7 @@ class _Backward:
         self._programs = programs
         self._pullbacks = [Pullback(each, float_arguments(each)) for each in programs]
         arguments = set(programs[0].arguments)
-        # The op returns those of both branches. The branch that does not run leaves zeros.
+        # The op returns the residuals of both branches. The one that does not run leaves zeros.
         self.residuals = [
             [x for x in each.residuals if x not in arguments] for each in self._pullbacks
         ]
@@ -109,7 +109,7 @@ def _plan(pred: Array, *args: Array) -> list[Array]:
 
 @functools.cache
 def _op(effect: Effect) -> Op[tuple[Tensor, ...], Program, Program, _Backward | None]:
-    """Its inputs are the predicate, and the arguments of both programs."""
+    """The op `If`. Its inputs are the predicate, and the arguments that both programs share."""
     return Op(
         "If",
         lambda *args: tuple(_lower((), *args[-3:])(*args[:-3])),
@@ -152,7 +152,7 @@ def _as_one_op(attempt: Attempt, pred: Tensor, bodies: Sequence[Body], taken: in
 def branch(
     pred: Tensor, true_fn: Callable[[], _Result], false_fn: Callable[[], _Result]
 ) -> _Result:
-    """`true_fn()` if `pred`, or else `false_fn()`; as one op, where that can be."""
+    """`true_fn()` if `pred`, or else `false_fn()`. A recording gets one op for both, if it can."""
     if (attempt := Attempt.begin()) is None:
         return as_results(true_fn() if pred else false_fn())
     with attempt.under_way():

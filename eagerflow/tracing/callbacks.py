@@ -1,4 +1,4 @@
-"""The op that calls the user's Python in every replay, and what follows if that has a surprise.
+"""The op that calls the user's Python in every replay, and what happens if a call does not fit.
 
 A recording fits only the shapes that such a callback returned, and knows nothing of the variables
 that it writes. A guard cannot check either beforehand, since the callback must run once, and in
@@ -34,7 +34,7 @@ from eagerflow.variables.sandbox import copy_of
 class Memo(Protocol):
     """What a callback keeps for its gradient."""
 
-    captured: dict[int, Tensor]  # by id, the tensors and handles besides its inputs that get one
+    captured: dict[int, Tensor]  # by id, what gets a gradient besides the inputs
 
 
 class Outcome(NamedTuple):
@@ -144,7 +144,7 @@ class Callbacks:
 
     @classmethod
     def of(cls, program: Program) -> Callbacks | None:
-        """None for a program without any."""
+        """What the program's callbacks are expected to do; None if it has none."""
         positions = [i for i, each in enumerate(program.instructions) if each.op is CALLBACK]
         return cls(program, positions[-1]) if positions else None
 
@@ -167,6 +167,7 @@ class _Progress:
         self.first_values = {each: each.read() for each in plan.written}
 
     def go_on(self, callback: Callback, outcome: Outcome, written: dict[Resource, Array]) -> None:
+        """Notes a callback's outcome, and raises `Diverged` if the recording does not fit it."""
         specs = self.plan.specs[len(self.done)]
         self.done.append((callback.name, outcome, specs))
         self.first_values = written | self.first_values
@@ -174,7 +175,7 @@ class _Progress:
             raise Diverged(f"{callback} wrote a variable that the function uses", self)
         if [x.shape for x in outcome.arrays] != [spec.shape for spec in specs]:
             raise Diverged(f"{callback} returned other shapes", self)
-        # Also if they are fewer: a later catching up would take its gradients by position.
+        # Fewer count as a difference too, since gradients are matched to them by position.
         if _captured_by(outcome) != callback.captured:
             raise Diverged(f"{callback} used other variables or tensors", self)
         if len(self.done) == len(self.plan.specs):
@@ -214,7 +215,7 @@ def _other_way() -> errors.OpError:
 
 
 class CatchUp(Interpreter):
-    """It lies lowest. Until it has passed the callbacks that are done, nothing has an effect."""
+    """The lowest interpreter while Python catches up: it mutes effects up to the last callback."""
 
     def __init__(self, progress: _Progress) -> None:
         self._progress, self._start = progress, next(ids)
@@ -242,6 +243,7 @@ class CatchUp(Interpreter):
         return tuple([wrap(kind.device.backend.from_host(x), kind) for x, (_, kind) in pairs])
 
     def _as_it_was(self, x: Tensor) -> Tensor:
+        """For a variable's handle, that of a copy with its value from before the replay."""
         if not is_handle(x) or x._id > self._start:
             return x
         if x._id not in self._copies:

@@ -28,7 +28,7 @@ from eagerflow.tracing.recordings import Recording
 from eagerflow.tracing.tracer import Tracer
 
 Decorator: TypeAlias = Callable[[Callable[..., Structure]], Callable[..., Structure]]
-_Some: TypeAlias = tuple[Tensor | None, ...]
+_OptionalTensors: TypeAlias = tuple[Tensor | None, ...]
 _MOST_VARIANTS = 4
 
 
@@ -70,7 +70,9 @@ class _Variant:
     def _residuals(self, tensors: Inputs) -> list[Tensor]:
         return [tensors[place] for place in self._places]
 
-    def gradients(self, g: _Some, wanted: list[bool], tensors: Inputs) -> list[Gradient | None]:
+    def gradients(
+        self, g: _OptionalTensors, wanted: list[bool], tensors: Inputs
+    ) -> list[Gradient | None]:
         # Each choice is passed as bytes, since one value is quicker to look up than many.
         is_given, given = bytes([x is not None for x in g]), [x for x in g if x is not None]
         return self._backward(is_given, bytes(wanted), *given, *self._residuals(tensors))
@@ -81,10 +83,10 @@ class _Variant:
         sources = set(itertools.compress(self._inputs, wanted))
         return list(map(self._pullback.gradients(known, seeds, sources).get, self._inputs))
 
-    def tangents(self, given: _Some, tensors: Inputs) -> list[Tensor | None]:
+    def tangents(self, given: _OptionalTensors, tensors: Inputs) -> list[Tensor | None]:
         return self._forward(given, *self._residuals(tensors))
 
-    def _tangents(self, given: _Some, *tensors: Tensor) -> list[Tensor | None]:
+    def _tangents(self, given: _OptionalTensors, *tensors: Tensor) -> list[Tensor | None]:
         known = dict(zip(self._pullback.residuals, tensors, strict=True))
         pairs = zip(self._inputs, given, strict=True)
         return self._pullback.tangents(
@@ -95,7 +97,9 @@ class _Variant:
         return "<a recording>"
 
 
-def _gradients(g: _Some, wanted: list[bool], *args: Structure) -> Sequence[Gradient | None]:
+def _gradients(
+    g: _OptionalTensors, wanted: list[bool], *args: Structure
+) -> Sequence[Gradient | None]:
     *inputs, outputs, variant = args
     return variant.gradients(g, wanted, (*inputs, *outputs))
 
@@ -119,7 +123,7 @@ CALL: Op[tuple[Tensor, ...], _Variant] = Op(
 
 
 class DifferentiatedRecording(Recording):
-    """One that was made, and is replayed, under tapes or accumulators."""
+    """A recording that is made and replayed under tapes or accumulators."""
 
     def __init__(
         self,
@@ -142,10 +146,8 @@ class DifferentiatedRecording(Recording):
         self.runners = []
 
     def __call__(self, tensors: Sequence[Tensor]) -> object:
-        program, listeners = (
-            self.program,
-            [x for x in active() if isinstance(x, TapeRecorder | ForwardAccumulator)],
-        )
+        program = self.program
+        listeners = [x for x in active() if isinstance(x, TapeRecorder | ForwardAccumulator)]
         program.announce_variables()
         followed: set[int] = set()
         for each in listeners:

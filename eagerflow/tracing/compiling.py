@@ -32,6 +32,7 @@ _STEADY_REPLAYS = 20
 
 
 def _saving(program: Program) -> float:
+    """The estimated seconds that compiling saves in one replay."""
     total = 0.0
     for each in program.instructions:
         elements = sum([math.prod(program.specs[value].shape) for value in each.outputs])
@@ -47,7 +48,7 @@ def _num_ops(program: Program) -> int:
 
 
 def _kernel_costs(program: Program) -> dict[Hashable, float]:
-    """For each kernel that an optimised program may need. None of them depends on shapes."""
+    """The estimated seconds to compile each kernel of a program, whatever its shapes."""
     costs: dict[Hashable, float] = {}
     for each in program.instructions:
         if (formula := fusion.formula_of(each)) is not None:
@@ -60,21 +61,21 @@ def _kernel_costs(program: Program) -> dict[Hashable, float]:
 
 
 def optimised(program: Program) -> Program:
-    """The program after all passes but that for memory, and so each of its bodies."""
+    """The program and its bodies, simplified and fused. Memory reuse comes later."""
     instructions = tuple([each.with_bodies(optimised) for each in program.instructions])
     return fusion.fused(passes.simplified(replace(program, instructions=instructions)))
 
 
 class Account:
-    """What the recordings of one function share."""
+    """What the recordings of one function share, such as the time that pays for compiling."""
 
     def __init__(self, compiles_at_once: bool) -> None:
         self.compiles_at_once = compiles_at_once
-        self.is_steady = True  # it has had one kind of arguments
+        self.is_steady = True  # the function has had only one kind of arguments
         self.savings = 0.0  # in seconds
-        self.kernels: set[Hashable] = set()  # that have been paid for
+        self.kernels: set[Hashable] = set()  # those whose compile time has been paid for
         self.arenas = Arenas()
-        self.kept_by_python: list[weakref.ref[Tensor]] = []  # which any replay makes stale
+        self.kept_by_python: list[weakref.ref[Tensor]] = []  # the next replay makes these stale
 
 
 class Runner:
@@ -99,7 +100,7 @@ class Runner:
         return program, _kernel_costs(program)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        """See `Replay`."""
+        """The results' arrays, for those of the arguments. It may raise as `Replay` does."""
         if not self.is_compiled:
             if self._pays_to_compile():
                 self.replay = quietly(self._compiled)

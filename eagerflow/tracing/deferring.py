@@ -18,7 +18,7 @@ def has_indices_on_gpu(program: Program) -> bool:
 
 
 def _needs_good_values(program: Program, instruction: Instruction) -> bool:
-    """Whether it must not run on what was computed from bad indices."""
+    """Whether the op must wait for the index checks, as it could do harm with bad values."""
     op = instruction.op
     if op.effect is Effect.UPDATE:  # on a GPU, that finishes all checks after its own
         return any(each.device is CPU for each in program.resources_of(instruction))
@@ -27,7 +27,7 @@ def _needs_good_values(program: Program, instruction: Instruction) -> bool:
 
 
 def with_checks_deferred(program: Program, position: int, kernel: Kernel) -> Kernel:
-    """For the instruction at that position. The replay must end with `finish_checks`."""
+    """Wraps the kernel of the instruction there. The replay must end with `finish_checks`."""
     gpu, instruction = gpu_backend(), program.instructions[position]
 
     def after_checks(*arrays: Array) -> object:

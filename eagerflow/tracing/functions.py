@@ -46,13 +46,13 @@ from eagerflow.tracing.values import as_results
 _TENSORS = frozenset({Tensor})
 _MOST_KEYS = 256
 _EVICT_EVERY = 32  # calls with a new key, once the cache is full; the others run eagerly
-_LEAST_OPS_UNDER_A_TAPE = 16  # fewer run faster as they are
+_LEAST_OPS_UNDER_A_TAPE = 16  # with fewer, the eager call is faster than a replay
 _PLAIN_RESULTS = (type(None), str, bytes, dtypes.DType, TensorShape, Tensor, SparseForm)
 _Arguments: TypeAlias = tuple[tuple[Structure, ...], dict[str, Structure]]
 
 
 class Function:
-    """What `function` returns."""
+    """A Python function with its recordings: what `function` returns."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Function:
         functools.update_wrapper(self, python_function, updated=())
         self.python_function, self.input_signature = python_function, input_signature
         self._account = Account(jit_compile)
-        self._warns = True  # when it first falls back for good
+        self._warns = True  # once, the first time that it has to run eagerly
         self._entries: OrderedDict[keys.CallKey, Entry] = OrderedDict()
         self._bound: dict[int, Function] = {}
         self._log: deque[str] = deque(maxlen=12)
@@ -77,7 +77,7 @@ class Function:
         return inspect.signature(self.python_function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """As a method, it has recordings for each instance, which go when that does."""
+        """As a method, it keeps separate recordings for each instance, which die with that."""
         if instance is None:
             return self
         try:
@@ -157,7 +157,7 @@ class Function:
         return self._eagerly(args, kwargs)
 
     def _eagerly(self, args: tuple[Structure, ...], kwargs: dict[str, Structure]) -> Structure:
-        """As in a recording, a tensor that is passed twice is two, to a tape inside."""
+        """Runs the Python. A tensor that is passed twice gets two ids, as in a recording."""
         given = [x._id for x in nest.flatten((args, kwargs)) if type(x) is Tensor]
         if len(set(given)) < len(given):
             args, kwargs = keys.refilled((args, kwargs), identity)
@@ -173,7 +173,7 @@ class Function:
             thread.is_in_function = outer
 
     def get_concrete_function(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out: a recording is no graph. `tf.export.to_onnx` writes one."""
+        """Raises `UnimplementedError`: a recording is no graph. See `tf.export.to_onnx`."""
         raise errors.UnimplementedError(f"There are no concrete functions. Call it. {SEE_ALSO}")
 
     def _note(self, event: str) -> None:
@@ -191,6 +191,7 @@ class Function:
         return getattr(self, "__name__", type(self.python_function).__name__)
 
     def _new_entry(self, key: keys.CallKey, objects: list[object]) -> Entry | None:
+        """The entry for a new key. None if the cache is full, and the call is to run eagerly."""
         if len(self._entries) >= _MOST_KEYS:
             self._overflows += 1
             reason = f"it has had more than {_MOST_KEYS} kinds of arguments"
@@ -202,7 +203,7 @@ class Function:
         last = next(reversed(self._entries), None)
         self._account.is_steady &= last is None
         entry = Entry("the first call" if last is None else keys.difference(last, key))
-        for each in objects:  # the entry goes when one of them does, or else keeps it alive
+        for each in objects:  # their ids must not be reused while the entry exists
             has_references = hasattr(type(each), "__weakref__") or inspect.isfunction(each)
             entry.owners.append(entry_ref(each, self._entries, key) if has_references else each)
         return self._entries.setdefault(key, entry)
@@ -212,6 +213,7 @@ class Function:
         self._warn(obstacle)
 
     def _record(self, entry: Entry, arguments: _Arguments, is_differentiated: bool) -> Structure:
+        """Runs the call eagerly under a tracer, and keeps the program if it can be replayed."""
         tracer = Tracer(is_differentiated)
         tapes = [(x, len(x.records)) for x in active() if isinstance(x, TapeRecorder)]
         self._num_recordings += 1
@@ -227,10 +229,11 @@ class Function:
                 tracer.beyond_ops(reason, "Return tensors, in a tuple, a named tuple or a dict.")
         program = tracer.program(keys.tensors_in(result))
         if any(isinstance(each, ForwardAccumulator) for each in active()):
-            tracer.made.clear()  # a tangent lives only as long as the very object of its tensor
+            tracer.made.clear()  # no twins here: a tangent dies with its tensor's object
         if entry.discards(tracer) or not self._keep(entry, tracer, program, result):
             return result
-        # The objects of this call will lose their values, so its tapes and its caller get others.
+        # A replay invalidates each tensor that the function's Python kept, as it would be stale.
+        # So the tapes and the caller get twins: other objects with the same ids and values.
         for tape, start in tapes:
             let_go_of_tensors(tape, start)
         result = keys.refilled(result, twin) if tracer.made else result
@@ -239,6 +242,7 @@ class Function:
         return result
 
     def _keep(self, entry: Entry, tracer: Tracer, program: Program, result: Structure) -> bool:
+        """Adds a recording to the entry, or gives up on it. Returns whether it added one."""
         if tracer.obstacle:
             self._give_up(entry, tracer.obstacle)
             return False
@@ -266,7 +270,7 @@ class Function:
         return self._num_recordings
 
     def explain(self) -> str:
-        """Why it recorded or ran eagerly, and the program that it replays for each kind of call."""
+        """Says why calls were recorded or ran eagerly, and shows each program that is replayed."""
         lines = [f"function {self._name()}"]
         lines += [f"  {event}" for event in self._log] or ["  It has not been called."]
         for (args, kwargs, is_differentiated, *_), entry in list(self._entries.items()):
@@ -286,7 +290,7 @@ def _renamed(tensor: Tensor) -> Tensor:
 
 
 def _derived(jit_compile: bool, python_function: Callable[..., Structure]) -> Function:
-    """A function for the derivatives of another, of which the user need not hear."""
+    """A `Function` for the derivatives of another. The user did not write it, so it never warns."""
     derived = Function(python_function, None, jit_compile)
     derived._warns = False
     return derived
@@ -296,7 +300,7 @@ _LIVE: dict[int, weakref.ref[Function]] = {}
 
 
 def _renew_locks() -> None:
-    """A forked child lacks the thread that was recording."""
+    """After a fork, the thread that held a lock is gone, so each function gets a new one."""
     for each in filter(None, [reference() for reference in _LIVE.copy().values()]):
         each._lock = threading.RLock()
 

@@ -30,7 +30,7 @@ def round_as_eagerly() -> None:
 
 
 def rounds_as_eagerly() -> bool:
-    """Whether that is so."""
+    """Whether `round_as_eagerly` has been called."""
     return _rounds_as_eagerly
 
 
@@ -58,7 +58,7 @@ def is_fused(instruction: Instruction) -> bool:
 
 
 def formula_of(instruction: Instruction) -> ScalarProgram | None:
-    """That of a fused op's kernel."""
+    """The formula of a fused op's kernel; None for any other op."""
     return scalar_program(instruction.bodies[0]) if is_fused(instruction) else None
 
 
@@ -96,10 +96,10 @@ def _group_key(program: Program, instruction: Instruction) -> Hashable | None:
 
 
 def _groups(program: Program) -> Iterator[tuple[list[Instruction], bool]]:
-    """The instructions in an order that is as good, in groups, and whether each can be fused.
+    """The instructions in groups, in a valid order, and whether each group can be fused.
 
-    A group stays open until something needs one of its values. None is open across an effect but a
-    draw: it might hold a read, which would make the write copy its variable.
+    A group stays open until something needs one of its values. Any effect but a draw closes all
+    groups: one might still need a variable's old value, which would make a write copy it.
     """
     open_groups: dict[Hashable, list[Instruction]] = {}
     owners: dict[int, Hashable] = {}  # for each value, the key of the open group that makes it
@@ -159,5 +159,5 @@ class _Fuser:
 
 
 def fused(program: Program) -> Program:
-    """The pass. It needs a program without dead code."""
+    """The program with its elementwise ops fused. It must have no dead code."""
     return replace(program, instructions=tuple(_Fuser(program).instructions()))

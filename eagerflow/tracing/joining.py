@@ -83,10 +83,8 @@ def _lower_reduction(reused: _Reused, body: Program) -> Kernel:
 
 
 def _lower_write(reused: _Reused, body: Program) -> Kernel:
-    program, function = (
-        scalar_program(_formula_before(body, body.results)),
-        body.instructions[-1].op.combines,
-    )
+    program = scalar_program(_formula_before(body, body.results))
+    function = body.instructions[-1].op.combines
     if function != "replace":  # the old value is one more element
         *stored, change = program.results
         step = Statement("updated", function, (f"x{program.num_elements}", change), False)
@@ -169,9 +167,10 @@ class _Joiner:
             return
         shape, kind = self._program.specs[fused.outputs[0]]
         if kind.device is CPU and math.prod(shape) >= SMALL:
-            is_short = len(scalar_program(fused.bodies[0]).steps) <= _MOST_STEPS
+            if len(scalar_program(fused.bodies[0]).steps) > _MOST_STEPS:
+                return
             for attempt in (self._with_write, self._with_product, self._with_reduction):
-                if is_short and position not in self.changes:
+                if position not in self.changes:
                     attempt(position, fused)
 
     def _is_reshape(self, position: int) -> bool:
@@ -198,7 +197,7 @@ class _Joiner:
         inputs: Sequence[int],
         outputs: Sequence[int],
     ) -> None:
-        """At `position` comes one op for the instructions at `parts`."""
+        """Replaces the instructions at `parts` with one `op`, at `position`."""
         program = self._program
         handles = {x: program.constants[x] for x in inputs if program.is_handle(x)}
         steps = tuple([self._steps[i] for i in parts])
@@ -253,7 +252,7 @@ class _Joiner:
                         return
 
     def _with_write(self, position: int, fused: Instruction) -> None:
-        """The kernel waits for the write, so that must be the first to need any of its results."""
+        """Joins a kernel with a write. It moves there, so no earlier op may need its results."""
         first = min([user for value in fused.outputs for user in self._users[value]])
         if first < len(self._steps) and not self._has_effect_between(position, first):
             op, inputs, *_ = self._steps[first]
@@ -270,7 +269,7 @@ def _blank(spec: Spec) -> np.ndarray:
 
 
 def with_neighbours_joined(program: Program) -> Program:
-    """The pass, which follows fusion. It goes into the bodies of branches and loops too."""
+    """The fused program with its kernels joined, in the bodies of branches and loops too."""
     steps = [
         x if is_fused(x) else x.with_bodies(with_neighbours_joined) for x in program.instructions
     ]

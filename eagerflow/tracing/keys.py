@@ -125,7 +125,7 @@ def refilled(value: Structure, take: Callable[[Tensor], Tensor]) -> Structure:
 
 
 def tensors_in(value: Structure) -> list[Tensor]:
-    """Those that `refilled` takes."""
+    """The tensors in a value, in the order of `key_of` and `refilled`."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

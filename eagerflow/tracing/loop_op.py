@@ -36,7 +36,7 @@ class Backward(Protocol):
 
 
 def room_for(turns: int, rows: int) -> int:
-    """The length of the stacks: `rows`; or if that is too few, a power of two with some to spare.
+    """The length of the stacks: `rows`, or a power of two with room to spare if that is too few.
 
     `rows` is 0 for a loop that always takes the same number of turns.
     """
@@ -121,7 +121,7 @@ def _gradients(
 def loop_op(
     effect: Effect, may_outgrow: bool
 ) -> Op[tuple[Tensor, ...], Program, int, int, int, Backward | None]:
-    """`carried` counts the state. `turns` is how many the recorded call took."""
+    """The op `While`. `carried` is the length of the state, and `turns` the recorded call's."""
     return Op(
         "While",
         lambda *args: tuple(_lower((), *args[-5:])(*args[:-5])),

@@ -38,14 +38,17 @@ _LEAST_ROWS = 16
 
 
 class Ended(NamedTuple):
-    """The last state; and the rows, stacked, or None if there was no turn to show their shapes."""
+    """A finished loop: its last state, and its rows stacked, or None if it took no turn."""
 
     state: Structure
     stacks: Structure
 
 
 def loop(goes_on: Tensor, step: Step, state: Structure, most_turns: int | None = None) -> Ended:
-    """Repeats `step`; as one op, where that can be. With rows, it takes `most_turns` turns."""
+    """Repeats `step` while `goes_on`. A recording gets one op for the loop, if it can.
+
+    If `step` gives rows to stack, the loop must take exactly `most_turns` turns.
+    """
     turn, rows = as_tensor(0), []
     if (attempt := Attempt.begin()) is not None:
         with attempt.under_way():
@@ -76,7 +79,7 @@ class _Loop:
         self._attempt, self._step, self._most_turns = attempt, step, most_turns
 
     def run(self, goes_on: Tensor, state: Structure) -> Ended | Structure:
-        """If it makes no op, it returns what the first turn gave, or None if that is still due."""
+        """Records the loop as one op. Failing that, returns the first turn's result, if it ran."""
         attempt, tracer, first = self._attempt, self._attempt.tracer, flattened((0, state))
         if not all(_can_be_carried(leaf) for leaf in first.leaves):
             return None
@@ -188,7 +191,7 @@ class _Backward:
         self.body = replace(body, results=(*body.results, *residuals))  # each gets a stack
 
     def _active_state(self, sources: set[int], seeded: set[int]) -> tuple[list[int], set[int]]:
-        """The positions of the state that lie between the two, and all that leads to a seed."""
+        """Which places of the state lie between sources and seeds, and all that leads to a seed."""
         pairs = list(
             zip(self.body.arguments, self.body.results[1 : 1 + self._carried], strict=False)
         )

@@ -31,7 +31,7 @@ _PYTHON_COST = 4  # an op in Python costs as much as so many native ones save
 
 
 class _PlannedResource(Resource):
-    """What kernels get for a variable. It is never copied: `Planner` copies what was read of it."""
+    """A variable, as kernels see it while planning. `Planner` copies reads before a write."""
 
     __slots__ = ("for_python",)
 
@@ -114,7 +114,7 @@ class Planner(Plan):
         self._is_early = False
 
     def empty(self, spec: Spec) -> PlannedArray:
-        """Room for such a value."""
+        """A planned array of this shape and dtype, not yet written."""
         return PlannedArray.empty(self, spec.shape, numpy_dtype(spec.kind.dtype))
 
     def run(self, program: Program, given: dict[int, Array], num_early: int = 0) -> list[Array]:
@@ -149,7 +149,7 @@ class Planner(Plan):
         values.update(others)
 
     def copy_reads(self, values: dict[int, Array], inputs: Sequence[Array]) -> None:
-        """A read is the variable's own memory, until the variables among `inputs` are written."""
+        """Copies the values that share memory with a variable in `inputs`, before its write."""
         blocks = {x.buffer.place.block for x in inputs if isinstance(x, Resource)}
         for value, array in values.items():
             if isinstance(array, PlannedArray) and array.place.block.root in blocks:
@@ -176,7 +176,7 @@ class Planner(Plan):
 
 
 class NativeReplay:
-    """Use it as a `Replay`. While it runs, it holds the locks of the variables that it writes."""
+    """A `Replay` in machine code. While it runs, it locks the variables that it writes."""
 
     def __init__(self, program: Program, arenas: Arenas) -> None:
         self.program, planner = program, Planner()
@@ -227,7 +227,7 @@ class NativeReplay:
 
 
 def can_be_native(program: Program) -> bool:
-    """Whether all its values are on the CPU, and all its variables have one."""
+    """Whether all the program's values are on the CPU, and all its variables are initialised."""
     made = [value for each in program.instructions for value in each.outputs]
     values = [*program.arguments, *program.constants, *made]
     handles = [x for value, x in program.constants.items() if program.is_handle(value)]

@@ -43,7 +43,7 @@ def _must_run(instruction: Instruction) -> bool:
 
 
 def without_views(program: Program) -> Program:
-    """Some ops only matter to gradients, and the backward pass is part of the program already."""
+    """Drops ops such as `stop_gradient`: the backward pass is part of the program already."""
 
     def passed_on(instruction: Instruction) -> Sequence[int] | None:
         if not instruction.op.is_view:
@@ -100,7 +100,7 @@ def without_common_subexpressions(program: Program) -> Program:
 
 
 def can_fail(program: Program, instruction: Instruction, varying: Container[int]) -> bool:
-    """Whether an op that ran once could raise for other values. Any may for some integers."""
+    """Whether an op that ran once could raise for other values, as any may for a bad index."""
     specs = [program.specs[x] for x in instruction.inputs if x in varying]
     return instruction.op.may_fail or any(spec.kind.dtype.is_integer for spec in specs)
 
@@ -119,6 +119,6 @@ def without_dead_code(program: Program) -> Program:
 
 
 def simplified(program: Program) -> Program:
-    """All of the above."""
+    """The program after all the passes of this file."""
     program = without_dead_code(without_views(program))
     return without_dead_code(without_common_subexpressions(with_constants_folded(program)))

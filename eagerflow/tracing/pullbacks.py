@@ -34,7 +34,7 @@ def with_tensors_replaced(kept: Kept, replace: Callable[[Tensor], Tensor]) -> Ke
 
 
 def let_go_of_tensors(tape: TapeRecorder, start: int) -> None:
-    """From that record on, the tape keeps twins. So whoever still holds a tensor is not it."""
+    """From record `start` on, the tape keeps twins: a tensor that lives on is then the user's."""
     tape.kept[start:] = [with_tensors_replaced(each, twin) for each in tape.kept[start:]]
 
 
@@ -109,7 +109,7 @@ class Pullback:
         return depending_on(set(sources), self._tape.records, self._tape.tracked)
 
     def upstream(self, values: Iterable[int]) -> set[int]:
-        """The values that some of these depend on."""
+        """The tracked values that these depend on, and these themselves."""
         reached = self._tape.tracked.keys() & values
         for node in map(Node.of, reversed(self._tape.records)):
             if not reached.isdisjoint(node.outputs):

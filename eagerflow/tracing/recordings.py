@@ -49,7 +49,7 @@ class Recording:
         return self._epoch is not None and self._epoch != streams.epoch()
 
     def staleness(self) -> str:
-        """Why it can never be replayed again, if that is so."""
+        """Why the recording can never be replayed again; empty if it can."""
         if self._is_reseeded():
             return "the random streams were seeded or restored"
         shapes = [getattr(resource.buffer, "shape", None) for resource in self._resources]
@@ -61,7 +61,8 @@ class Recording:
         return self._packed(list(map(wrap, arrays, self._kinds)))
 
     def _replayed(self, runner: Runner, tensors: Sequence[Tensor]) -> list[Array]:
-        if self._is_reseeded() or (not runner.is_native and self.staleness()):  # that checks shapes
+        # A native replay checks the variables' shapes itself.
+        if self._is_reseeded() or (not runner.is_native and self.staleness()):
             raise GuardFailed
         arrays = [tensor._array for tensor in tensors]
         if self._callbacks is None:

@@ -52,12 +52,12 @@ def failure(error: Exception, program: Program, position: int, is_early: bool) -
 
 
 def without_interrupts(run: Run) -> Run:
-    """Ctrl-C waits for the end of this one."""
+    """Wraps a replay, so that Ctrl-C waits for its end."""
     return lambda arrays: uninterrupted(run, arrays)
 
 
 class Replay:
-    """Call it with the arguments' arrays, and with NumPy's warnings off. It returns the results'.
+    """Call `run` on the arguments' arrays, with NumPy's warnings off, for those of the results.
 
     A guard raises `GuardFailed`. An op that fails before any effect raises `EarlyError`: the call
     can then still run eagerly, where the user's own code may catch that error. The body of a branch
@@ -139,7 +139,7 @@ def kernel_of(program: Program, instruction: Instruction, least_size: int = 0) -
 
 
 def _checking_results(kernel: Kernel, op: AnyOp, expected: list[Spec]) -> Kernel:
-    """Later kernels were compiled for these shapes and dtypes, and check neither."""
+    """Checks a user's kernel's results: later kernels are compiled for these specs alone."""
 
     def checked(*args: object) -> Array | tuple[Array, ...]:
         result = kernel(*args)

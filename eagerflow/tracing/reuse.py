@@ -22,7 +22,7 @@ def _reused(program: Program, instruction: Instruction, free: set[int]) -> tuple
 
 
 def _rewritten(program: Program, owned: Collection[int]) -> tuple[Program, set[int]]:
-    """Also the values whose memory no other value can be a view of."""
+    """The program with reuse marked, and the values whose memory no other value shares."""
     uses_left = Counter(value for each in program.instructions for value in each.inputs)
     uses_left.update(program.results)
     unshared, instructions = set(owned), []
@@ -41,7 +41,7 @@ def _rewritten(program: Program, owned: Collection[int]) -> tuple[Program, set[i
 
 
 def with_memory_reused(program: Program) -> Program:
-    """The pass. It is the last one, since any other might add a use."""
+    """Marks the inputs that ops may write over. It must be the last pass: others may add uses."""
     return _rewritten(program, ())[0]
 
 

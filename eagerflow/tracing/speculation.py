@@ -15,7 +15,7 @@ from eagerflow.variables.sandbox import copy_of
 
 
 class Abandoned(BaseException):
-    """The code needs what it cannot have. Like Ctrl-C, this passes an `except Exception`."""
+    """Speculation cannot go on. Like Ctrl-C, this gets past the user's `except Exception`."""
 
 
 def _harmless(x: Tensor, integer: int, replaces_floats: bool) -> Tensor:
@@ -30,7 +30,7 @@ def _harmless(x: Tensor, integer: int, replaces_floats: bool) -> Tensor:
 
 
 class Speculation(Interpreter):
-    """It lies lowest. Writes go to copies, prints and asserts are left out, and ops do not fail."""
+    """The lowest interpreter: writes go to copies, prints and asserts are skipped, no op fails."""
 
     takes_programs = True
 

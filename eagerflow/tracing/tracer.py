@@ -39,17 +39,17 @@ class Tracer(ProgramRecorder):
         self.variable_shapes: dict[Resource, Shape | None] = {}
         self.start_of_body = 0  # the id of the next tensor, when that body began
         self.draws = False
-        self.num_events = 0  # that ops do not show
+        self.num_events = 0  # counts what happened that no op shows
         self.obstacle: Unrecordable | None = None  # why no such call can be replayed
         self.reason_to_discard = ""  # why this one cannot, though a later one may
-        self.made_variable = ""  # the name of the latest
+        self.made_variable = ""  # the name of the last variable that the call made
 
     def take_argument(self, tensor: Tensor) -> None:
         super().take_argument(tensor)
         self.let_vary(tensor)
 
     def let_vary(self, tensor: Tensor) -> None:
-        """It may differ in another call, or in another turn of a loop."""
+        """Notes that a tensor may differ in another call, or in another turn of a loop."""
         self.varying.add(tensor._id)
         self.made.append(weakref.ref(tensor))
 
@@ -88,7 +88,7 @@ class Tracer(ProgramRecorder):
             self._guard(VALUE_GUARD, tensor, tensor._peek().tobytes(), what)
 
     def guard_at(self, position: int, tensor: Tensor) -> None:
-        """Python has decided by a tensor's value, before the instruction at that position."""
+        """Inserts a guard on a tensor's value before the instruction at `position`."""
         count = len(self.instructions)
         tensor._exported()
         self.instructions[position:] = self.instructions[count:] + self.instructions[position:count]

@@ -51,7 +51,7 @@ class Flat(NamedTuple):
         return nest.pack_sequence_as(self.frame, leaves)
 
     def value(self) -> Structure:
-        """The value again."""
+        """The nested value that was flattened."""
         return self.packed(self.tensors)
 
     def with_blanks_as(self, other: Flat) -> Flat:
@@ -83,7 +83,7 @@ def _are_alike(x: object, y: object) -> bool:
 
 
 def flattened(value: Structure) -> Flat:
-    """It holds none of the value's own objects for tensors."""
+    """Splits a value into its frame and its leaves. The leaves are twins of its tensors."""
     value, slots, leaves = as_results(value), [], []
     for leaf in nest.flatten(value):
         is_array = isinstance(leaf, TensorArray)
