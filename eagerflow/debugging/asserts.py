@@ -11,7 +11,7 @@ from eagerflow import dtypes
 from eagerflow.core.conversion import as_int, as_tensor, convert_to_tensor
 from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Effect, Kernels, Location, Op
-from eagerflow.core.tensor import Tensor, TensorLike
+from eagerflow.core.tensor import Convertible, Tensor, TensorLike
 from eagerflow.dtypes import DTypeLike
 from eagerflow.errors import InvalidArgumentError
 from eagerflow.kernels import Array, Shape, usually
@@ -136,7 +136,10 @@ def assert_near(
     x, y = operands("AssertNear", (x, y))
     default = 10 * dtypes.epsilon(x.dtype)
     limit = abs(y) * (default if rtol is None else rtol) + (default if atol is None else atol)
-    _require(abs(x - y) <= limit, "x near y", message, summarize, x=x, y=y)
+    distance = abs(x - y)
+    # An infinite `y` makes the limit infinite too, and would be near to everything.
+    is_near = (distance <= limit) & comparisons.is_finite(distance)
+    _require(is_near, "x near y", message, summarize, x=x, y=y)
 
 
 def assert_all_finite(x: TensorLike, message: str, name: str | None = None) -> Tensor:
@@ -187,7 +190,8 @@ def assert_integer(x: TensorLike, message: str | None = None, name: str | None =
 
 def _fits(shape: Shape, sizes: Iterable[Hashable] | None, symbols: dict[Hashable, int]) -> bool:
     """See `assert_shapes`. The symbols that it meets for the first time join `symbols`."""
-    wanted = list(sizes or ())
+    listed = () if sizes is None else sizes
+    wanted = [as_int(size) if isinstance(size, Convertible) else size for size in listed]
     is_open = bool(wanted) and wanted[0] in (..., "*")
     if is_open:
         del wanted[0]
@@ -217,5 +221,7 @@ def assert_shapes(
     for value, sizes in shapes.items() if isinstance(shapes, Mapping) else shapes:
         x = as_tensor(value)
         if not _fits(x._array.shape, sizes, symbols):
-            details = f"the shape {sizes} with {symbols}" + (f" ({data})" if data else "")
+            details = f"the shape {sizes} with {symbols}" + (
+                f" ({data})" if data is not None else ""
+            )
             _fail(ValueError, message, x, details)
