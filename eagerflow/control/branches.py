@@ -60,7 +60,9 @@ def switch_case(
 ) -> _Result:
     """Calls the branch with this index; if there is none, `default`, or else the last branch."""
     listed: Structure = branch_fns
-    is_unnumbered = isinstance(listed, Sequence) and callable(listed[0])
+    if not listed and default is None:
+        raise ValueError("switch_case needs at least one function in branch_fns.")
+    is_unnumbered = isinstance(listed, Sequence) and any(map(callable, listed))
     branches = dict(enumerate(listed) if is_unnumbered else listed)
     otherwise = default or branches[max(branches)]
     if not (isinstance(branch_index, Convertible) and (active() or threads.state.is_in_function)):

@@ -196,10 +196,15 @@ def map_fn(
             check_types=False,
         )
 
+    def no_rows(spec: TensorSpec | DTypeLike) -> Tensor:
+        if isinstance(spec, TensorSpec) and spec.shape.is_fully_defined():
+            return zeros([0, *spec.shape.as_list()], spec.dtype)
+        return zeros([0], dtype_of(spec))
+
     if not len(tensors[0]):
         if signature is None:
             return nest.pack_sequence_as(elems, tensors)
-        return nest.map_structure(lambda spec: zeros([0], dtype_of(spec)), signature)
+        return nest.map_structure(no_rows, signature)
     ended = _over_slices(lambda _, each: ((), converted(fn(each))), (), elems, tensors)
     return _finished(ended.stacks, back_prop)
 

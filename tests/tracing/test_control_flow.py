@@ -577,3 +577,17 @@ def test_ctrl_c_stops_a_loop_beside_writes_that_belong_together(function, monkey
     with pytest.raises(KeyboardInterrupt):
         f(tf.constant(2**31 - 1))
     assert int(optimizer.iterations) == 4
+
+
+@pytest.mark.parametrize("branches", [[], (), {}])
+def test_switch_case_needs_a_branch_or_a_default(branches):
+    assert tf.switch_case(0, branches, default=lambda: 7) == 7
+    with pytest.raises(ValueError, match="at least one"):
+        tf.switch_case(0, branches)
+
+
+def test_map_fn_over_nothing_takes_its_shapes_from_the_signature():
+    signature = tf.TensorSpec([3, 2], tf.int32), tf.TensorSpec([None]), tf.float64
+    results = tf.map_fn(pytest.fail, tf.zeros([0, 3]), fn_output_signature=signature)
+    assert [y.shape for y in results] == [(0, 3, 2), (0,), (0,)]
+    assert [y.dtype for y in results] == [tf.int32, tf.float32, tf.float64]
