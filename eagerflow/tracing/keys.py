@@ -102,7 +102,7 @@ def key_of(value: Structure, tensors: list[Tensor], objects: list[object]) -> Ca
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif isinstance(value, set | frozenset):
-        return type(value), frozenset(value)
+        return type(value), frozenset([(x, type(x)) for x in value])  # since {1} == {1.0}
     hidden: list[Tensor] = []
     key = _identity(value, objects), key_of(parts, hidden, objects), *_held_by(value)
     if hidden or any(isinstance(part, np.ndarray) for part in parts):

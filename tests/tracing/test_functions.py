@@ -323,3 +323,11 @@ def test_arguments_are_not_kept_alive(is_compiled):
     assert not f._entries
     del v
     assert [each() for each in references] == [None] * 3
+
+
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_sets_of_equal_numbers_of_other_types_share_no_recording(kind):
+    f = tf.function(lambda numbers: tf.constant(list(numbers)))
+    found = [f(kind([x])).dtype for x in (1, 1.0, True) * 2]
+    assert found == [tf.int32, tf.float32, tf.bool] * 2
+    assert f.experimental_get_tracing_count() == 3
