@@ -8,7 +8,7 @@ import random
 import tempfile
 import unittest
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
 import numpy as np
@@ -253,9 +253,22 @@ class TestCase(unittest.TestCase):
         """A container has an item."""
         self._refute(lambda: self.assertEmpty(container), f"{container!r} is empty.", msg)
 
-    def assertRaisesOpError(self, expected_err_re_or_predicate: str) -> AbstractContextManager:
-        """The `with` block raises an `OpError` whose message has this pattern."""
+    def assertRaisesOpError(
+        self, expected_err_re_or_predicate: str | Callable[[errors.OpError], object]
+    ) -> AbstractContextManager:
+        """The `with` block raises an `OpError` that has this pattern, or passes this predicate."""
+        if callable(expected_err_re_or_predicate):
+            return self._raises_op_error_that(expected_err_re_or_predicate)
         return self.assertRaisesRegex(errors.OpError, expected_err_re_or_predicate)
+
+    @contextmanager
+    def _raises_op_error_that(
+        self, predicate: Callable[[errors.OpError], object]
+    ) -> Iterator[None]:
+        with self.assertRaises(errors.OpError) as caught:
+            yield
+        if not predicate(caught.exception):
+            self.fail(f"The predicate does not hold for {caught.exception!r}.")
 
 
 def main(argv: list[str] | None = None) -> None:

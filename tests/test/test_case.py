@@ -83,3 +83,16 @@ def test_main_runs_the_cases_of_a_script(tmp_path):
         [sys.executable, "-m", "eagerflow", script], capture_output=True, text=True
     )
     assert run.returncode == 1 and "Ran 2 tests" in run.stderr and "failures=1" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("fits", "does_not_fit"),
+    [("index|indices", "shape"), (lambda e: "ind" in e.message, lambda e: "shape" in e.message)],
+)
+def test_an_op_error_is_matched_by_a_pattern_or_a_predicate(fits, does_not_fit):
+    case = tf.test.TestCase()
+    with case.assertRaisesOpError(fits):
+        tf.gather([1], 3)
+    for expected, index in (does_not_fit, 3), (fits, 0):
+        with pytest.raises(AssertionError), case.assertRaisesOpError(expected):
+            tf.gather([1], index)
