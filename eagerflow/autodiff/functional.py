@@ -148,6 +148,8 @@ def value_and_grad(
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             value = _call(f, args, arguments, kwargs)
+            if has_aux and isinstance(value, Tensor) and not value.ndim:
+                raise TypeError("With has_aux, the function must return a pair: (scalar, extra).")
             target = as_tensor(value[0] if has_aux else value)
         if target.ndim:
             raise ValueError(

@@ -196,3 +196,9 @@ def test_truncated_pinv_in_forward_mode_when_a_singular_vector_is_constant():
 def test_truncated_pinv_refuses_a_second_derivative_even_where_the_turning_term_is_zero():
     with pytest.raises(LookupError, match="Pinv"):
         hessian(lambda a: tf.linalg.pinv(a, 0.5)[0, 0])(np.diag([1.0, 0.4]))
+
+
+@pytest.mark.parametrize("transform", [tf.autodiff.grad, tf.autodiff.value_and_grad])
+def test_has_aux_without_a_pair_says_so(transform):
+    with pytest.raises(TypeError, match="must return a pair"):
+        transform(tf.square, has_aux=True)(2.0)
