@@ -134,6 +134,8 @@ def assert_near(
 ) -> None:
     """Raises unless `abs(x - y) <= atol + rtol * abs(y)`. Both are ten epsilons by default."""
     x, y = operands("AssertNear", (x, y))
+    if x.dtype not in dtypes.INEXACT:
+        raise ValueError(f"assert_near needs floats, not {x._describe()}. Use assert_equal.")
     default = 10 * dtypes.epsilon(x.dtype)
     limit = abs(y) * (default if rtol is None else rtol) + (default if atol is None else atol)
     distance = abs(x - y)

@@ -49,3 +49,9 @@ def test_assert_shapes_takes_sizes_in_any_form(as_sizes):
     for tensor, sizes in (x, [2, 4]), (x, [3]), (x[0, 0], [0]):
         with pytest.raises(ValueError, match="Expected the shape"):
             tf.debugging.assert_shapes([(tensor, as_sizes(sizes))], data=x)
+
+
+@pytest.mark.parametrize("value", [1, True])
+def test_assert_near_needs_floats(value):
+    with pytest.raises(ValueError, match="needs floats"):
+        tf.debugging.assert_near(value, value)
