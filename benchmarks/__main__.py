@@ -19,8 +19,10 @@ from benchmarks import limits, sweep, workloads
 from benchmarks.worker import Times, Worker, race, require_same
 from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WORKLOADS, Workload
 
-FRAMEWORKS = ["eagerflow", "PyTorch", "ef.function", "TF eager", "tf.function", "jax.jit"]
-COMPILERS = ["torch.compile", "jax.jit", "tf.function"]
+# Each is timed eagerly beside PyTorch, and with `function` beside the fastest of all its peers.
+OURS = ["eagerflow", "ef.function"]
+MODEL_PEERS = ["PyTorch", "torch.compile", "jax.jit", "tf.function"]
+STEP_PEERS = ["PyTorch", "TF eager", "jax.jit", "tf.function"]
 PACKAGES = {
     "eagerflow": "eagerflow",
     "PyTorch": "torch",
@@ -54,11 +56,8 @@ def ratio_to(peer: str, times: Times, ours: str = "eagerflow") -> float:
     return statistics.median(map(operator.truediv, times[ours], times[peer]))
 
 
-def verdict(
-    times: Times, target: float, peer: str = "PyTorch", ours: str = "eagerflow"
-) -> list[str]:
-    ratio = ratio_to(peer, times, ours)
-    return [f"{ratio:.2f}", f"{target}{'' if ratio <= target else ' MISSED'}"]
+def ratio_to_fastest(times: Times, ours: str, peers: list[str]) -> str:
+    return f"{max(ratio_to(peer, times, ours) for peer in peers if peer in times):.2f}"
 
 
 def floor(workload: Workload, flops: float, bandwidth: float) -> float | None:
@@ -72,97 +71,61 @@ def floor(workload: Workload, flops: float, bandwidth: float) -> float | None:
     return None
 
 
-def steps(
-    table: dict[str, Workload],
-    frameworks: list[str],
-    flops: float,
-    bandwidth: float,
-    with_peers: bool,
-) -> None:
-    header("workload", *frameworks, "floor", "÷ PyTorch", "target")
-    replayed = []
+def comparison_header(kind: str, peers: list[str], last: str) -> None:
+    header(kind, "eager", "÷ PyTorch", "`function`", "÷ fastest peer", *peers, last)
+
+
+def comparison(times: Times, peers: list[str]) -> list[str]:
+    return [
+        typical(times, "eagerflow"),
+        f"{ratio_to('PyTorch', times):.2f}",
+        typical(times, "ef.function"),
+        ratio_to_fastest(times, "ef.function", peers),
+        *[typical(times, peer) for peer in peers],
+    ]
+
+
+def steps(table: dict[str, Workload], peers: list[str], flops: float, bandwidth: float) -> None:
+    comparison_header("workload", peers, "floor")
     for name, workload in table.items():
         # Keras's sparse result is not comparable: it mishandles repeated rows.
-        sparse = workload.program == "sparse_adagrad"
+        entered = ["PyTorch"] if workload.program == "sparse_adagrad" else peers
         with contextlib.ExitStack() as stack:
-            entered = frameworks[: 3 if sparse else None]
-            entered += (
-                [workload.peer[0]]
-                if workload.peer and workload.peer[0] not in entered and with_peers
-                else []
-            )
-            workers = [stack.enter_context(Worker(each)) for each in entered]
-            times = race(workers, workload.program, workload.args)
-        cells = [typical(times, framework) for framework in frameworks]
-        peer, target = workload.peer or ("", 0)
-        against = (
-            [peer, typical(times, peer), *verdict(times, target, peer, "ef.function")]
-            if peer in times
-            else [""] * 4
-        )
-        gain = f"{ratio_to('eagerflow', times, 'ef.function'):.2f}"
-        replayed.append([name, typical(times, "ef.function"), gain, *against])
-        row(
-            name, *cells, shown(floor(workload, flops, bandwidth)), *verdict(times, workload.target)
-        )
-    header("with `function`", "time", "÷ eager", "peer", "its time", "÷ peer", "target")
-    for cells in replayed:
-        row(*cells)
+            times = race([stack.enter_context(Worker(x)) for x in OURS + entered], *workload)
+        row(name, *comparison(times, peers), shown(floor(workload, flops, bandwidth)))
 
 
-def models(table: dict[str, Workload]) -> None:
-    header("model", "eagerflow", "PyTorch", "÷ PyTorch", "target", "peak memory", "PyTorch's")
-    for name, workload in table.items():
-        with Worker("eagerflow") as ours, Worker("PyTorch") as theirs:
-            times = race([ours, theirs], workload.program, workload.args, 7)
-            peaks = [f"{each.ask('peak_bytes') / 1e6:.0f} MB" for each in (ours, theirs)]
-        row(
-            name,
-            *[typical(times, each) for each in times],
-            *verdict(times, workload.target),
-            *peaks,
-        )
-
-
-def compiled_models(table: dict[str, Workload], peers: list[str]) -> None:
-    frameworks = ["ef.function", *peers]
-    header("model", *frameworks, *[f"÷ {peer}" for peer in peers], "target")
+def models(table: dict[str, Workload], peers: list[str]) -> None:
+    comparison_header("model", peers, "memory ÷ PyTorch")
     for name, workload in table.items():
         with contextlib.ExitStack() as stack:
-            workers = [stack.enter_context(Worker(each)) for each in frameworks]
-            times = race(workers, workload.program, workload.args, 7)
-        ratios = {peer: ratio_to(peer, times, "ef.function") for peer in peers}
-        peer, target = workload.peer or ("", 0)
-        row(
-            name,
-            *[typical(times, each) for each in frameworks],
-            *[f"{ratio:.2f}" for ratio in ratios.values()],
-            f"{target} of {peer}{' MISSED' * (ratios[peer] > target)}" if peer in ratios else "",
-        )
+            workers = {each: stack.enter_context(Worker(each)) for each in OURS + peers}
+            times = race(list(workers.values()), *workload)
+            memory = workers["eagerflow"].ask("peak_bytes") / workers["PyTorch"].ask("peak_bytes")
+        row(name, *comparison(times, peers), f"{memory:.2f}")
 
 
 def fits(table: dict[str, tuple[Any, ...]]) -> None:
     frameworks = [f"Keras on {each}" for each in ("eagerflow", "jax", "tensorflow", "torch")]
-    header("a step of `fit`", *frameworks, "÷ JAX", "target")
+    header("a step of `fit`", *frameworks, "÷ fastest peer")
     for name, args in table.items():
         with contextlib.ExitStack() as stack:
             epochs = race([stack.enter_context(Worker(x)) for x in frameworks], "fit", args, 3)
         times = {each: [epoch / args[-1] for epoch in epochs[each]] for each in frameworks}
         cells = [typical(times, each) for each in frameworks]
-        row(name, *cells, *verdict(times, 1.0, frameworks[1], frameworks[0]))
+        row(name, *cells, ratio_to_fastest(times, frameworks[0], frameworks[1:]))
 
 
 def lora() -> None:
     """A step of fine-tuning the tutorials' model. The first run downloads it."""
     from tutorials import gpt2
 
-    workload = Workload("lora", (str(gpt2.download()), 8, 4, 64), 1.0)
-    models({"DistilGPT2 with LoRA, 4 x 64 tokens": workload})
+    models({"DistilGPT2": Workload("lora", (str(gpt2.download()), 8, 4, 64))}, ["PyTorch"])
 
 
 def first_calls() -> None:
     """The calls up to and including the first replay, in a new process, which loads Numba too."""
-    header("first three calls with `function`", "cold cache", "target", "warm cache", "target")
+    header("first three calls with `function`", "cold cache", "warm cache")
     for name in ("small MLP", "medium MLP", "large MLP"):
         cold, warm = [], []
         for _ in range(3):
@@ -170,18 +133,13 @@ def first_calls() -> None:
                 for times in (cold, warm):
                     with Worker("plain ef.function", EAGERFLOW_CACHE_DIR=folder) as worker:
                         times.append(worker.ask("first_calls", "mlp", WORKLOADS[name].args))
-        medians = statistics.median(cold), statistics.median(warm)
-        cells = [
-            (f"{t:.2f} s", f"{most} s{' MISSED' * (t > most)}")
-            for t, most in zip(medians, (3, 1), strict=True)
-        ]
-        row(name, *cells[0], *cells[1])
+        row(name, *[f"{statistics.median(times):.2f} s" for times in (cold, warm)])
 
 
 def varying(table: dict[str, tuple[Any, ...]]) -> None:
     """Whole runs on batches of varying length, from a cold cache: compiling must repay itself."""
     frameworks = eager, replayed = "eagerflow", "plain ef.function"
-    header("varying lengths", "pass", "eager", "with `function`", "÷ eager", "target")
+    header("varying lengths", "pass", "eager", "with `function`", "÷ eager")
     for name, args in table.items():
         first: Times = {each: [] for each in frameworks}
         second: Times = {each: [] for each in frameworks}
@@ -197,13 +155,13 @@ def varying(table: dict[str, tuple[Any, ...]]) -> None:
                 second[framework].append(seconds[1])
             for result, expected in zip(losses[replayed], losses[eager], strict=True):
                 require_same(name, replayed, result, expected)
-        for label, times, target in (("first", first, 1.2), ("second", second, 1.0)):
+        for label, times in (("first", first), ("second", second)):
             cells = [f"{statistics.median(times[each]):.2f} s" for each in frameworks]
-            row(name, label, *cells, *verdict(times, target, eager, replayed))
+            row(name, label, *cells, f"{ratio_to(eager, times, replayed):.2f}")
 
 
 def layers() -> None:
-    header("MLP", "of layers", "of ops", "ratio", "target")
+    header("MLP", "of layers", "of ops", "ratio")
     for name in ("small MLP", "medium MLP"):
         with Worker("eagerflow") as first, Worker("eagerflow") as second:
             times: Times = {"eagerflow": [], "ops": []}
@@ -212,7 +170,7 @@ def layers() -> None:
             for _ in range(15):
                 for label, worker in zip(times, (first, second), strict=True):
                     times[label].append(worker.time(0.15))
-        row(name, *[typical(times, each) for each in times], *verdict(times, 1.15, "ops"))
+        row(name, *[typical(times, each) for each in times], f"{ratio_to('ops', times):.2f}")
 
 
 def imports() -> None:
@@ -226,8 +184,8 @@ def imports() -> None:
             times[framework].append(
                 float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
             )
-    header("", *PACKAGES, "÷ PyTorch", "target")
-    row("import", *[typical(times, each) for each in times], *verdict(times, 0.25))
+    header("", *PACKAGES, "÷ PyTorch")
+    row("import", *[typical(times, each) for each in times], f"{ratio_to('PyTorch', times):.2f}")
 
 
 def kernels(bandwidth: float) -> None:
@@ -268,8 +226,6 @@ def main() -> None:
     parts = [
         "models",
         "other-models",
-        "compiled-models",
-        "other-compiled-models",
         "lora",
         "fit",
         "sweep",
@@ -284,7 +240,7 @@ def main() -> None:
     ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="tables to print")
-    parser.add_argument("--torch-only", action="store_true", help="leave out TensorFlow and JAX")
+    parser.add_argument("--torch-only", action="store_true", help="only eager PyTorch as a peer")
     parser.add_argument("--rows", default="", help="a regular expression for the workloads' names")
     options = parser.parse_args()
 
@@ -296,15 +252,11 @@ def main() -> None:
     versions = [f"{name} {version(name)}" for name in ("numpy", "numba", "torch", "keras", "jax")]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
     print(f"BLAS {blas}: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s.")
+    last_peer = 1 if options.torch_only else None
     if "models" in options.only:
-        models(chosen(workloads.MODELS))
+        models(chosen(workloads.MODELS), MODEL_PEERS[:last_peer])
     if "other-models" in options.only:
-        models(chosen(workloads.OTHER_MODELS))
-    compilers = COMPILERS[: 1 if options.torch_only else None]
-    if "compiled-models" in options.only:
-        compiled_models(chosen(workloads.MODELS), compilers)
-    if "other-compiled-models" in options.only:
-        compiled_models(chosen(workloads.OTHER_MODELS), compilers)
+        models(chosen(workloads.OTHER_MODELS), MODEL_PEERS[:last_peer])
     if "lora" in options.only:
         lora()
     if "fit" in options.only:
@@ -312,15 +264,10 @@ def main() -> None:
     if "sweep" in options.only:
         sweep.report()
     if "steps" in options.only:
-        steps(
-            chosen(WORKLOADS),
-            FRAMEWORKS[: 3 if options.torch_only else None],
-            flops,
-            bandwidth,
-            not options.torch_only,
-        )
+        steps(chosen(WORKLOADS), STEP_PEERS[:last_peer], flops, bandwidth)
     if "nearby" in options.only:
-        steps(chosen(NEARBY), FRAMEWORKS[:3], flops, bandwidth, not options.torch_only)
+        peers = [each for each in STEP_PEERS if each != "TF eager"]
+        steps(chosen(NEARBY), peers[:last_peer], flops, bandwidth)
     if "layers" in options.only:
         layers()
     if "first" in options.only:

@@ -19,14 +19,14 @@ from eagerflow.kernels.cuda import count_gpus
 LARGE = 1 << 26
 GPT = ("model", ("gpt", [4, 512, 8], [16, 256]))
 MODELS = {
-    **{name: w[:2] for name, w in workloads.WORKLOADS.items() if w.program == "mlp"},
+    **{name: w for name, w in workloads.WORKLOADS.items() if w.program == "mlp"},
     "GPT": GPT,
     "ResNet": ("model", ("resnet", [[32, 64, 128], 2], [128, 33, 33, 3])),
     "separable": ("model", ("separable", [[32, 64, 128, 256]], [64, 65, 65, 3])),
     "LSTM": ("model", ("recurrent", ["LSTM", 512], [64, 64])),
     "GRU": ("model", ("recurrent", ["GRU", 512], [64, 64])),
     "Adam 64M": ("adam", (LARGE,)),
-    "sparse Adagrad": workloads.WORKLOADS["sparse Adagrad"][:2],
+    "sparse Adagrad": workloads.WORKLOADS["sparse Adagrad"],
 }
 ROWS, IMAGES = (8192, 1024), (128, 32, 32, 32)
 # Rows of `op_pairs`, forward and backward: one for each kind of kernel.

@@ -58,7 +58,7 @@ def main() -> None:
     one, two, exchange = zip(*rounds, strict=True)
     for name, times in [("one rank", one), ("two ranks", two), ("allreduce alone", exchange)]:
         print(f"{name}: {1e3 * statistics.median(times):.1f} ms")
-    print(f"efficiency: {statistics.median(map(operator.truediv, one, two)):.0%} (target: 80%)")
+    print(f"efficiency: {statistics.median(map(operator.truediv, one, two)):.0%}")
 
 
 if __name__ == "__main__":

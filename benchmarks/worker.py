@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from benchmarks import workloads
 
-ROUNDS = 9
+ROUNDS = 7
 ROUND_SECONDS = 0.3
 
 

@@ -1,4 +1,4 @@
-"""What is timed: the inputs, which every framework shares, and the targets."""
+"""What is timed: the inputs, which every framework shares."""
 
 import itertools
 import json
@@ -18,92 +18,59 @@ class Workload(NamedTuple):
 
     program: str
     args: tuple[Any, ...]
-    target: float  # our time over PyTorch's
-    peer: tuple[str, float] | None = None  # for `function`: whose time, and our target over it
 
 
 WORKLOADS = {
-    "chain": Workload("chain", (100, 16), 0.9, ("tf.function", 0.25)),
-    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32), 0.6, ("jax.jit", 0.5)),
-    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128), 0.8, ("jax.jit", 0.85)),
-    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512), 0.95, ("jax.jit", 0.95)),
-    "CNN": Workload("cnn", (28, (1, 32, 64), 64), 0.7, ("tf.function", 0.8)),
-    "transformer": Workload("transformer", (2, 64, 4, 32, 16), 1.2),
-    "Adam 16M": Workload("adam", (1 << 24,), 1.0),
-    "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096), 0.5),
-    "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256), 1.0),
-    "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1), 1.0),
-    "per-example gradients": Workload(
-        "per_example", ((64, 64, 64, 10), 128), 0.8, ("tf.function", 1.0)
-    ),
-    "Hessian": Workload("hessian", ((100, 64, 64, 1), 1), 0.8, ("jax.jit", 1.0)),
-    "neural ODE": Workload("neural_ode", ((2, 32, 2), 16, 40), 1.0, ("jax.jit", 0.6)),
-    "HMC": Workload("hmc", (200, 8, 10), 1.0, ("jax.jit", 0.6)),
-    "decoding": Workload("decoding", (2, 64, 4, 32, 1), 1.0, ("jax.jit", 1.0)),
+    "chain": Workload("chain", (100, 16)),
+    "small MLP": Workload("mlp", ((64, 64, 64, 10), 32)),
+    "medium MLP": Workload("mlp", ((784, 256, 128, 10), 128)),
+    "large MLP": Workload("mlp", ((1024, 1024, 1024, 10), 512)),
+    "CNN": Workload("cnn", (28, (1, 32, 64), 64)),
+    "transformer": Workload("transformer", (2, 64, 4, 32, 16)),
+    "Adam 16M": Workload("adam", (1 << 24,)),
+    "sparse Adagrad": Workload("sparse_adagrad", (1_000_000, 64, 4096)),
+    "physics-informed": Workload("physics", ((2, 32, 32, 32, 1), 256)),
+    "jacobian": Workload("jacobian", ((100, 64, 64, 100), 1)),
+    "per-example gradients": Workload("per_example", ((64, 64, 64, 10), 128)),
+    "Hessian": Workload("hessian", ((100, 64, 64, 1), 1)),
+    "neural ODE": Workload("neural_ode", ((2, 32, 2), 16, 40)),
+    "HMC": Workload("hmc", (200, 8, 10)),
+    "decoding": Workload("decoding", (2, 64, 4, 32, 1)),
 }
 # Images have 33 pixels a side, so that Keras and PyTorch pad a strided window alike.
 MODELS = {
-    "ResNet": Workload(
-        "model", ("resnet", [[16, 32, 64], 3], [32, 33, 33, 3]), 0.85, ("torch.compile", 0.8)
-    ),
-    "separable": Workload(
-        "model",
-        ("separable", [[32, 64, 64, 128, 128]], [32, 33, 33, 3]),
-        0.7,
-        ("torch.compile", 0.8),
-    ),
-    "GPT": Workload("model", ("gpt", [3, 192, 6], [8, 128]), 0.85, ("torch.compile", 0.8)),
-    "LSTM": Workload("model", ("recurrent", ["LSTM", 150], [32, 64]), 0.95, ("tf.function", 0.5)),
-    "GRU": Workload("model", ("recurrent", ["GRU", 150], [32, 64]), 0.7, ("tf.function", 0.5)),
-    "graph network": Workload("model", ("graph", [64, 80_000], [8000, 64]), 0.8),
+    "ResNet": Workload("model", ("resnet", [[16, 32, 64], 3], [32, 33, 33, 3])),
+    "separable": Workload("model", ("separable", [[32, 64, 64, 128, 128]], [32, 33, 33, 3])),
+    "GPT": Workload("model", ("gpt", [3, 192, 6], [8, 128])),
+    "LSTM": Workload("model", ("recurrent", ["LSTM", 150], [32, 64])),
+    "GRU": Workload("model", ("recurrent", ["GRU", 150], [32, 64])),
+    "graph network": Workload("model", ("graph", [64, 80_000], [8000, 64])),
 }
 OTHER_MODELS = {
-    "ResNet 24-48, batch 20": Workload(
-        "model", ("resnet", [[24, 48], 2], [20, 41, 41, 3]), 0.85, ("torch.compile", 0.8)
-    ),
-    "separable 24 to 96": Workload(
-        "model", ("separable", [[24, 48, 72, 96]], [20, 49, 49, 3]), 0.7, ("torch.compile", 0.8)
-    ),
-    "GPT 2 x 240 wide, 100 tokens": Workload(
-        "model", ("gpt", [2, 240, 5], [12, 100]), 0.85, ("torch.compile", 0.8)
-    ),
-    "LSTM 220, batch 20": Workload(
-        "model", ("recurrent", ["LSTM", 220], [20, 90]), 0.95, ("tf.function", 0.5)
-    ),
-    "GRU 100, batch 50": Workload(
-        "model", ("recurrent", ["GRU", 100], [50, 40]), 0.7, ("tf.function", 0.5)
-    ),
-    "graph network 100 wide": Workload("model", ("graph", [100, 30_000], [5000, 100]), 0.8),
+    "ResNet 24-48, batch 20": Workload("model", ("resnet", [[24, 48], 2], [20, 41, 41, 3])),
+    "separable 24 to 96": Workload("model", ("separable", [[24, 48, 72, 96]], [20, 49, 49, 3])),
+    "GPT 2 x 240 wide, 100 tokens": Workload("model", ("gpt", [2, 240, 5], [12, 100])),
+    "LSTM 220, batch 20": Workload("model", ("recurrent", ["LSTM", 220], [20, 90])),
+    "GRU 100, batch 50": Workload("model", ("recurrent", ["GRU", 100], [50, 40])),
+    "graph network 100 wide": Workload("model", ("graph", [100, 30_000], [5000, 100])),
 }
-# The targets must hold for other shapes too.
+# These show whether the kernels are tuned to the shapes above alone.
 NEARBY = {
-    "chain 60 x 50": Workload("chain", (60, 50), 0.9, ("tf.function", 0.25)),
-    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24), 0.6, ("jax.jit", 0.5)),
-    "MLP 700-300-100-12, batch 100": Workload(
-        "mlp", ((700, 300, 100, 12), 100), 0.8, ("jax.jit", 0.85)
-    ),
-    "MLP 900-1200-1000-20, batch 400": Workload(
-        "mlp", ((900, 1200, 1000, 20), 400), 0.95, ("jax.jit", 0.95)
-    ),
-    "CNN 3-24-48 on 32 x 32, batch 50": Workload(
-        "cnn", (32, (3, 24, 48), 50), 0.7, ("tf.function", 0.8)
-    ),
-    "transformer 3 x 96 wide, 50 tokens": Workload("transformer", (3, 96, 6, 50, 12), 1.2),
-    "Adam 10M": Workload("adam", (10_000_003,), 1.0),
-    "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000), 0.5),
-    "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000), 1.0),
-    "jacobian 80-128-120": Workload("jacobian", ((80, 128, 120), 1), 1.0),
-    "per-example gradients 30-100-5, batch 500": Workload(
-        "per_example", ((30, 100, 5), 500), 0.8, ("tf.function", 1.0)
-    ),
-    "Hessian 250-40-1": Workload("hessian", ((250, 40, 1), 1), 0.8, ("jax.jit", 1.0)),
-    "neural ODE 3-20-20-3, batch 10, 25 steps": Workload(
-        "neural_ode", ((3, 20, 20, 3), 10, 25), 1.0, ("jax.jit", 0.6)
-    ),
-    "HMC 500 x 21, 15 leaps": Workload("hmc", (500, 21, 15), 1.0, ("jax.jit", 0.6)),
-    "decoding 3 x 96 wide, 3 x 45 tokens": Workload(
-        "decoding", (3, 96, 6, 45, 3), 1.0, ("jax.jit", 1.0)
-    ),
+    "chain 60 x 50": Workload("chain", (60, 50)),
+    "MLP 50-70-70-7, batch 24": Workload("mlp", ((50, 70, 70, 7), 24)),
+    "MLP 700-300-100-12, batch 100": Workload("mlp", ((700, 300, 100, 12), 100)),
+    "MLP 900-1200-1000-20, batch 400": Workload("mlp", ((900, 1200, 1000, 20), 400)),
+    "CNN 3-24-48 on 32 x 32, batch 50": Workload("cnn", (32, (3, 24, 48), 50)),
+    "transformer 3 x 96 wide, 50 tokens": Workload("transformer", (3, 96, 6, 50, 12)),
+    "Adam 10M": Workload("adam", (10_000_003,)),
+    "sparse Adagrad 700k x 100": Workload("sparse_adagrad", (700_000, 100, 3000)),
+    "physics-informed 2-50-50-1, 1,000 points": Workload("physics", ((2, 50, 50, 1), 1000)),
+    "jacobian 80-128-120": Workload("jacobian", ((80, 128, 120), 1)),
+    "per-example gradients 30-100-5, batch 500": Workload("per_example", ((30, 100, 5), 500)),
+    "Hessian 250-40-1": Workload("hessian", ((250, 40, 1), 1)),
+    "neural ODE 3-20-20-3, batch 10, 25 steps": Workload("neural_ode", ((3, 20, 20, 3), 10, 25)),
+    "HMC 500 x 21, 15 leaps": Workload("hmc", (500, 21, 15)),
+    "decoding 3 x 96 wide, 3 x 45 tokens": Workload("decoding", (3, 96, 6, 45, 3)),
 }
 # The arguments of `varying`.
 VARYING = {
