@@ -96,14 +96,19 @@ def described(name: str, value: object, public: set[int]) -> Iterator[str]:
             yield f"**`{name}.{attribute}{signature(member)}`**\n\n{docstring(member)}"
 
 
+def manual_sections() -> Iterator[dict[str, list[dict[str, str]]]]:
+    """The sections of the manual's index, each with the pages that its table lists."""
+    index = (ROOT / "docs" / "README.md").read_text("utf-8").replace("`", "")
+    for section in index.split("\n## ")[1:]:
+        pages = re.findall(r"^\| \[(.*?)\]\(([\w-]+\.md)\)", section, re.M)
+        yield {section.splitlines()[0]: [{title: f"docs/{page}"} for title, page in pages]}
+
+
 def write_navigation(namespaces: list[str]) -> None:
-    """The manual has the order of the README's table."""
-    readme = (ROOT / "README.md").read_text("utf-8").replace("`", "")
-    manual = re.findall(r"^\| \[(.*?)\]\((docs/.*?)\)", readme, re.M)
     navigation = [
         {"Home": "README.md"},
         {"Tutorials": ["tutorials/README.md", *[f"tutorials/{x.stem}.md" for x in TUTORIALS]]},
-        {"Manual": [{title: page} for title, page in manual]},
+        {"Manual": ["docs/README.md", *manual_sections()]},
         {"Reference": [{path: f"reference/{path}.md"} for path in namespaces]},
     ]
     settings = {"INHERIT": "../docs/site/mkdocs.yml", "nav": navigation}

@@ -18,6 +18,10 @@ from eagerflow.nest import Structure
 from eagerflow.variables.variable import Origin, Variable
 
 _DEBUG = "Run it again with GradientTape(debug=True), which keeps what is needed to tell."
+_IF_CONNECTED = (
+    "If a connected source's gradient is NaN, debugging.enable_check_numerics() names the op. "
+    "If it looks wrong, test.check_gradients does."
+)
 _LOSES = "loses a part of its gradient."
 _INSIDE = "Compute it inside the `with` block."
 _FIXES = {
@@ -46,6 +50,7 @@ class Diagnosis(NamedTuple):
     label: str
     causes: list[Cut]
     remarks: list[str]
+    is_connected: bool = False
 
     def __str__(self) -> str:
         lines = [f"  Cause: {cut.text}\n  Fix: {_FIXES[cut.cause]}" for cut in self.causes]
@@ -65,7 +70,10 @@ class Explanation:
         return nest.pack_sequence_as(self._sources, found)
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self._diagnoses))
+        lines = [str(diagnosis) for diagnosis in self._diagnoses]
+        if lines and all(diagnosis.is_connected for diagnosis in self._diagnoses):
+            lines.append(_IF_CONNECTED)  # the user asked, so something else is amiss
+        return "\n".join(lines)
 
 
 def explain(
@@ -164,7 +172,8 @@ class _Diagnoser:
             return Diagnosis(f"{label} is connected to the target, but {_LOSES}", lost, [])
         remarks = ["A custom gradient is on the way, and could still return None."]
         remarks += [] if self._tape.journal else [_DEBUG]
-        return Diagnosis(f"{label} is connected to the target.", [], remarks if custom else [])
+        verdict = f"{label} is connected to the target."
+        return Diagnosis(verdict, [], remarks if custom else [], is_connected=True)
 
     def _about_targets(self) -> Iterator[Cut]:
         floats = [target for target in self._targets if holds_floats(target)]

@@ -7,7 +7,7 @@ nested structure of those. A derivative that is unconnected is zero, never None.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from eagerflow import nest
 from eagerflow.array.casting import cast, identity
@@ -67,14 +67,14 @@ def _dense(gradients: Structure) -> Structure:
 
 def _chosen(args: tuple[Structure, ...], argnums: Argnums) -> tuple[list[Structure], Structure]:
     """Returns all arguments, with `_fresh` ones at `argnums`; and those fresh ones alone."""
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = list(argnums) if isinstance(argnums, Iterable) else [argnums]
     if not all(-len(args) <= position < len(args) for position in positions):
         raise TypeError(f"argnums={argnums} does not fit {len(args)} positional arguments.")
     listed = list(args)
     for position in positions:
         listed[position] = _fresh(args[position])
     chosen = tuple([listed[position] for position in positions])
-    return listed, chosen[0] if isinstance(argnums, int) else chosen
+    return listed, chosen if isinstance(argnums, Iterable) else chosen[0]
 
 
 class _Reads(Recorder):

@@ -67,7 +67,10 @@ class Signature:
         self.specs: list[TensorSpec] = nest.flatten(self._arguments)
         for spec in self.specs:
             if not isinstance(spec, TensorSpec):
-                raise TypeError(f"input_signature must list TensorSpecs, not {spec!r:.80}.")
+                raise TypeError(
+                    f"input_signature must list TensorSpecs, but has a {type(spec).__name__}. "
+                    "Write TensorSpec(shape, dtype) for each input."
+                )
             if spec.shape.rank is None:
                 raise ValueError(f"{spec} needs a rank: write None for each dynamic axis.")
             if spec.dtype is dtypes.resource or dtypes.numpy_dtype(spec.dtype) not in DTYPES:

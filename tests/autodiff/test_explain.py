@@ -209,6 +209,8 @@ def test_connected_sources_and_raising():
     report = tape.explain(y, {"a": used, "b": cut})
     assert report.causes == {"a": set(), "b": {"no gradient"}}
     assert re.search(r"'used:0'.* is connected.*\n.*'cut:0'.*\n.*Floor", str(report))
+    assert "check_gradients" in str(tape.explain(y, used))
+    assert "check_gradients" not in str(report)
     assert tape.gradient(y, used, unconnected_gradients="raise") == 1
     for method in (tape.gradient, tape.jacobian):
         with pytest.raises(ValueError, match=r"^Source 1, variable 'cut:0'.*\n.*Floor"):
