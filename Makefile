@@ -2,15 +2,19 @@
 PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
+PARALLEL := -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint parity test-keras test-lowest test-newest docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
+.PHONY: demo test test-slow lint parity test-keras test-lowest test-newest docs bench check-cuda check-cuda-all check-wheel test-gpu bench-gpu
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-tutorials
 	$(BIN)/python tutorials/digits.py
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow"
+
+test-slow: .venv/has-test
+	$(BIN)/python -m pytest $(PARALLEL) -m slow
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -29,14 +33,14 @@ LOWEST := "numpy==2.2.*" "numba==0.62.*" "scipy==1.16.*" "ml_dtypes==0.5.*" "saf
 test-lowest:
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/python -m pip install --quiet --editable ".[test]" $(LOWEST)
-	build/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	build/lowest/bin/python -m pytest $(PARALLEL)
 
 NEWEST_PYTHON ?= python3.14
 CORE := $(addprefix tests/,core variables autodiff op_table optimizers tracing kernels interrupts)
 test-newest:
 	$(NEWEST_PYTHON) -m venv build/newest
 	build/newest/bin/python -m pip install --quiet --editable ".[test]"
-	build/newest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(CORE)
+	build/newest/bin/python -m pytest $(PARALLEL) $(CORE)
 
 docs: .venv/has-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m docs.site.build

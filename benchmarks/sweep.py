@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.op_pairs import RANDOM, SHAPES, Pair, pairs
 from benchmarks.worker import median_seconds
 
-_ROUNDS, _SECONDS, _CASES_AT_ONCE = 3, 0.015, 20
+_ROUNDS, _SECONDS, _CASES_AT_ONCE = 7, 0.015, 20
 _DIFFERENTIATED = ("x", "y", "v", "w")
 Case = tuple[Pair, str]  # and the name of a shape
 Step = Callable[[], list[Any]]

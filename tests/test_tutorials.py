@@ -57,6 +57,7 @@ def test_it_is_a_notebook_with_asserts(path):
     assert any(isinstance(node, ast.Assert) for cell in code for node in ast.walk(ast.parse(cell)))
 
 
+@pytest.mark.slow
 @each_tutorial
 def test_it_runs_and_draws(path, shown_figures, monkeypatch, tmp_path):
     if (

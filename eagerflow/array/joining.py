@@ -18,11 +18,18 @@ from eagerflow.core.elementwise import operands
 from eagerflow.core.op import Kernels, Op
 from eagerflow.core.tensor import Operand, Tensor, TensorLike
 from eagerflow.dtypes import ANY
-from eagerflow.kernels import Shape
+from eagerflow.kernels import Array, Shape
 from eagerflow.kernels.cpu import copies
 
 Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each output of an op, or None
 _Tensors: TypeAlias = Sequence[TensorLike] | Tensor | np.ndarray
+
+
+def _split(x: Array, sizes: tuple[int, ...], axis: int) -> tuple[Array, ...]:
+    """Plain slices, which take a third of the time of `np.split`."""
+    before = (slice(None),) * axis
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple([x[*before, start:stop] for start, stop in edges])
 
 
 def _concat_gradients(
@@ -53,7 +60,7 @@ def _split_gradient(gradients: Gradients, shape: Shape, sizes: Sequence[int], ax
 
 SPLIT: Op[tuple[Tensor, ...], tuple[int, ...], int] = Op(
     "SplitV",
-    lambda x, sizes, axis: tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), axis)),
+    _split,
     [ANY],
     [_split_gradient],
     keep_shape,

@@ -26,6 +26,7 @@ _MAX_RANK = 64
 _CUDA_MEMORIES = 2, 13  # DLPack's codes for a GPU's own memory, and for managed memory
 # The categories of numbers. Each can represent the values of those before it.
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
+_INT32_RANGE = range(-(2**31), 2**31)
 _PYTHON_CATEGORIES = {bool: _BOOL, int: _INTEGER, float: _FLOAT, complex: _COMPLEX}
 
 
@@ -172,10 +173,11 @@ def as_tensor(value: TensorLike, dtype: DType | None = None) -> Tensor:
     if isinstance(value, Convertible):
         return value._as_tensor()
     cls = type(value)
-    if dtype is not None and (
-        (cls is float and dtype.is_floating) or (cls is int and dtype.is_numeric)
-    ):
-        return from_host(_host_array(value, dtype))
+    # Python's numbers are common operands, and need no search through a nested value.
+    if cls is float and (dtype is None or dtype.is_floating):
+        return from_host(_host_array(value, dtype or dtypes.float32))
+    if cls is int and (value in _INT32_RANGE if dtype is None else dtype.is_numeric):
+        return from_host(_host_array(value, dtype or dtypes.int32))
     if cls is not np.ndarray and is_on_a_gpu(value):
         return from_gpu(value, dtype)
     if hasattr(value, "__array__"):

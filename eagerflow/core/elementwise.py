@@ -112,6 +112,8 @@ def binary_function(op: Op[Tensor], doc: str, mismatch: type[Exception] = TypeEr
                 return run((x, as_tensor(y, x._kind.dtype)))
             if isinstance(y, Convertible):
                 return run((x, y._as_tensor()))
+            if type(y) is int and x._kind.dtype.is_numeric:
+                return run((x, as_tensor(y, x._kind.dtype)))
         elif type(x) is float and type(y) is Tensor and y._kind.dtype.is_floating:
             return run((as_tensor(x, y._kind.dtype), y))
         return run(operands(op_name, (x, y), mismatch))

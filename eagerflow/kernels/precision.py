@@ -78,6 +78,8 @@ def half_sum_of_squares(x: Array) -> Array:
     if type(x) is not np.ndarray:
         return (x * x).sum() / 2
     flat, width = x.ravel("K"), 16 * BLOCK  # BLAS keeps at least 16 partial sums
+    if len(flat) < width:
+        return np.dot(flat, flat) / 2
     whole = len(flat) - len(flat) % width
     blocks, rest = flat[:whole].reshape(-1, width), flat[whole:]
     return (np.vecdot(blocks, blocks).sum() + np.dot(rest, rest)) / 2

@@ -38,6 +38,8 @@ def as_axes(axis: AxesLike, rank: int, op_name: str) -> Axes:
     """The axes to reduce, counted from the front and sorted. None means all."""
     if axis is None:
         return tuple(range(rank))
+    if type(axis) is int:
+        return (as_axis(axis, rank, op_name),)
     axes = sorted([as_axis(each, rank, op_name) for each in as_ints(axis)])
     if len(set(axes)) != len(axes):
         raise errors.InvalidArgumentError(f"{op_name}: the axes {axes} hold a duplicate.")

@@ -287,3 +287,20 @@ def test_an_array_that_dlpack_cannot_describe_is_converted_by_numpy():
             return np.arange(3.0)
 
     assert tf.constant(Sharded()).numpy().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [
+        (2**31 - 1, tf.int32),
+        (2**31, tf.int64),
+        (-(2**31), tf.int32),
+        (-(2**31) - 1, tf.int64),
+        (0.5, tf.float32),
+        (True, tf.bool),
+    ],
+)
+def test_a_number_alone_gets_the_dtype_that_it_has_in_a_list(number, dtype):
+    alone, listed = tf.identity(number), tf.identity([number])
+    assert alone.dtype is listed.dtype is dtype
+    assert alone.numpy() == number

@@ -13,6 +13,8 @@ import pytest
 
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def launch(ranks, *arguments):
     launcher = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)] if ranks > 1 else []

@@ -15,7 +15,10 @@ from eagerflow.interrupts import uninterrupted
 from tests.interrupts.storms import SCENARIOS
 
 COUNT = os.environ.get("INTERRUPTS", "500")  # for each scenario
-pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers"),
+]
 
 
 def run(*args, **environment):

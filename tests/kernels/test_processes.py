@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import output_of, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 STEP = """
     import eagerflow as tf
 

@@ -404,6 +404,7 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16
     ],
     ids=["AVX2", "SSE", "one thread"],
 )
+@pytest.mark.slow
 def test_on_other_processors(environment):
     if (
         "NUMBA_CPU_FEATURES" in environment

@@ -7,6 +7,7 @@ from tests.op_table.rows import arrays_of, of_floats
 from tests.test import mutations
 
 
+@pytest.mark.slow
 def test_broken_derivatives_are_found_and_named():
     # Each derivative gets one of the four kinds of break. `benchmarks.checkers` tries them all.
     cases = [case for i, case in enumerate(mutations.cases()) if i % 4 == i // 4 % 4]

@@ -88,7 +88,9 @@ def execute(program, values, variables, log):
 
 
 @pytest.mark.filterwarnings("ignore:The function <lambda> runs eagerly")
-@pytest.mark.parametrize(("is_compiled", "count"), [(False, 200), (True, 40)])
+@pytest.mark.parametrize(
+    ("is_compiled", "count"), [(False, 200), pytest.param(True, 40, marks=pytest.mark.slow)]
+)
 def test_replays_equal_eager_calls(is_compiled, count):
     programs = st.lists(statements, min_size=1, max_size=7)
     outside = st.sampled_from([None, "tape", "tapes", "accumulator"])

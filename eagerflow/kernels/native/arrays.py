@@ -257,7 +257,7 @@ def _stack(like: PlannedArray, parts: Sequence[Array], axis: int = 0) -> Planned
     return _concatenate(like, [np.expand_dims(part, axis) for part in parts], axis)
 
 
-_VIEWS = {np.broadcast_to, np.expand_dims, np.flip, np.moveaxis, np.split}
+_VIEWS = {np.broadcast_to, np.expand_dims, np.flip, np.moveaxis}
 _FROM_NUMBERS = {np.arange, np.array}
 _FUNCTIONS: dict[object, Callable[..., PlannedArray]] = {
     np.empty: _empty,
