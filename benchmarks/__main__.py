@@ -1,6 +1,7 @@
 """Prints eagerflow's times beside those of TensorFlow, PyTorch and JAX, as Markdown tables."""
 
 import argparse
+import compileall
 import contextlib
 import operator
 import os
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import threadpoolctl
@@ -174,6 +176,8 @@ def layers() -> None:
 
 
 def imports() -> None:
+    """Each package is imported from bytecode. pip has compiled the peers' on installing them."""
+    compileall.compile_dir(Path(__file__).parents[1] / "eagerflow", quiet=1)
     script = (
         "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
     )
@@ -188,9 +192,9 @@ def imports() -> None:
     row("import", *[typical(times, each) for each in times], f"{ratio_to('PyTorch', times):.2f}")
 
 
-def kernels(bandwidth: float) -> None:
+def kernels() -> None:
     large, rows = 1 << 24, 4096
-    header("raw op", "1,000 weights", "TF", "16M weights", "TF", "share of bandwidth")
+    header("raw op", "1,000 weights", "TF", "16M weights", "TF", "our GB/s")
     with Worker("eagerflow") as ours, Worker("TF eager") as theirs:
         for sparse in (False, True):
             for kind in SPARSE_RAW_OPS if sparse else RAW_OPS:
@@ -204,12 +208,8 @@ def kernels(bandwidth: float) -> None:
                 arrays = 2 * (1 + len(RAW_OPS[kind][0].split())) + 1  # read, written, gradient
                 arrays -= kind == "AdagradDA"  # it never reads the variable
                 moved = 4 * arrays * (rows * ROW_WIDTH if sparse else large)
-                share = moved / statistics.median(times["eagerflow"]) / bandwidth
-                row(
-                    "Sparse" * sparse + kind,
-                    *cells,
-                    f"{share:.0%}",
-                )
+                rate = moved / statistics.median(times["eagerflow"])
+                row("Sparse" * sparse + kind, *cells, f"{rate / 1e9:.0f}")
 
 
 def lazy() -> None:
@@ -277,7 +277,7 @@ def main() -> None:
     if "import" in options.only:
         imports()
     if "kernels" in options.only:
-        kernels(bandwidth)
+        kernels()
     if "lazy" in options.only:
         lazy()
 
