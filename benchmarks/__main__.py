@@ -24,7 +24,9 @@ from benchmarks.workloads import NEARBY, RAW_OPS, ROW_WIDTH, SPARSE_RAW_OPS, WOR
 # Each is timed eagerly beside PyTorch, and with `function` beside the fastest of all its peers.
 OURS = ["eagerflow", "ef.function"]
 MODEL_PEERS = ["PyTorch", "torch.compile", "jax.jit", "tf.function"]
-STEP_PEERS = ["PyTorch", "TF eager", "jax.jit", "tf.function"]
+STEP_PEERS = ["PyTorch", "TF eager", "jax.jit", "tf.function", "TF XLA"]
+# JAX has no version of these programs, so XLA gets to compile TensorFlow's.
+WITHOUT_JAX = ("cnn", "transformer", "physics", "jacobian")
 PACKAGES = {
     "eagerflow": "eagerflow",
     "PyTorch": "torch",
@@ -92,6 +94,7 @@ def steps(table: dict[str, Workload], peers: list[str], flops: float, bandwidth:
     for name, workload in table.items():
         # Keras's sparse result is not comparable: it mishandles repeated rows.
         entered = ["PyTorch"] if workload.program == "sparse_adagrad" else peers
+        entered = [x for x in entered if x != "TF XLA" or workload.program in WITHOUT_JAX]
         with contextlib.ExitStack() as stack:
             times = race([stack.enter_context(Worker(x)) for x in OURS + entered], *workload)
         row(name, *comparison(times, peers), shown(floor(workload, flops, bandwidth)))

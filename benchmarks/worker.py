@@ -47,7 +47,7 @@ def _programs(framework: str) -> Any:
 
     is_ours = framework in ("eagerflow", "ef.function", "plain ef.function")
     tf = importlib.import_module("eagerflow" if is_ours else "tensorflow")
-    if framework == "ef.function":  # compiles at the first replay, so the rounds time steady steps
+    if framework in ("ef.function", "TF XLA"):  # ours compiles at once, so rounds are steady
         return Programs(tf, tf.function(jit_compile=True))
     if framework in ("plain ef.function", "tf.function"):
         return Programs(tf, tf.function)

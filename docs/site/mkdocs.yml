@@ -6,6 +6,5 @@ theme:
   font: false # nothing is fetched from elsewhere
   features: [navigation.tabs, navigation.indexes, content.code.copy]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, md_in_html]
-plugins:
-  - search
-  - offline # so that it works from a folder, without a server
+use_directory_urls: false # so that the links work from a folder too; only search needs a server
+plugins: [search]

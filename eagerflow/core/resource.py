@@ -167,17 +167,26 @@ def write_alone(
     """A faster `write`, for a caller that holds the resources' locks already."""
     buffers: list[Array] = []
     writer = [True]
-    alone = (writer,)
     try:
-        for resource in resources:
-            others = resource.writers
-            resource.writers = (*filter(None, others), writer) if any(others) else alone
-            if getrefcount(resource.buffer) > _UNSHARED:
-                resource._unshare(others)
+        _register(writer, resources)
         buffers += map(_buffer_of, resources)
         return change(buffers, *args)
     finally:
         del buffers[:], writer[:]
+
+
+def _register(writer: _Writer, resources: Sequence[Resource]) -> None:
+    """Marks the resources as being written, and copies the buffers that a read still shares.
+
+    The loop must not stand in the caller's `try`: in Python 3.14, Ctrl-C at the end of a loop that
+    ends in an `if` skips the `finally` around it.
+    """
+    alone = (writer,)
+    for resource in resources:
+        others = resource.writers
+        resource.writers = (*filter(None, others), writer) if any(others) else alone
+        if getrefcount(resource.buffer) > _UNSHARED:
+            resource._unshare(others)
 
 
 def with_locks(

@@ -103,6 +103,8 @@ def test_misuse_of_the_functional_forms():
         grad(tf.square)(2)
     with pytest.raises(TypeError, match="argnums"):
         grad(tf.square, 1)(2.0)
+    with pytest.raises(TypeError, match="argnums must be an integer"):
+        grad(tf.square, None)(2.0)
 
 
 @pytest.mark.parametrize(
