@@ -10,6 +10,8 @@ _COMBINATIONS = {
     *[(half, out, _COMPUTE_32F) for half in (2, 14) for out in (half, 0)],
     *[(single, single, sums) for single in (0, 4) for sums in (_COMPUTE_32F, _COMPUTE_TF32)],
     *[(double, double, _COMPUTE_64F) for double in (1, 5)],
+    # CuPy's own batched `@` names the sums by their data type, as cuBLAS 10 did.
+    *[(each, each, each) for each in (0, 1, 4, 5)],
 }
 products = []  # the dtype of the operands and the compute type, of the latest ones
 

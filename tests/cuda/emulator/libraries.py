@@ -8,7 +8,6 @@ import ctypes
 import inspect
 import itertools
 import re
-import subprocess
 import traceback
 from pathlib import Path
 
@@ -18,12 +17,16 @@ import numpy as np
 from tests.cuda.emulator import building
 from tests.cuda.emulator.driver import machine
 
-# CuPy's module for each. cuSPARSE is there only because SciPy's namespace in CuPy imports it.
-_BINDINGS = ["cupy/cuda/cufft"]
-_BINDINGS += [f"cupy_backends/cuda/libs/{name}" for name in ("cublas", "cusolver", "cusparse")]
-_UNUSED = "libcublasLt.so.13", "libnvJitLink.so.13"  # CuPy loads them for the others
-# CuPy looks these up as it runs, so its modules do not list them.
-_LOOKED_UP = ["cusolverDnXgeev", "cusolverDnXgeev_bufferSize"]
+# cuSPARSE is there only because SciPy's namespace in CuPy imports it. CuPy loads the last two for
+# the others, and calls nothing in them.
+_LIBRARIES = {
+    "libcufft.so.12": ["cupy/cuda/cufft"],
+    "libcublas.so.13": ["nvmath/bindings/_internal/cublas"],
+    "libcusolver.so.12": [f"nvmath/bindings/_internal/cusolver{x}" for x in ("", "Dn", "Sp")],
+    "libcusparse.so.12": ["nvmath/bindings/_internal/cusparse"],
+    "libcublasLt.so.13": [],
+    "libnvJitLink.so.13": [],
+}
 _MOST_ARGUMENTS, _NOT_SUPPORTED = 24, 7
 DATA_TYPES = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16", 14: ml_dtypes.bfloat16}
 _LETTERS = {"S": "f4", "D": "f8", "C": "c8", "Z": "c16"}
@@ -94,16 +97,19 @@ def _dispatch(name, words):
     return 0
 
 
-def _stand_in_for(binding):
-    listing = subprocess.check_output(["nm", "-D", "--undefined-only", binding], text=True)
-    needed = re.findall(r"(\w+)@(libcu\S+)", listing)
-    soname = needed[0][1]
+def _functions_named_in(binding):
+    """A binding holds each function's name as a C string, to link it or to look it up."""
+    found = re.findall(rb"(?<=\0)cu(?:fft|blas|solver|sparse)[A-Z]\w+(?=\0)", binding.read_bytes())
+    return {name.decode() for name in found}
+
+
+def _stand_in_for(soname, functions):
     # Arguments that the caller did not pass are read from its stack, and ignored.
     names = [f"a{i}" for i in range(_MOST_ARGUMENTS)]
     parameters, words = ", ".join(f"long {x}" for x in names), ", ".join(names)
     lines = ["static int (*dispatch)(const char *, long *);"]
     lines.append("void set_dispatch(void *function) { dispatch = function; }")
-    for name in [name for name, _ in needed] + _LOOKED_UP:
+    for name in sorted(functions):
         body = f'return dispatch ? dispatch("{name}", (long[]){{{words}}}) : 0;'
         lines.append(f"int {name}({parameters}) {{ {body} }}")
     path = building.library("\n".join(lines), f"-Wl,-soname,{soname},--default-symver")
@@ -112,12 +118,14 @@ def _stand_in_for(binding):
     atexit.register(set_dispatch, None)  # CuPy destroys its handles after our modules are gone
 
 
-def _sort(dtype, values, keys, shape):
+def _sort(dtype, values, keys, shape, descending=False):
+    assert not descending, "this is not emulated"
     machine.start_work("library calls", [values])
     vector(values, np.prod(shape), dtype).reshape(shape).sort()
 
 
-def _argsort(dtype, order, values, keys, shape):
+def _argsort(dtype, order, values, keys, shape, descending=False):
+    assert not descending, "this is not emulated"
     machine.start_work("library calls", [order, values])
     size = np.prod(shape)
     found = vector(values, size, dtype).reshape(shape).argsort(stable=True)
@@ -128,10 +136,12 @@ def install():
     import cupy
 
     packages = Path(cupy.__file__).parents[1]
-    for binding in _BINDINGS:
-        _stand_in_for(next(packages.glob(f"{binding}.*.so")))
-    for soname in _UNUSED:
-        ctypes.CDLL(building.library("", f"-Wl,-soname,{soname}"))
+    for soname, bindings in _LIBRARIES.items():
+        files = [next(packages.glob(f"{binding}.*.so")) for binding in bindings]
+        _stand_in_for(soname, set().union(*map(_functions_named_in, files)))
+    # The bindings ask for the driver's version themselves, before they look up any function.
+    version = "int cuDriverGetVersion(int *version) { *version = 13000; return 0; }"
+    ctypes.CDLL(building.library(version, "-Wl,-soname,libcuda.so.1"))
     # Thrust is machine code inside the wheel.
     cupy.cuda.thrust.sort, cupy.cuda.thrust.argsort = _sort, _argsort
 
