@@ -74,3 +74,8 @@ def _listed_products(
 @emulates("cublasGet(?:PointerMode|MathMode)", is_work=False)
 def _get_mode(handle, mode):
     vector(mode, 1, np.int32)[0] = 0
+
+
+@emulates("cublasGetVersion", is_work=False)
+def _version(handle, out):
+    vector(out, 1, np.int32)[0] = 130000
