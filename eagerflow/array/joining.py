@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,20 +25,24 @@ Gradients: TypeAlias = tuple[Tensor | None, ...]  # one for each output of an op
 _Tensors: TypeAlias = Sequence[TensorLike] | Tensor | np.ndarray
 
 
+def _adjacent_slices(sizes: Iterable[int]) -> list[slice]:
+    """Slices of these sizes, one after the other from 0."""
+    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
 def _split(x: Array, sizes: tuple[int, ...], axis: int) -> tuple[Array, ...]:
-    """Plain slices, which take a third of the time of `np.split`."""
+    """Plain slices, which are faster than `np.split` on small arrays."""
     before = (slice(None),) * axis
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return tuple([x[*before, start:stop] for start, stop in edges])
+    return tuple([x[*before, part] for part in _adjacent_slices(sizes)])
 
 
 def _concat_gradients(
     g: Tensor, wanted: Sequence[bool], shapes: list[tuple[int, ...]], axis: int
 ) -> list[Tensor | None]:
-    edges = itertools.pairwise(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
+    parts = _adjacent_slices([shape[axis] for shape in shapes])
     return [
-        slice_along(g, axis, slice(*edge)) if needed else None
-        for edge, needed in zip(edges, wanted, strict=True)
+        slice_along(g, axis, part) if needed else None
+        for part, needed in zip(parts, wanted, strict=True)
     ]
 
 
