@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
 
 from eagerflow import nest
 from eagerflow.array.casting import cast, identity
@@ -69,7 +68,7 @@ def _dense(gradients: Structure) -> Structure:
 def _chosen(args: tuple[Structure, ...], argnums: Argnums) -> tuple[list[Structure], Structure]:
     """Returns all arguments, with `_fresh` ones at `argnums`; and those fresh ones alone."""
     positions = list(argnums) if isinstance(argnums, Iterable) else [argnums]
-    if not all(isinstance(position, Integral) for position in positions):
+    if not all(hasattr(position, "__index__") for position in positions):
         raise TypeError(f"argnums must be an integer or a list of integers, not {argnums!r:.80}.")
     if not all(-len(args) <= position < len(args) for position in positions):
         raise TypeError(f"argnums={argnums} does not fit {len(args)} positional arguments.")

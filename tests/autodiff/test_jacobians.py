@@ -68,6 +68,7 @@ def test_functional_forms():
     assert_equal(grad(f)([1.0, 2.0], 2.0), [6, 24])
     assert value_and_grad(f, argnums=(1,))(tf.constant([1.0, 2.0]), 2.0) == (18, (9,))
     assert grad(f, argnums=np.int64(1))(tf.constant([1.0, 2.0]), 2.0) == 9
+    assert grad(f, argnums=tf.constant([1]))(tf.constant([1.0, 2.0]), 2.0) == (9,)
     assert grad(lambda p: (p["a"] * 3, "aux"), has_aux=True)({"a": 1.0, "b": 1.0}) == (
         {"a": 3, "b": 0},
         "aux",
